@@ -1,0 +1,70 @@
+"""Train dense networks with JAX, Flax and optax, and keep them as plain JSON.
+
+The names listed here and in `mlpfit.core` are the public interface. Those that need JAX load on
+first use, so a program that only predicts never imports it.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from mlpfit.formats.load import load
+from mlpfit.net.dense import Dense
+from mlpfit.net.errors import DivergedError, InputError
+from mlpfit.net.init import init
+from mlpfit.net.initializers import Initializer, initializer
+from mlpfit.net.net import Net
+from mlpfit.net.polyak import polyak
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Dense",
+    "DivergedError",
+    "History",
+    "Initializer",
+    "InputError",
+    "Model",
+    "Net",
+    "Status",
+    "Sweep",
+    "Trainer",
+    "core",
+    "fit_many",
+    "fit_net",
+    "init",
+    "initializer",
+    "load",
+    "polyak",
+]
+
+_ON_FIRST_USE = {
+    "History": "mlpfit.training.history",
+    "Model": "mlpfit.core.model",
+    "Status": "mlpfit.training.history",
+    "Sweep": "mlpfit.training.sweep",
+    "Trainer": "mlpfit.training.trainer",
+    "fit_many": "mlpfit.training.fit_many",
+    "fit_net": "mlpfit.training.fit_net",
+}
+
+if TYPE_CHECKING:
+    from mlpfit import core
+    from mlpfit.core.model import Model
+    from mlpfit.training.fit_many import fit_many
+    from mlpfit.training.fit_net import fit_net
+    from mlpfit.training.history import History, Status
+    from mlpfit.training.sweep import Sweep
+    from mlpfit.training.trainer import Trainer
+else:
+
+    def __getattr__(name: str) -> object:
+        if name == "core":
+            return import_module("mlpfit.core")
+        if name not in _ON_FIRST_USE:
+            raise AttributeError(f"module 'mlpfit' has no attribute {name!r}")
+        globals()[name] = getattr(import_module(_ON_FIRST_USE[name]), name)
+        return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""Reading files into nets. Nothing here imports JAX."""

@@ -1,0 +1,130 @@
+"""The description of one layer."""
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, fields
+from functools import lru_cache
+from typing import Any
+
+from mlpfit.net.activations import ACTIVATIONS
+from mlpfit.net.errors import InputError
+from mlpfit.net.initializers import Initializer, parse_initializer
+from mlpfit.net.options import (
+    Check,
+    below_one,
+    flag,
+    keywords,
+    non_negative,
+    optional,
+    text,
+    whole,
+)
+from mlpfit.net.regularization import CONSTRAINTS, REGULARIZERS
+from mlpfit.net.vocabulary import Spec, spec_to_json
+
+MAX_LAYERS = 1000
+
+_CHECKS: dict[str, Check] = {
+    "units": whole,
+    "activation": ACTIVATIONS.parse,
+    "use_bias": flag,
+    "trainable": flag,
+    "kernel_initializer": parse_initializer,
+    "bias_initializer": parse_initializer,
+    "kernel_regularizer": optional(REGULARIZERS.parse),
+    "bias_regularizer": optional(REGULARIZERS.parse),
+    "kernel_constraint": optional(CONSTRAINTS.parse),
+    "bias_constraint": optional(CONSTRAINTS.parse),
+    "dropout": below_one,
+    "residual": flag,
+    "lr_scale": non_negative,
+    "name": optional(text),
+}
+
+
+@dataclass(frozen=True, repr=False)
+class Dense:
+    """A fully connected layer: `activation(x @ kernel + bias)`. It holds no weights.
+
+    An activation, initializer, regularizer or constraint is a name or `{"name": ..., argument:
+    value}`, spelt as in TensorFlow.js or in Python, and is kept in its Python spelling.
+
+    `dropout` is the share of activated outputs that training sets to zero. `residual` then adds
+    the layer's input. `lr_scale` multiplies the layer's updates. Constraints are applied after
+    every update. The default kernel initializer is TensorFlow.js's, not Keras's or Flax's.
+
+    >>> Dense(64, "hardSigmoid", kernel_regularizer={"name": "l2", "l2": 0.001})
+    Dense(64, 'hard_sigmoid', kernel_regularizer={'name': 'l2', 'l2': 0.001})
+    """
+
+    units: int
+    activation: Spec = "linear"
+    _: KW_ONLY
+    use_bias: bool = True
+    trainable: bool = True
+    kernel_initializer: Spec | Initializer = "glorot_normal"
+    bias_initializer: Spec | Initializer = "zeros"
+    kernel_regularizer: Spec | None = None
+    bias_regularizer: Spec | None = None
+    kernel_constraint: Spec | None = None
+    bias_constraint: Spec | None = None
+    dropout: float = 0.0
+    residual: bool = False
+    lr_scale: float = 1.0
+    name: str | None = None
+
+    def __post_init__(self) -> None:
+        for option, check in _CHECKS.items():
+            object.__setattr__(self, option, check(getattr(self, option), option))
+        if self.bias_constraint and CONSTRAINTS.arguments(self.bias_constraint).get("axis"):
+            raise InputError("bias_constraint.axis is 1, but a bias has only axis 0.")
+
+    def __repr__(self) -> str:
+        options = "".join(f", {key}={value!r}" for key, value in training_options(self).items())
+        residual = ", residual=True" if self.residual else ""
+        return f"Dense({self.units}, {self.activation!r}{residual}{options})"
+
+
+_TRAINING_DEFAULTS = {
+    field.name: field.default
+    for field in fields(Dense)
+    if field.name not in ("units", "activation", "residual")
+}
+
+
+def training_options(layer: Dense) -> dict[str, Any]:
+    """The options that prediction can do without, where they differ from the defaults."""
+    return {
+        option: spec_to_json(value)
+        for option, default in _TRAINING_DEFAULTS.items()
+        if (value := getattr(layer, option)) != default
+    }
+
+
+def layer_from_options(options: Mapping[Any, Any], place: str) -> Dense:
+    """The layer that a dict of options describes, in either spelling."""
+    known = keywords(options, place, _CHECKS)
+    if "units" not in known:
+        raise InputError(f"{place} needs 'units'.")
+    try:
+        return Dense(**known)
+    except InputError as error:
+        raise InputError(f"{place}.{error}") from None
+
+
+@lru_cache(maxsize=256)
+def plain_layer(units: int, *, last: bool) -> Dense:
+    """A layer as plain MlpJson has it."""
+    return Dense(units, "linear" if last else "relu")
+
+
+def check_stack(inputs: int, layers: tuple[Dense, ...]) -> None:
+    """Refuse layers that cannot follow one another."""
+    if not 1 <= len(layers) <= MAX_LAYERS:
+        raise InputError(f"A net needs from 1 to {MAX_LAYERS} layers, but has {len(layers)}.")
+    for i, layer in enumerate(layers):
+        if layer.residual and layer.units != inputs:
+            raise InputError(
+                f"layers[{i}] is residual, so its {inputs} inputs and {layer.units} units "
+                "must be equal in number."
+            )
+        inputs = layer.units

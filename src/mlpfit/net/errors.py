@@ -1,0 +1,28 @@
+"""The two errors of the library, and how a message quotes what it found."""
+
+import reprlib
+
+
+class InputError(ValueError):
+    """Data, a file or an option cannot be used. Nothing has been changed."""
+
+
+class DivergedError(ArithmeticError):
+    """Training reached NaN or infinity. The trainer keeps its last finite state."""
+
+
+_brief = reprlib.Repr()
+_brief.maxlevel = 2
+_brief.maxstring = _brief.maxother = 60
+
+
+def quote(value: object) -> str:
+    """Show a value briefly and with control characters escaped, however large it is."""
+    if isinstance(value, int) and value.bit_length() > 128:
+        return f"an integer of {value.bit_length()} bits"
+    return _brief.repr(value)
+
+
+def printable(text: str) -> str:
+    """A user's label as a terminal may safely show it."""
+    return text if text.isprintable() else repr(text)

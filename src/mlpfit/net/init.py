@@ -1,0 +1,64 @@
+"""Making a net with fresh weights."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, cast
+
+import numpy as np
+
+from mlpfit.net.dense import Dense, check_stack, layer_from_options, plain_layer
+from mlpfit.net.distributions import NumPySource, Source
+from mlpfit.net.errors import InputError, quote
+from mlpfit.net.initializers import draw
+from mlpfit.net.net import Net
+from mlpfit.net.options import count, optional, whole
+from mlpfit.net.vocabulary import Spec
+
+MAX_WEIGHTS = 2**30
+
+
+def init(sizes: Sequence[int | Dense | Mapping[str, Any]], *, seed: int | None = None) -> Net:
+    """A new net, from the number of inputs and then one entry for each layer.
+
+    A number is a relu layer of that many units, or a linear one in the last place. A `Dense`, or
+    a dict of its options, says more.
+
+    >>> init([4, 64, Dense(2, "softmax")], seed=0).sizes
+    [4, 64, 2]
+    """
+    entries = sizes.tolist() if isinstance(sizes, np.ndarray) else sizes
+    if not isinstance(entries, list | tuple) or len(entries) < 2:
+        raise InputError(f"sizes is {quote(sizes)}, but must list the inputs, then each layer.")
+    inputs = whole(entries[0], "sizes[0], the number of inputs,")
+    layers = tuple(
+        _layer(entry, f"sizes[{i}]", last=i == len(entries) - 1)
+        for i, entry in enumerate(entries[1:], start=1)
+    )
+    check_stack(inputs, layers)
+    widths = [inputs, *(layer.units for layer in layers)]
+    if (size := sum(map(int.__mul__, widths, widths[1:]))) > MAX_WEIGHTS:
+        raise InputError(f"sizes call for {quote(size)} weights; the limit is {MAX_WEIGHTS}.")
+    source = NumPySource(optional(count)(seed, "seed"))
+    return Net(layers, list(draw_weights(inputs, layers, source)))
+
+
+def draw_weights(
+    inputs: int, layers: tuple[Dense, ...], source: Source
+) -> Iterator[tuple[Any, Any]]:
+    """A `(kernel, bias)` for each layer, from its initializers."""
+    for i, layer in enumerate(layers):
+        bias_initializer = layer.bias_initializer if layer.use_bias else "zeros"
+        try:
+            kernel = draw(cast(Spec, layer.kernel_initializer), (inputs, layer.units), source)
+            bias = draw(cast(Spec, bias_initializer), (layer.units,), source)
+        except InputError as error:
+            raise InputError(f"layers[{i}]: {error}") from None
+        yield kernel, bias
+        inputs = layer.units
+
+
+def _layer(entry: Any, place: str, *, last: bool) -> Dense:
+    if isinstance(entry, Dense):
+        return entry
+    if isinstance(entry, Mapping):
+        return layer_from_options(entry, place)
+    return plain_layer(whole(entry, place), last=last)
