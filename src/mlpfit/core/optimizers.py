@@ -1,0 +1,168 @@
+"""Optimizers by name, with TensorFlow.js's defaults, built from optax."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from mlpfit.core.static import hashable
+from mlpfit.net.errors import InputError, quote
+from mlpfit.net.options import below_one, flag, non_negative, positive
+from mlpfit.net.regularization import EPSILON
+from mlpfit.net.vocabulary import Spec, Vocabulary
+
+Transformation: TypeAlias = optax.GradientTransformation
+Optimizer: TypeAlias = Spec | Callable[..., Transformation] | Transformation
+FACTORY_LR = 0.001
+
+
+def sgd(*, lr: float = 0.01, momentum: float = 0.0, nesterov: bool = False) -> Transformation:
+    if nesterov and not momentum:
+        raise InputError("optimizer.nesterov needs a momentum above 0.")
+    return optax.sgd(lr, momentum or None, nesterov)
+
+
+def momentum(*, lr: float = 0.01, momentum: float = 0.9, nesterov: bool = False) -> Transformation:
+    return optax.sgd(lr, momentum, nesterov)
+
+
+def adagrad(
+    *, lr: float = 0.01, initial_accumulator_value: float = 0.1, epsilon: float = EPSILON
+) -> Transformation:
+    return optax.adagrad(lr, initial_accumulator_value, epsilon)
+
+
+def adadelta(*, lr: float = 1.0, rho: float = 0.95, epsilon: float = EPSILON) -> Transformation:
+    return optax.adadelta(lr, rho, epsilon)
+
+
+def adam(
+    *, lr: float = 0.001, beta1: float = 0.9, beta2: float = 0.999, epsilon: float = EPSILON
+) -> Transformation:
+    return optax.adam(lr, beta1, beta2, epsilon)
+
+
+def adamw(
+    *,
+    lr: float = 0.001,
+    beta1: float = 0.9,
+    beta2: float = 0.999,
+    epsilon: float = EPSILON,
+    weight_decay: float = 1e-4,
+) -> Transformation:
+    return optax.adamw(lr, beta1, beta2, epsilon, weight_decay=weight_decay)
+
+
+def adamax(
+    *,
+    lr: float = 0.002,
+    beta1: float = 0.9,
+    beta2: float = 0.999,
+    epsilon: float = EPSILON,
+    decay: float = 0.0,
+) -> Transformation:
+    return optax.adamax(lambda step: lr / (1 + decay * step), beta1, beta2, epsilon)
+
+
+def rmsprop(
+    *,
+    lr: float = 0.001,
+    decay: float = 0.9,
+    momentum: float = 0.0,
+    epsilon: float = EPSILON,
+    centered: bool = False,
+) -> Transformation:
+    below_one(decay, "optimizer.decay")
+    return optax.rmsprop(lr, decay, epsilon, centered=centered, momentum=momentum or None)
+
+
+def clipped_rmsprop(
+    *,
+    lr: float = 0.01,
+    decay: float = 0.999,
+    epsilon: float = 1e-8,
+    clip_value: float = 5.0,
+    regularization_strength: float = 1e-6,
+) -> Transformation:
+    """brain.js's default. No chain of optax's has it: its mean square is of unclipped gradients."""
+    below_one(decay, "optimizer.decay")
+
+    def update(grads: Any, squares: Any, params: Any) -> tuple[Any, Any]:
+        squares = optax.tree.update_moment(grads, squares, decay, 2)
+
+        def change(g: jax.Array, v: jax.Array, w: jax.Array) -> jax.Array:
+            step = lr * jnp.clip(g, -clip_value, clip_value) * jax.lax.rsqrt(v + epsilon)
+            return -step - regularization_strength * w
+
+        return jax.tree.map(change, grads, squares, params), squares
+
+    return Transformation(optax.tree.zeros_like, update)
+
+
+_FUNCTIONS: list[Callable[..., Transformation]] = [
+    *(sgd, momentum, adagrad, adadelta, adam, adamw, adamax, rmsprop, clipped_rmsprop)
+]
+OPTIMIZERS = Vocabulary(
+    {function.__name__: function for function in _FUNCTIONS},
+    aliases=dict.fromkeys(["brainjs", "momentumRootMeanSquaredPropagation"], "clipped_rmsprop"),
+    checks={
+        **dict.fromkeys(["lr", "decay", "initial_accumulator_value"], non_negative),
+        **dict.fromkeys(["weight_decay", "regularization_strength"], non_negative),
+        **dict.fromkeys(["momentum", "rho", "beta1", "beta2"], below_one),
+        **dict.fromkeys(["nesterov", "centered"], flag),
+        "epsilon": non_negative,
+        "clip_value": positive,
+    },
+    argument_aliases={
+        "learningRate": "lr",
+        "useNesterov": "nesterov",
+        "b1": "beta1",
+        "b2": "beta2",
+        "eps": "epsilon",
+        "smoothEps": "epsilon",
+        "decayRate": "decay",
+    },
+)
+
+
+def parse_optimizer(optimizer: Any, lr: Any) -> tuple[Optimizer, Any]:
+    """The optimizer without its rate, and the rate, which is None for a ready transformation."""
+    if isinstance(optimizer, optax.GradientTransformation):
+        if lr is not None:
+            raise InputError(
+                "lr cannot be set, as the optimizer is a ready transformation with its own rate. "
+                "Pass a name, or a factory such as optax.adamw."
+            )
+        return optimizer, None
+    if callable(optimizer):
+        return hashable(optimizer), FACTORY_LR if lr is None else lr
+    arguments = {}
+    if isinstance(optimizer, Mapping):
+        # A schedule may stand where the number does, so the rate is taken out before the checks.
+        arguments = dict(optimizer)
+        for key in [k for k in ("lr", "learningRate", "learning_rate") if k in optimizer]:
+            if lr is not None:
+                raise InputError(f"The rate is given twice: as lr and as the optimizer's {key}.")
+            lr = arguments.pop(key)
+    spec = OPTIMIZERS.parse(arguments or optimizer, "optimizer")
+    if isinstance(spec, Mapping) and "lr" in spec:
+        raise InputError("The optimizer's rate must be spelt lr, learning_rate or learningRate.")
+    return spec, OPTIMIZERS.arguments(spec)["lr"] if lr is None else lr
+
+
+def build(optimizer: Optimizer, lr: Any) -> optax.GradientTransformationExtraArgs:
+    """The transformation at a rate that may be traced."""
+    if callable(optimizer):
+        try:
+            built = optimizer(lr)
+        except TypeError as error:
+            raise InputError(f"optimizer must take the rate as its argument: {error}") from error
+    elif isinstance(optimizer, str | Mapping):
+        built = OPTIMIZERS.bind(optimizer)(lr=lr)
+    else:
+        built = optimizer
+    if not isinstance(built, optax.GradientTransformation):
+        raise InputError(f"optimizer returned {quote(built)}, not an optax transformation.")
+    return optax.with_extra_args_support(built)
