@@ -1,0 +1,1 @@
+"""The shell around the core: checking data, devices, clocks, callbacks and checkpoints."""

@@ -1,0 +1,221 @@
+"""Checkpoints: one safetensors file of arrays, with a JSON description in its header."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from mlpfit.core.learning import Learner, State, lr_of
+from mlpfit.core.objectives import Custom
+from mlpfit.net import mlpjson
+from mlpfit.net.errors import InputError, printable, quote
+from mlpfit.net.files import FilePath, as_path, parse_json
+from mlpfit.net.net import Net
+from mlpfit.net.options import count, optional
+from mlpfit.net.vocabulary import spec_to_json
+from mlpfit.training import trees
+from mlpfit.training.history import History
+from mlpfit.training.shuffling import Shuffler
+
+VERSION = 1
+_CONTAINERS = {"dict": dict, "list": list, "tuple": tuple}
+Arrays = dict[str, Any]
+
+
+def encode(
+    nets: Any, learner: Learner, state: State, shuffler: Shuffler, history: History
+) -> bytes:
+    nets = trees.snapshot(nets, state.model)
+    arrays: Arrays = {"step": state.step, "key": state.key}
+    arrays["shuffle"] = np.array(shuffler.seed, np.uint32)
+    arrays |= {f"history/{i}": np.array(history[key], float) for i, key in enumerate(history)}
+    for i, leaf in enumerate(jax.tree.leaves(state.opt_state)):
+        arrays[f"optimizer/{i}"] = jax.random.key_data(leaf) if _is_key(leaf) else leaf
+    options, functions = _options(learner)
+    description = json.dumps(
+        {
+            "version": VERSION,
+            "leaves": [_store(v, f"net/{i}", arrays) for i, v in enumerate(jax.tree.leaves(nets))],
+            "tree": _skeleton(nets),
+            "options": options,
+            "functions": functions,
+            "epoch": shuffler.epoch,
+            "history": {
+                "keys": list(history),
+                "stop_reason": history.stop_reason,
+                "best_epoch": history.best_epoch,
+            },
+        }
+    )
+    # safetensors writes an array's memory as it lies, which scrambles a transposed one.
+    arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    header = {"mlpfit": description, "sha256": _digest(description, arrays)}
+    return safetensors.numpy.save(arrays, header)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    nets: Any
+    options: dict[str, Any]
+    shuffler: Shuffler
+    history: History
+    arrays: Arrays
+
+    def fill(self, fresh: State) -> State:
+        """A new trainer's state, with the stored numbers in it."""
+        leaves, structure = jax.tree.flatten(fresh.opt_state)
+        stored = sum(name.startswith("optimizer/") for name in self.arrays)
+        if stored != len(leaves):
+            raise InputError(
+                f"The checkpoint's optimizer has {stored} arrays of state and this one has "
+                f"{len(leaves)}. Pass the optimizer that it was saved with."
+            )
+        opt_state = [self._like(leaf, f"optimizer/{i}") for i, leaf in enumerate(leaves)]
+        return State(
+            jax.tree.map(np.asarray, fresh.model),
+            jax.tree.unflatten(structure, opt_state),
+            self._like(fresh.step, "step"),
+            self._like(fresh.key, "key"),
+        )
+
+    def _like(self, fresh: Any, name: str) -> Any:
+        if _is_key(fresh):
+            data = self._like(jax.random.key_data(fresh), name)
+            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(fresh))
+        array = self.arrays.get(name)
+        if array is None or (array.shape, array.dtype) != (fresh.shape, fresh.dtype):
+            raise InputError(
+                f"The checkpoint's {name} is not {fresh.dtype} of shape {fresh.shape}. "
+                "Pass the optimizer that it was saved with."
+            )
+        return array
+
+
+def read(path: FilePath, given: Mapping[str, Any]) -> Checkpoint:
+    file = as_path(path)
+    try:
+        file.open("rb").close()  # For Python's own error, if it cannot be opened.
+        with safetensors.safe_open(file, "numpy") as stored:
+            header = stored.metadata() or {}
+            if "mlpfit" not in header:
+                raise InputError("This is a safetensors file, but not a checkpoint of mlpfit's.")
+            description = parse_json(header["mlpfit"])
+            if (version := description["version"]) != VERSION:
+                raise InputError(
+                    f"The checkpoint has version {quote(version)}, but this release reads up to "
+                    f"version {VERSION}. Upgrade mlpfit."
+                )
+            arrays = {name: stored.get_tensor(name) for name in stored.offset_keys()}
+        if header.get("sha256") != _digest(header["mlpfit"], arrays):
+            raise InputError("The checkpoint is damaged: its checksum does not match.")
+        return _decode(description, arrays, dict(given))
+    except InputError as error:
+        problem = str(error)
+    except (safetensors.SafetensorError, LookupError, TypeError, ValueError, AttributeError) as e:
+        problem = f"This is not a checkpoint, or it is damaged ({e!r}). mlpfit.load opens nets."
+    raise InputError(f"{printable(str(file))}: {problem}")
+
+
+def _decode(description: dict[str, Any], arrays: Arrays, given: dict[str, Any]) -> Checkpoint:
+    if "seed" in given:
+        raise InputError("A checkpoint carries on its own random state, so it takes no seed.")
+    if missing := [name for name in description["functions"] if name not in given]:
+        again = ", ".join(f"{name}=..." for name in missing)
+        raise InputError(f"Functions are not stored. Pass them again: Trainer.load(path, {again}).")
+    leaves = [_restore(v, f"net/{i}", arrays) for i, v in enumerate(description["leaves"])]
+    like = given.pop("net") if "net" in given else _from_skeleton(description["tree"])
+    structure: Any = jax.tree.structure(like, is_leaf=trees.is_net)
+    if structure.num_leaves != len(leaves):
+        raise InputError(f"net has {structure.num_leaves} parts, but {len(leaves)} are stored.")
+    past = description["history"]
+    figures = {key: arrays[f"history/{i}"] for i, key in enumerate(past["keys"])}
+    return Checkpoint(
+        structure.unflatten(leaves),
+        description["options"] | given,
+        Shuffler(arrays["shuffle"].tolist(), count(description["epoch"], "epoch")),
+        History(figures, past["stop_reason"], optional(count)(past["best_epoch"], "best_epoch")),
+        arrays,
+    )
+
+
+def _options(learner: Learner) -> tuple[dict[str, Any], list[str]]:
+    """The constructor's options that are data, and the names of those that are code."""
+    options: dict[str, Any] = {
+        "optimizer": spec_to_json(learner._optimizer),
+        "lr": lr_of(learner),
+        "clip_norm": learner._clip_norm,
+        "precision": learner._precision,
+    }
+    objective = learner._objective
+    if isinstance(objective, Custom):
+        options["objective"] = objective.function
+    else:
+        options["loss"] = spec_to_json(objective.loss)
+        options["metrics"] = [spec_to_json(metric.as_typed) for metric in objective.metrics]
+    functions = [
+        name
+        for name, value in options.items()
+        if any(map(callable, value if isinstance(value, list | tuple) else [value]))
+    ]
+    return {name: v for name, v in options.items() if name not in functions}, functions
+
+
+def _store(leaf: Any, name: str, arrays: Arrays) -> dict[str, Any] | None:
+    """Move a leaf's numbers into `arrays`, and give what is left of its MlpJson."""
+    if not isinstance(leaf, Net):
+        arrays[name] = leaf
+        return None
+    document = leaf._document()
+    for i, entry in enumerate(mlpjson.entries_of(document)):
+        arrays |= {f"{name}/{i}/{key}": entry.pop(key) for key in "wb"}
+    return document
+
+
+def _restore(document: dict[str, Any] | None, name: str, arrays: Arrays) -> Any:
+    if document is None:
+        return arrays[name]
+    for i, entry in enumerate(mlpjson.entries_of(document)):
+        entry |= {key: arrays[f"{name}/{i}/{key}"] for key in "wb"}
+    return Net.from_json(document)
+
+
+def _skeleton(tree: Any) -> Any:
+    """The containers of a tree, as JSON. A leaf is "leaf", and what JSON cannot name "other"."""
+    if type(tree) is dict and all(type(key) in (str, int) for key in tree):
+        return {"dict": [[key, _skeleton(value)] for key, value in tree.items()]}
+    if type(tree) in (list, tuple):
+        return {type(tree).__name__: [_skeleton(value) for value in tree]}
+    return None if tree is None else "leaf" if isinstance(tree, Net | np.ndarray) else "other"
+
+
+def _from_skeleton(skeleton: Any) -> Any:
+    if skeleton == "other":
+        raise InputError(
+            "The tree has containers that are code. Pass one of the same structure: "
+            "Trainer.load(path, net=...)."
+        )
+    if not isinstance(skeleton, dict):
+        return skeleton
+    ((kind, items),) = skeleton.items()
+    if kind == "dict":
+        return {key: _from_skeleton(value) for key, value in items}
+    return _CONTAINERS[kind](map(_from_skeleton, items))
+
+
+def _is_key(leaf: Any) -> bool:
+    return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _digest(description: str, arrays: Arrays) -> str:
+    digest = hashlib.sha256(description.encode())
+    for name, array in sorted(arrays.items()):
+        digest.update(f"{name} {array.dtype} {array.shape}".encode())
+        digest.update(array.tobytes())
+    return digest.hexdigest()

@@ -1,0 +1,99 @@
+"""The state on the device, and the compiled calls that advance it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from mlpfit.core.learning import Learner, State
+from mlpfit.core.loops import Outcome
+from mlpfit.core.objectives import Supervised, Tallies
+from mlpfit.net.arrays import Indices
+from mlpfit.training.feeds import Load
+from mlpfit.training.placement import Placement
+from mlpfit.training.plan import Plan
+from mlpfit.training.programs import programs_for
+
+# A chunk should stay in the cache and end in well under a second, for Ctrl-C and time limits.
+_CPU_CHUNK_BYTES, _CPU_CHUNK_FLOPS, _CPU_CHUNK_STEPS = 2**21, 8e9, 1024
+_DEVICE_CHUNK_BYTES, _DEVICE_CHUNK_FLOPS = 2**28, 1e12
+
+
+class Engine:
+    """One member, or several `stacked` along a first axis.
+
+    Either way, what it takes from the host and gives back has one entry for each member, so the
+    loop that drives it need not know which. A state is never donated: going back to an earlier
+    one is how a run stops on the very step that reached a target or diverged.
+    """
+
+    def __init__(
+        self, learner: Learner, models: Any, key: Any, placement: Placement, members: int = 0
+    ) -> None:
+        self.placement, self.stacked, self.members = placement, members > 0, max(1, members)
+        self._weights = sum(leaf.size for leaf in jax.tree.leaves(models))
+        self.learner = learner
+        self.programs = programs_for(learner, models, placement, self.stacked)
+        self.state: State = self.programs.start(learner, models, key)
+
+    @property
+    def is_padded(self) -> bool:
+        return isinstance(self.learner._objective, Supervised)
+
+    def use(self, learner: Learner) -> None:
+        if learner._schedule is not self.learner._schedule:
+            self.programs = programs_for(learner, self.state.model, self.placement, self.stacked)
+        self.learner = learner
+
+    def capacity(self, plans: Sequence[Plan], epochs: int) -> int:
+        """The steps to compile a chunk for, if the run has to pause after that many epochs."""
+        width, fields = plans[0].width, plans[0].data.fields.values()
+        size = max(1, self.members * width * sum(field.row_bytes for field in fields))
+        flops = self._weights * (6 * width + 100)  # The update is bound by memory, not arithmetic.
+        most = min(_CPU_CHUNK_BYTES / size, _CPU_CHUNK_FLOPS / flops, _CPU_CHUNK_STEPS)
+        if self.placement.accelerated:
+            most = min(_DEVICE_CHUNK_BYTES / size, _DEVICE_CHUNK_FLOPS / flops)
+        if self.placement.accelerated or self.stacked:
+            # A fixed loop pays for its empty steps too, so it comes in three lengths.
+            steps = epochs * max(plan.steps_per_epoch for plan in plans)
+            most = min(most, 4 if steps <= 12 else 32 if steps < 1024 else 128)
+        return max(1, int(most))
+
+    def train(self, load: Load, context: Any) -> Outcome:
+        """Start on a chunk. The engine's state stays as it is."""
+        return self._call(self.programs.train, load, context)
+
+    def score(self, load: Load, context: Any) -> Tallies:
+        return self._call(self.programs.score, load, context)
+
+    def fetch(self, tree: Any) -> Any:
+        """Wait for results, and give them on the host with a first axis of members."""
+        if self.placement.accelerated:
+            tree = jax.copy_to_host_async(tree)
+        return jax.tree.map(np.asarray if self.stacked else lambda v: np.asarray(v)[None], tree)
+
+    def select(self, chosen: Any, new: State, old: State) -> State:
+        """The `new` state for the chosen members and the `old` for the rest."""
+        if chosen.all() or not chosen.any():
+            return new if chosen.any() else old
+        return self.programs.select(chosen, new, old)
+
+    def _call(self, program: Callable[..., Any], load: Load, context: Any) -> Any:
+        rows = load.rows if self.stacked else load.rows[0]
+        return program(self.learner, self.state, load.batches, rows, context)
+
+
+def first_steps(load: Load, steps: Indices) -> Load:
+    """The load with only the first `steps` of each member left in it."""
+    return load._replace(rows=load.rows * (np.arange(load.rows.shape[1]) < steps[:, None]))
+
+
+def finite_steps(stays_finite: Callable[[Indices], Any], steps: Indices, finite: Any) -> Indices:
+    """How many of its `steps` each member can take before it diverges, found by bisection."""
+    good, bad = np.where(finite, steps, 0), steps
+    while (bad - good > 1).any():
+        middle = (good + bad) // 2
+        finite = stays_finite(middle)
+        good, bad = np.where(finite, middle, good), np.where(finite, bad, middle)
+    return good

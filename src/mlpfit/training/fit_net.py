@@ -1,0 +1,59 @@
+"""One call from a net to a fitted net."""
+
+from collections.abc import Mapping
+from typing import Any, overload
+
+from mlpfit.net.net import Net
+from mlpfit.net.options import non_negative
+from mlpfit.training.trainer import Trainer
+
+
+@overload
+def fit_net(
+    net: Net,
+    xs: Any,
+    ys: Any,
+    *,
+    lr: float,
+    epochs: int,
+    batch_size: int = ...,
+    shuffle: bool = ...,
+    seed: int | None = ...,
+) -> Net: ...
+@overload
+def fit_net(
+    net: Mapping[str, Any],
+    xs: Any,
+    ys: Any,
+    *,
+    lr: float,
+    epochs: int,
+    batch_size: int = ...,
+    shuffle: bool = ...,
+    seed: int | None = ...,
+) -> dict[str, Any]: ...
+def fit_net(
+    net: Net | Mapping[str, Any],
+    xs: Any,
+    ys: Any,
+    *,
+    lr: float,
+    epochs: int,
+    batch_size: int = 256,
+    shuffle: bool = True,
+    seed: int | None = None,
+) -> Net | dict[str, Any]:
+    """Fit a net with a fresh Adam and mean squared error, and return the result.
+
+    MlpJson in gives MlpJson out, and a `Net` gives a `Net`. The arguments are left untouched and
+    nothing is printed. `xs` is `(rows, in)`, and `ys` is `(rows, out)`, or `(rows,)` for one
+    output. Only the first call for an architecture and batch size compiles.
+
+    >>> line = {"sizes": [1, 1], "layers": [{"w": [0], "b": [0]}]}
+    >>> fitted = fit_net(line, [[0], [1], [2]], [1, 3, 5], lr=0.1, epochs=500)
+    >>> [round(fitted["layers"][0][key][0], 2) for key in "wb"]
+    [2.0, 1.0]
+    """
+    trainer = Trainer(net, lr=lr if callable(lr) else non_negative(lr, "lr"), seed=seed)
+    trainer.fit(xs, ys, epochs=epochs, batch_size=batch_size, shuffle=shuffle, progress=False)
+    return trainer.net.to_json() if isinstance(net, Mapping) else trainer.net

@@ -1,0 +1,93 @@
+"""What a run reports: a `Status` as it goes, and a `History` at the end."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from mlpfit.net.errors import printable
+from mlpfit.net.options import choice
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+class History(Mapping[str, list[float]]):
+    """One figure for each whole epoch of a run, under `"loss"`, `"val_loss"` and the metrics.
+
+    A training figure is the mean over rows, each measured before its batch's update. A `val_`
+    figure is measured after the epoch.
+    """
+
+    def __init__(
+        self,
+        figures: Mapping[str, Sequence[float]],
+        stop_reason: str | None,
+        best_epoch: int | None = None,
+    ) -> None:
+        epochs = min(map(len, figures.values()))
+        self._figures = {key: np.array(values[:epochs], float) for key, values in figures.items()}
+        self._stop_reason, self._best_epoch = stop_reason, best_epoch
+
+    @property
+    def epochs(self) -> int:
+        """The number of whole epochs that ran."""
+        return len(self._figures["loss"])
+
+    @property
+    def stop_reason(self) -> str | None:
+        """`"epochs"`, `"target_loss"`, `"patience"`, `"timeout"` or `"callback"`.
+
+        A run that raised has `"diverged"` or `"interrupted"`, and one still going has None.
+        """
+        return self._stop_reason
+
+    @property
+    def best_epoch(self) -> int | None:
+        """The epoch with the lowest `val_loss`, counted from 1. None without validation."""
+        return self._best_epoch
+
+    def plot(self, figure: str = "loss", *, ax: "Axes | None" = None) -> "Axes":
+        """Draw a figure, and its `val_` twin if there is one, against the epoch."""
+        from mlpfit.display.plots import learning_curves
+
+        key = choice(figure, "figure", self)
+        curves = {name: self[name] for name in (key, f"val_{key}") if name in self}
+        return learning_curves(curves, self._best_epoch, ax)
+
+    def __getitem__(self, key: str) -> list[float]:
+        return self._figures[key].tolist()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._figures)
+
+    def __len__(self) -> int:
+        return len(self._figures)
+
+    def __repr__(self) -> str:
+        last = {key: values[-1] for key, values in self._figures.items() if len(values)}
+        parts = [f"{self.epochs} epochs", f"stopped by {self._stop_reason}", describe(last)]
+        return f"<History: {', '.join(filter(None, parts))}>"
+
+
+@dataclass(frozen=True)
+class Status:
+    """What a callback is given. It stays as it is while training goes on."""
+
+    epoch: int
+    """The number of epochs that this run has finished."""
+    figures: Mapping[str, float]
+    """This epoch's entries of the history."""
+    net: Any
+    """The net after this epoch, or the tree of them."""
+    member: int | None = None
+    """In `fit_many`, the number of the member that this is about."""
+
+    @property
+    def loss(self) -> float:
+        return self.figures["loss"]
+
+
+def describe(figures: Mapping[str, float]) -> str:
+    return "  ".join(f"{printable(key)} {value:.4g}" for key, value in figures.items())

@@ -1,0 +1,123 @@
+"""What a trainer's data must look like, and the checks that hold it to that."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from typing import Any
+
+import jax
+import numpy as np
+
+from mlpfit.core.losses import BINARY, CATEGORICAL, SPARSE
+from mlpfit.core.objectives import Custom, Supervised, batch_length
+from mlpfit.net.arrays import FINITE, Rule, as_array, checked, is_shards
+from mlpfit.net.distributions import Shape
+from mlpfit.net.errors import InputError, quote
+from mlpfit.training.fields import Field, as_data, unchecked
+from mlpfit.training.placement import Placement
+
+Fields = dict[str, Field]
+
+_WEIGHT = Rule("a finite weight, 0 or more", lambda w: (w >= 0) & (w < np.inf))
+_PROBABILITY = Rule("from 0 to 1, for cross-entropy", lambda y: (y >= 0) & (y <= 1))
+_FINITE_OR_MASK = Rule("a finite float32 number, or -inf in a mask", lambda v: v < np.inf)
+
+
+@dataclass(frozen=True, eq=False)
+class Schema:
+    objective: Supervised | Custom
+    model: Any
+    """Only its shapes are read."""
+    placement: Placement
+
+    def name_fields(self, x: Any, y: Any, **others: Any) -> dict[str, Any]:
+        """The data of a call, given as `x` and `y` or as one dict, by name."""
+        given = {name: v for name, v in {"y": y, **others}.items() if v is not None}
+        if isinstance(x, Mapping):
+            if given:
+                raise InputError(
+                    f"The data is a dict of fields, so {next(iter(given))} belongs in it."
+                )
+            if not all(isinstance(name, str) for name in x):
+                raise InputError(f"Fields are named by text, but found {quote(list(x))}.")
+            return dict(x)
+        if isinstance(self.objective, Custom) and y is None:
+            raise InputError(f"An objective takes a dict of fields, but found {quote(x)}.")
+        return {"x": x, **given}
+
+    def fields(self, given: Mapping[str, Any], prefix: str = "") -> Fields:
+        """A data set of any size."""
+        sharded = isinstance(self.objective, Supervised) and is_shards(given.get("x"))
+        found = {
+            name: unchecked(
+                value, prefix + name, self.placement, sharded=_lists_arrays(value, sharded)
+            )
+            for name, value in given.items()
+        }
+        batch_length(found, prefix)
+        shapes = self._row_shapes({name: v.shape[1:] for name, v in found.items()}, prefix)
+        return {name: v.under(self._rule(name, v.dtype), shapes[name]) for name, v in found.items()}
+
+    def batch(self, given: Mapping[str, Any], *, stacked: bool) -> dict[str, Any]:
+        """One batch `(rows, ...)`, or several `(steps, rows, ...)`, checked at once."""
+        found = {name: as_data(value, name, self.placement) for name, value in given.items()}
+        if stacked:
+            batch_length(found)
+        batch_length({name: v[0] for name, v in found.items()} if stacked else found)
+        self._row_shapes({name: v.shape[1 + stacked :] for name, v in found.items()}, "")
+        return {name: checked(v, name, self._rule(name, v.dtype)) for name, v in found.items()}
+
+    def context(self, context: Any) -> Any:
+        if context is None:
+            return None
+        if isinstance(self.objective, Supervised):
+            raise InputError("context is for an objective, but this trainer has a loss.")
+
+        def check(path: Any, leaf: Any) -> Any:
+            name = f"context{jax.tree_util.keystr(path)}"
+            array = as_array(leaf, name)
+            return np.array(checked(array, name, self._rule(name, array.dtype)))
+
+        return jax.tree.map_with_path(check, context)
+
+    def _row_shapes(self, given: dict[str, Shape], prefix: str) -> dict[str, Shape]:
+        if isinstance(self.objective, Custom):
+            return given
+        return self.objective.row_shapes(self.model, given, prefix)
+
+    def _rule(self, name: str, dtype: np.dtype[Any]) -> Rule:
+        if isinstance(self.objective, Custom):
+            kept = jax.dtypes.canonicalize_dtype(dtype)
+            return _whole_rule(kept) if dtype.kind in "biu" else _FINITE_OR_MASK
+        if name == "sample_weight":
+            return _WEIGHT
+        if name == "action" or (name == "y" and self.objective.loss == SPARSE):
+            return index_rule(self.model.layers[-1].units)
+        if name == "y" and self.objective.loss in (BINARY, CATEGORICAL):
+            return _PROBABILITY
+        return FINITE
+
+
+@lru_cache(maxsize=64)
+def index_rule(limit: int) -> Rule:
+    def accepts(index: Any) -> Any:
+        if index.dtype.kind in "iu":
+            return (index >= 0) & (index <= min(limit - 1, np.iinfo(index.dtype).max))
+        index = index.astype(np.promote_types(index.dtype, np.float32))
+        return (index >= 0) & (index < limit) & (index == index.round())
+
+    return Rule(f"a whole number from 0 to {limit - 1}", accepts, np.dtype(np.int32))
+
+
+@cache
+def _whole_rule(dtype: np.dtype[Any]) -> Rule:
+    return Rule(f"within the range of {dtype}", lambda v: v.astype(dtype) == v, dtype)
+
+
+def _lists_arrays(value: Any, x_is_sharded: bool) -> bool:
+    """Whether a field is a list of shards, not of rows: like `x`, or else if they are files."""
+    if not isinstance(value, list | tuple) or not value:
+        return False
+    if x_is_sharded:
+        return all(getattr(part, "ndim", 0) for part in value)
+    return all(isinstance(part, np.memmap) and part.ndim for part in value)
