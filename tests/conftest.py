@@ -1,0 +1,42 @@
+import os
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ["MPLBACKEND"] = "agg"
+
+import jax
+import pytest
+from hypothesis import settings
+
+from mlpfit.training import placement
+
+jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_numpy_rank_promotion", "raise")
+settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+
+_compilations = []
+jax.monitoring.register_event_duration_secs_listener(
+    lambda event, seconds, **details: (
+        _compilations.append(details) if event.endswith("backend_compile_duration") else None
+    )
+)
+
+
+@pytest.fixture
+def compilations():
+    """Gains an entry whenever XLA compiles."""
+    _compilations.clear()
+    return _compilations
+
+
+@pytest.fixture
+def on_cpu():
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+@pytest.fixture(params=["as it is", "as a GPU"])
+def either_path(request, monkeypatch):
+    """Run a test again with fixed loops over resident data, whatever the device."""
+    if request.param == "as a GPU":
+        monkeypatch.setattr(placement, "is_accelerator", lambda device: True)

@@ -1,0 +1,86 @@
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import mlpfit
+from helpers import close, in_batches, numbers, regression, sgd_by_hand
+from mlpfit import Dense, InputError, Net
+from mlpfit.core import learner, loops
+
+X, Y = regression(40)
+NET = mlpfit.init([3, 5, 1], seed=0)
+KEY = jax.random.key(0)
+BATCHES = {"x": X.reshape(4, 10, 3), "y": Y.reshape(4, 10)}
+
+
+def test_under_jit_scan_and_vmap_with_a_traced_rate():
+    def train(lr):
+        sgd = learner(optimizer="sgd", lr=lr)
+        return jax.lax.scan(sgd.step, sgd.init(NET.to_flax(), KEY), BATCHES)
+
+    states, info = jax.jit(jax.vmap(train))(jnp.array([0.01, 0.2]))
+    assert (info.loss.shape, info.residuals.shape, info.finite.all()) == ((2, 4), (2, 4, 10), True)
+    for i, lr in enumerate([0.01, 0.2]):
+        net = Net.from_flax(jax.tree.map(lambda leaf, i=i: leaf[i], states.model))
+        close(numbers(net), sgd_by_hand(NET, in_batches(10, X, Y), lr))
+
+
+def test_training_can_be_differentiated_by_its_rate():
+    def loss_after(lr):
+        sgd = learner(optimizer="sgd", lr=lr)
+        start = sgd.init(Net([Dense(1, use_bias=False)], [([[1]], [0])]).to_flax(), KEY)
+        return sgd.step(start, {"x": [[1.0]], "y": [0.0]})[0].model([1.0])[0]
+
+    close(jax.grad(loss_after)(0.1), -2)
+
+
+@pytest.mark.parametrize(
+    "batch",
+    [{"y": np.full(40, np.nan)}, {"action": np.full(40, -1)}, {"action": np.full(40, 1)}],
+    ids=["NaN", "negative action", "large action"],
+)
+def test_bad_values_are_reported_as_not_finite(batch):
+    adam = learner()
+    _, info = jax.jit(adam.step)(adam.init(NET.to_flax(), KEY), {"x": X, "y": Y} | batch)
+    assert not info.finite
+
+
+@pytest.mark.parametrize(
+    ("batch", "message"),
+    [
+        ({"x": X}, "y is missing"),
+        ({"x": X, "y": Y[:5]}, "rows"),
+        ({"x": X, "y": X}, r"must be \(rows, 1\)"),
+        ({"x": X, "y": Y, "weights": Y}, "weights"),
+    ],
+)
+def test_bad_shapes_raise_while_tracing(batch, message):
+    with pytest.raises(InputError, match=message):
+        jax.jit(learner().step)(learner().init(NET.to_flax(), KEY), batch)
+
+
+def looped(fixed, rows, **options):
+    made = learner(**options)
+    model = mlpfit.init([3, Dense(5, "relu", dropout=0.2), 1], seed=0).to_flax()
+    train = jax.jit(partial(loops.train, fixed=fixed))
+    return train, (made, made.init(model, KEY), BATCHES, np.int32(rows), None)
+
+
+def test_both_loops_agree_and_empty_steps_change_nothing():
+    outcomes = [train(*args) for train, args in (looped(f, [10, 7, 0, 0]) for f in (True, False))]
+    assert [int(outcome.state.step) for outcome in outcomes] == [2, 2]
+    jax.tree.map(close, *outcomes)
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.parametrize(("precision", "marker"), [("highest", "HIGHEST"), ("bfloat16", "bf16")])
+def test_the_fixed_loop_lowers_for_accelerators(platform, precision, marker):
+    train, arguments = looped(True, [10] * 4, precision=precision)
+    text = jax.export.export(train, platforms=[platform])(*arguments).mlir_module()
+    products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
+    assert any(marker in line for line in products)
+    assert precision != "highest" or all(marker in line for line in products)
+    assert "stablehlo.case" not in text  # A branch would make a GPU wait for its host.

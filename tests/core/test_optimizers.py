@@ -1,0 +1,139 @@
+"""What the TensorFlow.js vectors do not cover, against the published formulas."""
+
+import numpy as np
+import optax
+import pytest
+
+from helpers import close, numbers, regression
+from mlpfit import Dense, InputError, Net, Trainer, init
+
+X, Y = regression(32)
+
+
+def descend(steps=6, start=3.0, **options):
+    """The one weight of the loss w², whose gradient is 2w."""
+    trainer = Trainer(Net([Dense(1, use_bias=False)], [([[start]], [0])]), **options)
+    trainer.fit([[1]], [0], epochs=steps)
+    return trainer.net.weights[0].kernel.item()
+
+
+def test_adadelta_is_the_published_one():
+    w, squares, changes = 3.0, 0, 0
+    for _ in range(6):
+        squares = 0.8 * squares + 0.2 * (2 * w) ** 2
+        change = 2 * w * np.sqrt((changes + 0.01) / (squares + 0.01))
+        changes, w = 0.8 * changes + 0.2 * change**2, w - change
+    close(descend(optimizer={"name": "adadelta", "rho": 0.8, "epsilon": 0.01}), w)
+
+
+def test_clipped_rmsprop_is_brain_js():
+    w, squares = 3.0, 0
+    for _ in range(6):
+        squares = 0.999 * squares + 0.001 * (2 * w) ** 2
+        w -= 0.01 * min(5, 2 * w) / np.sqrt(squares + 1e-8) + 0.01 * w
+    close(descend(optimizer={"name": "clipped_rmsprop", "regularizationStrength": 0.01}), w)
+
+
+def test_adamax_keeps_epsilon_inside_the_maximum():
+    w, mean, largest = 3.0, 0, 0
+    for t in range(1, 7):
+        mean, largest = 0.9 * mean + 0.2 * w, max(0.999 * largest, abs(2 * w) + 0.5)
+        w -= 0.1 * mean / (1 - 0.9**t) / largest
+    close(descend(optimizer={"name": "adamax", "epsilon": 0.5}, lr=0.1), w)
+
+
+def test_centered_rmsprop_adds_epsilon():
+    got = descend(1, 1e-4, optimizer={"name": "rmsprop", "centered": True})
+    assert got == pytest.approx(1e-4 - 0.001 * 2e-4 / np.sqrt(0.09 * 4e-8 + 1e-7), rel=1e-4)
+
+
+def test_adamw_decays_apart_from_the_gradient():
+    close(descend(1, optimizer={"name": "adamw", "weight_decay": 0.5}, lr=0.1), 3 - 0.1 - 0.15)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"optimizer": "sgd", "lr": 0.1},
+        {"optimizer": {"name": "SGD", "learningRate": 0.1}},
+        {"optimizer": optax.sgd, "lr": 0.1},
+        {"optimizer": optax.sgd(0.1)},
+    ],
+)
+def test_every_way_to_give_an_optimizer(options):
+    close(descend(**options), 3 * 0.8**6)
+
+
+def test_a_schedule_counts_updates():
+    close(descend(3, optimizer="sgd", lr=optax.linear_schedule(0.3, 0, 3)), 3 * 0.4 * 0.6 * 0.8)
+
+
+def test_optax_transformations_that_need_the_loss():
+    assert abs(descend(optimizer=optax.lbfgs())) < 1e-3
+
+
+def test_clip_norm_is_over_all_weights():
+    net = init([3, 4, 1], seed=0)
+    trainer = Trainer(net, optimizer="sgd", lr=1, clip_norm=0.01)
+    trainer.step(X, 100 * Y)
+    close(np.linalg.norm(numbers(trainer.net) - numbers(net)), 0.01)
+
+
+def test_setting_the_rate_keeps_state_and_compiles_nothing(compilations):
+    trainer = Trainer(Net([Dense(1, use_bias=False)], [([[3]], [0])]), optimizer="momentum", lr=0.1)
+    trainer.step([[1]], [0])
+    compilations.clear()
+    trainer.lr = 0.01
+    trainer.step([[1]], [0])
+    close(trainer.net.weights[0].kernel.item(), 2.4 - 0.01 * (0.9 * 6 + 4.8))
+    assert (trainer.lr, compilations) == (0.01, [])
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "clipped_rmsprop", optax.lion])
+def test_frozen_layers_keep_their_bytes(optimizer):
+    net = init([3, Dense(4, "tanh", trainable=False, kernel_constraint="nonNeg"), 1], seed=0)
+    trainer = Trainer(net, optimizer=optimizer, lr=0.1)
+    trainer.fit(X, Y, epochs=2)
+    assert trainer.net.weights[0].kernel.tobytes() == net.weights[0].kernel.tobytes()
+    assert (trainer.net.weights[1].kernel != net.weights[1].kernel).all()
+
+
+def test_lr_scale_multiplies_a_layers_updates():
+    net = init([3, Dense(4, "tanh", lr_scale=0.1), 1], seed=0)
+    trainer = Trainer(net, lr=0.01)
+    trainer.step(X, Y)
+    for new, old, size in zip(trainer.net.weights, net.weights, [0.001, 0.01], strict=True):
+        close(np.abs(new.kernel - old.kernel), np.full(old.kernel.shape, size))
+
+
+def test_l1_leaves_an_exact_zero_alone():
+    net = Net([Dense(1, bias_regularizer="l1")], [([[1]], [0])])
+    trainer = Trainer(net, optimizer="sgd")
+    trainer.step([[1]], [1])
+    assert trainer.net == net
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"optimizer": "adan"}, "Did you mean 'adam'.*Accepted: sgd"),
+        ({"optimizer": {"name": "adam", "beta1": 1}}, "beta1 is 1"),
+        ({"optimizer": {"name": "adam", "momentum": 0.5}}, "Accepted: lr, beta1"),
+        ({"optimizer": {"name": "adam", "lr": 0.1}, "lr": 0.2}, "twice"),
+        ({"optimizer": optax.adam(0.1), "lr": 0.1}, "ready transformation"),
+        ({"optimizer": lambda lr: 5}, "not an optax"),
+        ({"lr": -1}, "lr is -1"),
+        ({"lr": float("nan")}, "lr is nan"),
+        ({"lr": "0.1"}, "lr is '0.1'"),
+        ({"clip_norm": 0}, "clip_norm"),
+        ({"loss": "meanSquareError"}, "mean_squared_error"),
+        ({"metrics": ["acuracy"]}, "Did you mean 'accuracy'"),
+        ({"precision": "half"}, "highest, tf32, bfloat16"),
+        ({"devices": "abacus"}, "cpu"),
+        ({"seed": 1.5}, "seed"),
+        ({"loss": "mae", "objective": print}, "objective replaces"),
+    ],
+)
+def test_bad_options(options, message):
+    with pytest.raises(InputError, match=message):
+        Trainer(init([3, 1]), **options)

@@ -1,0 +1,96 @@
+"""Data, comparisons and a float64 NumPy trainer that shares no code with the library."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+ROOT = Path(__file__).parent.parent
+DATA = ROOT / "tests" / "data"
+
+
+def vectors(name):
+    return json.loads((DATA / "tfjs" / f"{name}.json").read_text())
+
+
+def close(got, expected, tolerance=1e-5):
+    got, expected = np.asarray(got, float), np.asarray(expected, float)
+    assert got.shape == expected.shape
+    assert (np.abs(got - expected) / (1 + np.abs(expected))).max(initial=0) <= tolerance
+
+
+def numbers(net):
+    """All the weights of a Net or of plain MlpJson, in one vector."""
+    data = net if isinstance(net, dict) else net.to_json()
+    return np.concatenate([e["w"] + e["b"] for e in data.get("layers") or data["dense"]])
+
+
+def regression(rows=100, inputs=3, outputs=1, seed=0):
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(rows, inputs)).astype(np.float32)
+    return x, np.tanh(x @ rng.normal(size=(inputs, outputs))).astype(np.float32)
+
+
+def classification(rows=100, inputs=3, classes=3, seed=0):
+    x, scores = regression(rows, inputs, classes, seed)
+    return x, scores.argmax(1)
+
+
+def gradients(weights, x, y, row_weights=1.0, action=None):
+    """Mean squared error of a plain net, and its gradient by hand."""
+    values = [np.asarray(x, float)]
+    for i, (kernel, bias) in enumerate(weights):
+        z = values[-1] @ kernel + bias
+        values.append(z if i == len(weights) - 1 else np.maximum(z, 0))
+    out, row_weights = values.pop(), np.reshape(row_weights, (-1, 1))
+    if action is None:
+        error = (out - np.reshape(y, out.shape)) / np.sqrt(out.shape[1])
+        delta = 2 * row_weights * error / np.sqrt(out.shape[1]) / len(out)
+    else:
+        error = (out - np.reshape(y, (-1, 1))) * np.eye(out.shape[1])[action]
+        delta = 2 * row_weights * error / len(out)
+    found = []
+    for (kernel, _), value in zip(weights[::-1], values[::-1], strict=True):
+        found.insert(0, (value.T @ delta, delta.sum(0)))
+        delta = (delta @ kernel.T) * (value > 0)
+    return (row_weights * error**2).sum() / len(out), found
+
+
+def sgd_by_hand(net, batches, lr):
+    """The numbers of `net` after a step on each `(x, y, [row_weights, [action]])`."""
+    weights = [(k.astype(float), b.astype(float)) for k, b in net.weights]
+    for batch in batches:
+        found = gradients(weights, *batch)[1]
+        weights = [
+            (k - lr * dk, b - lr * db) for (k, b), (dk, db) in zip(weights, found, strict=True)
+        ]
+    return np.concatenate([np.append(k.T, b) for k, b in weights])
+
+
+def in_batches(size, *arrays):
+    return [tuple(a[i : i + size] for a in arrays) for i in range(0, len(arrays[0]), size)]
+
+
+def run(*command, status=0, timeout=300, **options):
+    done = subprocess.run(
+        [str(part) for part in command], capture_output=True, text=True, timeout=timeout, **options
+    )
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+def python(code, *arguments, **options):
+    """What a new interpreter prints."""
+    return run(sys.executable, "-c", textwrap.dedent(code), *arguments, **options).stdout
+
+
+def node(*arguments, **options):
+    if not shutil.which("node") and not os.environ.get("CI"):
+        pytest.skip("node is not installed")
+    return run("node", *arguments, **options).stdout
