@@ -1,0 +1,105 @@
+"""Two processes, joined by `jax.distributed` on this machine."""
+
+import os
+import socket
+import subprocess
+import sys
+import textwrap
+
+import mlpfit
+from helpers import ROOT, close, numbers, regression
+from mlpfit import Trainer, init
+
+X, Y = regression(101)
+JOIN = """
+import os, sys, jax, numpy as np, pytest, mlpfit
+from helpers import regression
+address, host = sys.argv[1], int(sys.argv[2])
+jax.config.update("jax_num_cpu_devices", 2)
+jax.distributed.initialize(
+    address, 2, host, coordinator_bind_address=address, heartbeat_timeout_seconds=10
+)
+x, y = regression(101)
+def make(seed):
+    net = mlpfit.init([3, 5, 1], seed=host)
+    return mlpfit.Trainer(net, optimizer="sgd", lr=0.1, seed=seed, devices="cpu")
+"""
+
+
+def on_two_hosts(code, folder):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    hosts = [
+        subprocess.Popen(
+            [sys.executable, "-c", JOIN + textwrap.dedent(code), address, str(host)],
+            cwd=folder,
+            env={k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
+            | {
+                "JAX_PLATFORMS": "cpu",
+                "PYTHONPATH": os.pathsep.join([str(ROOT / "tests"), *sys.path]),
+            },
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        for host in range(2)
+    ]
+    try:
+        return [(host.communicate(timeout=200)[0], host.returncode) for host in hosts]
+    finally:
+        for host in hosts:
+            host.kill()
+
+
+def alone(epochs):
+    trainer = Trainer(init([3, 5, 1], seed=0), optimizer="sgd", lr=0.1, seed=0)
+    trainer.fit(X, Y, epochs=epochs, batch_size=30)
+    return trainer
+
+
+def test_two_hosts_equal_one_device_and_agree_on_every_stop(tmp_path):
+    code = """
+        trainer = make(seed=host)  # The first host's net and seed are taken.
+        trainer.fit(x, y, epochs=3, batch_size=30, validation_data=(x, y))
+        trainer.step(x[:7], y[:7])
+        trainer.net.save(f"net{host}.json")
+        trainer.save(f"run{host}.ckpt")
+        assert mlpfit.Trainer.load("run0.ckpt", devices="cpu").net == trainer.net
+
+        stop = trainer.fit(x, y, epochs=9, callback=lambda status: host == 1 and status.epoch == 2)
+        assert (stop.stop_reason, stop.epochs) == ("callback", 2)
+        assert trainer.fit(x, y, epochs=10**9, timeout=[999, 0.1][host]).stop_reason == "timeout"
+        with pytest.raises(mlpfit.InputError):
+            trainer.fit(x * [1, np.nan][host], y, epochs=1)
+        with pytest.raises(mlpfit.InputError, match="same call"):
+            trainer.fit(x[host:], y[host:], epochs=1)
+        with pytest.raises([RuntimeError, ZeroDivisionError][host]):
+            trainer.fit(x, y, epochs=9, callback=lambda status: 1 / (1 - host))
+        with pytest.raises(mlpfit.DivergedError):
+            trainer.fit(x * 1e30, y, epochs=1)
+    """
+    for output, status in on_two_hosts(code, tmp_path):
+        assert status == 0, output
+    single = alone(3)
+    single.step(X[:7], Y[:7])
+    for host in range(2):
+        close(numbers(mlpfit.load(tmp_path / f"net{host}.json")), numbers(single.net), 1e-4)
+    assert not (tmp_path / "run1.ckpt").exists()
+
+
+def test_a_dead_host_ends_the_other_and_the_checkpoint_resumes(tmp_path):
+    code = """
+        trainer = make(seed=0)
+        def each_epoch(status):
+            if (host, status.epoch) == (1, 3):
+                os._exit(9)
+            trainer.save("run.ckpt")
+        trainer.fit(x, y, epochs=10**9, batch_size=30, callback=each_epoch)
+    """
+    (output, survivor), (_, dead) = on_two_hosts(code, tmp_path)
+    assert dead == 9
+    assert survivor != 0, output
+    resumed = Trainer.load(tmp_path / "run.ckpt")
+    resumed.fit(X, Y, epochs=5 - resumed.history.epochs, batch_size=30)
+    close(numbers(resumed.net), numbers(alone(5).net), 1e-4)

@@ -1,0 +1,69 @@
+import asyncio
+import os
+import signal
+import threading
+
+import pytest
+
+from helpers import python, regression
+from mlpfit import Trainer, fit_many, init
+
+NET = init([3, 5, 1], seed=0)
+X, Y = regression(50)
+
+
+def test_ctrl_c_keeps_the_updates_and_the_history(on_cpu):
+    trainer, again = Trainer(NET, seed=0), Trainer(NET, seed=0)
+    with pytest.raises(KeyboardInterrupt):
+        trainer.fit(X, Y, epochs=10**9, log=lambda _: signal.raise_signal(2), log_every=1000)
+    assert trainer.history.stop_reason == "interrupted"
+    again.fit(X, Y, epochs=trainer.history.epochs)
+    assert trainer.fit(X, Y, epochs=2) == again.fit(X, Y, epochs=2)
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_ctrl_c_stops_a_sweep_and_its_threads():
+    def press(status):
+        if (status.member, status.epoch) == (0, 2):
+            os.kill(os.getpid(), signal.SIGINT)
+
+    with pytest.raises(KeyboardInterrupt):
+        fit_many([3, 5, 1], X, Y, seeds=range(6), epochs=10**9, callback=press)
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith("mlpfit")]
+
+
+def test_fit_async_leaves_the_loop_free_and_can_be_cancelled():
+    async def main():
+        trainer = Trainer(NET)
+        task = asyncio.create_task(trainer.fit_async(X, Y, epochs=10**9))
+        while not trainer.history.epochs:
+            await asyncio.sleep(0.01)
+        with pytest.raises(RuntimeError, match="already training"):
+            trainer.step(X, Y)
+        task.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await task
+        assert trainer.net != NET
+        assert trainer.history.stop_reason == "interrupted"
+        assert (await trainer.fit_async(X, Y, epochs=2)).epochs == 2
+
+    asyncio.run(main())
+
+
+def test_forked_workers_predict_and_refuse_to_train():
+    code = """
+        import multiprocessing, numpy as np, mlpfit
+        trainer, x = mlpfit.Trainer(mlpfit.init([300, 300, 1], seed=0)), np.ones((2000, 300))
+        trainer.fit(x, x[:, 0], epochs=1)
+        def work(_):
+            for train in lambda: trainer.step(x, x[:, 0]), lambda: mlpfit.Trainer(trainer.net):
+                try:
+                    train()
+                except RuntimeError as error:
+                    print("spawn" in str(error), flush=True)
+            return trainer.predict(x), trainer.net
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            ((out, net),) = pool.map(work, [0])
+        print(np.allclose(out, trainer.predict(x), atol=1e-4), net == trainer.net)
+    """
+    assert python(code, timeout=120).split() == ["True"] * 4

@@ -1,0 +1,118 @@
+import gc
+import weakref
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from helpers import close, in_batches, numbers, regression, sgd_by_hand
+from mlpfit import Dense, InputError, Model, Net, Trainer, init
+from mlpfit.training.programs import MAX_KINDS
+
+NET = init([3, 5, 1], seed=0)
+X, Y = regression(50)
+DATA = {"obs": X, "target": Y}
+
+
+def squared(model, batch, context, key):
+    return jnp.mean((model(batch["obs"]) - batch["target"]) ** 2)
+
+
+@pytest.mark.parametrize(("drop_last", "batches"), [(None, 3), (True, 3), (False, 4)])
+def test_an_objective_never_sees_padding(drop_last, batches, either_path):
+    trainer = Trainer(NET, objective=squared, optimizer="sgd", lr=0.1)
+    trainer.fit(DATA, epochs=2, batch_size=16, shuffle=False, drop_last=drop_last)
+    close(numbers(trainer.net), sgd_by_hand(NET, in_batches(16, X, Y)[:batches] * 2, 0.1))
+    close(trainer.evaluate(DATA, batch_size=16)["loss"], np.mean((trainer.predict(X) - Y) ** 2))
+
+
+def test_a_tree_shares_one_gradient_norm_and_is_mirrored():
+    def objective(models, batch, context, key):
+        return 3 * models["net"](batch["x"]).mean() + 4 * models["free"][0]
+
+    zero = Net([Dense(1, use_bias=False)], [([[0]], [0])])
+    tree = {"net": zero, "free": (np.zeros(()),)}
+    trainer = Trainer(tree, objective=objective, optimizer="sgd", lr=1, clip_norm=1)
+    trainer.step({"x": [[1.0]]})
+    close([trainer.net["net"].weights[0].kernel.item(), *trainer.net["free"]], [-0.6, -0.8])
+    assert isinstance(trainer.model["net"], Model)
+
+
+def test_context_is_traced_and_metrics_are_recorded(compilations):
+    def objective(model, batch, context, key):
+        return squared(model, batch, context, key), {"clip": context["clip"]}
+
+    trainer = Trainer(NET, objective=objective)
+    trainer.fit(DATA, epochs=1, context={"clip": 0.5}, validation_split=0.2)
+    compilations.clear()
+    history = trainer.fit(DATA, epochs=2, context={"clip": 0.25}, validation_split=0.2)
+    assert history["clip"] == history["val_clip"] == [0.25, 0.25]
+    assert not compilations
+    assert trainer.step(DATA, context={"clip": 2.0}).metrics == {"clip": 2}
+
+
+def test_fields_keep_their_kind_and_masks():
+    def objective(model, batch, context, key):
+        assert [batch[name].dtype for name in ("act", "done")] == [np.int32, bool]
+        return -jax.nn.log_softmax(model(batch["obs"]) + batch["mask"])[0, batch["act"][0]]
+
+    batch = {"obs": X[:1], "act": [1], "done": [True], "mask": [[-np.inf, 0]]}
+    trainer = Trainer(init([3, 2]), objective=objective)
+    assert trainer.step(batch).loss == trainer.fit(batch, epochs=1)["loss"][0] == 0
+
+
+def test_keys_differ_by_step_and_follow_the_seed():
+    def objective(weight, batch, context, key):
+        return jax.random.uniform(key) + 0 * weight
+
+    first, same, other = (
+        Trainer(0.0, objective=objective, seed=seed).fit({"x": [0]}, epochs=5)["loss"]
+        for seed in (0, 0, 1)
+    )
+    assert first == same
+    assert len({*first, *other}) == 10
+
+
+def test_layer_options_hold_under_an_objective():
+    layers = [
+        Dense(5, trainable=False, kernel_regularizer="l2"),
+        Dense(1, kernel_constraint="nonNeg"),
+    ]
+    net = init([3, *layers], seed=0)
+    trainer = Trainer(net, objective=squared, optimizer="adamw")
+    penalty = 0.01 * np.sum(net.weights[0].kernel ** 2)
+    close(trainer.step(DATA).loss, np.mean((net.predict(X) - Y) ** 2) + penalty)
+    assert (trainer.net.weights[0].kernel == net.weights[0].kernel).all()
+    assert trainer.net.weights[1].kernel.min() == 0
+
+
+@pytest.mark.parametrize(
+    ("objective", "data", "message"),
+    [
+        (lambda m, b, c, k: m(b["obs"]), DATA, r"shape \(50, 1\), but must be a scalar"),
+        (lambda m, b, c, k: None, DATA, "must be a scalar"),
+        (lambda m, b, c, k: (0.0, {"kl": b["obs"]}), DATA, "'kl'"),
+        (lambda m, b, c, k: b["adv"].mean(), DATA, "'adv'"),
+        (squared, {"obs": X, "target": Y[:, 0]}, "different ranks"),
+        (squared, {"obs": X, "target": Y[:9]}, "target has 9 rows"),
+        (squared, {"obs": X * np.nan, "target": Y}, r"obs\[0\]\[0\]"),
+        (squared, DATA | {"id": np.full(50, 2**40)}, r"id\[0\]"),
+    ],
+)
+def test_bad_objectives_and_batches_change_nothing(objective, data, message):
+    trainer = Trainer(NET, objective=objective)
+    for train in trainer.step, lambda data: trainer.fit(data, epochs=1):
+        with pytest.raises(InputError, match=message):
+            train(data)
+    assert trainer.net == NET
+
+
+def test_fresh_lambdas_do_not_pile_up():
+    alive = weakref.WeakSet()
+    for _ in range(MAX_KINDS + 8):
+        objective = lambda weight, batch, context, key: weight**2  # noqa: E731
+        alive.add(objective)
+        Trainer(1.0, objective=objective, optimizer="sgd").step({"x": [0]})
+    gc.collect()
+    assert len(alive) <= MAX_KINDS

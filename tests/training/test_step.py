@@ -1,0 +1,118 @@
+import numpy as np
+import pytest
+
+from helpers import close, in_batches, numbers, regression, sgd_by_hand
+from mlpfit import Dense, DivergedError, InputError, Trainer, init
+
+NET = init([3, 5, 4], seed=0)
+X, Y = regression(50)
+Y, ACTION, WEIGHT = Y[:, 0], np.arange(50) % 4, np.linspace(0, 2, 50)
+
+
+def sgd():
+    return Trainer(NET, optimizer="sgd", lr=0.1)
+
+
+def test_a_step_trains_the_chosen_output(either_path):
+    trainer = sgd()
+    info = trainer.step(X, Y, action=ACTION, sample_weight=WEIGHT)
+    residuals = NET.predict(X)[range(50), ACTION] - Y
+    assert type(info.residuals) is np.ndarray
+    close(info.residuals, residuals)
+    close(info.loss, np.mean(WEIGHT * residuals**2))
+    close(numbers(trainer.net), sgd_by_hand(NET, [(X, Y, WEIGHT, ACTION)], 0.1))
+
+
+@pytest.mark.parametrize("shape", [(50,), (50, 1)])
+def test_residuals_are_shaped_like_y(shape):
+    assert Trainer(init([3, 1])).step(X, Y.reshape(shape)).residuals.shape == shape
+
+
+def test_step_many_is_steps_in_turn(either_path):
+    trainer = sgd()
+    action, weight = ACTION.reshape(5, 10), WEIGHT.reshape(5, 10)
+    info = trainer.step_many(
+        X.reshape(5, 10, 3), Y.reshape(5, 10), action=action, sample_weight=weight
+    )
+    close(numbers(trainer.net), sgd_by_hand(NET, in_batches(10, X, Y, WEIGHT, ACTION), 0.1))
+    close(info.loss, np.mean(weight * info.residuals**2, axis=1))
+
+
+def test_step_and_fit_share_their_state():
+    net = init([3, Dense(5, "tanh", dropout=0.5), 1], seed=0)
+    stepped, fitted = Trainer(net, seed=0), Trainer(net, seed=0)
+    for batch in in_batches(16, X[:48], Y[:48]):
+        stepped.step(*batch)
+    fitted.fit(X[:48], Y[:48], epochs=1, batch_size=16, shuffle=False)
+    close(numbers(stepped.net), numbers(fitted.net))
+
+
+def test_predictions_are_never_stale_and_snapshots_never_change():
+    trainer = sgd()
+    before, model = trainer.net, trainer.model
+    trainer.predict(X[0])
+    for _ in range(3):
+        trainer.step(X, Y, action=ACTION)
+        close(trainer.predict(X[0]), trainer.model(X[0]))
+    assert before == NET != trainer.net
+    close(model(X), NET.predict(X))
+    assert not trainer.net.weights[0].kernel.flags.writeable
+
+
+def test_the_caller_may_overwrite_its_buffers_at_once():
+    memory = np.empty(64 * 3 + 16, np.float32)
+    start = -memory.ctypes.data % 64 // 4  # JAX uses such an array in place.
+    buffer, (x, y) = memory[start : start + 192].reshape(64, 3), regression(64, 3, 4)
+    trainer = sgd()
+    for _ in range(20):
+        buffer[:] = x
+        trainer.step(buffer, y)
+        buffer[:] = np.nan
+    close(numbers(trainer.net), sgd_by_hand(NET, [(x, y)] * 20, 0.1))
+
+
+def test_large_predictions_compile_once(compilations, either_path):
+    trainer, (x, _) = Trainer(init([200, 300, 2], seed=0)), regression(9000, 200)
+    close(trainer.predict(x), trainer.net.predict(x))
+    compilations.clear()
+    for rows in (1, 1500, 4097):
+        close(trainer.predict(x[:rows]), trainer.net.predict(x[:rows]))
+    assert trainer.predict(x.reshape(3, 3000, 200)).shape == (3, 3000, 2)
+    assert not compilations
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"action": ACTION - 1}, r"action\[0\] is -1"),
+        ({"action": ACTION + 1}, r"action\[3\] is 4"),
+        ({"action": ACTION + 2**32}, r"action\[0\]"),
+        ({"action": ACTION[:9]}, "action has 9 rows"),
+        ({"action": None}, "4 outputs"),
+        ({"y": np.zeros((50, 4))}, "one value a row"),
+        ({"y": Y * np.nan}, r"y\[0\]"),
+        ({"sample_weight": -WEIGHT}, r"sample_weight\[1\]"),
+        ({"x": X[0]}, "rows"),
+    ],
+)
+def test_bad_batches_change_nothing(changes, message):
+    trainer = sgd()
+    with pytest.raises(InputError, match=message):
+        trainer.step(**{"x": X, "y": Y, "action": ACTION} | changes)
+    assert trainer.net == NET
+
+
+def test_an_unknown_field_is_named():
+    with pytest.raises(InputError, match=r"'actions'.*Did you mean 'action'"):
+        sgd().step({"x": X, "y": Y, "actions": ACTION})
+
+
+def test_divergence_keeps_the_last_finite_step():
+    x, y = regression(50, 3, 4)
+    x[25] = 1e30
+    trainer = sgd()
+    with pytest.raises(DivergedError, match="step 3"):
+        trainer.step_many(x.reshape(5, 10, 3), y.reshape(5, 10, 4))
+    with pytest.raises(DivergedError, match="step 3"):
+        trainer.step(x, y)
+    close(numbers(trainer.net), sgd_by_hand(NET, in_batches(10, x, y)[:2], 0.1))
