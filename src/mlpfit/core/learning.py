@@ -132,7 +132,8 @@ def start(learner: Learner, models: Any, key_data: Array) -> State:
     if not jax.tree.leaves(models):
         raise InputError(f"There is nothing to train in {quote(models)}.")
     step = jnp.zeros((), jnp.int32)
-    opt_state = _transformation(learner, step).init(layer_options.params_of(models))
+    params = layer_options.params_of(models)
+    opt_state = _transformation(learner, step, params).init(params)
     return State(models, opt_state, step, key_data)
 
 
@@ -154,7 +155,7 @@ def update(
     (loss, report), grads = jax.value_and_grad(loss_of, has_aux=True)(params)
     if learner._clip_norm is not None:
         grads, _ = optax.clip_by_global_norm(learner._clip_norm).update(grads, optax.EmptyState())
-    updates, opt_state = _transformation(learner, state.step).update(
+    updates, opt_state = _transformation(learner, state.step, params).update(
         grads, state.opt_state, params, value=loss, grad=grads, value_fn=lambda p: loss_of(p)[0]
     )
     params = optax.apply_updates(params, layer_options.scale_updates(models, updates))
@@ -178,11 +179,14 @@ def is_finite(state: State, losses: Array) -> Array:
     return reduce(jnp.logical_and, (jnp.isfinite(array).all() for array in floats))
 
 
-def _transformation(learner: Learner, step: Array) -> optax.GradientTransformationExtraArgs:
+def _transformation(
+    learner: Learner, step: Array, params: Any
+) -> optax.GradientTransformationExtraArgs:
     lr = learner._lr if learner._schedule is None else learner._schedule(step)
     if lr is not None and np.shape(lr) != ():
         raise InputError(f"lr has shape {np.shape(lr)}, but must be a single number.")
-    return build(learner._optimizer, None if lr is None else jnp.asarray(lr, jnp.float32))
+    lr = None if lr is None else jnp.asarray(lr, jnp.float32)
+    return build(learner._optimizer, lr, weights=optax.tree.size(params))
 
 
 def _key(state: State) -> Array:

@@ -18,15 +18,15 @@ Array = jax.Array
 Body = Callable[[Any, Batch, Array], tuple[Any, Any]]
 
 
-class Outcome(NamedTuple):
+class Trained(NamedTuple):
     state: State
     report: Report
     finite: Array
 
 
-def train_once(learner: Learner, state: State, batch: Batch, rows: Array, context: Any) -> Outcome:
+def train_once(learner: Learner, state: State, batch: Batch, rows: Array, context: Any) -> Trained:
     state, report = update(learner, state, batch, rows, context)
-    return Outcome(state, report, is_finite(state, report.tallies["loss"]))
+    return Trained(state, report, is_finite(state, report.tallies["loss"]))
 
 
 def train(
@@ -38,7 +38,7 @@ def train(
     *,
     fixed: bool,
     residuals: bool = False,
-) -> Outcome:
+) -> Trained:
     """Finiteness is checked once, at the end, which is enough as NaN does not go away."""
 
     def body(state: State, batch: Batch, rows: Array) -> tuple[State, Report]:
@@ -46,7 +46,7 @@ def train(
         return state, report if residuals else report._replace(residuals=None)
 
     state, report = (_fixed_loop if fixed else _counted_loop)(body, state, batches, rows)
-    return Outcome(state, report, is_finite(state, report.tallies["loss"]))
+    return Trained(state, report, is_finite(state, report.tallies["loss"]))
 
 
 def score(

@@ -16,6 +16,8 @@ from mlpfit.net.vocabulary import Spec, Vocabulary
 Transformation: TypeAlias = optax.GradientTransformation
 Optimizer: TypeAlias = Spec | Callable[..., Transformation] | Transformation
 FACTORY_LR = 0.001
+_MAX_FLAT_WEIGHTS = 2**14
+"""Above this, joining the gradients costs more than the kernels that it saves."""
 
 
 def sgd(*, lr: float = 0.01, momentum: float = 0.0, nesterov: bool = False) -> Transformation:
@@ -152,7 +154,7 @@ def parse_optimizer(optimizer: Any, lr: Any) -> tuple[Optimizer, Any]:
     return spec, OPTIMIZERS.arguments(spec)["lr"] if lr is None else lr
 
 
-def build(optimizer: Optimizer, lr: Any) -> optax.GradientTransformationExtraArgs:
+def build(optimizer: Optimizer, lr: Any, *, weights: int) -> optax.GradientTransformationExtraArgs:
     """The transformation at a rate that may be traced."""
     if callable(optimizer):
         try:
@@ -161,6 +163,8 @@ def build(optimizer: Optimizer, lr: Any) -> optax.GradientTransformationExtraArg
             raise InputError(f"optimizer must take the rate as its argument: {error}") from error
     elif isinstance(optimizer, str | Mapping):
         built = OPTIMIZERS.bind(optimizer)(lr=lr)
+        # Ours treat every weight alike, so a small net can be updated as one vector.
+        built = optax.flatten(built) if weights <= _MAX_FLAT_WEIGHTS else built
     else:
         built = optimizer
     if not isinstance(built, optax.GradientTransformation):

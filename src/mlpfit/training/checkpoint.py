@@ -2,18 +2,19 @@
 
 import hashlib
 import json
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import safetensors
 import safetensors.numpy
 
 from mlpfit.core.learning import Learner, State, lr_of
 from mlpfit.core.objectives import Custom
+from mlpfit.core.packing import is_key
 from mlpfit.net import mlpjson
 from mlpfit.net.errors import InputError, printable, quote
 from mlpfit.net.files import FilePath, as_path, parse_json
@@ -36,8 +37,7 @@ def encode(
     arrays: Arrays = {"step": state.step, "key": state.key}
     arrays["shuffle"] = np.array(shuffler.seed, np.uint32)
     arrays |= {f"history/{i}": np.array(history[key], float) for i, key in enumerate(history)}
-    for i, leaf in enumerate(jax.tree.leaves(state.opt_state)):
-        arrays[f"optimizer/{i}"] = jax.random.key_data(leaf) if _is_key(leaf) else leaf
+    arrays |= _optimizer_vectors(state.opt_state)
     options, functions = _options(learner)
     description = json.dumps(
         {
@@ -70,32 +70,23 @@ class Checkpoint:
 
     def fill(self, fresh: State) -> State:
         """A new trainer's state, with the stored numbers in it."""
-        leaves, structure = jax.tree.flatten(fresh.opt_state)
-        stored = sum(name.startswith("optimizer/") for name in self.arrays)
-        if stored != len(leaves):
+        wanted = {"step": fresh.step, "key": fresh.key, **_optimizer_vectors(fresh.opt_state)}
+        found = {k: v for k, v in self.arrays.items() if k in wanted or k.startswith("optimizer/")}
+        if _kinds(found) != _kinds(wanted):
             raise InputError(
-                f"The checkpoint's optimizer has {stored} arrays of state and this one has "
-                f"{len(leaves)}. Pass the optimizer that it was saved with."
+                f"The checkpoint holds the state {_kinds(found)}, but this optimizer has "
+                f"{_kinds(wanted)}. Pass the optimizer that it was saved with."
             )
-        opt_state = [self._like(leaf, f"optimizer/{i}") for i, leaf in enumerate(leaves)]
-        return State(
-            jax.tree.map(np.asarray, fresh.model),
-            jax.tree.unflatten(structure, opt_state),
-            self._like(fresh.step, "step"),
-            self._like(fresh.key, "key"),
-        )
 
-    def _like(self, fresh: Any, name: str) -> Any:
-        if _is_key(fresh):
-            data = self._like(jax.random.key_data(fresh), name)
-            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(fresh))
-        array = self.arrays.get(name)
-        if array is None or (array.shape, array.dtype) != (fresh.shape, fresh.dtype):
-            raise InputError(
-                f"The checkpoint's {name} is not {fresh.dtype} of shape {fresh.shape}. "
-                "Pass the optimizer that it was saved with."
-            )
-        return array
+        def take(like: Any) -> Any:
+            if is_key(like):
+                data = take(jax.random.key_data(like))
+                return jax.random.wrap_key_data(data, impl=jax.random.key_impl(like))
+            name = f"optimizer/{like.dtype}"
+            taken, found[name] = np.split(found[name], [like.size])
+            return taken.reshape(like.shape)
+
+        return State(fresh.model, jax.tree.map(take, fresh.opt_state), found["step"], found["key"])
 
 
 def read(path: FilePath, given: Mapping[str, Any]) -> Checkpoint:
@@ -209,8 +200,17 @@ def _from_skeleton(skeleton: Any) -> Any:
     return _CONTAINERS[kind](map(_from_skeleton, items))
 
 
-def _is_key(leaf: Any) -> bool:
-    return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+def _optimizer_vectors(opt_state: Any) -> Arrays:
+    """One vector a dtype, which is the same whether the state is kept by layer or flat."""
+    parts = defaultdict(list)
+    for leaf in jax.tree.leaves(opt_state):
+        numbers = np.ravel(jax.random.key_data(leaf) if is_key(leaf) else leaf)
+        parts[f"optimizer/{numbers.dtype}"].append(numbers)
+    return {name: np.concatenate(vectors) for name, vectors in parts.items()}
+
+
+def _kinds(arrays: Arrays) -> dict[str, str]:
+    return {name: f"{array.dtype}{list(array.shape)}" for name, array in sorted(arrays.items())}
 
 
 def _digest(description: str, arrays: Arrays) -> str:

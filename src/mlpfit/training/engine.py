@@ -7,13 +7,13 @@ import jax
 import numpy as np
 
 from mlpfit.core.learning import Learner, State
-from mlpfit.core.loops import Outcome
-from mlpfit.core.objectives import Supervised, Tallies
+from mlpfit.core.objectives import Supervised
+from mlpfit.core.packing import Packed, pack
 from mlpfit.net.arrays import Indices
 from mlpfit.training.feeds import Load
 from mlpfit.training.placement import Placement
 from mlpfit.training.plan import Plan
-from mlpfit.training.programs import programs_for
+from mlpfit.training.programs import Outcome, PackedState, programs_for
 
 # A chunk should stay in the cache and end in well under a second, for Ctrl-C and time limits.
 _CPU_CHUNK_BYTES, _CPU_CHUNK_FLOPS, _CPU_CHUNK_STEPS = 2**21, 8e9, 1024
@@ -29,13 +29,16 @@ class Engine:
     """
 
     def __init__(
-        self, learner: Learner, models: Any, key: Any, placement: Placement, members: int = 0
+        self, starts: Sequence[tuple[Learner, Any, Any]], placement: Placement, *, stacked: bool
     ) -> None:
-        self.placement, self.stacked, self.members = placement, members > 0, max(1, members)
-        self._weights = sum(leaf.size for leaf in jax.tree.leaves(models))
-        self.learner = learner
-        self.programs = programs_for(learner, models, placement, self.stacked)
-        self.state: State = self.programs.start(learner, models, key)
+        """Each member starts from a learner, a tree of models on the host, and key data."""
+        self.placement, self.stacked, self.members = placement, stacked, len(starts)
+        self.learner = starts[0][0]
+        each = [(_numbers(learner), pack(models), key) for learner, models, key in starts]
+        self.numbers, models, key = jax.tree.map(_stack, *each) if stacked else each[0]
+        self._weights = sum(array.size for array in models.arrays)
+        self.programs = programs_for(self.learner, models, placement, stacked)
+        self.state: PackedState = self.programs.start(self.numbers, models, key)
 
     @property
     def is_padded(self) -> bool:
@@ -44,7 +47,7 @@ class Engine:
     def use(self, learner: Learner) -> None:
         if learner._schedule is not self.learner._schedule:
             self.programs = programs_for(learner, self.state.model, self.placement, self.stacked)
-        self.learner = learner
+        self.learner, self.numbers = learner, _numbers(learner)
 
     def capacity(self, plans: Sequence[Plan], epochs: int) -> int:
         """The steps to compile a chunk for, if the run has to pause after that many epochs."""
@@ -64,16 +67,20 @@ class Engine:
         """Start on a chunk. The engine's state stays as it is."""
         return self._call(self.programs.train, load, context)
 
-    def score(self, load: Load, context: Any) -> Tallies:
+    def score(self, load: Load, context: Any) -> Packed:
         return self._call(self.programs.score, load, context)
 
-    def fetch(self, tree: Any) -> Any:
+    def fetch(self, packed: Packed) -> Any:
         """Wait for results, and give them on the host with a first axis of members."""
-        if self.placement.accelerated:
-            tree = jax.copy_to_host_async(tree)
-        return jax.tree.map(np.asarray if self.stacked else lambda v: np.asarray(v)[None], tree)
+        return packed.fetch() if self.stacked else jax.tree.map(lambda v: v[None], packed.fetch())
 
-    def select(self, chosen: Any, new: State, old: State) -> State:
+    def read_state(self) -> State:
+        return State(self.state.model.fetch(), *self.state.rest.fetch())
+
+    def write_state(self, state: State) -> None:
+        self.state = jax.tree.map(self.placement.put, PackedState.of(state))
+
+    def select(self, chosen: Any, new: PackedState, old: PackedState) -> PackedState:
         """The `new` state for the chosen members and the `old` for the rest."""
         if chosen.all() or not chosen.any():
             return new if chosen.any() else old
@@ -81,7 +88,15 @@ class Engine:
 
     def _call(self, program: Callable[..., Any], load: Load, context: Any) -> Any:
         rows = load.rows if self.stacked else load.rows[0]
-        return program(self.learner, self.state, load.batches, rows, context)
+        return program(self.numbers, self.state, load.batches, rows, context)
+
+
+def _numbers(learner: Learner) -> Any:
+    return np.array(jax.tree.leaves(learner), np.float32)
+
+
+def _stack(*leaves: Any) -> Any:
+    return np.stack(leaves)
 
 
 def first_steps(load: Load, steps: Indices) -> Load:

@@ -1,49 +1,96 @@
 """The compiled functions, shared by all trainers of one kind and dropped when long unused."""
 
+import threading
 from collections.abc import Callable
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from mlpfit.core import learning, loops
-from mlpfit.core.learning import Learner
+from mlpfit.core.learning import Learner, State
+from mlpfit.core.packing import Packed, pack
 from mlpfit.training.placement import Placement
 
 MAX_KINDS = 16
+_cache_lock = threading.Lock()
+
+
+class PackedState(NamedTuple):
+    """A `State` as it lies between calls. The model is apart, as it is often fetched alone."""
+
+    model: Packed
+    rest: Packed
+
+    @classmethod
+    def of(cls, state: State) -> "PackedState":
+        return cls(pack(state.model), pack(state[1:]))
+
+    def unpack(self) -> State:
+        return State(self.model.unpack(), *self.rest.unpack())
+
+
+class Outcome(NamedTuple):
+    state: PackedState
+    results: Packed
+    """The `Report`, and whether all stayed finite."""
 
 
 class Programs:
-    """`stacked` programs run many members at once, each along the first axis of every array."""
+    """`stacked` programs run many members at once, each along the first axis of every array.
 
-    def __init__(self, placement: Placement, stacked: bool) -> None:
-        def jit(function: Callable[..., Any], *axes: int | None, **options: Any) -> Any:
-            # JAX keeps compiled code for as long as the function lives, hence a new `partial`.
-            bound = partial(function, **options)
-            mapped = jax.vmap(bound, in_axes=axes) if stacked else bound
-            return jax.jit(mapped, out_shardings=placement.replicated)
+    A program takes the learner's numbers as a vector. The rest of the learner is closed over, as
+    JAX would keep the functions in an argument's structure alive for good.
+    """
+
+    def __init__(self, structure: Any, placement: Placement, stacked: bool) -> None:
+        lock = threading.RLock()  # Threads that arrive together would each compile.
+
+        def jit(function: Callable[..., Any], *axes: int | None) -> Callable[..., Any]:
+            mapped = jax.vmap(function, in_axes=axes) if stacked else function
+            compiled = jax.jit(mapped, out_shardings=placement.replicated)
+
+            def call(*arguments: Any) -> Any:
+                with lock:
+                    return compiled(*arguments)
+
+            return call
+
+        def start(numbers: jax.Array, models: Packed, key: jax.Array) -> PackedState:
+            learner = structure.unflatten(numbers)
+            return PackedState.of(learning.start(learner, models.unpack(), key))
+
+        def advancing(loop: Callable[..., Any]) -> Callable[..., Outcome]:
+            def train(numbers: jax.Array, state: PackedState, *data: Any) -> Outcome:
+                new, *results = loop(structure.unflatten(numbers), state.unpack(), *data)
+                return Outcome(PackedState.of(new), pack(results))
+
+            return jit(train, 0, 0, 0, 0, None)
+
+        def score(numbers: jax.Array, state: PackedState, *data: Any) -> Packed:
+            learner = structure.unflatten(numbers)
+            return pack(loops.score(learner, state.unpack(), *data, fixed=fixed))
+
+        def select(chosen: jax.Array, new: PackedState, old: PackedState) -> PackedState:
+            return jax.tree.map(partial(jnp.where, chosen), new, old)
 
         fixed = placement.accelerated or stacked
-        self.start = jit(learning.start, 0, 0, 0)
-        self.train = jit(loops.train, 0, 0, 0, 0, None, fixed=fixed)
-        self.score = jit(loops.score, 0, 0, 0, 0, None, fixed=fixed)
-        self.step = jit(loops.train_once, 0, 0, 0, 0, None)
-        self.steps = jit(loops.train, 0, 0, 0, 0, None, fixed=fixed, residuals=True)
-        self.select = jit(_select, 0, 0, 0)
-        self.predict = jax.jit(lambda model, x: model(x))
+        self.start = jit(start, 0, 0, 0)
+        self.train = advancing(partial(loops.train, fixed=fixed))
+        self.step = advancing(loops.train_once)
+        self.steps = advancing(partial(loops.train, fixed=fixed, residuals=True))
+        self.score = jit(score, 0, 0, 0, 0, None)
+        self.select = jit(select, 0, 0, 0)
+        self.unpack = jit(lambda packed: packed.unpack(), 0)
+        self.predict = jax.jit(lambda model, x: model.unpack()(x))
 
 
-def programs_for(learner: Learner, models: Any, placement: Placement, stacked: bool) -> Programs:
-    leaves, structure = jax.tree.flatten((learner, models))
-    shapes = tuple(getattr(leaf, "shape", ()) for leaf in leaves)
-    return _cached(structure, shapes, placement, stacked)
+def programs_for(learner: Learner, models: Packed, placement: Placement, stacked: bool) -> Programs:
+    with _cache_lock:
+        return _cached(jax.tree.structure(learner), models.layout, placement, stacked)
 
 
 @lru_cache(maxsize=MAX_KINDS)
-def _cached(structure: Any, shapes: Any, placement: Placement, stacked: bool) -> Programs:
-    return Programs(placement, stacked)
-
-
-def _select(chosen: jax.Array, new: Any, old: Any) -> Any:
-    return jax.tree.map(partial(jnp.where, chosen), new, old)
+def _cached(structure: Any, layout: Any, placement: Placement, stacked: bool) -> Programs:
+    return Programs(structure, placement, stacked)

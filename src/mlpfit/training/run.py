@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from mlpfit.core.loops import Outcome
 from mlpfit.display.progress import Progress
 from mlpfit.training import hosts, interrupts
 from mlpfit.training.engine import Engine, finite_steps, first_steps
@@ -18,6 +17,7 @@ from mlpfit.training.fit_options import FitOptions
 from mlpfit.training.history import Status, describe
 from mlpfit.training.member import Member
 from mlpfit.training.placement import memory_advice
+from mlpfit.training.programs import Outcome
 from mlpfit.training.scoring import Scorer
 
 _OUTSIDE_REASONS = (None, "timeout", "interrupted")
@@ -97,10 +97,10 @@ class Run:
         def replay(steps: Any) -> Outcome:
             return engine.train(first_steps(load, steps), self.context)
 
-        tallies, finite = engine.fetch((outcome.report.tallies, outcome.finite))
+        (tallies, _), finite = engine.fetch(outcome.results)
         planned = sound = np.count_nonzero(load.rows, axis=1)
         if not finite.all():
-            sound = finite_steps(lambda steps: engine.fetch(replay(steps).finite), planned, finite)
+            sound = finite_steps(lambda n: engine.fetch(replay(n).results)[1], planned, finite)
             load = first_steps(load, sound)
         kept = np.array([m.record(tallies, i, load.rows[i]) for i, m in enumerate(self.members)])
         for i in np.flatnonzero(sound < planned).tolist():

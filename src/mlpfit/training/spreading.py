@@ -16,7 +16,6 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 import jax
-import numpy as np
 
 from mlpfit.core.learning import Learner
 from mlpfit.core.objectives import Supervised
@@ -96,8 +95,7 @@ def _train_group(
     started: float,
 ) -> None:
     starts = [(job.learner, trees.as_models(job.nets), job.key) for job in jobs]
-    learner, models, key = jax.tree.map(_stack, *starts) if stacked else starts[0]
-    engine = Engine(learner, models, key, resident.placement, len(jobs) if stacked else 0)
+    engine = Engine(starts, resident.placement, stacked=stacked)
 
     def net_of(i: int, models: Any = None) -> Any:
         models = engine.fetch(engine.state.model) if models is None else models
@@ -108,10 +106,6 @@ def _train_group(
     for i, job in enumerate(jobs):
         job.nets = net_of(i, trained)
         job.member.plan.forget_order()
-
-
-def _stack(*leaves: Any) -> Any:
-    return np.array(leaves, getattr(leaves[0], "dtype", np.float32))
 
 
 def _groups(jobs: Sequence[Job], placement: Placement, workers: int) -> Iterator[Sequence[Job]]:

@@ -1,4 +1,7 @@
-"""Updates on batches that the caller brings: `Trainer.step` and `Trainer.step_many`."""
+"""Updates on batches that the caller brings: `Trainer.step` and `Trainer.step_many`.
+
+Each waits for its results, after which the call has let go of the caller's arrays.
+"""
 
 from typing import Any
 
@@ -6,11 +9,10 @@ import jax
 import numpy as np
 
 from mlpfit.core.learning import Info
-from mlpfit.core.loops import Outcome
-from mlpfit.core.objectives import Report
 from mlpfit.net.errors import DivergedError
 from mlpfit.training.engine import Engine, finite_steps
 from mlpfit.training.plan import bucket, padded_width
+from mlpfit.training.programs import Outcome
 
 ADVICE = "The trainer keeps its last finite state. Try a lower lr, clip_norm, or scaled data."
 
@@ -18,8 +20,8 @@ ADVICE = "The trainer keeps its last finite state. Try a lower lr, clip_norm, or
 def step(engine: Engine, batch: dict[str, Any], context: Any) -> Info:
     rows = len(next(iter(batch.values())))
     batch = engine.placement.put_rows(_pad(batch, 0, _width(engine, rows)), axis=0)
-    outcome = engine.programs.step(engine.learner, engine.state, batch, np.int32(rows), context)
-    (tallies, residuals), finite = _wait(engine, outcome)
+    outcome = engine.programs.step(engine.numbers, engine.state, batch, np.int32(rows), context)
+    (tallies, residuals), finite = outcome.results.fetch()
     if not finite:
         raise _diverged(engine)
     engine.state = outcome.state
@@ -40,12 +42,12 @@ def step_many(engine: Engine, batches: dict[str, Any], context: Any) -> Info:
 
     def first(count: Any) -> Outcome:
         counts = np.where(np.arange(capacity) < count, rows, 0).astype(np.int32)
-        return engine.programs.steps(engine.learner, engine.state, batches, counts, context)
+        return engine.programs.steps(engine.numbers, engine.state, batches, counts, context)
 
     outcome = first(steps)
-    (tallies, residuals), finite = _wait(engine, outcome)
+    (tallies, residuals), finite = outcome.results.fetch()
     if not finite:
-        sound = finite_steps(lambda count: np.asarray(first(count).finite), np.array(steps), False)
+        sound = finite_steps(lambda n: first(n).results.fetch()[1], np.array(steps), False)
         engine.state = jax.block_until_ready(first(sound).state)
         raise _diverged(engine)
     engine.state = outcome.state
@@ -66,15 +68,6 @@ def _pad(batch: dict[str, Any], axis: int, size: int) -> dict[str, Any]:
     return {name: values.take(index, axis=axis) for name, values in batch.items()}
 
 
-def _wait(engine: Engine, outcome: Outcome) -> tuple[Report, bool]:
-    """Once this returns, the call has let go of the caller's arrays."""
-    if engine.placement.accelerated:
-        jax.copy_to_host_async(outcome[1:])
-    tallies = {key: np.asarray(value) for key, value in outcome.report.tallies.items()}
-    residuals = None if (found := outcome.report.residuals) is None else np.asarray(found)
-    return Report(tallies, residuals), bool(np.asarray(outcome.finite))
-
-
 def _figures(engine: Engine, tallies: dict[str, Any], rows: int) -> dict[str, Any]:
     """The metrics of each step, from tallies `(steps, ...)`."""
     alone = {key: values[:, None].astype(float) for key, values in tallies.items()}
@@ -83,5 +76,5 @@ def _figures(engine: Engine, tallies: dict[str, Any], rows: int) -> dict[str, An
 
 
 def _diverged(engine: Engine) -> DivergedError:
-    number = int(np.asarray(engine.state.step)) + 1
+    number = int(engine.read_state().step) + 1
     return DivergedError(f"Training reached NaN or infinity in step {number}. {ADVICE}")

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from mlpfit.core import backend, learning
-from mlpfit.core.learning import Info, Schedule, State
+from mlpfit.core.learning import Info, Schedule
 from mlpfit.core.losses import Loss
 from mlpfit.core.optimizers import Optimizer
 from mlpfit.net.arrays import Floats
@@ -26,6 +26,7 @@ from mlpfit.training.fit_options import FitOptions
 from mlpfit.training.history import History, Status
 from mlpfit.training.member import Member
 from mlpfit.training.placement import memory_advice, place
+from mlpfit.training.programs import PackedState
 from mlpfit.training.run import Run
 from mlpfit.training.schema import Schema
 from mlpfit.training.scoring import Scorer
@@ -88,12 +89,12 @@ class Trainer:
         hosts.require_same(placement, weights=sum(leaf.size for leaf in jax.tree.leaves(models)))
         models, key, shuffle_seed = hosts.from_first(placement, (models, key, shuffle_seed))
         with memory_advice():
-            self._engine = Engine(learner, models, key, placement)
+            self._engine = Engine([(learner, models, key)], placement, stacked=False)
         self._schema = Schema(learner._objective, models, placement)
         self._shuffler = Shuffler(shuffle_seed.tolist())
         self._history = History({"loss": []}, None)
         self._running: Member | None = None
-        self._snapshot: tuple[State | None, Any] = (None, None)
+        self._snapshot: tuple[PackedState | None, Any] = (None, None)
         self._training = _Exclusive()
 
     @property
@@ -102,16 +103,14 @@ class Trainer:
         state, nets = self._snapshot
         if state is not self._engine.state:
             state = self._engine.state
-            if self._engine.placement.accelerated:
-                jax.copy_to_host_async(state.model)
-            nets = trees.snapshot(self._nets, state.model)
+            nets = trees.snapshot(self._nets, state.model.fetch())
             self._snapshot = state, nets
         return nets if isinstance(nets, Net) else jax.tree.map(lambda leaf: leaf, nets)
 
     @property
     def model(self) -> Any:
         """The `Model` as it is now, or the tree of models and arrays, on the trainer's devices."""
-        return jax.tree.map(lambda leaf: leaf, self._engine.state.model)  # New dicts, same arrays.
+        return self._engine.programs.unpack(self._engine.state.model)
 
     @property
     def history(self) -> History:
@@ -291,7 +290,7 @@ class Trainer:
         with hosts.together(engine.placement):
             if hosts.is_first(engine.placement):
                 content = checkpoint.encode(
-                    self._nets, engine.learner, engine.state, self._shuffler, self.history
+                    self._nets, engine.learner, engine.read_state(), self._shuffler, self.history
                 )
                 write_atomically(path, content)
 
@@ -306,15 +305,12 @@ class Trainer:
         with hosts.together(place(options.get("devices"))):
             saved = checkpoint.read(path, options)
         trainer = cls(saved.nets, **saved.options)
-        engine = trainer._engine
-        engine.state = jax.tree.map(engine.placement.put, saved.fill(engine.state))
+        trainer._engine.write_state(saved.fill(trainer._engine.read_state()))
         trainer._shuffler, trainer._history = saved.shuffler, saved.history
         return trainer
 
     def __repr__(self) -> str:
-        return (
-            f"<Trainer of {self._nets!r} after {int(np.asarray(self._engine.state.step))} updates>"
-        )
+        return f"<Trainer of {self._nets!r} after {self._engine.read_state().step} updates>"
 
     def _run(self, run: Run) -> None:
         before = self._engine.state, self._shuffler.epoch, self._history
