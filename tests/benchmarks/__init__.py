@@ -1,0 +1,1 @@
+"""The benchmark. pytest does not collect it, and `make bench` runs it."""

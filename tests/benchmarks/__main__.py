@@ -1,0 +1,35 @@
+"""mlpfit beside its peers: `make bench`, or `make bench ROWS="tiny small"` for some rows."""
+
+import argparse
+import os
+import platform
+from importlib import metadata
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the card.
+os.environ["KERAS_BACKEND"] = "jax"
+
+import jax
+
+from benchmarks import acting, fitting, measuring, starting, streaming, sweeping
+
+ROWS = fitting.ROWS | acting.ROWS | sweeping.ROWS | streaming.ROWS | starting.ROWS
+ONLY_ON_ACCELERATORS = [*fitting.LARGE_ROWS, "1024-nets"]
+
+parser = argparse.ArgumentParser(prog="make bench", description=__doc__)
+parser.add_argument("rows", nargs="*", help=f"any of: {' '.join(ROWS)}")
+parser.add_argument("--rounds", type=int, default=measuring.settings.rounds)
+parser.add_argument("--skip", nargs="*", default=[], help="peers to leave out")
+arguments = parser.parse_args(namespace=measuring.settings)
+if unknown := set(arguments.rows) - set(ROWS):
+    parser.error(f"there is no row called {unknown.pop()}")
+
+versions = {d.name.lower(): d.version for d in metadata.distributions()}
+packages = [
+    f"{n} {versions[n]}" for n in ("jax", "torch", "keras", "scikit-learn") if n in versions
+]
+print(f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, Python {platform.python_version()}")
+print(", ".join(packages))
+print(f"float32 matrix products: {fitting.peak_flops() / 1e9:,.0f} GFLOP/s")
+has_accelerator = jax.default_backend() != "cpu"
+for name in arguments.rows or [n for n in ROWS if has_accelerator or n not in ONLY_ON_ACCELERATORS]:
+    ROWS[name]()

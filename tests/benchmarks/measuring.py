@@ -1,0 +1,57 @@
+"""Timing contenders in turn, so that a machine's changing moods fall on all alike."""
+
+import statistics
+import time
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from types import SimpleNamespace
+
+settings = SimpleNamespace(rounds=7, skip=[])
+MODULES = {"PyTorch": "torch", "Keras": "keras", "scikit-learn": "sklearn"}
+"""The peers that the headline ratio is taken against."""
+
+
+def is_wanted(peer):
+    module = MODULES.get(peer.split(",")[0])
+    return peer not in settings.skip and (module is None or find_spec(module) is not None)
+
+
+@dataclass
+class Timing:
+    first: float
+    warm: list = field(default_factory=list)
+    result: object = None
+
+    @property
+    def median(self):
+        return statistics.median(self.warm)
+
+
+def timed(call, round_number):
+    time.sleep(0.2)  # The last contender's threads spin for a while before they sleep.
+    start = time.perf_counter()
+    result = call(round_number)
+    return time.perf_counter() - start, result
+
+
+def race(calls):
+    """Each call is given the number of the round. Round 0 is the first call."""
+    timings = {name: Timing(timed(call, 0)[0]) for name, call in calls.items()}
+    for number in range(1, settings.rounds + 1):
+        for name, call in calls.items():
+            seconds, timings[name].result = timed(call, number)
+            timings[name].warm.append(seconds)
+    return timings
+
+
+def report(title, timings, *, loss=None, per=1, note=""):
+    print(f"\n{title}")
+    print(f"  {'':24}{'warm ms':>11}{'ratio':>8}{'first ms':>10}{'loss' if loss else '':>10}")
+    ours = timings["mlpfit"].median
+    for name, timing in timings.items():
+        times = f"{1e3 * timing.median / per:11.4g}{timing.median / ours:8.2f}"
+        final = f"{loss(timing.result):10.5f}" if loss else ""
+        print(f"  {name:24}{times}{1e3 * timing.first:10.0f}{final}")
+    if peers := [timing.median for name, timing in timings.items() if name in MODULES]:
+        note = f"{min(peers) / ours:.2f} times as fast as the fastest peer. {note}"
+    print(f"  {note}".rstrip(), flush=True)
