@@ -27,10 +27,13 @@ __all__ = [
     "Net",
     "Status",
     "Sweep",
+    "TableResult",
     "Trainer",
     "core",
     "fit_many",
     "fit_net",
+    "fit_table",
+    "from_superalgos",
     "init",
     "initializer",
     "load",
@@ -42,9 +45,12 @@ _ON_FIRST_USE = {
     "Model": "mlpfit.core.model",
     "Status": "mlpfit.training.history",
     "Sweep": "mlpfit.training.sweep",
+    "TableResult": "mlpfit.training.table_result",
     "Trainer": "mlpfit.training.trainer",
     "fit_many": "mlpfit.training.fit_many",
     "fit_net": "mlpfit.training.fit_net",
+    "fit_table": "mlpfit.training.fit_table",
+    "from_superalgos": "mlpfit.training.from_superalgos",
 }
 
 if TYPE_CHECKING:
@@ -52,8 +58,11 @@ if TYPE_CHECKING:
     from mlpfit.core.model import Model
     from mlpfit.training.fit_many import fit_many
     from mlpfit.training.fit_net import fit_net
+    from mlpfit.training.fit_table import fit_table
+    from mlpfit.training.from_superalgos import from_superalgos
     from mlpfit.training.history import History, Status
     from mlpfit.training.sweep import Sweep
+    from mlpfit.training.table_result import TableResult
     from mlpfit.training.trainer import Trainer
 else:
 

@@ -10,9 +10,9 @@ os.environ["KERAS_BACKEND"] = "jax"
 
 import jax
 
-from benchmarks import acting, fitting, measuring, starting, streaming, sweeping
+from benchmarks import acting, fitting, measuring, starting, streaming, sweeping, tables
 
-ROWS = fitting.ROWS | acting.ROWS | sweeping.ROWS | streaming.ROWS | starting.ROWS
+ROWS = fitting.ROWS | acting.ROWS | sweeping.ROWS | streaming.ROWS | starting.ROWS | tables.ROWS
 ONLY_ON_ACCELERATORS = [*fitting.LARGE_ROWS, "1024-nets"]
 
 parser = argparse.ArgumentParser(prog="make bench", description=__doc__)

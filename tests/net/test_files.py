@@ -39,7 +39,7 @@ def test_bad_files_are_named(tmp_path, text, message):
 
 def test_a_file_past_the_limit_is_not_read(tmp_path):
     with (tmp_path / "net.json").open("wb") as file:
-        file.truncate(files.MAX_JSON_BYTES + 1)
+        file.truncate(files.MAX_FILE_BYTES + 1)
     with pytest.raises(InputError, match="limit"):
         mlpfit.load(tmp_path / "net.json")
 

@@ -48,6 +48,18 @@ class Info(NamedTuple):
 
 
 @jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Scheduled:
+    """A schedule as a pytree. Its `numbers` are passed after the step, and are not compiled in."""
+
+    function: Callable[..., Any] = field(metadata={"static": True})
+    numbers: tuple[Any, ...] = ()
+
+    def __call__(self, step: Array) -> Any:
+        return self.function(step, *self.numbers)
+
+
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class Learner:
     """An optimizer and what it minimises. Make one with `mlpfit.core.learner`.
@@ -57,7 +69,6 @@ class Learner:
 
     _lr: Any
     _clip_norm: Any
-    _schedule: Schedule | None = field(metadata={"static": True})
     _optimizer: Optimizer = field(metadata={"static": True})
     _objective: Supervised | Custom = field(metadata={"static": True})
     _precision: str = field(metadata={"static": True})
@@ -112,19 +123,21 @@ def learner(
         minimised = Custom(hashable(function(objective, "objective")))
     clip_norm = None if clip_norm is None else _number(clip_norm, "clip_norm", positive)
     precision = choice(precision, "precision", MATMUL_PRECISIONS)
-    made = Learner(None, clip_norm, None, optimizer, minimised, precision)
+    made = Learner(None, clip_norm, optimizer, minimised, precision)
     return made if lr is None else with_lr(made, lr)
 
 
 def with_lr(learner: Learner, lr: Any) -> Learner:
     parse_optimizer(learner._optimizer, lr)
     if callable(lr):
-        return replace(learner, _lr=None, _schedule=hashable(lr))
-    return replace(learner, _lr=_number(lr, "lr", non_negative), _schedule=None)
+        return replace(learner, _lr=lr if isinstance(lr, Scheduled) else Scheduled(hashable(lr)))
+    return replace(learner, _lr=_number(lr, "lr", non_negative))
 
 
 def lr_of(learner: Learner) -> Any:
-    return learner._lr if learner._schedule is None else learner._schedule
+    """The rate or schedule, as it was given."""
+    lr = learner._lr
+    return lr.function if isinstance(lr, Scheduled) and not lr.numbers else lr
 
 
 def start(learner: Learner, models: Any, key_data: Array) -> State:
@@ -182,7 +195,7 @@ def is_finite(state: State, losses: Array) -> Array:
 def _transformation(
     learner: Learner, step: Array, params: Any
 ) -> optax.GradientTransformationExtraArgs:
-    lr = learner._lr if learner._schedule is None else learner._schedule(step)
+    lr = learner._lr(step) if isinstance(learner._lr, Scheduled) else learner._lr
     if lr is not None and np.shape(lr) != ():
         raise InputError(f"lr has shape {np.shape(lr)}, but must be a single number.")
     lr = None if lr is None else jnp.asarray(lr, jnp.float32)

@@ -27,6 +27,8 @@ class Rule:
     wanted: str
     accepts: Callable[[Any], Any]
     dtype: np.dtype[Any] = _FLOAT32
+    prepare: Callable[[Any], Any] | None = None
+    """What is done to an array before it is cast and judged."""
 
 
 def _is_finite(values: Any) -> Any:
@@ -63,10 +65,10 @@ def checked(array: Any, name: str, rule: Rule = FINITE, rows: Indices | range | 
     Where `array` is a selection from the caller's data, `rows` has the rows' original numbers.
     """
     # Floats are judged after the cast, which may overflow, and indices before it, which may wrap.
-    judged = array
-    if rule.dtype == _FLOAT32 and array.dtype != _FLOAT32:
+    judged = array if rule.prepare is None else rule.prepare(array)
+    if rule.dtype == _FLOAT32 and judged.dtype != _FLOAT32:
         with np.errstate(over="ignore"):
-            judged = array.astype(np.float32)
+            judged = judged.astype(np.float32)
     accepted = rule.accepts(judged)
     if accepted.all():
         return judged.astype(rule.dtype, copy=False)

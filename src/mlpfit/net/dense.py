@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from mlpfit.net.activations import ACTIVATIONS
-from mlpfit.net.errors import InputError
+from mlpfit.net.errors import InputError, quote
 from mlpfit.net.initializers import Initializer, parse_initializer
 from mlpfit.net.options import (
     Check,
@@ -109,6 +109,11 @@ def layer_from_options(options: Mapping[Any, Any], place: str) -> Dense:
         return Dense(**known)
     except InputError as error:
         raise InputError(f"{place}.{error}") from None
+
+
+def layer_label(index: int, layer: Dense) -> str:
+    """How a message names a layer."""
+    return f"layers[{index}]" + (f" ({quote(layer.name)})" if layer.name else "")
 
 
 @lru_cache(maxsize=256)

@@ -39,7 +39,7 @@ def average(nets: Sequence[Net]) -> Net:
         add(block_diag(*kernels) if layers else np.hstack(kernels), np.concatenate(biases), layer)
     else:
         add(np.tile(np.eye(outputs) / count, (count, 1)), np.zeros(outputs), Dense(1))
-    return Net(layers, weights)
+    return Net(layers, weights)._encoded(first._encoding)
 
 
 def _check(net: Net, count: int) -> None:

@@ -1,16 +1,19 @@
-"""Reading JSON files, and replacing a file in one step."""
+"""Reading JSON and text files, and replacing a file in one step."""
 
 import json
 import os
 import shutil
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from mlpfit.net.errors import InputError, quote
+from mlpfit.net.errors import InputError, printable, quote
+from mlpfit.net.extras import require
 
 FilePath = str | os.PathLike[str]
-MAX_JSON_BYTES = 2**30
+MAX_FILE_BYTES = 2**30
 
 
 def as_path(path: Any) -> Path:
@@ -19,12 +22,37 @@ def as_path(path: Any) -> Path:
     return Path(path)
 
 
-def read_json(path: Path) -> Any:
+@contextmanager
+def about(path: FilePath) -> Iterator[None]:
+    """Start the message of an `InputError` with the file that it is about."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{printable(str(path))}: {error}") from None
+
+
+def read_bytes(path: Path) -> bytes:
     size = path.stat().st_size
-    if size > MAX_JSON_BYTES:
-        raise InputError(f"The file has {size:,} bytes, but the limit is {MAX_JSON_BYTES:,}.")
+    if size > MAX_FILE_BYTES:
+        raise InputError(f"The file has {size:,} bytes, but the limit is {MAX_FILE_BYTES:,}.")
     with path.open("rb") as file:
-        return parse_json(file.read(size or MAX_JSON_BYTES))  # A pipe's size is 0.
+        return file.read(size or MAX_FILE_BYTES)  # A pipe's size is 0.
+
+
+def read_text(path: Path, encoding: str | None) -> str:
+    """By default as its byte-order mark says, or else as UTF-8 or Windows text."""
+    content = read_bytes(path)
+    if encoding is None:
+        soup = require("bs4", extra="table")
+        return soup.UnicodeDammit(content, user_encodings=["utf-8", "cp1252"]).unicode_markup or ""
+    try:
+        return content.decode(encoding).removeprefix("\ufeff")
+    except (LookupError, UnicodeError) as error:
+        raise InputError(f"The file cannot be read as {quote(encoding)}: {error}.") from None
+
+
+def read_json(path: Path) -> Any:
+    return parse_json(read_bytes(path))
 
 
 def parse_json(content: bytes | str) -> Any:
@@ -33,7 +61,7 @@ def parse_json(content: bytes | str) -> Any:
     except InputError:
         raise
     except RecursionError:
-        raise InputError("The JSON is nested too deeply to be a net.") from None
+        raise InputError("The JSON is nested too deeply.") from None
     except ValueError as error:
         raise InputError(f"This is not JSON, or it is cut short. {error}.") from None
 

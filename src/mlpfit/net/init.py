@@ -7,20 +7,29 @@ import numpy as np
 
 from mlpfit.net.dense import Dense, check_stack, layer_from_options, plain_layer
 from mlpfit.net.distributions import NumPySource, Source
+from mlpfit.net.encoding import Encoding
 from mlpfit.net.errors import InputError, quote
 from mlpfit.net.initializers import draw
 from mlpfit.net.net import Net
 from mlpfit.net.options import count, optional, whole
+from mlpfit.net.records import Keys
+from mlpfit.net.tables.table import names
 from mlpfit.net.vocabulary import Spec
 
 MAX_WEIGHTS = 2**30
 
 
-def init(sizes: Sequence[int | Dense | Mapping[str, Any]], *, seed: int | None = None) -> Net:
+def init(
+    sizes: Sequence[int | Dense | Mapping[str, Any]],
+    *,
+    seed: int | None = None,
+    inputs: Sequence[str] | None = None,
+    outputs: Sequence[str] | None = None,
+) -> Net:
     """A new net, from the number of inputs and then one entry for each layer.
 
     A number is a relu layer of that many units, or a linear one in the last place. A `Dense`, or
-    a dict of its options, says more.
+    a dict of its options, says more. `inputs` and `outputs` are the keys of records.
 
     >>> init([4, 64, Dense(2, "softmax")], seed=0).sizes
     [4, 64, 2]
@@ -28,17 +37,21 @@ def init(sizes: Sequence[int | Dense | Mapping[str, Any]], *, seed: int | None =
     entries = sizes.tolist() if isinstance(sizes, np.ndarray) else sizes
     if not isinstance(entries, list | tuple) or len(entries) < 2:
         raise InputError(f"sizes is {quote(sizes)}, but must list the inputs, then each layer.")
-    inputs = whole(entries[0], "sizes[0], the number of inputs,")
+    width = whole(entries[0], "sizes[0], the number of inputs,")
     layers = tuple(
         _layer(entry, f"sizes[{i}]", last=i == len(entries) - 1)
         for i, entry in enumerate(entries[1:], start=1)
     )
-    check_stack(inputs, layers)
-    widths = [inputs, *(layer.units for layer in layers)]
+    check_stack(width, layers)
+    widths = [width, *(layer.units for layer in layers)]
     if (size := sum(map(int.__mul__, widths, widths[1:]))) > MAX_WEIGHTS:
         raise InputError(f"sizes call for {quote(size)} weights; the limit is {MAX_WEIGHTS}.")
     source = NumPySource(optional(count)(seed, "seed"))
-    return Net(layers, list(draw_weights(inputs, layers, source)))
+    encoding = Encoding(
+        None if inputs is None else Keys(names(inputs, "inputs")),
+        None if outputs is None else Keys(names(outputs, "outputs")),
+    )
+    return Net(layers, list(draw_weights(width, layers, source)))._encoded(encoding)
 
 
 def draw_weights(

@@ -8,8 +8,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import orjson
 
+from mlpfit.net import encoding_json
 from mlpfit.net.arrays import Floats, as_floats
-from mlpfit.net.dense import MAX_LAYERS, Dense, layer_from_options, plain_layer, training_options
+from mlpfit.net.dense import (
+    MAX_LAYERS,
+    Dense,
+    layer_from_options,
+    layer_label,
+    plain_layer,
+    training_options,
+)
+from mlpfit.net.encoding import Encoding
 from mlpfit.net.errors import InputError, quote
 from mlpfit.net.options import choice, whole
 from mlpfit.net.vocabulary import spec_to_json
@@ -28,14 +37,22 @@ _ROUNDED_TWICE = np.uint32(0x15AE43FD).view(np.float32)
 class Contents(NamedTuple):
     layers: tuple[Dense, ...]
     weights: tuple[Weights, ...]
+    encoding: Encoding
     foreign: str
     """Other people's keys, as JSON text of one object for the top and one for each layer."""
+
+
+def is_mlpjson(data: Mapping[str, Any]) -> bool:
+    """Whether these are our layers, whatever other keys stand beside them."""
+    entries = data.get("dense", data.get("layers"))
+    first = entries[0] if isinstance(entries, list) and entries else None
+    return isinstance(first, Mapping) and isinstance(first.get("w"), list)
 
 
 def decode(data: Any) -> Contents:
     if not isinstance(data, Mapping):
         raise InputError(f"MlpJson is an object with 'sizes' and 'layers', not {quote(data)}.")
-    ours = _our_section(data)
+    ours = our_section(data)
     form, sizes, entries = _outline(data)
     options = ours.get("layers", [{}] * len(entries))
     _check_objects(options, "mlpfit.layers", len(entries))
@@ -54,14 +71,21 @@ def decode(data: Any) -> Contents:
             layer = _plain_layer(entry, n_out, place, last=i == len(entries) - 1)
         layers.append(_with_options(layer, options[i], f"mlpfit.layers[{i}]"))
         foreign.append(_foreign_keys(entry, ("w", "b", *_FUNCTION_KEYS), f"{place}."))
-    return Contents(tuple(layers), tuple(weights), json.dumps(foreign) if any(foreign) else "")
+    encoding = encoding_json.decode(ours)
+    if encoding.scaling and form == "layers":
+        raise InputError(
+            "mlpfit.scaling changes the inputs, but readers of 'layers' would ignore it. Rename "
+            "'layers' to 'dense' to have it honoured."
+        )
+    others = json.dumps(foreign) if any(foreign) else ""
+    return Contents(tuple(layers), tuple(weights), encoding, others)
 
 
 def encode(contents: Contents, *, plain: bool = False) -> dict[str, Any]:
     """The document, with NumPy vectors for `w` and `b`."""
-    layers, weights, foreign = contents
+    layers, weights, encoding, foreign = contents
     top, *per_layer = json.loads(foreign) if foreign else [{}] * (len(layers) + 1)
-    obstacle = _obstacle_to_plain(layers)
+    obstacle = _obstacle_to_plain(layers, encoding)
     if plain and obstacle:
         raise InputError(f"Plain MlpJson has relu layers and a linear last one, but {obstacle}.")
 
@@ -74,8 +98,9 @@ def encode(contents: Contents, *, plain: bool = False) -> dict[str, Any]:
     sizes = [len(weights[0].kernel), *(layer.units for layer in layers)]
     data: dict[str, Any] = {"sizes": sizes, "dense" if obstacle else "layers": entries}
     options = [training_options(layer) for layer in layers]
-    if obstacle or any(options):
-        data["mlpfit"] = {"version": VERSION} | ({"layers": options} if any(options) else {})
+    ours = ({"layers": options} if any(options) else {}) | encoding_json.encode(encoding)
+    if obstacle or ours:
+        data["mlpfit"] = {"version": VERSION} | ours
     return data | top
 
 
@@ -108,17 +133,20 @@ def _vector_text(vector: Floats) -> bytes:
     return orjson.dumps(np.ascontiguousarray(exact), option=orjson.OPT_SERIALIZE_NUMPY)
 
 
-def _obstacle_to_plain(layers: tuple[Dense, ...]) -> str | None:
+def _obstacle_to_plain(layers: tuple[Dense, ...], encoding: Encoding) -> str | None:
     for i, layer in enumerate(layers):
-        label = f"layers[{i}]" + (f" ({quote(layer.name)})" if layer.name else "")
+        label = layer_label(i, layer)
         if layer.residual:
             return f"{label} is residual"
         if layer.activation != ("linear" if i == len(layers) - 1 else "relu"):
             return f"{label} has activation {layer.activation!r}"
+    if encoding.scaling:
+        first = (*encoding.scaling.changed_inputs(), 0)[0]
+        return f"{encoding.input_name(first)} is offset and scaled before layers[0]"
     return None
 
 
-def _our_section(data: Mapping[str, Any]) -> Mapping[str, Any]:
+def our_section(data: Mapping[str, Any]) -> Mapping[str, Any]:
     ours = data.get("mlpfit", {"version": VERSION})
     if not isinstance(ours, Mapping) or "version" not in ours:
         raise InputError(f"mlpfit is {quote(ours)}, but must be an object with a 'version'.")
@@ -127,9 +155,10 @@ def _our_section(data: Mapping[str, Any]) -> Mapping[str, Any]:
             f"mlpfit.version is {quote(ours['version'])}, but this release reads up to version "
             f"{VERSION}. Upgrade mlpfit."
         )
+    known = ("version", "layers", *encoding_json.SECTIONS)
     for key in ours:
-        if key not in ("version", "layers"):
-            raise InputError(f"mlpfit has the key {quote(key)}, but only has version and layers.")
+        if key not in known:
+            raise InputError(f"mlpfit has the key {quote(key)}, but only has {', '.join(known)}.")
     return ours
 
 

@@ -30,6 +30,8 @@ def polyak(target: Tree, online: Tree, *, tau: Any) -> Tree:
 
 def _mix(target: Any, online: Any, tau: Any, place: str) -> Any:
     if isinstance(target, Net) and isinstance(online, Net) and target.sizes == online.sizes:
+        if target._encoding.scaling != online._encoding.scaling:
+            raise InputError(f"target{place} and online{place} scale their inputs differently.")
         pairs = _mix(target.weights, online.weights, tau, place)
         mixed = target._holding(tuple(Weights(*map(read_only, pair)) for pair in pairs))
         has_every_bias = all(layer.use_bias for layer in target.layers)

@@ -12,6 +12,7 @@ from mlpfit.core.objectives import Supervised
 from mlpfit.net.arrays import FINITE, Indices, checked
 from mlpfit.net.errors import InputError, quote
 from mlpfit.net.options import count, non_negative, number_check
+from mlpfit.net.records import is_records
 from mlpfit.training.fields import Field, Shard
 from mlpfit.training.schema import Fields, Schema, index_rule
 
@@ -57,15 +58,15 @@ def hold_out(
     if validation_data is not None and validation_split is not None:
         raise InputError("Give validation_data or validation_split, not both.")
     if validation_data is not None:
-        if isinstance(validation_data, list | tuple) and len(validation_data) in (2, 3):
+        if isinstance(validation_data, Mapping) or is_records(validation_data):
+            given = schema.name_fields(validation_data, None)
+        elif isinstance(validation_data, list | tuple) and len(validation_data) in (2, 3):
             x, y, weight = (*validation_data, None)[:3]
             given = schema.name_fields(x, y, sample_weight=weight)
-        elif isinstance(validation_data, Mapping):
-            given = schema.name_fields(validation_data, None)
         else:
             raise InputError(
                 f"validation_data is {quote(validation_data)}, but must be (x, y), "
-                "(x, y, sample_weight) or a dict of fields."
+                "(x, y, sample_weight), records or a dict of fields."
             )
         return data, Dataset.whole(schema.fields(given, "validation_data."))
     if validation_split is None:

@@ -45,7 +45,7 @@ class Engine:
         return isinstance(self.learner._objective, Supervised)
 
     def use(self, learner: Learner) -> None:
-        if learner._schedule is not self.learner._schedule:
+        if callable(learner._lr) or callable(self.learner._lr):
             self.programs = programs_for(learner, self.state.model, self.placement, self.stacked)
         self.learner, self.numbers = learner, _numbers(learner)
 

@@ -28,7 +28,8 @@ class Shard:
         """Gather rows into `out`. They are checked here, while they are in the cache."""
         array = self.array
         # `take` is the faster, but would copy the whole of an array that is not contiguous.
-        if type(array) is np.ndarray and array.dtype == out.dtype and array.flags.c_contiguous:
+        is_ready = array.dtype == out.dtype and (self.is_checked or rule.prepare is None)
+        if is_ready and type(array) is np.ndarray and array.flags.c_contiguous:
             array.take(rows, axis=0, out=out, mode="clip")
             if not self.is_checked:
                 checked(out, self.name, rule, rows)
@@ -82,7 +83,8 @@ class Field:
             for start in range(0, total, step or 1):
                 block = shard.array if step >= total else shard.array[start : start + step]
                 # A device checks a large block many times faster than the host would.
-                if placement and not placement.spans_hosts and block.dtype == self.rule.dtype:
+                is_ready = block.dtype == self.rule.dtype and self.rule.prepare is None
+                if placement and not placement.spans_hosts and is_ready:
                     block = placement.put(block)
                 if not shard.is_checked:
                     block = checked(block, shard.name, self.rule, range(start, total))

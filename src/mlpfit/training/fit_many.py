@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from mlpfit.core.losses import Loss
 from mlpfit.core.optimizers import Optimizer
 from mlpfit.net.arrays import Floats
 from mlpfit.net.errors import DivergedError, InputError
+from mlpfit.net.records import is_records
 from mlpfit.training import grid, spreading, trees
 from mlpfit.training.datasets import Dataset, hold_out, join, weigh_classes
 from mlpfit.training.fields import Field
@@ -98,11 +100,14 @@ def fit_many(
         for rate in grid.listed(lr, "lr")
     ]
     others = {"y": y, "action": action, "sample_weight": sample_weight}
-    own = grid.own_data(x, others)
+    own = None if is_records(x) else grid.own_data(x, others)
     starts = grid.starts(net, len(learners), seeds, seed, len(own or ()), is_tree=bool(objective))
 
     models = trees.as_models(starts[0].nets)
-    schema = Schema(learners[0]._objective, models, place(placement.devices[0]))
+    encoding = trees.encoding_of(starts[0].nets)
+    schema = Schema(learners[0]._objective, models, place(placement.devices[0]), encoding)
+    if (schema := schema.with_keys_of(x)).encoding is not encoding:
+        starts = [replace(start, nets=start.nets._encoded(schema.encoding)) for start in starts]
     data_sets = [
         Dataset.whole(schema.fields(schema.name_fields(x, **rest), f"data[{i}]." if own else ""))
         for i, (x, rest) in enumerate(own or [(x, others)])
@@ -186,6 +191,6 @@ def _out_of_fold(trials: Sequence[Trial], folds: Sequence[Fold], x: Field) -> Fl
         nets = [trial.net for trial in trials if trial.fold == fold]
         for rows in np.array_split(held_out, len(held_out) // 2**14 + 1):
             x.read(rows, block := np.empty((len(rows), *x.row_shape), np.float32))
-            sums[rows] += sum(net.predict(block) for net in nets)
+            sums[rows] += sum(net._forward(block) for net in nets)
             counts[rows] += len(nets)
     return (sums / counts[:, None]).astype(np.float32) if counts.all() else None

@@ -97,12 +97,12 @@ def _given_nets(net: Any, *, is_tree: bool) -> list[Any] | None:
     shapes = [jax.tree.map(_architecture, tree) for tree in nets]
     for name, shape in zip(parts, shapes, strict=True):
         if shape != shapes[0]:
-            raise InputError(f"{name} and net[0] differ in their sizes or layers, but must not.")
+            raise InputError(f"{name} and net[0] differ in sizes, layers or names, but must not.")
     return nets
 
 
 def _architecture(leaf: Any) -> Any:
-    return (leaf.sizes, leaf.layers) if isinstance(leaf, Net) else leaf.shape
+    return (leaf.sizes, leaf.layers, leaf._encoding) if isinstance(leaf, Net) else leaf.shape
 
 
 def _is_data_set(value: Any) -> bool:

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from mlpfit.display import plots
+from mlpfit.net import views
 from mlpfit.net.errors import printable
 from mlpfit.net.options import choice
 
@@ -50,11 +52,9 @@ class History(Mapping[str, list[float]]):
 
     def plot(self, figure: str = "loss", *, ax: "Axes | None" = None) -> "Axes":
         """Draw a figure, and its `val_` twin if there is one, against the epoch."""
-        from mlpfit.display.plots import learning_curves
-
         key = choice(figure, "figure", self)
         curves = {name: self[name] for name in (key, f"val_{key}") if name in self}
-        return learning_curves(curves, self._best_epoch, ax)
+        return plots.learning_curves(curves, self._best_epoch, ax)
 
     def __getitem__(self, key: str) -> list[float]:
         return self._figures[key].tolist()
@@ -69,6 +69,14 @@ class History(Mapping[str, list[float]]):
         last = {key: values[-1] for key, values in self._figures.items() if len(values)}
         parts = [f"{self.epochs} epochs", f"stopped by {self._stop_reason}", describe(last)]
         return f"<History: {', '.join(filter(None, parts))}>"
+
+    def _repr_html_(self) -> str:
+        shown = set(np.linspace(1, self.epochs, min(self.epochs, 6), dtype=int).tolist())
+        shown |= {self._best_epoch} if self._best_epoch else set()
+        rows = [(n, *(values[n - 1] for values in self._figures.values())) for n in sorted(shown)]
+        best = f" The best was {self._best_epoch}." if self._best_epoch else ""
+        ending = f"{self.epochs} epochs, stopped by {self._stop_reason}.{best}"
+        return views.as_html([("epoch", *self._figures), *rows], [ending])
 
 
 @dataclass(frozen=True)

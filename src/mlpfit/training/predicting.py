@@ -7,8 +7,9 @@ import jax
 import numpy as np
 
 from mlpfit.core import backend
-from mlpfit.net.arrays import FINITE, Floats, is_shards
+from mlpfit.net.arrays import Floats, is_shards
 from mlpfit.net.net import Net
+from mlpfit.net.tables.sources import is_table
 from mlpfit.training.datasets import Dataset
 from mlpfit.training.engine import Engine
 from mlpfit.training.feeds import Feed, Resident
@@ -23,7 +24,7 @@ _MIN_PRODUCTS = 5e7
 
 def predict(engine: Engine, net: Net, x: Any) -> Floats:
     """Always in blocks of one size, so that there is one compile whatever the number of rows."""
-    if backend.is_inherited():
+    if backend.is_inherited() or (type(x) is not np.ndarray and is_table(x)):
         return net.predict(x)
     placement = place(engine.placement.local_device)
     sharded = is_shards(x)
@@ -35,7 +36,7 @@ def predict(engine: Engine, net: Net, x: Any) -> Floats:
     if given.shape[-1:] != (inputs,) or rows < MIN_ROWS or products < _MIN_PRODUCTS:
         return net.predict(x)
     flat = given if sharded else unchecked(x.reshape(rows, inputs), "x", placement, sharded=False)
-    fields = {"x": flat.under(FINITE, (inputs,))}
+    fields = {"x": flat.under(net._encoding.rule, (inputs,))}
 
     model = jax.tree.map(lambda leaf: leaf.addressable_data(0), engine.state.model)
     block = 4096 if placement.accelerated else MIN_ROWS

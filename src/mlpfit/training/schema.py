@@ -1,7 +1,7 @@
 """What a trainer's data must look like, and the checks that hold it to that."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from typing import Any
 
@@ -10,14 +10,18 @@ import numpy as np
 
 from mlpfit.core.losses import BINARY, CATEGORICAL, SPARSE
 from mlpfit.core.objectives import Custom, Supervised, batch_length
+from mlpfit.net import records
 from mlpfit.net.arrays import FINITE, Rule, as_array, checked, is_shards
 from mlpfit.net.distributions import Shape
+from mlpfit.net.encoding import NO_ENCODING, Encoding, by_names
 from mlpfit.net.errors import InputError, quote
+from mlpfit.net.scaling import Spread, learn_scaling
 from mlpfit.training.fields import Field, as_data, unchecked
 from mlpfit.training.placement import Placement
 
 Fields = dict[str, Field]
 
+_BLOCK_ROWS = 4096
 _WEIGHT = Rule("a finite weight, 0 or more", lambda w: (w >= 0) & (w < np.inf))
 _PROBABILITY = Rule("from 0 to 1, for cross-entropy", lambda y: (y >= 0) & (y <= 1))
 _FINITE_OR_MASK = Rule("a finite float32 number, or -inf in a mask", lambda v: v < np.inf)
@@ -29,9 +33,38 @@ class Schema:
     model: Any
     """Only its shapes are read."""
     placement: Placement
+    encoding: Encoding = NO_ENCODING
+
+    def with_keys_of(self, x: Any) -> "Schema":
+        """If `x` is records with dicts that the net has no names for, with those names."""
+        if not (records.is_records(x) and isinstance(self.objective, Supervised)):
+            return self
+        encoding = self.encoding.with_keys_of(records.side(x, "input"), records.side(x, "output"))
+        encoding.check_sizes(self.model.sizes)
+        return replace(self, encoding=encoding)
+
+    def with_scaling(self, scale: Any, x: Any, rows: int) -> "Schema":
+        """With a scaling learnt from the first `rows` of `x`, whose shape is known to be right."""
+        if isinstance(self.objective, Custom):
+            raise InputError("scale is for a net with a loss. An objective scales its own fields.")
+
+        def blocks() -> Iterator[Any]:
+            left = rows
+            for shard in unchecked(x, "x", self.placement, sharded=is_shards(x)).shards:
+                length, left = min(left, len(shard.array)), left - len(shard.array)
+                for start in range(0, length, _BLOCK_ROWS):
+                    numbers = range(start, min(length, start + _BLOCK_ROWS))
+                    block = np.asarray(shard.array[numbers.start : numbers.stop], np.float64)
+                    checked(block, shard.name, rows=numbers)
+                    yield block
+
+        scaling = learn_scaling(scale, Spread.measure(blocks))
+        return replace(self, encoding=replace(self.encoding, scaling=scaling))
 
     def name_fields(self, x: Any, y: Any, **others: Any) -> dict[str, Any]:
-        """The data of a call, given as `x` and `y` or as one dict, by name."""
+        """The data of a call, given as `x` and `y`, as records or as one dict, by name."""
+        if y is None and records.is_records(x):
+            x, y = records.side(x, "input"), records.side(x, "output")
         given = {name: v for name, v in {"y": y, **others}.items() if v is not None}
         if isinstance(x, Mapping):
             if given:
@@ -40,10 +73,10 @@ class Schema:
                 )
             if not all(isinstance(name, str) for name in x):
                 raise InputError(f"Fields are named by text, but found {quote(list(x))}.")
-            return dict(x)
+            return self._encoded(dict(x))
         if isinstance(self.objective, Custom) and y is None:
             raise InputError(f"An objective takes a dict of fields, but found {quote(x)}.")
-        return {"x": x, **given}
+        return self._encoded({"x": x, **given})
 
     def fields(self, given: Mapping[str, Any], prefix: str = "") -> Fields:
         """A data set of any size."""
@@ -80,6 +113,15 @@ class Schema:
 
         return jax.tree.map_with_path(check, context)
 
+    def _encoded(self, given: dict[str, Any]) -> dict[str, Any]:
+        if type(given.get("x")) is np.ndarray and type(given.get("y")) is np.ndarray:
+            return given
+        if isinstance(self.objective, Supervised):
+            for name, names in ("x", self.encoding.inputs), ("y", self.encoding.outputs):
+                if name in given:
+                    given[name] = by_names(names, given[name], name)
+        return given
+
     def _row_shapes(self, given: dict[str, Shape], prefix: str) -> dict[str, Shape]:
         if isinstance(self.objective, Custom):
             return given
@@ -95,7 +137,7 @@ class Schema:
             return index_rule(self.model.layers[-1].units)
         if name == "y" and self.objective.loss in (BINARY, CATEGORICAL):
             return _PROBABILITY
-        return FINITE
+        return self.encoding.rule if name == "x" else FINITE
 
 
 @lru_cache(maxsize=64)

@@ -116,7 +116,7 @@ def _groups(jobs: Sequence[Job], placement: Placement, workers: int) -> Iterator
         # An objective's short batches are not padded, so they have to be equally short.
         lengths = len(member.plan.data.rows), member.validation and len(member.validation.rows)
         is_padded = isinstance(job.learner._objective, Supervised)
-        alike[job.learner._schedule, member.plan.width, is_padded or lengths].append(job)
+        alike[jax.tree.structure(job.learner), member.plan.width, is_padded or lengths].append(job)
     for members in alike.values():
         most = max(1, int(_GROUP_SHARE * placement.free_bytes() / _bytes_needed(members[0])))
         groups = workers * math.ceil(len(members) / (most * workers))

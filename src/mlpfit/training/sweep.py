@@ -1,20 +1,25 @@
 """What `fit_many` returns."""
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from statistics import fmean
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
-from mlpfit.net import ensemble
+from mlpfit.display import plots
+from mlpfit.net import ensemble, views
 from mlpfit.net.arrays import Floats
 from mlpfit.net.errors import DivergedError, InputError
 from mlpfit.net.net import Net
+from mlpfit.net.options import choice
 from mlpfit.training.folds import Fold
 from mlpfit.training.history import History
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 
 @dataclass(frozen=True)
@@ -101,6 +106,16 @@ class Sweep(Sequence[Any]):
         """One `Net` that gives the mean of the best setting's members."""
         return ensemble.average(self.best()._only_nets("ensemble"))
 
+    def plot(self, figure: str | None = None, *, ax: "Axes | None" = None) -> "Axes":
+        """Draw every member's curve, coloured by rate. By default `val_loss`, or else `loss`."""
+        keys = list(dict.fromkeys(key for history in self.histories for key in history))
+        key = choice(figure or ("val_loss" if "val_loss" in keys else "loss"), "figure", keys)
+        settings = [
+            (_label(trials), [trial.history.get(key, []) for trial in trials if not trial.diverged])
+            for trials in _by_setting(self._trials)
+        ]
+        return plots.sweep(settings, key, ax)
+
     @overload
     def __getitem__(self, index: int) -> Any: ...
     @overload
@@ -115,16 +130,32 @@ class Sweep(Sequence[Any]):
         diverged = sum(trial.diverged for trial in self._trials)
         return f"<Sweep of {len(self)} members{f', {diverged} diverged' if diverged else ''}>"
 
+    def _repr_html_(self) -> str:
+        keys = list(dict.fromkeys(key for trial in self._trials for key in trial.figures))
+        rows: list[Sequence[Any]] = [("setting", "members", "diverged", *keys)]
+        for trials in _by_setting(self._trials):
+            sound = [trial for trial in trials if not trial.diverged]
+            means = [fmean(t.figures[key] for t in sound) if sound else None for key in keys]
+            rows.append((_label(trials), len(trials), len(trials) - len(sound), *means))
+        return views.as_html(rows, ["Means over each setting's members."])
+
     def _only_nets(self, method: str) -> list[Net]:
         if not isinstance(self[0], Net):
             raise InputError(f"{method} needs one net a member, but these members are trees.")
         return self.nets
 
 
+def _by_setting(trials: Sequence[Trial]) -> list[list[Trial]]:
+    return [list(members) for _, members in groupby(trials, lambda trial: trial.setting)]
+
+
+def _label(setting: Sequence[Trial]) -> str:
+    lr = setting[0].lr
+    return f"lr {lr:g}" if isinstance(lr, float) else f"setting {setting[0].setting}"
+
+
 def best_trials(trials: Sequence[Trial]) -> list[Trial]:
-    settings: dict[int, list[Trial]] = defaultdict(list)
-    for trial in trials:
-        settings[trial.setting].append(trial)
+    settings = _by_setting(trials)
     sound = [trial for trial in trials if not trial.diverged]
     if not sound:
         raise DivergedError("Every member diverged. Try lower rates, clip_norm, or scaled data.")
@@ -139,4 +170,4 @@ def best_trials(trials: Sequence[Trial]) -> list[Trial]:
         known = [loss for loss in losses if not math.isnan(loss)]
         return sum(t.diverged for t in members), fmean(known) if known else math.inf
 
-    return [trial for trial in min(settings.values(), key=rank) if not trial.diverged]
+    return [trial for trial in min(settings, key=rank) if not trial.diverged]

@@ -90,7 +90,7 @@ class Trainer:
         models, key, shuffle_seed = hosts.from_first(placement, (models, key, shuffle_seed))
         with memory_advice():
             self._engine = Engine([(learner, models, key)], placement, stacked=False)
-        self._schema = Schema(learner._objective, models, placement)
+        self._schema = Schema(learner._objective, models, placement, trees.encoding_of(self._nets))
         self._shuffler = Shuffler(shuffle_seed.tolist())
         self._history = History({"loss": []}, None)
         self._running: Member | None = None
@@ -110,6 +110,8 @@ class Trainer:
     @property
     def model(self) -> Any:
         """The `Model` as it is now, or the tree of models and arrays, on the trainer's devices."""
+        if self._schema.encoding.scaling:
+            return self.net.to_flax()
         return self._engine.programs.unpack(self._engine.state.model)
 
     @property
@@ -140,6 +142,7 @@ class Trainer:
         class_weight: Mapping[Any, float] | Sequence[float] | None = None,
         action: Any = None,
         context: Any = None,
+        scale: Any = None,
         validation_data: Any = None,
         validation_split: float | None = None,
         patience: int | None = None,
@@ -155,14 +158,17 @@ class Trainer:
 
         Args:
             x: `(rows, in)` as lists, an array, a memory-mapped array or a list of such shards.
-                Or a dict of all the fields, which is what an objective takes.
+                Or a table if the net names its inputs. Or, with no `y`, records, or a dict of
+                all the fields, which is what an objective takes.
             y: `(rows, out)`. It may be `(rows,)` for one output, the sparse loss or `action`.
             drop_last: Skip each epoch's short batch. By default only an objective does.
             sample_weight: Multiplies each row's loss. The mean still divides by the rows.
             class_weight: The same by class, for the training rows only.
             action: The one output of each row that is trained.
             context: A pytree of numbers for the objective. New values compile nothing.
-            validation_data: `(x, y)`, `(x, y, sample_weight)` or a dict of fields.
+            scale: For a new net: `"standard"`, `"min_max"`, or one of them or None an input. The
+                first fit measures the training rows, and from then on the net scales raw inputs.
+            validation_data: `(x, y)`, `(x, y, sample_weight)`, records or a dict of fields.
             validation_split: The share of rows, taken from the end, to validate on.
             patience: Stop after this many epochs without a lower `val_loss`. However the run
                 stops, weights and optimizer then go back to the best epoch.
@@ -173,12 +179,17 @@ class Trainer:
             progress: Show a bar. By default only on an interactive run of over a second.
         """
         arguments, started = dict(locals()), time.monotonic()
-        engine, schema, placement = self._engine, self._schema, self._engine.placement
+        engine, placement = self._engine, self._engine.placement
         with self._training:
             with hosts.together(placement):
                 options = FitOptions.pick(arguments)
+                schema = self._schema.with_keys_of(x)
                 given = schema.name_fields(x, y, action=action, sample_weight=sample_weight)
                 data = Dataset.whole(schema.fields(given))
+                if scale is not None and schema.encoding.scaling is None:
+                    rows = hold_out(schema, data, None, validation_split)[0].rows
+                    schema = schema.with_scaling(scale, given.get("x"), len(rows))
+                    data = Dataset.whole(schema.fields(given))
                 data, validation = hold_out(schema, data, validation_data, validation_split)
                 data = Dataset(weigh_classes(schema, data.fields, class_weight), data.rows)
                 context = schema.context(context)
@@ -199,9 +210,8 @@ class Trainer:
                 callback_every=options.callback_every if options.callback else 0,
             )
             resident = Resident(placement)
-            self._run(
-                Run(engine, [member], options, context, resident, started, lambda _: self.net)
-            )
+            run = Run(engine, [member], options, context, resident, started, lambda _: self.net)
+            self._run(run, schema)
         if member.divergence:
             raise DivergedError(f"{member.divergence}. {stepping.ADVICE}")
         return self._history
@@ -312,8 +322,14 @@ class Trainer:
     def __repr__(self) -> str:
         return f"<Trainer of {self._nets!r} after {self._engine.read_state().step} updates>"
 
-    def _run(self, run: Run) -> None:
-        before = self._engine.state, self._shuffler.epoch, self._history
+    def _use(self, schema: Schema) -> None:
+        if schema is not self._schema:
+            self._schema, self._nets = schema, self._nets._encoded(schema.encoding)
+            self._snapshot = None, None
+
+    def _run(self, run: Run, schema: Schema) -> None:
+        before, old_schema = (self._engine.state, self._shuffler.epoch, self._history), self._schema
+        self._use(schema)
         (self._running,) = run.members
         try:
             run()
@@ -322,6 +338,7 @@ class Trainer:
             if not run.has_called_back:
                 self._running = None
                 self._engine.state, self._shuffler.epoch, self._history = before
+                self._use(old_schema)
             raise
         finally:
             self._history, self._running = self.history, None

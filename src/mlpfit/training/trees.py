@@ -7,6 +7,7 @@ import numpy as np
 
 from mlpfit.core.model import Model, is_model, on_host
 from mlpfit.net.arrays import as_floats, read_only
+from mlpfit.net.encoding import NO_ENCODING, Encoding
 from mlpfit.net.errors import InputError, quote
 from mlpfit.net.net import Net
 from mlpfit.net.weights import from_params
@@ -36,13 +37,19 @@ def as_nets(tree: Any) -> Any:
 
     def convert(path: Any, leaf: Any) -> Any:
         name = f"net{jax.tree_util.keystr(path)}"
-        return as_net(leaf, name) if is_net(leaf) else read_only(as_floats(leaf, name))
+        if is_net(leaf):
+            return as_net(leaf, name)._unscaled("An objective")
+        return read_only(as_floats(leaf, name))
 
     return jax.tree.map_with_path(convert, tree, is_leaf=is_net)
 
 
 def as_models(nets: Any) -> Any:
     return jax.tree.map(lambda leaf: on_host(leaf) if isinstance(leaf, Net) else leaf, nets)
+
+
+def encoding_of(nets: Any) -> Encoding:
+    return nets._encoding if isinstance(nets, Net) else NO_ENCODING
 
 
 def snapshot(nets: Any, models: Any) -> Any:

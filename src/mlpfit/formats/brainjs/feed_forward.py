@@ -1,0 +1,101 @@
+"""`FeedForward`: a graph of nodes in the order that they run, on columns."""
+
+from typing import Any
+
+import numpy as np
+
+from mlpfit.formats.chain import Chain
+from mlpfit.formats.cursor import Cursor
+from mlpfit.net.arrays import Floats
+from mlpfit.net.dense import Dense, layer_label
+from mlpfit.net.errors import InputError, printable
+from mlpfit.net.net import Net
+from mlpfit.net.options import count, whole
+
+_ACTIVATIONS = {"Sigmoid": "sigmoid", "Tanh": "tanh", "Relu": "relu", "LeakyRelu": "leaky_relu"}
+_KINDS = ("Random", "Multiply", "Add", *_ACTIVATIONS, "Target")
+_ONE_LINK, _TWO_LINKS = ("inputLayerIndex",), ("inputLayer1Index", "inputLayer2Index")
+
+
+def read(data: Cursor) -> Net:
+    nodes = data["layers"].items()
+    if not nodes or nodes[0]["type"].value != "Input" or nodes[0].get("width", 1).value != 1:
+        raise InputError("layers[0] must be an Input of width 1, a column.")
+    chain = Chain(nodes[0]["height"].read(whole))
+    current, unused = 0, set[int]()
+    product: Floats | None = None  # A matrix that a bias may still follow.
+
+    def take(links: list[int], label: str) -> Cursor:
+        """The Random node that is combined with the value so far."""
+        other = next((link for link in links if link != current), current)
+        if current not in links or other not in unused:
+            raise InputError(f"{label} joins nodes {links}, but a net has no branches.")
+        unused.remove(other)
+        return nodes[other]
+
+    for i, node in enumerate(nodes[1:], start=1):
+        kind, label, links = _describe(node, i)
+        if kind == "Random":
+            unused.add(i)
+            continue
+        if product is not None:
+            bias = take(links, label)["weights"].floats(len(product), 1) if kind == "Add" else None
+            chain.add(Dense(len(product)), product.T, None if bias is None else bias[:, 0])
+            product = None
+        elif kind == "Add":
+            raise InputError(f"{label} is not the bias of a Multiply, but a net has no branches.")
+        if kind == "Multiply" and links[1] == current:
+            matrix = take(links, label)
+            product = matrix["weights"].floats(matrix["height"].read(whole), chain.width)
+        elif kind != "Add" and links != [current]:
+            raise InputError(f"{label} must read node {current}, as a net has no branches.")
+        elif kind in _ACTIVATIONS:
+            chain.activate(_ACTIVATIONS[kind], label)
+        current = i
+    if product is not None:
+        chain.add(Dense(len(product)), product.T)
+    if unused:
+        raise InputError(f"layers[{min(unused)}] (Random) is not part of a dense layer.")
+    return chain.net()
+
+
+def encode(net: Net) -> dict[str, Any]:
+    nodes: list[dict[str, Any]] = []
+
+    def add(kind: str, height: int, *links: int, weights: Floats | None = None) -> int:
+        width = 1 if weights is None else weights.shape[1]
+        node = {"type": kind, "width": width, "height": height, "depth": 0, "weights": weights}
+        linked = zip(_ONE_LINK if len(links) == 1 else _TWO_LINKS, links, strict=False)
+        nodes.append(node | {"praxisOpts": None} | dict(linked))
+        return len(nodes) - 1
+
+    kinds: dict[Any, str] = {activation: kind for kind, activation in _ACTIVATIONS.items()}
+    value = add("Input", net.sizes[0])
+    for i, (layer, (kernel, bias)) in enumerate(zip(net.layers, net.weights, strict=True)):
+        if layer.residual or layer.activation not in ("linear", *kinds):
+            what = "is residual" if layer.residual else f"has activation {layer.activation!r}"
+            raise InputError(
+                f"{layer_label(i, layer)} {what}, but a brain.js net is one chain of linear, "
+                "sigmoid, tanh, relu and leaky_relu, of slope 0.01 unless all layers share it."
+            )
+        units = layer.units
+        value = add("Multiply", units, add("Random", units, weights=kernel.T), value)
+        if layer.use_bias:
+            value = add("Add", units, value, add("Random", units, weights=np.c_[bias]))
+        if layer.activation != "linear":
+            value = add(kinds[layer.activation], units, value)
+    ends = {"inputLayerIndex": 0, "outputLayerIndex": add("Target", net.sizes[-1], value)}
+    return {"type": "FeedForward", "sizes": [*net.sizes, net.sizes[-1]], **ends, "layers": nodes}
+
+
+def _describe(node: Cursor, index: int) -> tuple[str, str, list[int]]:
+    """A node's type, what a message calls it, and the nodes that it reads."""
+    kind = node["type"].text()
+    label = f"{node.place} ({printable(kind[:60])})"
+    if kind not in _KINDS:
+        raise InputError(f"{label} is not part of a dense net, which has {', '.join(_KINDS)}.")
+    keys = () if kind == "Random" else _TWO_LINKS if kind in ("Multiply", "Add") else _ONE_LINK
+    links = [node[key].read(count) for key in keys]
+    if any(link >= index for link in links):
+        raise InputError(f"{label} reads a node that does not come before it: a cycle, or a gap.")
+    return kind, label, links

@@ -1,0 +1,61 @@
+"""Walking through another tool's JSON, with errors that say where it is not as expected."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from mlpfit.net.arrays import Floats, as_floats
+from mlpfit.net.errors import InputError, printable, quote
+from mlpfit.net.options import Check, text
+
+
+@dataclass(frozen=True)
+class Cursor:
+    """A value and its place. A key whose value is null counts as absent."""
+
+    value: Any
+    place: str = ""
+
+    def __bool__(self) -> bool:
+        return self.value is not None
+
+    def __getitem__(self, key: str) -> "Cursor":
+        if not (found := self.get(key)):
+            raise InputError(f"{self.place or 'The file'} needs {quote(key)}, but has none.")
+        return found
+
+    def get(self, key: str, default: Any = None) -> "Cursor":
+        """What is absent has only absent keys, so calls can be chained."""
+        value = self._as(Mapping, "an object", {}).get(key)
+        place = f"{self.place}.{printable(key[:60])}".lstrip(".")
+        return Cursor(default if value is None else value, place)
+
+    def entries(self) -> dict[str, "Cursor"]:
+        return {str(key): self.get(str(key)) for key in self._as(Mapping, "an object", {})}
+
+    def items(self) -> list["Cursor"]:
+        values = self._as(list | tuple, "a list", [])
+        return [Cursor(value, f"{self.place}[{i}]") for i, value in enumerate(values)]
+
+    def read(self, check: Check) -> Any:
+        return check(self.value, self.place)
+
+    def text(self) -> str:
+        return text(self.value, self.place)
+
+    def floats(self, *shape: int) -> Floats:
+        numbers = as_floats(self.value, self.place)
+        if numbers.shape != shape:
+            raise InputError(f"{self.place} has shape {numbers.shape}, but must have {shape}.")
+        return numbers
+
+    def called(self, place: str) -> "Cursor":
+        return Cursor(self.value, place)
+
+    def fault(self, problem: str) -> InputError:
+        return InputError(f"{self.place or 'The file'} is {quote(self.value)}, {problem}.")
+
+    def _as(self, kind: Any, wanted: str, if_absent: Any) -> Any:
+        if self and not isinstance(self.value, kind):
+            raise self.fault(f"but must be {wanted}")
+        return self.value if self else if_absent

@@ -1,0 +1,92 @@
+"""Writing ONNX: a graph from `input`, `(batch, in)`, to `output`, `(batch, out)`, in float32."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mlpfit.formats import names
+from mlpfit.net.activations import ACTIVATIONS
+from mlpfit.net.extras import require
+from mlpfit.net.files import write_atomically
+from mlpfit.net.net import Net
+from mlpfit.net.vocabulary import Spec, name_of
+
+_OPSET, _IR_VERSION = 17, 8
+"""Old enough for every runtime in use. Gelu and Mish came later, so they are spelt out."""
+_OPERATORS: dict[str, tuple[str, dict[str, Any]]] = {
+    "linear": ("Identity", {}),
+    "relu": ("Relu", {}),
+    "leaky_relu": ("LeakyRelu", {}),
+    "elu": ("Elu", {}),
+    "selu": ("Selu", {}),
+    "sigmoid": ("Sigmoid", {}),
+    "hard_sigmoid": ("HardSigmoid", {"alpha": 0.2, "beta": 0.5}),
+    "tanh": ("Tanh", {}),
+    "softplus": ("Softplus", {}),
+    "softsign": ("Softsign", {}),
+    "softmax": ("Softmax", {"axis": -1}),
+    "log_softmax": ("LogSoftmax", {"axis": -1}),
+}
+
+
+def write(net: Net, path: Path) -> None:
+    net, onnx = names.taking_numbers(net, "ONNX"), require("onnx", extra="onnx")
+    graph, x = _Graph(onnx), "input"
+    for layer, (kernel, bias) in zip(net.layers, net.weights, strict=True):
+        activated = _activate(graph, layer.activation, graph("Gemm", x, kernel, bias))
+        x = graph("Add", x, activated) if layer.residual else activated
+    graph.nodes[-1].output[0] = "output"
+
+    def rows(name: str, width: int) -> list[Any]:
+        return [onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["batch", width])]
+
+    ends = rows("input", net.sizes[0]), rows("output", net.sizes[-1])
+    model = onnx.helper.make_model(
+        onnx.helper.make_graph(graph.nodes, "net", *ends, graph.constants),
+        producer_name="mlpfit",
+        ir_version=_IR_VERSION,
+        opset_imports=[onnx.helper.make_opsetid("", _OPSET)],
+    )
+    onnx.helper.set_model_props(model, {key: json.dumps(v) for key, v in names.note(net).items()})
+    write_atomically(path, model.SerializeToString())
+
+
+class _Graph:
+    def __init__(self, onnx: Any) -> None:
+        self._onnx = onnx
+        self.nodes: list[Any] = []
+        self.constants: list[Any] = []
+
+    def __call__(self, operator: str, *inputs: Any, **attributes: Any) -> str:
+        """Add a node, and give the name of its result. Inputs are names or constants."""
+        named = [value if isinstance(value, str) else self._constant(value) for value in inputs]
+        result = f"{operator}_{len(self.nodes)}"
+        self.nodes.append(self._onnx.helper.make_node(operator, named, [result], **attributes))
+        return result
+
+    def _constant(self, value: Any) -> str:
+        name = f"constant_{len(self.constants)}"
+        self.constants.append(self._onnx.numpy_helper.from_array(np.float32(value), name))
+        return name
+
+
+def _activate(node: _Graph, activation: Spec, x: str) -> str:
+    match name := name_of(activation):
+        case "relu6":
+            return node("Clip", x, 0, 6)
+        case "swish":
+            return node("Mul", x, node("Sigmoid", x))
+        case "mish":
+            return node("Mul", x, node("Tanh", node("Softplus", x)))
+        case "gelu":
+            gate = node("Erf", node("Div", x, math.sqrt(2)))
+        case "gelu_new":
+            cubic = node("Add", x, node("Mul", node("Pow", x, 3), 0.044715))
+            gate = node("Tanh", node("Mul", cubic, math.sqrt(2 / math.pi)))
+        case _:
+            operator, attributes = _OPERATORS[name]
+            return node(operator, x, **attributes, **ACTIVATIONS.arguments(activation))
+    return node("Mul", node("Mul", x, node("Add", gate, 1)), 0.5)

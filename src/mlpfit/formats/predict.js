@@ -1,0 +1,176 @@
+const COLUMNS = NET.inputs?.columns;
+const LAYERS = NET.layers.map((layer) => ({
+  ...layer,
+  w: Float32Array.from(layer.w),
+  b: Float32Array.from(layer.b),
+}));
+
+/** The names of the columns or keys that the net reads, or null. */
+export const inputs = NET.inputs?.names ?? COLUMNS?.map((column) => column.name) ?? null;
+/** The names of the targets or keys that it predicts, or null. */
+export const outputs = NET.outputs?.names ?? NET.outputs?.targets.map((t) => t.name) ?? null;
+/** A classifier's labels, or one list of them a target if there are several, or null. */
+export const classes = NET.classes.length > 1 ? NET.classes : (NET.classes[0] ?? null);
+
+/** A row gives an array of outputs, and a list of rows a list of those.
+ *  A row is an array of numbers, or an object if the net names its inputs. */
+export const predict = overRows(forward);
+/** The probability of each class. Those of several targets stand side by side. */
+export const predictProba = overRows((row) => probabilities(row).flat());
+/** The likeliest class, or one for each of several targets. */
+export const predictLabels = overRows((row) => {
+  const picks = probabilities(row).map((p, i) => NET.classes[i][p.indexOf(largest(p))]);
+  return picks.length > 1 ? picks : picks[0];
+});
+export default predict;
+
+function overRows(answer) {
+  const isList = (x) => Array.isArray(x) && (!x.length || (x[0] && typeof x[0] === "object"));
+  return (x) => (isList(x) ? x.map((row) => answer(row)) : answer(x));
+}
+
+// The net
+
+const each = (f) => (z, layer) => z.map((value) => f(value, layer));
+const clip = (x, low, high) => Math.min(Math.max(x, low), high);
+const largest = (z) => z.reduce((a, b) => Math.max(a, b));
+const total = (z) => z.reduce((a, b) => a + b);
+const sigmoid = (x) => 1 / (1 + Math.exp(-x));
+const softplus = (x) => Math.max(x, 0) + Math.log1p(Math.exp(-Math.abs(x)));
+const softmax = (z) => logSoftmax(z).map(Math.exp);
+
+function logSoftmax(z) {
+  const top = largest(z);
+  const shift = Math.log(total(z.map((x) => Math.exp(x - top))));
+  return z.map((x) => x - top - shift);
+}
+
+function normalCdf(x) {
+  if (Math.abs(x) > 8) return x > 0 ? 1 : 0;
+  let sum = 0;
+  for (let term = x, n = 3; sum + term !== sum && n < 999; term *= (x * x) / n, n += 2) sum += term;
+  return 0.5 + (sum * Math.exp((-x * x) / 2)) / Math.sqrt(2 * Math.PI);
+}
+
+const ACTIVATIONS = {
+  linear: (z) => z,
+  relu: each((x) => Math.max(x, 0)),
+  relu6: each((x) => clip(x, 0, 6)),
+  leaky_relu: each((x, { alpha }) => (x >= 0 ? x : alpha * x)),
+  elu: each((x) => (x > 0 ? x : Math.expm1(x))),
+  selu: each((x) => 1.0507009873554805 * (x > 0 ? x : 1.6732632423543772 * Math.expm1(x))),
+  sigmoid: each(sigmoid),
+  hard_sigmoid: each((x) => clip(0.2 * x + 0.5, 0, 1)),
+  tanh: each(Math.tanh),
+  softplus: each(softplus),
+  softsign: each((x) => x / (1 + Math.abs(x))),
+  swish: each((x) => x * sigmoid(x)),
+  mish: each((x) => x * Math.tanh(softplus(x))),
+  gelu: each((x) => x * normalCdf(x)),
+  gelu_new: each((x) => x * sigmoid(Math.sqrt(8 / Math.PI) * (x + 0.044715 * x ** 3))),
+  softmax,
+  log_softmax: logSoftmax,
+};
+
+function forward(row) {
+  let x = numbersOf(row);
+  for (const layer of LAYERS) {
+    const z = Array.from(layer.b, (sum, o) => {
+      for (let i = 0, at = o * x.length; i < x.length; i++) sum += layer.w[at + i] * x[i];
+      return sum;
+    });
+    const activated = ACTIVATIONS[layer.activation](z, layer);
+    x = layer.residual ? activated.map((value, i) => value + x[i]) : activated;
+  }
+  return x;
+}
+
+function probabilities(row) {
+  if (!classes) throw new Error("This net has no classes. Use predict.");
+  const out = forward(row);
+  const { activation } = LAYERS[LAYERS.length - 1];
+  if (out.length === 1) {
+    const second = activation === "sigmoid" ? out[0] : sigmoid(out[0]);
+    return [[1 - second, second]];
+  }
+  return NET.classes.map((labels) => {
+    const z = out.splice(0, labels.length);
+    if (activation !== "sigmoid") return activation === "softmax" ? z : softmax(z);
+    return NET.outputs?.targets?.[0].classes ? z.map((p) => p / total(z)) : z;
+  });
+}
+
+// From a row to the first layer's inputs
+
+function numbersOf(row) {
+  let x;
+  if (Array.isArray(row) || ArrayBuffer.isView(row)) x = Array.from(row);
+  else if (!inputs || !row || typeof row !== "object") throw fault("A row", row, "an array");
+  else if (COLUMNS) x = COLUMNS.flatMap((column) => encode(column, cellOf(row, column.name)));
+  else x = inputs.map((key) => (Object.hasOwn(row, key) ? row[key] : 0));
+  if (x.length !== NET.sizes[0]) throw fault("A row's length", x.length, NET.sizes[0]);
+  return x.map((value, i) => {
+    const raw = typeof value === "number" || typeof value === "boolean" ? +value : NaN;
+    const scaled = NET.scaling ? (raw - NET.scaling.offset[i]) * NET.scaling.scale[i] : raw;
+    if (!Number.isFinite(Math.fround(scaled))) throw fault(`Input ${i}`, value, "a finite number");
+    return Math.fround(scaled);
+  });
+}
+
+function cellOf(row, name) {
+  const fold = (key) => key.normalize("NFKC").toLowerCase().replace(/[\s_]/g, "");
+  const keys = Object.hasOwn(row, name) ? [name] : Object.keys(row).filter((k) => fold(k) === fold(name));
+  if (keys.length !== 1) throw new Error(`A row needs one ${JSON.stringify(name)}. For a gap, give null.`);
+  const cell = typeof row[keys[0]] === "string" ? row[keys[0]].trim() : row[keys[0]];
+  const isGap = typeof cell === "string" ? NET.gaps.includes(cell.toLowerCase()) : Number.isNaN(cell);
+  return isGap ? null : (cell ?? null);
+}
+
+function encode(column, cell) {
+  const { name, kind = "number", fill, levels, periods = [] } = column;
+  const flag = column.flag ? [cell === null] : [];
+  if (levels) {
+    const place = cell === null ? -1 : placeAmong(levels, cell);
+    return [...levels.map((_, i) => i === place), ...flag];
+  }
+  const value = cell === null ? fill : READERS[kind].read(cell);
+  if (!Number.isFinite(value)) throw fault(JSON.stringify(name), cell, READERS[kind].wanted);
+  const angles = periods.map((period) => (2 * Math.PI * (value % period)) / period);
+  const waves = angles.flatMap((a) => (cell === null ? [0, 0] : [Math.sin(a), Math.cos(a)]));
+  return [value, ...waves, ...flag];
+}
+
+function placeAmong(levels, cell) {
+  const key = (label) => {
+    const text = String(label).normalize("NFC").trim().replace(/\s+/g, " ");
+    return [...text].length > 2 ? text.toLowerCase() : text;
+  };
+  const wanted = key(cell);
+  const place = levels.findIndex((level) => key(level) === wanted);
+  return place >= 0 ? place : levels.findLastIndex((level) => asNumber(level) === asNumber(cell));
+}
+
+function asNumber(cell) {
+  if (typeof cell === "string") return /^[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?$/i.test(cell) ? +cell : NaN;
+  return typeof cell === "object" ? NaN : Number(cell);
+}
+
+function asDays(cell) {
+  if (cell instanceof Date) return cell.getTime() / 864e5;
+  const iso = /^(\d{4}-\d\d-(\d\d))(?:[T ](\d\d:\d\d(?::\d\d(?:\.\d+)?)?) ?(Z|[-+]\d\d:\d\d)?)?$/;
+  const [, date, day, time = "00:00", zone = "Z"] = iso.exec(cell) ?? [];
+  // Date would take 30 February for 1 March, and a time with no zone for a local one.
+  return new Date(date).getUTCDate() === +day ? Date.parse(`${date}T${time}${zone}`) / 864e5 : NaN;
+}
+
+const TRUTH = new Map(Object.entries({ true: 1, yes: 1, 1: 1, false: 0, no: 0, 0: 0 }));
+const READERS = {
+  number: { read: asNumber, wanted: "a number" },
+  boolean: { read: (cell) => TRUTH.get(String(cell).toLowerCase()), wanted: "true or false" },
+  date: { read: asDays, wanted: "a Date, or text such as 2024-12-31" },
+};
+
+function fault(place, found, wanted) {
+  const shown = typeof found === "string" ? JSON.stringify(found) : String(found);
+  return new Error(`${place} is ${shown}, but must be ${wanted}.`);
+}

@@ -1,0 +1,206 @@
+"""A Superalgos Learning System, saved or running: layers and training options, but no weights."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+from mlpfit.formats.cursor import Cursor
+from mlpfit.net.columns import Column, Target
+from mlpfit.net.dense import Dense, layer_from_options
+from mlpfit.net.encoding import Columns, Encoding, Targets
+from mlpfit.net.errors import InputError, printable, quote
+from mlpfit.net.files import parse_json
+from mlpfit.net.init import init
+from mlpfit.net.net import Net
+from mlpfit.net.options import choice, count, finite, flag, whole
+from mlpfit.net.tables.table import Table
+
+_WAY_TO_MODEL = {
+    "machineLearningLibrary": "TensorFlow Library",
+    "typeOfLearning": "Supervised Learning",
+    "typeOfModel": "Artificial Neural Network",
+    "model": "Model",
+}
+_INSTANCES = {
+    f"{name} Instance": name
+    for name in ("SGD", "Momentum", "Adagrad", "Adadelta", "Adam", "Adamax", "Rmsprop")
+}
+
+
+@dataclass(frozen=True)
+class Setup:
+    net: Net
+    """Freshly drawn. The formulas of the features name its inputs."""
+    labels: list[str]
+    trainer_options: dict[str, Any]
+    fit_options: dict[str, Any]
+
+    def net_for(self, table: Table) -> Net:
+        """The net, left to read columns by their order if none is named by a formula."""
+        is_named = any(map(table.find, self.net.inputs or ()))
+        return self.net._encoded(Encoding(self.net._encoding.inputs if is_named else None))
+
+
+def is_superalgos(data: Cursor) -> bool:
+    return data.get("type").value in ("Workspace", "Learning System", *_WAY_TO_MODEL.values())
+
+
+def read(data: Cursor, *, seed: int | None, name: str | None = None) -> Setup:
+    model = _find_model(data, name)
+    stack = _child(_child(model, "api", "Layers API"), "layersModel", "Sequential Model")
+    entries = stack["layers"].items()
+    layers = {entry.place: layer for entry in entries if (layer := _layer(entry))}
+    if not layers:
+        raise InputError(f"{stack.place} has no Dense Layer.")
+    _check_reference(stack["inputLayer"], next(e for e in entries if e.place in layers))
+
+    features = stack["inputLayer"].get("inputFeatures").get("dataFeatures").items()
+    net = init([_input_size(stack["inputLayer"], len(features)), *layers.values()], seed=seed)
+    if features and len(features) != net.sizes[0]:
+        warnings.warn(
+            f"The Input Shape is {net.sizes[0]}, but there are {len(features)} Data Features, so "
+            "their names and scalers are not used.",
+            stacklevel=2,
+        )
+        features = []
+    labelled = stack.get("outputLayer").get("outputLabels").get("dataLabels").items()
+    inputs, labels = _formulas(features, "featureFormula"), _formulas(labelled, "labelFormula")
+    encoding = Encoding(
+        Columns(tuple(map(Column, inputs))) if inputs else None,
+        Targets(tuple(map(Target, labels))) if len(labels) == net.sizes[-1] else None,
+    )
+    scalers = [_scaler(feature.get("featurePreprocessing")) for feature in features]
+    fit_options = _fit_options(model.get("fitDataset")) | (
+        {"scale": scalers} if any(scalers) else {}
+    )
+    return Setup(net._encoded(encoding), labels, _trainer_options(model["compile"]), fit_options)
+
+
+def _find_model(root: Cursor, name: str | None) -> Cursor:
+    if not is_superalgos(root):
+        raise root.get("type").fault("but must be 'Workspace' or 'Learning System'")
+    if root["type"].value == "Workspace":
+        roots = [node for node in root["rootNodes"].items() if node.get("machineLearningLibrary")]
+        roots = [node for node in roots if node.get("type").value == "Learning System"]
+        chosen = [node for node in roots if name in (None, node.get("name").value)]
+        if len(chosen) != 1:
+            found = quote([node.get("name").value for node in roots])
+            raise InputError(
+                f"The workspace's Learning Systems with a machineLearningLibrary are {found}, but "
+                "one is needed. Pick it with name."
+            )
+        (root,) = chosen
+    start = ["Learning System", *_WAY_TO_MODEL.values()].index(root["type"].text())
+    root = _named(root)
+    for key, kind in list(_WAY_TO_MODEL.items())[start:]:
+        root = _child(root, key, kind)
+    return root
+
+
+def _named(node: Cursor) -> Cursor:
+    """The node under the name that its owner sees on the screen."""
+    return node.called(f"{printable(node['type'].text()[:60])} {quote(node.get('name').value)}")
+
+
+def _child(parent: Cursor, key: str, kind: str) -> Cursor:
+    child = _named(parent[key])
+    if child["type"].value != kind:
+        raise InputError(f"{parent.place} holds {child.place}, but only {kind} can be read.")
+    return child
+
+
+def _config(node: Cursor) -> Cursor:
+    config = node.get("config")
+    if not isinstance(config.value, str):
+        return config
+    try:
+        return Cursor(parse_json(config.value.strip() or "null"), config.place)
+    except InputError as error:
+        raise InputError(f"{config.place}: {error}") from None
+
+
+def _setting(node: Cursor, default: Any = None, key: str = "value") -> Cursor:
+    found = _config(node).get(key, default)
+    return Cursor(default, found.place) if found.value == "" else found
+
+
+def _layer(entry: Cursor) -> Dense | None:
+    entry = _named(entry)
+    group = entry.get("typeOfLayer")
+    if not (node := group.get("layer")):
+        if group and group.get("type").value != "Basic Layers":
+            raise InputError(f"{entry.place} holds {_named(group).place}, not a Dense Layer.")
+        warnings.warn(f"{entry.place} is empty, so it is left out.", stacklevel=2)
+        return None
+    node = _child(group.called(entry.place), "layer", "Dense Layer").called(entry.place)
+    if (dtype := _setting(node.get("dtype"), "float32")).value != "float32":
+        raise dtype.fault("but a net computes in float32")
+    if tensor := _setting(node.get("weights").get("tensor")):
+        raise tensor.fault("but a tree cannot hold weights")
+    settings = {
+        "units": _setting(node.get("dimensionalityUnits"), 1),
+        "activation": _setting(node.get("activationFunction")),
+        "trainable": _setting(node.get("trainable")),
+        "name": _setting(node, key="codeName"),
+    }
+    for role in ("kernel", "bias"):
+        for option in ("Initializer", "Constraint", "Regularizer"):
+            settings[role + option] = _setting(node.get(role).get(role + option))
+    options = {key: setting.value for key, setting in settings.items() if setting}
+    return layer_from_options(options | {"use_bias": bool(node.get("bias"))}, entry.place)
+
+
+def _check_reference(input_layer: Cursor, first: Cursor) -> None:
+    saved = input_layer.get("savedPayload").get("referenceParent")
+    referred = input_layer.get("referenceParent") or saved
+    if not referred or referred.get("id").value != first.get("id").value:
+        raise InputError(f"The Input Layer must refer to the first layer, {_named(first).place}.")
+
+
+def _input_size(input_layer: Cursor, features: int) -> int:
+    if not (shape := _setting(input_layer.get("inputShape"))):
+        return whole(features, "With no Input Shape, the number of Data Features")
+    if len(sizes := shape.items()) != 1:
+        raise shape.fault("but a net takes flat rows, [inputs]")
+    return sizes[0].read(whole)
+
+
+def _formulas(nodes: list[Cursor], key: str) -> list[str]:
+    """They serve as names, and are never run. None do unless all are there and differ."""
+    codes = [node.get(key).get("code", "").text().strip() for node in nodes]
+    return codes if len(set(codes) - {""}) == len(codes) else []
+
+
+def _scaler(preprocessing: Cursor) -> Any:
+    if preprocessing.get("standardScaler"):  # It comes second, so min-max before it has no effect.
+        return "standard"
+    if not (node := preprocessing.get("minMaxScaler")):
+        return None
+    ends = {"minimum": 0, "maximum": 1}
+    return {"name": "min_max"} | {k: _setting(node, v, k).read(finite) for k, v in ends.items()}
+
+
+def _trainer_options(compile_node: Cursor) -> dict[str, Any]:
+    node = compile_node["optimizer"]
+    node = node.get("optimizerType") or node  # In the older form, the name is on the node itself.
+    kind = choice(node["type"].value, node.place, ["Optimizer", "Optimizer by Name", *_INSTANCES])
+    given = {key: value.value for key, value in _config(node).entries().items() if value}
+    lr = given.pop("learningRate", None)
+    is_instance = kind in _INSTANCES
+    optimizer = given | {"name": _INSTANCES[kind]} if is_instance else _config(node)["value"].text()
+    return {
+        "optimizer": optimizer,
+        "lr": lr,
+        "loss": _config(compile_node["lossFunction"])["value"].text(),
+        "metrics": _setting(compile_node.get("metrics"), []).value,
+    }
+
+
+def _fit_options(fit: Cursor) -> dict[str, Any]:
+    arguments = fit.get("datasetArgs")
+    return {
+        "epochs": _setting(fit.get("epochs"), 1).read(count),
+        "batch_size": _setting(arguments.get("batchesPerGradientUpdate"), 32).read(whole),
+        "shuffle": _setting(arguments.get("shuffle"), True, "booleanValue").read(flag),
+        "log": _setting(fit.get("verbose"), 0).read(count) > 0,
+    }

@@ -1,0 +1,1 @@
+"""TensorFlow.js layers models: `model.json` and its weight files."""

@@ -1,0 +1,182 @@
+"""From a layers model to a `Net`."""
+
+import re
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mlpfit.formats import names
+from mlpfit.formats.chain import Chain
+from mlpfit.formats.cursor import Cursor
+from mlpfit.formats.tfjs.options import ROLES, as_loaded, read_options
+from mlpfit.formats.tfjs.tensors import Tensors
+from mlpfit.net.activations import ACTIVATIONS
+from mlpfit.net.dense import layer_from_options
+from mlpfit.net.errors import InputError, printable, quote
+from mlpfit.net.net import Net
+from mlpfit.net.options import below_one, finite, whole
+from mlpfit.net.vocabulary import Spec
+
+_ACTIVATION_LAYERS = ("Activation", "ReLU", "LeakyReLU", "ELU", "Softmax")
+_KINDS = ("InputLayer", "Dense", "Dropout", *_ACTIVATION_LAYERS)
+_UNSUPPORTED_OPTIONS = ("activity_regularizer", "noise_shape", "lora_rank", "quantization_config")
+
+
+@dataclass(frozen=True)
+class _Step:
+    kind: str
+    config: Cursor
+    """Its place is the layer's name."""
+
+
+def is_tfjs(data: Cursor) -> bool:
+    return bool(data.get("modelTopology") or data.get("weightsManifest"))
+
+
+def read(data: Cursor, folder: Path) -> Net:
+    if (form := data.get("format", "layers-model")).value != "layers-model":
+        raise form.fault("but only a layers model can be read")
+    topology = data["modelTopology"]
+    steps = list(_steps(topology.get("model_config") or topology))
+    tensors = Tensors(data["weightsManifest"], folder)
+    metadata = data.get("userDefinedMetadata")
+    own_options = metadata.get("mlpfit").get("layers")
+    is_keras_3 = _is_keras_3(data, steps[0])
+
+    chain = Chain(_input_width(topology, steps[0]))
+    for step in steps:
+        config = step.config
+        if step.kind == "Dense":
+            _add_dense(chain, config, tensors, own_options.get(config["name"].text()))
+        if step.kind == "Dropout":
+            chain.drop(config["rate"].read(below_one), config.place)
+        elif step.kind != "InputLayer":
+            activation = _activation(step)
+            # Keras 3 gives hard_sigmoid a slope of 1/6, where TensorFlow.js's is 1/5.
+            gain = 5 / 6 if is_keras_3 and activation == "hard_sigmoid" else 1
+            chain.activate(activation, config.place, gain=gain)
+    tensors.check_all_taken()
+    return names.with_note(chain.net(), metadata)
+
+
+def _steps(model: Cursor) -> Iterator[_Step]:
+    kind, config = model["class_name"], model["config"]
+    if kind.value not in ("Sequential", "Model", "Functional"):
+        raise kind.fault("but must be Sequential, or a functional model that is one chain")
+    layers = (config if isinstance(config.value, list) else config["layers"]).items()
+    if not layers:
+        raise InputError("The model has no layers.")
+    before: list[str] = []
+    for i, layer in enumerate(layers):
+        name = (layer.get("name") or layer["config"].get("name", str(i))).text()
+        step = _Step(layer["class_name"].text(), layer["config"].called(f"Layer {quote(name)}"))
+        _check_supported(step, is_first=i == 0)
+        if kind.value != "Sequential" and (sources := _sources(layer)) != before:
+            raise InputError(
+                f"{step.config.place} reads {quote(sources)}, not just the layer before it, but a "
+                "net has no branches."
+            )
+        before = [name]
+        yield step
+    if kind.value != "Sequential":
+        ends = config["output_layers"]
+        if ends.value not in ([[*before, 0, 0]], [*before, 0, 0]):
+            raise ends.fault(f"but must be just the last layer, {quote(before[0])}")
+
+
+def _check_supported(step: _Step, *, is_first: bool) -> None:
+    config = step.config
+    if step.kind not in _KINDS or (step.kind == "InputLayer" and not is_first):
+        raise InputError(
+            f"{config.place} is of class {printable(step.kind[:60])}, but a net has one input and "
+            f"then only {', '.join(_KINDS[1:])}."
+        )
+    for option in _UNSUPPORTED_OPTIONS:
+        if config.get(option):
+            raise config[option].fault("which a net has no place for")
+    dtype = config.get("dtype", "float32")
+    dtype = dtype if isinstance(dtype.value, str) else dtype["config"]["name"]
+    if dtype.value not in ("float32", "float64"):
+        raise dtype.fault("but a net computes in float32")
+
+
+def _sources(layer: Cursor) -> list[Any]:
+    """The names of the layers that a layer of a functional model is called on."""
+    found = []
+    for call in layer.get("inbound_nodes").items():
+        if isinstance(call.value, list):
+            histories = call.items()
+        else:
+            histories = [argument["config"]["keras_history"] for argument in call["args"].items()]
+        found += [name.value for history in histories for name in history.items()[:1]]
+    return found
+
+
+def _is_keras_3(data: Cursor, first: _Step) -> bool:
+    version = data["modelTopology"].get("keras_version") or data.get("generatedBy", "")
+    if major := re.match(r"(?:keras v)?(\d{1,3})\.", version.text()):
+        return int(major[1]) >= 3
+    return bool(first.config.get("batch_shape"))
+
+
+def _input_width(topology: Cursor, first: _Step) -> int:
+    shape = first.config.get("batch_shape") or first.config.get("batch_input_shape")
+    if not shape:
+        config = (topology.get("model_config") or topology)["config"]
+        built = None if isinstance(config.value, list) else config.get("build_input_shape")
+        shape = built or first.config["batch_input_shape"]
+    if len(sizes := shape.items()) != 2:
+        raise shape.fault("but a net takes flat rows, [null, inputs]")
+    return sizes[1].read(whole)
+
+
+def _add_dense(chain: Chain, config: Cursor, tensors: Tensors, ours: Cursor) -> None:
+    options = read_options(config)
+    layer = layer_from_options(options, config.place)
+    found = []
+    shapes = (chain.width, layer.units), (layer.units,)
+    for role, shape in zip(ROLES[: 1 + layer.use_bias], shapes, strict=False):
+        stored = tensors.take(f"{layer.name}/{role}", shape)
+        found.append(as_loaded(layer, role, stored))
+        if found[-1] is not stored:
+            warnings.warn(
+                f"{config.place} breaks its {role}_constraint, which is applied now, as "
+                "TensorFlow.js does on loading.",
+                stacklevel=2,
+            )
+    options |= {key: option.value for key, option in ours.entries().items()}
+    chain.add(layer_from_options(options | {"units": layer.units}, ours.place), *found)
+
+
+def _activation(step: _Step) -> Spec:
+    config = step.config
+
+    def number(key: str, default: float) -> float:
+        return config.get(key, default).read(finite)
+
+    if step.kind == "LeakyReLU":
+        return _leaky(number("negative_slope", number("alpha", 0.3)))
+    if step.kind == "ELU" and number("alpha", 1) == 1:
+        return "elu"
+    if step.kind == "Softmax" and config.get("axis", -1).value in (-1, 1, [-1], [1]):
+        return "softmax"
+    if step.kind == "ReLU" and not number("threshold", 0):
+        slope, top = number("negative_slope", 0), config.get("max_value").value
+        if top is None or (top == 6 and not slope):
+            return "relu6" if top else _leaky(slope) if slope else "relu"
+    if step.kind not in ("Dense", "Activation"):
+        raise config.fault(f"a {step.kind} with settings that no activation of ours has")
+    given = config.get("activation", "linear")
+    if not isinstance(given.value, str):  # Keras takes a layer, or a function, as an activation.
+        kind = given["class_name"].text()
+        if kind in _ACTIVATION_LAYERS[1:]:
+            return _activation(_Step(kind, given["config"]))
+        given = given["config"]
+    spec = ACTIVATIONS.parse(given.text(), given.place)
+    return _leaky(0.2) if spec == "leaky_relu" else spec  # Keras's slope for that name.
+
+
+def _leaky(slope: float) -> Spec:
+    return {"name": "leaky_relu", "alpha": slope}

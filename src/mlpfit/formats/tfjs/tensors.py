@@ -1,0 +1,92 @@
+"""The tensors that a weights manifest lists."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mlpfit.formats.cursor import Cursor
+from mlpfit.net.arrays import MAX_RANK, Floats, checked
+from mlpfit.net.errors import InputError, quote
+from mlpfit.net.files import MAX_FILE_BYTES
+from mlpfit.net.options import choice, count, finite
+
+_STORED = {"float32": "<f4", "int32": "<i4", "float16": "<f2", "uint8": "u1", "uint16": "<u2"}
+
+
+class Tensors:
+    """Each can be taken once, so that what is left over shows."""
+
+    def __init__(self, manifest: Cursor, folder: Path) -> None:
+        self._left: dict[str, Floats] = {}
+        self._by_ending: dict[str, list[str]] = {}
+        self._folder, self._bytes = folder.resolve(), 0
+        for group in manifest.items():
+            for name, tensor in self._read_group(group):
+                if name in self._left:
+                    raise InputError(f"{manifest.place} lists {quote(name)} twice.")
+                self._left[name] = tensor
+                # Keras 3 puts the model's name in front: sequential/dense/kernel.
+                self._by_ending.setdefault("/".join(name.split("/")[-2:]), []).append(name)
+
+    def take(self, name: str, shape: tuple[int, ...]) -> Floats:
+        matches = [name] if name in self._left else self._by_ending.get(name, [])
+        if len(matches) != 1 or matches[0] not in self._left:
+            raise InputError(f"weightsManifest must list {quote(name)} once, for one layer.")
+        if (tensor := self._left.pop(matches[0])).shape != shape:
+            raise InputError(f"{quote(name)} has shape {tensor.shape}, but its layer is {shape}.")
+        return tensor
+
+    def check_all_taken(self) -> None:
+        if self._left:
+            raise InputError(f"The weights {quote(list(self._left))} belong to no dense layer.")
+
+    def _read_group(self, group: Cursor) -> Iterator[tuple[str, Floats]]:
+        entries = [(entry, *_layout(entry)) for entry in group["weights"].items()]
+        files = [self._file(path) for path in group["paths"].items()]
+        wanted = sum(math.prod(shape) * dtype.itemsize for _, shape, dtype in entries)
+        if (found := sum(file.stat().st_size for file in files)) != wanted:
+            raise InputError(
+                f"The files {quote(group['paths'].value)} hold {found:,} bytes, but the weights "
+                f"that {group.place} lists take {quote(wanted)}."
+            )
+        self._bytes += wanted
+        if self._bytes > MAX_FILE_BYTES:
+            raise InputError(f"The weights take more than the limit, {MAX_FILE_BYTES:,} bytes.")
+        content, start = b"".join(file.read_bytes() for file in files), 0
+        for entry, shape, dtype in entries:
+            values = np.frombuffer(content, dtype, math.prod(shape), start)
+            start += values.nbytes
+            if entry.get("group").value != "optimizer":
+                name = entry["name"].text().removesuffix(":0")
+                yield name, checked(_restored(values, entry).reshape(shape), quote(name))
+
+    def _file(self, path: Cursor) -> Path:
+        try:
+            file = (self._folder / path.text()).resolve()
+            is_file = file.is_relative_to(self._folder) and file.is_file()
+        except (OSError, RuntimeError, ValueError):  # Too long, a loop of links, or a NUL.
+            raise path.fault("which is not the name of a file") from None
+        if not file.is_relative_to(self._folder):
+            raise path.fault("which lies outside the model's folder")
+        if not is_file:
+            raise path.fault("but that file is missing from the model's folder")
+        return file
+
+
+def _layout(entry: Cursor) -> tuple[tuple[int, ...], np.dtype[Any]]:
+    sizes = entry["shape"].items()
+    shape = tuple(size.read(count) for size in sizes[:MAX_RANK])
+    if len(sizes) > MAX_RANK or not all(0 < size < 2**31 for size in shape):
+        raise entry["shape"].fault("which is not the shape of a weight")
+    stored = (entry.get("quantization") or entry)["dtype"]
+    return shape, np.dtype(_STORED[choice(stored.value, stored.place, _STORED)])
+
+
+def _restored(values: Any, entry: Cursor) -> Any:
+    if values.dtype.kind != "u":
+        return values
+    scale, least = (entry["quantization"][key].read(finite) for key in ("scale", "min"))
+    return values.astype(float) * scale + least

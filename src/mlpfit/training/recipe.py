@@ -1,0 +1,173 @@
+"""The choices that `fit_table` and the estimators make for their users."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from mlpfit.core import tabular
+from mlpfit.core.learning import Scheduled
+from mlpfit.core.losses import CATEGORICAL, LOSSES, SPARSE
+from mlpfit.formats.superalgos import Setup
+from mlpfit.net.arrays import Floats, Indices
+from mlpfit.net.dense import Dense
+from mlpfit.net.encoding import NO_ENCODING
+from mlpfit.net.errors import InputError, quote
+from mlpfit.net.init import init
+from mlpfit.net.net import Net
+from mlpfit.net.options import below_one, count, non_negative, optional, whole
+from mlpfit.net.tables.cells import Doubles
+from mlpfit.training.standardizing import Standardizer
+from mlpfit.training.trainer import Trainer
+
+HIDDEN = (128, 128, 128)
+LR = 0.05
+_STEPS, _EPOCHS = 4000, (40, 256)
+_MOST_STEPS = 100_000
+_VALIDATION_SHARE, _MOST_VALIDATION_ROWS = 0.1, 20_000
+_SPLITTING = 0x7370
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    """A starting net for standardized numbers, and the raw numbers that it will be fitted to."""
+
+    net: Net
+    standardizer: Standardizer
+    x: Doubles
+    y: Doubles
+    heads: tuple[int, ...]
+    trainer_options: dict[str, Any] = field(default_factory=dict)
+    fit_options: dict[str, Any] = field(default_factory=dict)
+    """These two come before the usual choices, and after the caller's."""
+
+    def trainer(self, options: dict[str, Any], steps: int | None) -> Trainer:
+        """Options that are None are chosen. Without a number of steps, the rate is steady."""
+        given = _given(self.trainer_options) | _given(options)
+        if self.heads and "loss" in given and _is_sparse(given["loss"]):
+            given["loss"] = CATEGORICAL  # The same loss, for the one-hot labels that `y` holds.
+        if "optimizer" not in given:
+            given["optimizer"] = tabular.adam_with_gains
+            if not callable(lr := given.get("lr", LR)):
+                lr = non_negative(lr, "lr")
+                given["lr"] = Scheduled(tabular.warm_cosine, (lr, steps)) if steps else lr / 4
+        loss = given.pop("loss") if "loss" in given else _loss(self.net, self.heads)
+        return Trainer(self.net, loss=loss, **given)
+
+    def train(
+        self, rows: Indices, held_out: Indices, fit: dict[str, Any], options: dict[str, Any]
+    ) -> Trainer:
+        """`fit` has options of `Trainer.fit`, and `options` those of `Trainer`."""
+        fit = self.fit_options | _given(fit)
+        batch_size = whole(fit.setdefault("batch_size", batch_size_for(len(rows))), "batch_size")
+        each = math.ceil(len(rows) / batch_size)
+        epochs = count(fit.setdefault("epochs", _epochs(each)), "epochs")
+        if len(held_out):
+            fit["validation_data"] = self.data(held_out)
+            fit.setdefault("patience", epochs)
+        trainer = self.trainer(options, epochs * each)
+        trainer.fit(*self.data(rows), **fit)
+        return trainer
+
+    def data(self, rows: Indices) -> tuple[Floats, Floats]:
+        x, y = self.standardizer.data(self.x, self.y, rows)
+        return x, y[:, -self.net.sizes[-1] :]  # One sigmoid gives the second of two classes.
+
+
+def fresh(
+    x: Doubles, y: Doubles, heads: tuple[int, ...], rows: Indices, hidden: Any, seed: int | None
+) -> Recipe:
+    """The net starts by predicting the mean, as its last layer is zero."""
+    hidden = HIDDEN if hidden is None else [hidden] if isinstance(hidden, Integral) else hidden
+    if not isinstance(hidden, Sequence) or isinstance(hidden, str):
+        raise InputError(f"hidden is {quote(hidden)}, but must list the hidden layers' sizes.")
+    kept = [
+        layer if isinstance(layer, Dense) else Dense(whole(layer, f"hidden[{i}]"), "relu")
+        for i, layer in enumerate(hidden)
+    ]
+    drawn = [
+        layer if layer is given else replace(layer, kernel_initializer="he_normal")
+        for layer, given in zip(kept, hidden, strict=True)
+    ]
+    last = Dense(y.shape[1], kernel_initializer="zeros")
+    net = Net([*kept, Dense(last.units)], init([x.shape[1], *drawn, last], seed=seed).weights)
+    standardizer, net = Standardizer.fresh(net, x, y, rows, classifies=bool(heads))
+    return Recipe(net, standardizer, x, y, heads)
+
+
+def continuing(x: Doubles, y: Doubles, heads: tuple[int, ...], rows: Indices, net: Net) -> Recipe:
+    """A net keeps its function, unless it is plainly untrained and so was drawn for unit inputs."""
+    has_biases = any(bias.any() for _, bias in net.weights)
+    is_untrained = not has_biases and all(
+        layer.use_bias and layer.trainable for layer in net.layers
+    )
+    is_untrained &= net._encoding.scaling is None
+    prepare = Standardizer.fresh if is_untrained else Standardizer.continuing
+    standardizer, net = prepare(net, x, y, rows, classifies=bool(heads))
+    return Recipe(net, standardizer, x, y, heads)
+
+
+def described(
+    x: Doubles, y: Doubles, heads: tuple[int, ...], rows: Indices, setup: Setup
+) -> Recipe:
+    """As a Superalgos tree has it: its scalers and no others, its optimizer and its loss."""
+    fit = dict(setup.fit_options)
+    standardizer = Standardizer.of_inputs(fit.pop("scale", None), x, rows)
+    net = setup.net._encoded(NO_ENCODING)
+    return Recipe(net, standardizer, x, y, heads, setup.trainer_options, fit)
+
+
+def batch_size_for(rows: int) -> int:
+    """One of few sizes, so that tables of similar length share compiled code."""
+    return 32 if rows < 1024 else 128 if rows < 8192 else 256 if rows < 2**19 else 1024
+
+
+def split(
+    y: Doubles, heads: tuple[int, ...], share: Any, seed: int | None
+) -> tuple[Indices, Indices]:
+    """Training and validation rows. Classes keep their shares, and one row at least to train on."""
+    rows = len(y)
+    if share is None:
+        wanted = min(math.ceil(_VALIDATION_SHARE * rows), _MOST_VALIDATION_ROWS)
+    else:
+        wanted = math.ceil(round(below_one(share, "validation_split") * rows, 6))
+    entropy = np.random.SeedSequence(optional(count)(seed, "seed"), spawn_key=(_SPLITTING,))
+    rng = np.random.default_rng(entropy)
+    order = rng.permutation(rows)
+    classes = y[order, : heads[0]].argmax(1) if heads else np.zeros(rows)
+    order, classes = order[np.argsort(classes, kind="stable")], np.sort(classes)
+    spare = np.delete(order, np.flatnonzero(np.diff(classes, prepend=-1)))
+    if share and not len(spare):
+        raise InputError(f"validation_split {share} of {rows} rows leaves none to validate on.")
+    wanted = min(wanted, len(spare))
+    held_out = spare[((np.arange(wanted) + rng.random()) * len(spare) / max(1, wanted)).astype(int)]
+    return np.setdiff1d(order, held_out), np.sort(held_out)
+
+
+def _given(options: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in options.items() if value is not None}
+
+
+def _is_sparse(loss: Any) -> bool:
+    return not callable(loss) and LOSSES.parse(loss, "loss") == SPARSE
+
+
+def _epochs(steps_each: int) -> int:
+    wanted = int(np.clip(math.ceil(_STEPS / steps_each), *_EPOCHS))
+    return max(2, min(wanted, _MOST_STEPS // steps_each))
+
+
+def _loss(net: Net, heads: tuple[int, ...]) -> Any:
+    activation = net.layers[-1].activation
+    if not heads:
+        return "mse"
+    if activation == "sigmoid":
+        return "binary_crossentropy"
+    if activation in ("softmax", "log_softmax") and len(heads) == 1:
+        return "categorical_crossentropy"
+    if activation != "linear":
+        raise InputError(f"A last layer with {activation} cannot give these classes' chances.")
+    return tabular.CrossEntropy(heads)
