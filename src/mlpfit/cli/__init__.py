@@ -1,0 +1,1 @@
+"""The `mlpfit` command. Only `fit` loads JAX."""

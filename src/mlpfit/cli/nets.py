@@ -1,0 +1,69 @@
+"""The commands that take no table: `init`, `summary` and `convert`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from mlpfit.cli.options import parse_sizes
+from mlpfit.cli.output import check_destination
+from mlpfit.formats.load import load
+from mlpfit.net.dense import Dense
+from mlpfit.net.init import init as draw
+
+
+def init(
+    *sizes: str,
+    out: Annotated[Path | None, Parameter(alias="-o")] = None,
+    seed: int | None = None,
+    activation: str = "relu",
+    output_activation: str = "linear",
+) -> None:
+    """Make a net with fresh weights.
+
+    Args:
+        sizes: The number of inputs, then the units of each layer, such as 4 64 64 2.
+        out: The file to write. By default, standard output.
+        seed: The same seed gives the same weights.
+        activation: Of the hidden layers. By default relu.
+        output_activation: Of the last layer. By default linear.
+    """
+    numbers = parse_sizes(sizes, "sizes")
+    hidden = [Dense(units, activation) for units in numbers[1:-1]]
+    last = [Dense(units, output_activation) for units in numbers[1:][-1:]]
+    net = draw([*numbers[:1], *hidden, *last], seed=seed)
+    if out is None:
+        print(json.dumps(net.to_json()))
+    else:
+        net.save(out)
+
+
+def summary(net: Path, /) -> None:
+    """Show a net's layers, inputs and outputs.
+
+    Args:
+        net: A net in any format that can be read.
+    """
+    print(load(net).summary())
+
+
+def convert(
+    source: Path,
+    out: Path,
+    /,
+    *,
+    format: Annotated[str | None, Parameter(alias="--to")] = None,
+    plain: bool = False,
+) -> None:
+    """Write a net in another format.
+
+    Args:
+        source: MlpJson, a brain.js network, a TensorFlow.js model or a Superalgos tree.
+        out: The file to write, or for tfjs the folder.
+        format: mlpjson, tfjs, brainjs, onnx or js. By default mlpjson, unless OUT ends in .onnx,
+            .js or .mjs.
+        plain: Refuse a net that readers of plain MlpJson cannot run.
+    """
+    check_destination(out, source)
+    load(source).save(out, format=format, plain=plain)
