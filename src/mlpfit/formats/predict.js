@@ -143,7 +143,9 @@ function encode(column, cell) {
 function placeAmong(levels, cell) {
   const key = (label) => {
     const text = String(label).normalize("NFC").trim().replace(/\s+/g, " ");
-    return [...text].length > 2 ? text.toLowerCase() : text;
+    const isPlain = (w) => w === w.toUpperCase() || w.slice(1) === w.slice(1).toLowerCase();
+    const isWord = (text.match(/\p{L}+/gu) ?? []).every(isPlain);
+    return [...text].length > 2 && isWord ? text.toLowerCase() : text;
   };
   const wanted = key(cell);
   const place = levels.findIndex((level) => key(level) === wanted);

@@ -82,7 +82,7 @@ class Inference:
     def _column(self, cells: Cells) -> Column:
         kind = self._kind(cells)
         if kind == "category" and cells.values:
-            levels = _commonest(cells)[:MAX_LEVELS]
+            levels = self._commonest(cells)[:MAX_LEVELS]
             is_gapped = bool((cells.codes < 0).any())
             return Column(cells.name, kind, flag=is_gapped, levels=_in_order(cells, levels))
         kind = "number" if kind == "category" else kind
@@ -128,7 +128,7 @@ class Inference:
         return False
 
     def _classes(self, cells: Cells) -> tuple[Label, ...]:
-        labels = _in_order(cells, _commonest(cells))
+        labels = _in_order(cells, self._commonest(cells))
         if len(labels) < 2:
             raise InputError(
                 f"The target {quote(cells.name)} is always {quote(labels[0])}, but a classifier "
@@ -143,19 +143,23 @@ class Inference:
             return False, True
         return labels
 
+    def _commonest(self, cells: Cells) -> list[int]:
+        """For each label, the place in `values` of its usual spelling. The commonest come first."""
+        totals, usual, twins = Counter[str](), dict[str, int](), None
+        for code in np.argsort(-cells.counts, kind="stable").tolist():
+            key = label_key(cells.values[code])
+            totals[key] += int(cells.counts[code])
+            if usual.setdefault(key, code) != code and not twins:
+                twins = " and ".join(quote(cells.values[c]) for c in (usual[key], code))
+        if twins:
+            self.warnings.append(
+                f"In {quote(cells.name)}, spellings such as {twins} are one label."
+            )
+        return [usual[key] for key in sorted(totals, key=lambda key: (-totals[key], key))]
+
 
 def _is_empty(cells: Cells) -> bool:
     return bool((cells.array != cells.array).all())
-
-
-def _commonest(cells: Cells) -> list[int]:
-    """For each label, the place in `values` of its usual spelling. The commonest come first."""
-    totals, usual = Counter[str](), dict[str, int]()
-    for code in np.argsort(-cells.counts, kind="stable").tolist():
-        key = label_key(cells.values[code])
-        totals[key] += int(cells.counts[code])
-        usual.setdefault(key, code)
-    return [usual[key] for key in sorted(totals, key=lambda key: (-totals[key], key))]
 
 
 def _in_order(cells: Cells, codes: list[int]) -> tuple[Label, ...]:

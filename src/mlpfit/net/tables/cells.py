@@ -1,6 +1,7 @@
 """The cells of one column, read as numbers, booleans, dates or labels. A gap reads as NaN."""
 
 import math
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -28,15 +29,17 @@ GAPS = frozenset(
 )
 GAPS_OR_WORDS = frozenset({"none", "nil", "missing", "-"})
 """Gaps that are classes when they stand in a target: none, mild and severe, or + and -."""
+_WORD = re.compile(r"[^\W\d_]+")
 TRUTH = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 
 
 def label_key(label: Any) -> str:
-    """What two labels share if they are the same. In codes such as Aa and AA, case counts."""
+    """What two labels share if they are the same. Case counts in codes, such as Aa, AA and hId."""
     if isinstance(label, float) and label.is_integer():
         label = int(label)
     text = " ".join(unicodedata.normalize("NFC", str(label)).split())
-    return text.lower() if len(text) > 2 else text
+    is_word = all(part.isupper() or part[1:] == part[1:].lower() for part in _WORD.findall(text))
+    return text.lower() if len(text) > 2 and is_word else text
 
 
 @dataclass(frozen=True, eq=False)
