@@ -6,10 +6,13 @@ import shutil
 import subprocess
 import sys
 import textwrap
+from datetime import date, timedelta
 from pathlib import Path
 
 import numpy as np
 import pytest
+
+import mlpfit
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
@@ -94,3 +97,40 @@ def node(*arguments, **options):
     if not shutil.which("node") and not os.environ.get("CI"):
         pytest.skip("node is not installed")
     return run("node", *arguments, **options).stdout
+
+
+def javascript(script, jobs):
+    """Give JSON to a script of `tests/js`, which has the real libraries, and read its JSON."""
+    folder = ROOT / "tests" / "js"
+    if (
+        script != "module.mjs"
+        and not (folder / "node_modules").exists()
+        and not os.environ.get("CI")
+    ):
+        pytest.skip("the npm packages are not installed: `make test` installs them, given node")
+    return json.loads(node(folder / script, input=json.dumps(jobs, default=str)).splitlines()[-1])
+
+
+def random_net(sizes, seed=0, **names):
+    """With biases, and weights large enough to reach both sides of every kink."""
+    net, rng = mlpfit.init(sizes, **names), np.random.default_rng(seed)
+    weights = [
+        (rng.normal(size=k.shape), rng.normal(size=b.shape) * layer.use_bias)
+        for layer, (k, b) in zip(net.layers, net.weights, strict=True)
+    ]
+    return net.with_weights(mlpfit.Net(net.layers, weights))
+
+
+def shop(rows=120, seed=0):
+    """Dict rows with every kind of column."""
+    rng = np.random.default_rng(seed)
+    found = []
+    for i in range(rows):
+        area, town = round(float(rng.uniform(20, 2000)), 1), ["Köln", "Århus", "Nice"][i % 3]
+        lift, day = bool(rng.integers(2)), date(2022, 1, 1) + timedelta(int(rng.integers(900)))
+        price = round(3 * area + 900 * (i % 3) + 500 * lift + 0.25, 2)
+        age = None if i % 7 == 3 else int(rng.integers(60))
+        found.append(
+            {"area": area, "town": town, "lift": lift, "sold": day, "age": age, "price": price}
+        )
+    return found

@@ -1,0 +1,46 @@
+# Each target does its own set-up, in a virtual environment that it makes with $(PYTHON).
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+PIP := $(BIN)/python -m pip install --quiet
+NPM_PACKAGES := $(if $(shell command -v npm),tests/js/node_modules/.installed)
+
+.PHONY: demo test lint bench notebooks
+.PRECIOUS: $(VENV)/.group-%
+
+demo: $(VENV)/.demo
+	$(BIN)/python docs/examples/digits.py build/demo
+	$(BIN)/mlpfit fit build/demo/train.csv --target digit --out build/demo/table.json --seed 0
+	$(BIN)/mlpfit evaluate build/demo/table.json build/demo/test.csv
+
+test: $(VENV)/.group-test $(NPM_PACKAGES)
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+lint: $(VENV)/.group-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/.group-bench $(NPM_PACKAGES)
+	cd tests && $(BIN)/python -m benchmarks $(ROWS) $(ARGS)
+
+notebooks: $(VENV)/.group-test
+	PATH="$(BIN):$$PATH" jupyter execute --inplace notebooks/*.ipynb
+
+$(VENV)/.made:
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) --upgrade "pip>=25.1"
+	@touch $@
+
+$(VENV)/.demo: pyproject.toml $(VENV)/.made
+	$(PIP) --editable ".[sklearn,table]"
+	@touch $@
+
+$(VENV)/.group-%: pyproject.toml $(VENV)/.made
+	$(PIP) --editable ".[all]" --group $*
+	@touch $@
+
+# brain.js needs gpu.js, whose install script would compile OpenGL bindings that the tests never use.
+tests/js/node_modules/.installed: tests/js/package.json
+	cd tests/js && npm install --ignore-scripts --no-package-lock --no-audit --no-fund
+	@touch $@

@@ -1,0 +1,96 @@
+import json
+import os
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+import mlpfit
+from helpers import close, javascript, random_net, regression, shop
+from mlpfit import Dense, InputError
+from mlpfit.net.activations import ACTIVATIONS
+
+SPECS = [*ACTIVATIONS.functions, {"name": "leaky_relu", "alpha": 0.3}]
+NETS = [random_net([3, Dense(3, spec, residual=True), Dense(4, spec)]) for spec in SPECS]
+X = np.vstack([regression(30)[0], [[0, 0, 0], [40, -30, 20]]]).astype(np.float32)
+QUICK = {"hidden": [8], "epochs": 20, "seed": 0}
+
+
+@pytest.mark.parametrize("net", NETS, ids=lambda net: str(net.layers[0].activation))
+def test_onnx_runs_in_onnxruntime_on_any_number_of_rows(tmp_path, net):
+    net.save(tmp_path / "net.onnx")
+    onnx.checker.check_model(tmp_path / "net.onnx", full_check=True)
+    runtime = onnxruntime.InferenceSession(tmp_path / "net.onnx")
+    for x in X, X[:1]:
+        close(runtime.run(["output"], {"input": x})[0], net.predict(x))
+
+
+def test_a_numeric_classifier_takes_its_classes_along(tmp_path):
+    rows = [{"area": row["area"], "town": row["town"]} for row in shop()]
+    net = mlpfit.fit_table(rows, "town", **QUICK).net
+    net.save(tmp_path / "net.onnx")
+    note = json.loads(onnx.load(tmp_path / "net.onnx").metadata_props[0].value)
+    assert note["outputs"]["targets"][0]["classes"] == net.classes
+    for form in "tfjs", "brainjs":
+        net.save(tmp_path / form, format=form)
+        assert mlpfit.load(tmp_path / form) == net
+
+
+@pytest.mark.parametrize("form", ["onnx", "tfjs", "brainjs"])
+def test_a_column_encoding_is_refused_by_name(tmp_path, form):
+    rows = [row | {"time": 1.7e9 + i % 9 + 0.5} for i, row in enumerate(shop())]
+    for column in "town", "sold", "age", "time":
+        net = mlpfit.fit_table(rows, "price", inputs=["area", column], hidden=[], epochs=0).net
+        with pytest.raises(InputError, match=f"'{column}'"):
+            net.save(tmp_path / "out", format=form)
+    assert not os.listdir(tmp_path)
+
+
+def test_javascript_has_every_activation(tmp_path):
+    for i, net in enumerate(NETS):
+        net.save(tmp_path / f"{i}.mjs")
+    jobs = [{"file": tmp_path / f"{i}.mjs", "x": X.tolist()} for i in range(len(NETS))]
+    for net, got in zip(NETS, javascript("module.mjs", jobs), strict=True):
+        close(got, net.predict(X))
+
+
+def test_javascript_encodes_columns_as_python_does(tmp_path):
+    rows = [row | {"time": 1.7e9 + i % 9 + 0.5} for i, row in enumerate(shop())]
+    net, file = mlpfit.fit_table(rows, "price", **QUICK).net, tmp_path / "net.mjs"
+    net.save(file)
+    changes = [
+        {"town": "Oslo"},
+        {"town": " KÖLN"},
+        {"town": None},
+        {"area": "N/A"},
+        {"lift": "yes"},
+    ]
+    changes += [{"area": "12.5"}, {"sold": None}, {"sold": "2023-05-06T18:30:00+02:00"}]
+    changes += [{"sold": "1969-05-06 07:00"}]
+    good = rows[:9] + [rows[0] | change for change in changes]
+    bad = [rows[0] | {"area": "5 m2"}, rows[0] | {"sold": "2023-02-30"}, {"area": 1}, [1, 2]]
+    jobs = [{"file": file, "x": x} for x in [good, rows[0], *bad]]
+    many, one, *errors = javascript("module.mjs", jobs)
+    close(many, net.predict(good), 1e-4)
+    assert one == many[0]
+    for error, word in zip(errors, ["area", "sold", "town", "length"], strict=True):
+        assert word in error["error"]
+
+
+def test_names_in_javascript_are_data(tmp_path):
+    names = ["__proto__", '");process.exit(3);//', "</script>\u2028`${1}`\\", "constructor"]
+    rows = [{name: i % (3 + n) + 0.5 for n, name in enumerate(names)} for i in range(60)]
+    table = [row | {"a": names[i % 4], "b": i % 2 == 0} for i, row in enumerate(rows)]
+    net, file = mlpfit.fit_table(table, ["a", "b"], **QUICK).net, tmp_path / "net.mjs"
+    keyed = random_net([4, Dense(2, "sigmoid")], inputs=names, outputs=["x", "y"])
+    net.save(file)
+    keyed.save(tmp_path / "keyed.mjs")
+    assert "</" not in file.read_text("ascii")
+    exports = "inputs", "classes", "predictLabels", "predictProba"
+    jobs = [{"file": file, "name": name, "x": rows} for name in exports]
+    jobs += [{"file": tmp_path / "keyed.mjs", "x": [{names[1]: 2, "other": 1}]}]
+    inputs, classes, labels, chances, sparse = javascript("module.mjs", jobs)
+    assert (inputs, classes, labels) == (names, net.classes, net.predict_labels(rows).tolist())
+    close(chances, net.predict_proba(rows))
+    close(sparse, keyed.predict([[0, 2, 0, 0]]))

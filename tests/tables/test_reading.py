@@ -1,0 +1,145 @@
+"""A file as people save it gives the net of a clean one, or says what is wrong and where."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+
+import mlpfit
+from helpers import shop
+from mlpfit import InputError
+
+ROWS = shop(60)
+NAMES = list(ROWS[0])
+
+
+def fit(table, target="price", **options):
+    return mlpfit.fit_table(table, target, hidden=[4], epochs=1, seed=0, **options)
+
+
+def text(sep=",", decimal=".", gap="", names=NAMES, cell=lambda value: value, rows=ROWS):
+    def shown(value):
+        written = str(value).replace(".", decimal) if isinstance(value, float) else str(value)
+        return cell(gap if value is None else written)
+
+    return "".join(sep.join(map(shown, row)) + "\n" for row in [names, *(r.values() for r in rows)])
+
+
+def with_cell(row, name, value):
+    return text(rows=[r | {name: value} if i == row else r for i, r in enumerate(ROWS)])
+
+
+def saved(tmp_path, content, name="data.csv"):
+    (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return tmp_path / name
+
+
+@pytest.fixture(scope="module")
+def clean():
+    return fit(ROWS).net
+
+
+SAVED = {
+    "clean": text(),
+    "semicolons and decimal commas": text(";", ","),
+    "quoted decimal commas": text(",", ",", cell=lambda value: f'"{value}"'),
+    "tabs": text("\t"),
+    "bars": text("|"),
+    "a sep line": "sep=;\r\n" + text(";", ","),
+    "a byte-order mark": text().encode("utf-8-sig"),
+    "Windows": text().replace("\n", "\r\n").encode("cp1252"),
+    "UTF-16": text("\t").encode("utf-16"),
+    "old Mac line ends": text().replace("\n", "\r"),
+    "title rows": "Sales, as of May\nby town\n\n" + text(),
+    "padded title rows": "Sales;;;;;\n;;;;;\n" + text(";", ","),
+    "empty rows": text().replace("\n", "\n\n,,,,,\n", 3) + "\n\n",
+    "empty columns": "".join(f",{line},,\n" for line in text().splitlines()),
+    "spaces": text(cell=lambda value: f" {value} "),
+    "totals": text() + "Total,,,,,123456\n",
+    "currency": text(rows=[row | {"price": f'"${row["price"]:,}"'} for row in ROWS]),
+    **{f"gaps as {gap}": text(gap=gap) for gap in ("NA", "n/a", "NULL", "#N/A", "?", "-", "nan")},
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_ways_of_saving(tmp_path, clean, name):
+    assert fit(saved(tmp_path, SAVED[name])).net == clean
+
+
+def test_frames_and_other_files(tmp_path, clean):
+    frame, columns = pd.DataFrame(ROWS), {name: [row[name] for row in ROWS] for name in NAMES}
+    frame.to_excel(tmp_path / "a.xlsx", index=False, startrow=2, startcol=1)
+    frame.to_parquet(tmp_path / "a.parquet")
+    saved(tmp_path, "\n".join(json.dumps(row, default=str) for row in ROWS), "a.jsonl")
+    typed = frame.astype({"sold": "datetime64[ns]"}).convert_dtypes()
+    frames = [frame, typed, pl.DataFrame(ROWS), pl.LazyFrame(ROWS), pa.table(columns), columns]
+    for table in [*frames, *tmp_path.iterdir()]:
+        assert fit(table).net == clean, type(table)
+        np.testing.assert_array_equal(clean.predict(table), clean.predict(ROWS))
+
+
+def test_headers_match_in_any_case_and_spacing(tmp_path, clean):
+    file = saved(tmp_path, text(names=[f" {name.upper()}" for name in NAMES]))
+    np.testing.assert_array_equal(clean.predict(file), clean.predict(ROWS))
+    np.testing.assert_array_equal(fit(file).net.predict(ROWS), clean.predict(ROWS))
+
+
+def test_it_says_what_it_chose(tmp_path):
+    notes = fit(saved(tmp_path, SAVED["padded title rows"])).notes
+    assert notes[0] == "Read with separator ';', decimal mark ',', header on line 3."
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (with_cell(4, "area", "about 50"), "line 6, column 'area' is 'about 50'"),
+        (with_cell(4, "area", "50 m2"), "line 6, column 'area' is '50 m2'"),
+        (with_cell(4, "area", "1e39"), "line 6, column 'area' .* float32"),
+        (with_cell(4, "area", "inf"), "line 6, column 'area'"),
+        (with_cell(9, "price", "sold"), "line 11, column 'price' is 'sold'"),
+        (with_cell(4, "sold", "2023-02-30"), "line 6, column 'sold'"),
+        (with_cell(4, "area", "12,5"), "Line 6 has 7 cells, but line 1 has 6"),
+        (with_cell(4, "town", '"Nice'), "Line 6 opens a quote"),
+        (text()[:-20], "Line 61 has"),
+        (text(rows=[row | {"area": f"{row['area']} m2"} for row in ROWS]), "a number with a unit"),
+        (text(names=["area", *NAMES[:-2], "price"]), "Two columns are called 'area'"),
+        (text(names=[*NAMES[:-1], "prize"]), "no column 'price'. Is it 'prize'"),
+        (text(rows=[]), "no rows"),
+        ("", "empty"),
+        (bytes(range(256)), "not text"),
+    ],
+    ids=lambda value: value[:40] if len(value) < 60 else "",
+)
+def test_faults_are_placed(tmp_path, content, message):
+    with pytest.raises(InputError, match=message):
+        fit(saved(tmp_path, content))
+
+
+@pytest.mark.parametrize("name", ["a.xlsx", "a.parquet", "a.jsonl"])
+def test_damaged_files(tmp_path, name):
+    with pytest.raises(InputError, match=name):
+        fit(saved(tmp_path, text(), name))
+
+
+def test_what_is_ambiguous_is_asked(tmp_path):
+    def fill(file, **options):
+        net = fit(file, "y", **options).net
+        return net.to_json()["mlpfit"]["inputs"]["columns"][0]["fill"]
+
+    file = saved(tmp_path, "x;y\n" + "1,234;1\n1,234;2\n" * 5)
+    with pytest.raises(InputError, match=r"line 2, column 'x'.*decimal"):
+        fill(file)
+    assert (fill(file, decimal=","), fill(file, decimal=".")) == (1.234, 1234)
+    file = saved(tmp_path, "x,y\n" + "01/02/1970,1\n01/02/1970,2\n" * 5)
+    with pytest.raises(InputError, match=r"line 2, column 'x'.*dayfirst"):
+        fill(file)
+    assert (fill(file, dayfirst=True), fill(file, dayfirst=False)) == (31, 1)
+
+
+def test_overrides(tmp_path, clean):
+    content = "a:b:c:d:e:f\n" + text(":", gap="unknown")
+    options = {"sep": ":", "header": 2, "encoding": "cp850", "missing": "unknown"}
+    assert fit(saved(tmp_path, content.encode("cp850")), **options).net == clean

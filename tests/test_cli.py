@@ -1,0 +1,129 @@
+import csv
+import io
+import json
+import os
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import mlpfit
+from helpers import DATA, close, python, run, shop
+from mlpfit.cli import compile_cache
+from mlpfit.cli.main import main
+
+FIT = "fit shop.csv --target price --out net.json --seed 0 --hidden 16 --epochs 60"
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(compile_cache, "turn_on", lambda: None)  # It would outlast the test.
+    pd.DataFrame(shop(400)).to_csv("shop.csv", index=False, sep=";", decimal=",")
+
+    def call(line, status=0):
+        assert main(line.split()) == status
+        return capsys.readouterr()
+
+    return call
+
+
+def test_from_a_table_to_predictions(command):
+    out, err = command(f"{FIT} --log")
+    expected = mlpfit.fit_table("shop.csv", "price", seed=0, hidden=[16], epochs=60)
+    assert (mlpfit.load("net.json"), out) == (expected.net, f"{expected}\n")
+    assert err.count("val_loss") == 60
+    predicted = pd.read_csv(io.StringIO(command("predict net.json shop.csv --keep town").out))
+    assert list(predicted) == ["town", "price"]
+    np.testing.assert_array_equal(
+        np.float32(predicted.price), expected.net.predict("shop.csv")[:, 0]
+    )
+    error = np.abs(predicted.price - [row["price"] for row in shop(400)]).mean()
+    scores = json.loads(command("evaluate net.json shop.csv --json").out)
+    assert (scores["rows"], scores["mae"]) == (400, pytest.approx(error, rel=1e-4))
+    assert "town (3 levels)" in command("summary net.json").out
+    command("fit shop.csv --net net.json --out net.json --epochs 0")
+    close(mlpfit.load("net.json").predict("shop.csv"), expected.net.predict("shop.csv"), 1e-3)
+
+
+def test_a_net_from_init_reads_columns_in_order(command, tmp_path):
+    command("init 2 8 1 --seed 3 --out start.json")
+    net = mlpfit.init([2, 8, 1], seed=3)
+    assert mlpfit.load("start.json") == net
+    assert json.loads(command("init 2,8,1 --seed 3").out) == net.to_json()
+    (tmp_path / "x.csv").write_text("1,2\n3,4\n")
+    assert np.float32(command("predict start.json x.csv").out.splitlines()[1:]).tolist() == (
+        net.predict([[1, 2], [3, 4]])[:, 0].tolist()
+    )
+    command("fit shop.csv --net start.json --target price --inputs area --inputs lift -o net.json")
+    assert mlpfit.load("net.json").sizes == [2, 8, 1]
+
+
+def test_labels_stay_text_in_a_spreadsheet_and_a_terminal(command):
+    labels = ["=1+1", "@SUM(A1)", "-2+3", "+cmd|x", "a\x1b[2J", "-7"]
+    table = pd.DataFrame({"x": np.arange(120) % 6 + 0.5, "=y": labels * 20})
+    table.to_csv("odd.csv", index=False)
+    shown = command("fit odd.csv --target =y -o net.json --hidden 16 --seed 0").out
+    written = command("predict net.json odd.csv --proba").out
+    header, *rows = csv.reader(io.StringIO(written))
+    assert header[:2] == ["'=y", "p(=y=+cmd|x)"]
+    assert [row[0] for row in rows[:6]] == [f"'{x}" for x in labels[:4]] + ["a\\x1b[2J", "-7"]
+    assert "\x1b" not in shown + written + command("summary net.json").out
+
+
+def test_convert(command):
+    source = DATA / "brainjs" / "nn2-dict-tanh" / "model.json"
+    command(f"convert {source} web --format tfjs")
+    command("convert web back.json")
+    command("convert back.json net.js")
+    assert mlpfit.load("back.json") == mlpfit.load(source)
+    assert "has activation 'tanh'" in command("convert web plain.json --plain", 1).err
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "message"),
+    [
+        ("fit gone.csv --target a -o net.json", 1, "gone.csv: No such file"),
+        ("fit shop.csv --target prize -o net.json", 1, "Is it 'price'"),
+        ("fit shop.csv --target price -o shop.csv", 1, "would lose it"),
+        ("fit shop.csv --target price -o no/net.json", 1, "no folder"),
+        (f"{FIT} --optimizer sgd --lr 1e30", 1, "NaN"),
+        (f"{FIT} --batch-size many", 2, "many"),
+        ("fit shop.csv --target price", 2, "--out"),
+        ("summary shop.csv", 1, "not JSON"),
+        ("init 4", 1, "sizes"),
+        ("init 4 x", 1, "whole numbers"),
+        ("train", 2, "train"),
+    ],
+)
+def test_errors_are_one_line(command, line, status, message):
+    out, err = command(line, status)
+    assert (out, err.count("\n"), os.listdir()) == ("", 1, ["shop.csv"])
+    assert message in err
+
+
+def test_only_fit_loads_jax(command):
+    command(FIT)
+    code = """
+        import sys
+        from mlpfit.cli.main import main
+        for line in sys.argv[1:]:
+            assert main(line.split()) == 0
+        print("jax" in sys.modules)
+    """
+    lines = ["--help", "fit --help", "summary net.json", "convert net.json net.js", "init 2 1"]
+    lines += ["predict net.json shop.csv", "evaluate net.json shop.csv"]
+    assert python(code, *lines).endswith("\nFalse\n")
+
+
+@pytest.mark.parametrize("mode", [None, 0o777])
+def test_the_compile_cache_is_private_or_unused(command, tmp_path, mode):
+    cache = tmp_path / "cache" / "mlpfit"
+    if mode:
+        cache.mkdir(parents=True)
+        cache.chmod(mode)
+    env = os.environ | {"XDG_CACHE_HOME": str(cache.parent), "JAX_COMPILATION_CACHE_DIR": ""}
+    done = run(sys.executable, "-m", "mlpfit", *FIT.split(), env=env)
+    assert "r2" in done.stdout
+    assert (cache.stat().st_mode & 0o777, bool(os.listdir(cache))) == (mode or 0o700, not mode)
