@@ -108,7 +108,7 @@ def javascript(script, jobs):
         and not os.environ.get("CI")
     ):
         pytest.skip("the npm packages are not installed: `make test` installs them, given node")
-    return json.loads(node(folder / script, input=json.dumps(jobs, default=str)).splitlines()[-1])
+    return json.loads(node(folder / script, input=json.dumps(jobs, default=str)).split("\n")[-2])
 
 
 def random_net(sizes, seed=0, **names):

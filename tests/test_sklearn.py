@@ -23,8 +23,8 @@ def test_scikit_learns_own_checks(estimator, check):
 def test_a_grid_search_over_a_pipeline():
     x, y = datasets.load_iris(return_X_y=True)
     pipeline = make_pipeline(StandardScaler(), MLPClassifier(**SMALL, random_state=0))
-    search = GridSearchCV(pipeline, {"mlpclassifier__lr": [0, 0.05]}, cv=3).fit(x, y)
-    assert search.best_params_ == {"mlpclassifier__lr": 0.05}
+    search = GridSearchCV(pipeline, {"mlpclassifier__lr": [0, 0.3]}, cv=3).fit(x, y)
+    assert search.best_params_ == {"mlpclassifier__lr": 0.3}
     assert search.best_score_ > 0.9
 
 

@@ -10,9 +10,10 @@ os.environ["KERAS_BACKEND"] = "jax"
 
 import jax
 
-from benchmarks import acting, fitting, measuring, starting, streaming, sweeping, tables
+from benchmarks import acting, fitting, measuring, repeating, starting, streaming, sweeping, tables
 
-ROWS = fitting.ROWS | acting.ROWS | sweeping.ROWS | streaming.ROWS | starting.ROWS | tables.ROWS
+PARTS = fitting, acting, sweeping, starting, streaming, repeating, tables
+ROWS = {name: row for part in PARTS for name, row in part.ROWS.items()}
 ONLY_ON_ACCELERATORS = [*fitting.LARGE_ROWS, "1024-nets"]
 
 parser = argparse.ArgumentParser(prog="make bench", description=__doc__)

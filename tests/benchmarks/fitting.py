@@ -1,6 +1,7 @@
 """One net, fitted through the public call."""
 
 import time
+from contextlib import ExitStack
 from functools import cache, partial
 from itertools import pairwise
 
@@ -8,7 +9,7 @@ import jax
 import numpy as np
 
 import mlpfit
-from benchmarks import peers
+from benchmarks import node_peers, peers
 from benchmarks.measuring import is_wanted, race, report
 
 REFIT_ROWS = 1100, 7000
@@ -25,7 +26,12 @@ def contenders(sizes, batch_size, precision="highest", only=None):
     makers = {"PyTorch": partial(peers.pytorch, precision=precision)}
     if jax.default_backend() == "gpu":
         makers["PyTorch, CUDA graphs"] = partial(makers["PyTorch"], graphs=True)
-    makers |= {"Keras": peers.keras, "scikit-learn": peers.scikit_learn, "Flax by hand": peers.flax}
+    makers |= {
+        "scikit-learn": peers.scikit_learn,
+        "Keras": peers.keras,
+        "Keras, 32 steps a call": partial(peers.keras, steps_per_execution=32),
+        "Flax by hand": peers.flax,
+    }
     return {
         name: make(sizes, batch_size)
         for name, make in makers.items()
@@ -63,7 +69,7 @@ def share_of_peak(sizes, rows, seconds):
     return f"{flops / 1e9:,.0f} GFLOP/s, {flops / peak_flops():.0%} of the float32 rate."
 
 
-def fit(name, sizes, rows, batch_size, epochs=4, precision="highest", only=None):
+def fit(name, sizes, rows, batch_size, epochs=4, precision="highest", only=None, node=False):
     net, (x, y) = mlpfit.init(sizes, seed=0), data(sizes, rows)
 
     def ours(_, rows=rows, epochs=epochs, **options):
@@ -75,7 +81,9 @@ def fit(name, sizes, rows, batch_size, epochs=4, precision="highest", only=None)
         peer: lambda _, fit=fit: fit(net.weights, x, y, epochs)
         for peer, fit in contenders(sizes, batch_size, precision, only).items()
     }
-    timings = race({"mlpfit": ours} | calls)
+    with ExitStack() as stack:
+        calls |= node_peers.start(stack, net, x, y, epochs, batch_size) if node else {}
+        timings = race({"mlpfit": ours} | calls)
     note = share_of_peak(sizes, rows * epochs, timings["mlpfit"].median)
     if jax.default_backend() != "cpu":
         few = partial(ours, 0, 4 * batch_size, 1, optimizer="sgd")
@@ -121,8 +129,8 @@ LARGE_ROWS = {
 }
 ROWS = {
     "refit": refit,
-    "tiny": partial(fit, "tiny", (8, 32, 32, 1), 12_800, 32),
-    "small": partial(fit, "small", (16, 64, 64, 1), 51_200, 256),
+    "tiny": partial(fit, "tiny", (8, 32, 32, 1), 12_800, 32, node=True),
+    "small": partial(fit, "small", (16, 64, 64, 1), 51_200, 256, node=True),
     "mnist-sized": partial(fit, "mnist-sized", (784, 128, 10), 60_000, 128, 2),
     "wide": partial(fit, "wide", (256, 512, 512, 1), 20_480, 512, 2),
 } | LARGE_ROWS

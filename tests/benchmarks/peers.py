@@ -77,12 +77,12 @@ def pytorch(sizes, batch_size, precision="highest", graphs=False):
     return fit
 
 
-def keras(sizes, batch_size):
+def keras(sizes, batch_size, **options):
     import keras
 
     layers = [keras.layers.Dense(units, "relu") for units in sizes[1:-1]]
     net = keras.Sequential([keras.Input(sizes[:1]), *layers, keras.layers.Dense(sizes[-1])])
-    net.compile(keras.optimizers.Adam(LR, epsilon=EPSILON), "mse", steps_per_execution=32)
+    net.compile(keras.optimizers.Adam(LR, epsilon=EPSILON), "mse", **options)
     net.optimizer.build(net.trainable_variables)
     fresh = [variable.numpy() for variable in net.optimizer.variables]
 

@@ -76,7 +76,10 @@ def test_exports_run_in_tensorflow_js_and_come_back_whole(tmp_path):
     results = javascript("tfjs.cjs", jobs)
     for net, job, result in zip(nets, jobs, results, strict=True):
         close(result["y"], net.predict(X))
-        assert mlpfit.load(job["folder"]) == mlpfit.load(job["again"]) == net
+        assert mlpfit.load(job["folder"]) == net
+        again = mlpfit.load(job["again"])  # Loading applied max_norm, which moves the last bits.
+        assert again.with_weights(net) == net
+        close(numbers(again), numbers(net), 1e-6)
     first, leaky, dropout, _, last = results[-1]["layers"]
     assert first["kernelRegularizer"] == {"className": "L1L2", "config": {"l1": 0, "l2": 0.5}}
     assert first["kernelConstraint"]["config"]["maxValue"] == 99

@@ -1,9 +1,6 @@
-// Loads each file in brain.js and runs its rows.
+// Loads each file in brain.js and runs its rows. Without OpenGL bindings, gpu.js runs on the CPU.
 const fs = require("fs");
-const { GPU } = require("gpu.js");
 const brain = require("brain.js");
-
-brain.utilities.kernel?.setup?.(new GPU({ mode: "cpu" }));
 
 function run({ file, x }) {
   const stored = JSON.parse(fs.readFileSync(file));

@@ -11,7 +11,7 @@ from mlpfit.net.columns import Column, Target, as_labels
 from mlpfit.net.encoding import Columns, Targets
 from mlpfit.net.errors import InputError, quote
 from mlpfit.net.tables import numerals
-from mlpfit.net.tables.cells import TRUTH, Cells, Doubles, Label, label_key
+from mlpfit.net.tables.cells import Cells, Doubles, Label, label_key
 from mlpfit.net.tables.table import Table
 
 MAX_LEVELS = 256
@@ -97,7 +97,7 @@ class Inference:
             return "category"
         if cells.array.dtype != object:
             return {"b": "boolean", "M": "date"}.get(cells.array.dtype.kind, "number")
-        if cells.values and all(label_key(value).lower() in TRUTH for value in cells.values):
+        if cells.are_truths():
             return "boolean"
         if self._holds(cells, cells.as_numbers, "a number"):
             return "number"
@@ -134,7 +134,7 @@ class Inference:
                 f"The target {quote(cells.name)} is always {quote(labels[0])}, but a classifier "
                 "needs two classes or more."
             )
-        if len(labels) > MAX_CLASSES or len(labels) == cells.counts.sum() > FEW:
+        if len(labels) > MAX_CLASSES or len(labels) > max(FEW, 0.9 * cells.counts.sum()):
             raise InputError(
                 f"The target {quote(cells.name)} has {len(labels):,} different labels in "
                 f"{cells.counts.sum():,} rows. Classes must repeat, and be {MAX_CLASSES} at most."

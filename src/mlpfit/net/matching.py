@@ -21,7 +21,8 @@ def input_columns(net: Net, table: Table, names: Sequence[str]) -> Keys | Column
             f"The net has {net.sizes[0]} inputs with no names, so it needs as many columns, but "
             f"there are {len(names)}: {quote(list(names))}."
         )
-    return Columns(tuple(Column(table[name].name) for name in names))
+    found = [table[name] for name in names]
+    return Columns(tuple(Column(c.name, "boolean" if c.are_truths() else "number") for c in found))
 
 
 def target_columns(

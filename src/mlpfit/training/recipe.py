@@ -135,15 +135,14 @@ def split(
     else:
         wanted = math.ceil(round(below_one(share, "validation_split") * rows, 6))
     entropy = np.random.SeedSequence(optional(count)(seed, "seed"), spawn_key=(_SPLITTING,))
-    rng = np.random.default_rng(entropy)
-    order = rng.permutation(rows)
+    order = np.random.default_rng(entropy).permutation(rows)
     classes = y[order, : heads[0]].argmax(1) if heads else np.zeros(rows)
     order, classes = order[np.argsort(classes, kind="stable")], np.sort(classes)
     spare = np.delete(order, np.flatnonzero(np.diff(classes, prepend=-1)))
     if share and not len(spare):
         raise InputError(f"validation_split {share} of {rows} rows leaves none to validate on.")
     wanted = min(wanted, len(spare))
-    held_out = spare[((np.arange(wanted) + rng.random()) * len(spare) / max(1, wanted)).astype(int)]
+    held_out = spare[((np.arange(wanted) + 0.5) * len(spare) / max(1, wanted)).astype(int)]
     return np.setdiff1d(order, held_out), np.sort(held_out)
 
 

@@ -110,6 +110,10 @@ class Cells:
             raise self.fault(self.codes[huge.argmax()], "but must be a finite float32 number")
         return numbers
 
+    def are_truths(self) -> bool:
+        """Whether all are spellings of true and false."""
+        return bool(self.values) and all(label_key(value).lower() in TRUTH for value in self.values)
+
     def booleans(self) -> Doubles:
         spellings = TRUTH | {"1": 1.0, "0": 0.0}
         found = [spellings.get(label_key(value).lower(), math.nan) for value in self.values]
