@@ -99,15 +99,16 @@ def node(*arguments, **options):
     return run("node", *arguments, **options).stdout
 
 
+def javascript_packages():
+    folder = ROOT / "tests" / "js" / "node_modules"
+    if not folder.exists() and not os.environ.get("CI"):
+        pytest.skip("the npm packages are not installed: `make test` installs them, given node")
+    return folder
+
+
 def javascript(script, jobs):
     """Give JSON to a script of `tests/js`, which has the real libraries, and read its JSON."""
-    folder = ROOT / "tests" / "js"
-    if (
-        script != "module.mjs"
-        and not (folder / "node_modules").exists()
-        and not os.environ.get("CI")
-    ):
-        pytest.skip("the npm packages are not installed: `make test` installs them, given node")
+    folder = ROOT / "tests" / "js" if script == "module.mjs" else javascript_packages().parent
     return json.loads(node(folder / script, input=json.dumps(jobs, default=str)).split("\n")[-2])
 
 
