@@ -25,7 +25,7 @@ bench: $(VENV)/.group-bench $(NPM_PACKAGES)
 	cd tests && $(BIN)/python -m benchmarks $(ROWS) $(ARGS)
 
 notebooks: $(VENV)/.group-test
-	PATH="$(BIN):$$PATH" jupyter execute --inplace notebooks/*.ipynb
+	$(BIN)/python tests/run_notebooks.py
 
 $(VENV)/.made:
 	$(PYTHON) -m venv $(VENV)

@@ -1,4 +1,4 @@
-"""The manual is held to the code: its snippets run, its links lead somewhere, its lists are whole."""
+"""The manual is held to the code: snippets run, links lead somewhere, and lists are whole."""
 
 import inspect
 import json

@@ -1,6 +1,7 @@
 """Two processes, joined by `jax.distributed` on this machine."""
 
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -27,12 +28,17 @@ def make(seed):
 
 
 def on_two_hosts(code, folder):
+    return two_processes(folder, "-c", JOIN + textwrap.dedent(code), "ADDRESS")
+
+
+def two_processes(folder, *arguments):
+    """Each is given the coordinator's address for ADDRESS, and its own number last."""
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{free.getsockname()[1]}"
     hosts = [
         subprocess.Popen(
-            [sys.executable, "-c", JOIN + textwrap.dedent(code), address, str(host)],
+            [sys.executable, *(address if a == "ADDRESS" else a for a in arguments), str(host)],
             cwd=folder,
             env={k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
             | {
@@ -103,3 +109,11 @@ def test_a_dead_host_ends_the_other_and_the_checkpoint_resumes(tmp_path):
     resumed = Trainer.load(tmp_path / "run.ckpt")
     resumed.fit(X, Y, epochs=5 - resumed.history.epochs, batch_size=30)
     close(numbers(resumed.net), numbers(alone(5).net), 1e-4)
+
+
+def test_the_example(tmp_path):
+    ends = two_processes(tmp_path, ROOT / "docs" / "examples" / "hosts.py", "ADDRESS", "2")
+    assert [status for _, status in ends] == [0, 0], ends
+    (loss,) = {re.search(r"Loss (\S+)", printed)[1] for printed, _ in ends}
+    assert float(loss) < 0.2
+    assert Trainer.load(tmp_path / "run.ckpt").history.epochs == 4

@@ -1,0 +1,69 @@
+"""The examples and the notebooks, run as a user would, and judged by what they print."""
+
+import gzip
+import re
+import sys
+
+import nbformat
+import numpy as np
+import pytest
+from sklearn.datasets import load_digits
+
+import mlpfit
+from helpers import ROOT, node, run
+from run_notebooks import NOTEBOOKS, execute
+
+
+def example(name, *arguments):
+    return run(sys.executable, ROOT / "docs" / "examples" / f"{name}.py", *arguments).stdout
+
+
+def figure(pattern, text):
+    return float(re.search(pattern, text)[1])
+
+
+def test_digits(tmp_path):
+    assert figure(r"gets ([\d.]+)%", example("digits", tmp_path)) > 95
+
+
+def test_mnist_reads_idx_files_gzipped_or_not(tmp_path):
+    digits = load_digits()
+    images = np.pad(np.kron(digits.images * 15, np.ones((1, 3, 3))), [(0, 0), (2, 2), (2, 2)])
+    for part, rows, ending in ("train", slice(1500), ".gz"), ("t10k", slice(1500, None), ""):
+        for kind, array in ("images-idx3", images[rows]), ("labels-idx1", digits.target[rows]):
+            heading = np.array([0x800 + array.ndim, *array.shape], ">u4")
+            content = heading.tobytes() + array.astype(np.uint8).tobytes()
+            file = tmp_path / f"{part}-{kind}-ubyte{ending}"
+            file.write_bytes(gzip.compress(content) if ending else content)
+    assert figure(r"(\d+)/297 correct", example("mnist", tmp_path, "--epochs", 100)) > 240
+
+
+@pytest.mark.parametrize(("name", "steps"), [("dqn", 10_000), ("ppo", 10_240)])
+def test_agents_do_far_better_than_chance(name, steps):
+    assert figure(r"Best greedy return: ([\d.]+)", example(name, "--steps", steps)) > 60
+
+
+def test_self_play_never_loses_and_javascript_moves_alike(tmp_path):
+    node("--version")
+    printed = example("self_play", "--out", tmp_path / "net.json")
+    assert "It never loses." in printed
+    assert re.search(r"same move on (\d+) of \1 boards", printed)
+    assert set(mlpfit.load(tmp_path / "net.json").to_json()) == {"sizes", "layers"}
+
+
+def test_many_seeds():
+    printed = example("many_seeds", "--steps", 200)
+    assert figure(r"sin\(1\) = ([\d.]+)", printed) == pytest.approx(np.sin(1), abs=0.05)
+
+
+def kinds_of_output(notebook):
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    return [kind for output in outputs for kind in output.get("data", [output.get("name")])]
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.name)
+def test_notebooks_run_and_are_stored_with_small_outputs(path):
+    stored, fresh = kinds_of_output(nbformat.read(path, 4)), kinds_of_output(execute(path))
+    assert fresh.count("image/png") == stored.count("image/png") > 0
+    assert "stderr" not in stored
+    assert path.stat().st_size < 150_000
