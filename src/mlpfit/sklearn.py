@@ -17,6 +17,7 @@ from mlpfit.net.encoding import Columns, Targets
 from mlpfit.net.errors import InputError, quote
 from mlpfit.net.extras import require
 from mlpfit.net.net import Net
+from mlpfit.net.options import optional, whole
 from mlpfit.net.tables.cells import Doubles
 from mlpfit.training import recipe
 from mlpfit.training.recipe import Recipe
@@ -72,6 +73,7 @@ class _MLP(BaseEstimator):  # type: ignore[misc]
 
     def _partial_fit(self, x: Doubles, y: Doubles, heads: tuple[int, ...]) -> Self:
         rows = np.arange(len(x))
+        batch_size = optional(whole)(self.batch_size, "batch_size") or recipe.batch_size_for(len(x))
         if not hasattr(self, "_stream"):
             seed = self._seed()
             if hasattr(self, "net_"):
@@ -81,10 +83,9 @@ class _MLP(BaseEstimator):  # type: ignore[misc]
             plan = replace(plan, standardizer=plan.standardizer.open_ended(), x=x[:0], y=y[:0])
             self._stream: tuple[Recipe, Trainer] = (
                 plan,
-                plan.trainer(self._options(seed), steps=None),
+                plan.trainer(self._options(seed), batch_size, steps=None),
             )
         plan, trainer = self._stream
-        batch_size = self.batch_size or recipe.batch_size_for(len(x))
         data = plan.standardizer.data(x, y, rows)
         trainer.fit(*data, epochs=1, batch_size=batch_size, progress=False)
         return self._keep(plan, trainer)

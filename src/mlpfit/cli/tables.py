@@ -1,9 +1,9 @@
 """The commands that take a table: `fit`, `predict` and `evaluate`."""
 
-import json as json_text
 import sys
 import warnings
 from functools import partial
+from json import dumps
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -104,7 +104,7 @@ def fit(
         **vars(reading),
     )
     result.net.save(out)
-    print(json_text.dumps(result.scores) if json else result)
+    print(dumps(result.scores) if json else result)
 
 
 def predict(
@@ -169,7 +169,7 @@ def evaluate(
     predicted = scores.predictions(fitted, problem.targets, problem.x)
     figures = scores.score(problem.targets, predicted, problem.y, problem.y.mean(0))
     text = f"{len(problem.y):,} rows\n{views.as_text(scores.as_rows(figures))}"
-    print(json_text.dumps(figures) if json else text)
+    print(dumps(figures) if json else text)
 
 
 def _answers(net: Net, x: Any, *, proba: bool) -> list[tuple[str, Any]]:

@@ -15,9 +15,9 @@ from mlpfit.net.classes import by_target
 from mlpfit.net.weights import flax_name
 
 Array = jax.Array
-_BIAS_RATE, _GAIN_RATE, _WEIGHT_DECAY = 0.1, 1.0, 0.02
+_BIAS_RATE, _WEIGHT_DECAY = 0.1, 0.1
 _WARM_UP = 0.1
-_SMOOTHING = 0.02
+_SMOOTHING = 0.1
 
 
 class GainState(NamedTuple):
@@ -43,7 +43,7 @@ def adam_with_gains(lr: Array) -> optax.GradientTransformation:
         kernel, of_kernel = params[first]["kernel"], grads[first]["kernel"]
         of_log_gains = (of_kernel * kernel).sum(1)
         (directions, toward), moments = adam.update((grads, of_log_gains), state.adam)
-        growth = jnp.exp(-lr * _GAIN_RATE * toward)
+        growth = jnp.exp(-lr * toward)
         directions[first]["kernel"] *= state.gains[:, None]
         updates = jax.tree.map(change, directions, params)
         updates[first]["kernel"] = growth[:, None] * (kernel + updates[first]["kernel"]) - kernel

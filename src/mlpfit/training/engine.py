@@ -16,7 +16,7 @@ from mlpfit.training.plan import Plan
 from mlpfit.training.programs import Outcome, PackedState, programs_for
 
 # A chunk should stay in the cache and end in well under a second, for Ctrl-C and time limits.
-_CPU_CHUNK_BYTES, _CPU_CHUNK_FLOPS, _CPU_CHUNK_STEPS = 2**21, 8e9, 1024
+_CPU_CHUNK_BYTES, _CPU_CHUNK_FLOPS, _CPU_CHUNK_STEPS = 2**23, 2e10, 1024
 _DEVICE_CHUNK_BYTES, _DEVICE_CHUNK_FLOPS = 2**28, 1e12
 
 

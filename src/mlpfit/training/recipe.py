@@ -24,7 +24,11 @@ from mlpfit.training.standardizing import Standardizer
 from mlpfit.training.trainer import Trainer
 
 HIDDEN = (128, 128, 128)
-LR = 0.05
+_LR, _LR_BATCH = 0.05, 256
+"""Smaller batches are noisier, so their rate falls with the root of their size."""
+_FEW_ROWS, _WIDE_UNITS = 8192, 64
+"""Wide layers get dropout if rows are few. With more, it would only cost accuracy and time."""
+_DROPOUT_FOR_CLASSES, _DROPOUT_FOR_NUMBERS = 0.25, 0.1
 _STEPS, _EPOCHS = 4000, (40, 256)
 _MOST_STEPS = 100_000
 _VALIDATION_SHARE, _MOST_VALIDATION_ROWS = 0.1, 20_000
@@ -44,14 +48,14 @@ class Recipe:
     fit_options: dict[str, Any] = field(default_factory=dict)
     """These two come before the usual choices, and after the caller's."""
 
-    def trainer(self, options: dict[str, Any], steps: int | None) -> Trainer:
+    def trainer(self, options: dict[str, Any], batch_size: int, steps: int | None) -> Trainer:
         """Options that are None are chosen. Without a number of steps, the rate is steady."""
         given = _given(self.trainer_options) | _given(options)
         if self.heads and "loss" in given and _is_sparse(given["loss"]):
             given["loss"] = CATEGORICAL  # The same loss, for the one-hot labels that `y` holds.
         if "optimizer" not in given:
             given["optimizer"] = tabular.adam_with_gains
-            if not callable(lr := given.get("lr", LR)):
+            if not callable(lr := given.get("lr", _LR * min(1, batch_size / _LR_BATCH) ** 0.5)):
                 lr = non_negative(lr, "lr")
                 given["lr"] = Scheduled(tabular.warm_cosine, (lr, steps)) if steps else lr / 4
         loss = given.pop("loss") if "loss" in given else _loss(self.net, self.heads)
@@ -68,7 +72,7 @@ class Recipe:
         if len(held_out):
             fit["validation_data"] = self.data(held_out)
             fit.setdefault("patience", epochs)
-        trainer = self.trainer(options, epochs * each)
+        trainer = self.trainer(options, batch_size, epochs * each)
         trainer.fit(*self.data(rows), **fit)
         return trainer
 
@@ -84,8 +88,13 @@ def fresh(
     hidden = HIDDEN if hidden is None else [hidden] if isinstance(hidden, Integral) else hidden
     if not isinstance(hidden, Sequence) or isinstance(hidden, str):
         raise InputError(f"hidden is {quote(hidden)}, but must list the hidden layers' sizes.")
+    dropout = (_DROPOUT_FOR_CLASSES if heads else _DROPOUT_FOR_NUMBERS) * (len(rows) < _FEW_ROWS)
+
+    def relu(units: int) -> Dense:
+        return Dense(units, "relu", dropout=dropout * (units >= _WIDE_UNITS))
+
     kept = [
-        layer if isinstance(layer, Dense) else Dense(whole(layer, f"hidden[{i}]"), "relu")
+        layer if isinstance(layer, Dense) else relu(whole(layer, f"hidden[{i}]"))
         for i, layer in enumerate(hidden)
     ]
     drawn = [
