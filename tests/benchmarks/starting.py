@@ -1,9 +1,12 @@
 """A new process that imports, makes one small fit and exits, with no compile cache."""
 
+import compileall
 import os
 import subprocess
 import sys
+from pathlib import Path
 
+import mlpfit
 from benchmarks.measuring import is_wanted, race, report
 
 DATA = "import numpy as np; x = np.random.rand(4096, 16).astype('f4'); y = x[:, :1]\n"
@@ -27,6 +30,8 @@ for _ in range(4):
 
 
 def start():
+    compileall.compile_dir(Path(mlpfit.__file__).parent, quiet=1)  # As pip does for the peers.
+
     def run(program):
         env = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false", "JAX_PLATFORMS": "cpu"}
         return lambda _: subprocess.run([sys.executable, "-c", DATA + program], check=True, env=env)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +15,7 @@ from mlpfit.core.metrics import parse_metrics
 from mlpfit.core.model import MATMUL_PRECISIONS, map_models
 from mlpfit.core.objectives import Batch, Custom, Report, Supervised, batch_length
 from mlpfit.core.optimizers import Optimizer, build, parse_optimizer
+from mlpfit.core.packing import pack
 from mlpfit.core.static import hashable
 from mlpfit.net.errors import InputError, quote
 from mlpfit.net.options import Check, choice, function, non_negative, positive
@@ -187,9 +187,15 @@ def is_finite(state: State, losses: Array) -> Array:
     # An overflown moment would freeze its weight in silence, so the optimizer's arrays count too.
     # Its scalars do not: some start at infinity, such as a best loss so far.
     moments = [leaf for leaf in jax.tree.leaves(state.opt_state) if jnp.ndim(leaf)]
-    arrays = [losses, *jax.tree.leaves(state.model), *moments]
-    floats = (array for array in arrays if jnp.issubdtype(array.dtype, jnp.inexact))
-    return reduce(jnp.logical_and, (jnp.isfinite(array).all() for array in floats))
+    # They are joined as they will be for the next call, so XLA shares that work.
+    arrays = [losses.ravel(), *pack(state.model).arrays, *pack(moments).arrays]
+    floats = (array.ravel() for array in arrays if jnp.issubdtype(array.dtype, jnp.inexact))
+    return jnp.isfinite(sum(map(_tiny_sum, floats)))
+
+
+def _tiny_sum(vector: Array) -> Array:
+    """Finite just if all elements are. It takes one kernel, and `isfinite(...).all()` four."""
+    return jnp.dot(vector, jnp.full(len(vector), 2.0**-64, jnp.float32), precision="highest")
 
 
 def _transformation(

@@ -77,6 +77,15 @@ def checked(array: Any, name: str, rule: Rule = FINITE, rows: Indices | range | 
     raise InputError(f"{place} is {array[index].item()}, but must be {rule.wanted}.")
 
 
+def cast(array: Any, rule: Rule) -> Any:
+    """What `checked` gives if all is well, and otherwise nonsense of the right dtype."""
+    array = array if rule.prepare is None else rule.prepare(array)
+    if array.dtype == rule.dtype:
+        return array
+    with np.errstate(over="ignore", invalid="ignore"):
+        return array.astype(rule.dtype)
+
+
 def as_floats(value: Any, name: str) -> Floats:
     """`value` as finite float32 numbers."""
     array = as_array(value, name)

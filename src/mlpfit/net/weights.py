@@ -55,9 +55,9 @@ def to_params(layers: tuple[Dense, ...], weights: Iterable[tuple[Any, Any]]) -> 
 
 
 def from_params(params: Mapping[str, Any]) -> tuple[Weights, ...]:
-    """Views of finite parameters that nobody will write to, such as a trainer's own."""
+    """Views of finite NumPy parameters that nobody will write to, such as a trainer's own."""
     entries = (params[flax_name(i)] for i in range(len(params)))
-    return tuple(Weights(np.asarray(entry["kernel"]), bias_of(entry)) for entry in entries)
+    return tuple(Weights(entry["kernel"], bias_of(entry)) for entry in entries)
 
 
 def bias_of(entry: Mapping[str, Any]) -> Floats:

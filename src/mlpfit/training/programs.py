@@ -34,7 +34,7 @@ class PackedState(NamedTuple):
 class Outcome(NamedTuple):
     state: PackedState
     results: Packed
-    """The `Report`, and whether all stayed finite."""
+    """The `Report`, and 1 if all stayed finite or else 0. As a float, it joins their array."""
 
 
 class Programs:
@@ -63,8 +63,8 @@ class Programs:
 
         def advancing(loop: Callable[..., Any]) -> Callable[..., Outcome]:
             def train(numbers: jax.Array, state: PackedState, *data: Any) -> Outcome:
-                new, *results = loop(structure.unflatten(numbers), state.unpack(), *data)
-                return Outcome(PackedState.of(new), pack(results))
+                new, report, finite = loop(structure.unflatten(numbers), state.unpack(), *data)
+                return Outcome(PackedState.of(new), pack([report, finite.astype(jnp.float32)]))
 
             return jit(train, 0, 0, 0, 0, None)
 

@@ -1,9 +1,9 @@
 """What a trainer's data must look like, and the checks that hold it to that."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -11,11 +11,12 @@ import numpy as np
 from mlpfit.core.losses import BINARY, CATEGORICAL, SPARSE
 from mlpfit.core.objectives import Custom, Supervised, batch_length
 from mlpfit.net import records
-from mlpfit.net.arrays import FINITE, Rule, as_array, checked, is_shards
+from mlpfit.net.arrays import FINITE, Rule, as_array, cast, checked, is_shards
 from mlpfit.net.distributions import Shape
 from mlpfit.net.encoding import NO_ENCODING, Encoding, by_names
 from mlpfit.net.errors import InputError, quote
 from mlpfit.net.scaling import Spread, learn_scaling
+from mlpfit.training import hosts
 from mlpfit.training.fields import Field, as_data, unchecked
 from mlpfit.training.placement import Placement
 
@@ -25,6 +26,13 @@ _BLOCK_ROWS = 4096
 _WEIGHT = Rule("a finite weight, 0 or more", lambda w: (w >= 0) & (w < np.inf))
 _PROBABILITY = Rule("from 0 to 1, for cross-entropy", lambda y: (y >= 0) & (y <= 1))
 _FINITE_OR_MASK = Rule("a finite float32 number, or -inf in a mask", lambda v: v < np.inf)
+
+
+class Unverified(NamedTuple):
+    """A batch of the right shapes and dtypes. Its values can be checked while the device works."""
+
+    arrays: dict[str, Any]
+    check_values: Callable[[], None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,14 +99,21 @@ class Schema:
         shapes = self._row_shapes({name: v.shape[1:] for name, v in found.items()}, prefix)
         return {name: v.under(self._rule(name, v.dtype), shapes[name]) for name, v in found.items()}
 
-    def batch(self, given: Mapping[str, Any], *, stacked: bool) -> dict[str, Any]:
-        """One batch `(rows, ...)`, or several `(steps, rows, ...)`, checked at once."""
+    def batch(self, given: Mapping[str, Any], *, stacked: bool) -> Unverified:
+        """One batch `(rows, ...)`, or several `(steps, rows, ...)`."""
         found = {name: as_data(value, name, self.placement) for name, value in given.items()}
         if stacked:
             batch_length(found)
         batch_length({name: v[0] for name, v in found.items()} if stacked else found)
         self._row_shapes({name: v.shape[1 + stacked :] for name, v in found.items()}, "")
-        return {name: checked(v, name, self._rule(name, v.dtype)) for name, v in found.items()}
+        rules = {name: self._rule(name, v.dtype) for name, v in found.items()}
+
+        def check_values() -> None:
+            with hosts.together(self.placement):
+                for name, values in found.items():
+                    checked(values, name, rules[name])
+
+        return Unverified({name: cast(v, rules[name]) for name, v in found.items()}, check_values)
 
     def context(self, context: Any) -> Any:
         if context is None:

@@ -1,6 +1,7 @@
 """Updates on batches that the caller brings: `Trainer.step` and `Trainer.step_many`.
 
-Each waits for its results, after which the call has let go of the caller's arrays.
+Each starts the update, checks the values meanwhile, and adopts the result only if they were
+sound. It waits for that result, after which the call has let go of the caller's arrays.
 """
 
 from typing import Any
@@ -13,14 +14,16 @@ from mlpfit.net.errors import DivergedError
 from mlpfit.training.engine import Engine, finite_steps
 from mlpfit.training.plan import bucket, padded_width
 from mlpfit.training.programs import Outcome
+from mlpfit.training.schema import Unverified
 
 ADVICE = "The trainer keeps its last finite state. Try a lower lr, clip_norm, or scaled data."
 
 
-def step(engine: Engine, batch: dict[str, Any], context: Any) -> Info:
-    rows = len(next(iter(batch.values())))
-    batch = engine.placement.put_rows(_pad(batch, 0, _width(engine, rows)), axis=0)
+def step(engine: Engine, given: Unverified, context: Any) -> Info:
+    rows = len(next(iter(given.arrays.values())))
+    batch = engine.placement.put_rows(_pad(given.arrays, 0, _width(engine, rows)), axis=0)
     outcome = engine.programs.step(engine.numbers, engine.state, batch, np.int32(rows), context)
+    given.check_values()
     (tallies, residuals), finite = outcome.results.fetch()
     if not finite:
         raise _diverged(engine)
@@ -33,11 +36,11 @@ def step(engine: Engine, batch: dict[str, Any], context: Any) -> Info:
     return Info(float(tallies["loss"]), residuals, metrics, True)
 
 
-def step_many(engine: Engine, batches: dict[str, Any], context: Any) -> Info:
-    steps, rows = next(iter(batches.values())).shape[:2]
+def step_many(engine: Engine, given: Unverified, context: Any) -> Info:
+    steps, rows = next(iter(given.arrays.values())).shape[:2]
     # Empty steps cost a CPU nothing, but a fixed loop runs them.
     capacity = steps if engine.placement.accelerated and steps < 8 else bucket(steps)
-    batches = _pad(_pad(batches, 1, _width(engine, rows)), 0, capacity)
+    batches = _pad(_pad(given.arrays, 1, _width(engine, rows)), 0, capacity)
     batches = engine.placement.put_rows(batches, axis=1)
 
     def first(count: Any) -> Outcome:
@@ -45,6 +48,7 @@ def step_many(engine: Engine, batches: dict[str, Any], context: Any) -> Info:
         return engine.programs.steps(engine.numbers, engine.state, batches, counts, context)
 
     outcome = first(steps)
+    given.check_values()
     (tallies, residuals), finite = outcome.results.fetch()
     if not finite:
         sound = finite_steps(lambda n: first(n).results.fetch()[1], np.array(steps), False)
