@@ -12,6 +12,14 @@ NET = init([3, 5, 1], seed=0)
 X, Y = regression(50)
 
 
+@pytest.fixture(autouse=True)
+def ctrl_c_works():
+    """A shell starts its background jobs with the signal ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 def test_ctrl_c_keeps_the_updates_and_the_history(on_cpu):
     trainer, again = Trainer(NET, seed=0), Trainer(NET, seed=0)
     with pytest.raises(KeyboardInterrupt):
