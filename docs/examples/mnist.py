@@ -33,9 +33,8 @@ def read_idx(pattern: str) -> np.ndarray:
 
 
 def read(part: str) -> tuple[np.ndarray, np.ndarray]:
-    return read_idx(f"{part}-images*").reshape(-1, 784) / np.float32(255), read_idx(
-        f"{part}-labels*"
-    )
+    images, labels = read_idx(f"{part}-images*"), read_idx(f"{part}-labels*")
+    return images.reshape(-1, 784) / np.float32(255), labels
 
 
 (x, y), (x_test, y_test) = read("train"), read("t10k")

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from mlpfit.net.errors import printable
 from mlpfit.net.extras import require
 
 if TYPE_CHECKING:
@@ -83,4 +84,4 @@ def new_axes() -> "Axes":
 
 def literal(text: str) -> str:
     """A label that matplotlib will not read as a formula."""
-    return text.replace("$", r"\$")
+    return printable(text).replace("$", r"\$")
