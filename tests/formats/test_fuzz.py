@@ -69,3 +69,10 @@ def test_no_format_needs_jax(tmp_path):
         print("jax" in sys.modules)
     """
     assert python(code, tmp_path, *FILES) == "False\n"
+
+
+@pytest.mark.parametrize("folder", sorted([*DATA.glob("brainjs/*"), *DATA.glob("tfjs/models/*")]))
+def test_whole_numbers_may_have_a_point(folder, tmp_path):
+    file = shutil.copytree(folder, tmp_path / "copy") / "model.json"
+    file.write_text(json.dumps(json.loads(file.read_text(), parse_int=float)))
+    assert mlpfit.load(file) == mlpfit.load(folder / "model.json")

@@ -73,7 +73,8 @@ def test_frames_and_other_files(tmp_path, clean):
     frame, columns = pd.DataFrame(ROWS), {name: [row[name] for row in ROWS] for name in NAMES}
     frame.to_excel(tmp_path / "a.xlsx", index=False, startrow=2, startcol=1)
     frame.to_parquet(tmp_path / "a.parquet")
-    saved(tmp_path, "\n".join(json.dumps(row, default=str) for row in ROWS), "a.jsonl")
+    for i, ending in enumerate(["\n", "\r\n", "\r"]):
+        saved(tmp_path, ending.join(json.dumps(row, default=str) for row in ROWS), f"{i}.jsonl")
     typed = frame.astype({"sold": "datetime64[ns]"}).convert_dtypes()
     frames = [frame, typed, pl.DataFrame(ROWS), pl.LazyFrame(ROWS), pa.table(columns), columns]
     for table in [*frames, *tmp_path.iterdir()]:

@@ -155,7 +155,7 @@ def test_the_progress_bar_shows_only_when_asked_or_watched(capsys):
     assert capsys.readouterr() == ("", "")
     Trainer(NET).fit(X, Y, epochs=3, batch_size=16, progress=True)
     shown = capsys.readouterr().err
-    assert all(part in shown for part in ("epoch 3/3", "batch 4/4", "loss", "rows/s", "left"))
+    assert all(part in shown for part in ("epoch 3/3", "batch 4/4", "loss", "rows/s", "took"))
 
 
 def test_the_plot_has_both_curves():

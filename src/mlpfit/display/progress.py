@@ -32,7 +32,7 @@ class Progress:
             return True
         return self._is_on and time.monotonic() >= self._next_draw
 
-    def show(self, share: float, where: str, done: float, unit: str) -> None:
+    def show(self, share: float, where: str, rows: int, *, last: bool) -> None:
         now = time.monotonic()
         self._next_draw = now + _SECONDS_BETWEEN_DRAWS
         elapsed = max(now - self._started, 1e-9)
@@ -40,8 +40,8 @@ class Progress:
             share = min(1, max(share, elapsed / self._timeout))
         left = min(elapsed * (1 - share) / max(share, 1e-30), timedelta.max.days)
         self._bar = self._bar or (_NotebookBar() if _is_notebook() else _TerminalBar())
-        rate = f"{done / elapsed:,.0f} {unit}/s"
-        self._bar.draw(share, f"{where}  {rate}  {timedelta(seconds=round(left))} left")
+        clock = f"took {elapsed:,.1f} s" if last else f"{timedelta(seconds=round(left))} left"
+        self._bar.draw(share, f"{where}  {rows / elapsed:,.0f} rows/s  {clock}")
 
     def close(self) -> None:
         if self._bar is not None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from mlpfit.net.arrays import Floats, as_floats
 from mlpfit.net.errors import InputError, printable, quote
-from mlpfit.net.options import Check, text
+from mlpfit.net.options import Check, as_int_if_whole, text
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,9 @@ class Cursor:
 
     value: Any
     place: str = ""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "value", as_int_if_whole(self.value))
 
     def __bool__(self) -> bool:
         return self.value is not None

@@ -20,7 +20,7 @@ from mlpfit.net.dense import (
 )
 from mlpfit.net.encoding import Encoding
 from mlpfit.net.errors import InputError, quote
-from mlpfit.net.options import choice, whole
+from mlpfit.net.options import as_int_if_whole, choice, whole
 from mlpfit.net.vocabulary import spec_to_json
 from mlpfit.net.weights import Weights
 
@@ -179,8 +179,7 @@ def _outline(data: Mapping[str, Any]) -> tuple[str, list[int], list[Mapping[str,
 
 
 def _whole(value: Any, place: str) -> int:
-    """JSON has one kind of number, so 4.0 is 4."""
-    number = whole(int(value) if isinstance(value, float) and value % 1 == 0 else value, place)
+    number = whole(as_int_if_whole(value), place)
     if number >= 2**31:
         raise InputError(f"{place} is {quote(value)}, but must be below {2**31}.")
     return number

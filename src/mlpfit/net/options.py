@@ -23,6 +23,11 @@ def whole(value: Any, name: str, least: int = 1) -> int:
     raise InputError(f"{name} is {quote(value)}, but must be a whole number, {least} or more.")
 
 
+def as_int_if_whole(value: Any) -> Any:
+    """JSON has one kind of number, so 4.0 is 4."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 def count(value: Any, name: str) -> int:
     return whole(value, name, least=0)
 

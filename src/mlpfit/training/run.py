@@ -77,7 +77,7 @@ class Run:
             self._check_clock(is_interrupted())
             is_over = all(member.stop_reason for member in members)
             if progress.is_due(last=is_over):
-                self._show(progress)
+                self._show(progress, last=is_over)
             if is_over:
                 break
         rewound = np.array([member.go_back_to_best() for member in members])
@@ -147,11 +147,11 @@ class Run:
         if reason == "interrupted" and not interrupted:
             raise KeyboardInterrupt("Another host was interrupted.")
 
-    def _show(self, progress: Progress) -> None:
+    def _show(self, progress: Progress, *, last: bool) -> None:
         member = max(self.members, key=lambda member: member.steps)
         each, epochs = member.plan.steps_per_epoch, self.options.epochs
         epoch, batch = divmod(max(0, member.steps - 1), each)
         is_whole = member.steps == member.epochs * each > 0
         loss = member.figures_at(member.epochs)["loss"] if is_whole else member.latest_loss
         where = f"epoch {epoch + 1}/{epochs}  batch {batch + 1}/{each}  loss {loss:.4g}"
-        progress.show(member.steps / (each * epochs), where, member.rows, "rows")
+        progress.show(member.steps / (each * epochs), where, member.rows, last=last)

@@ -147,8 +147,9 @@ def _one_at_a_time(options: FitOptions) -> FitOptions:
 
 def _show(progress: Progress, members: Sequence[Member], epochs: int) -> None:
     shares = [1 if m.stop_reason else m.steps / (m.plan.steps_per_epoch * epochs) for m in members]
+    last = all(member.stop_reason for member in members)
     where = f"{shares.count(1)}/{len(members)} nets"
-    progress.show(sum(shares) / len(members), where, sum(m.rows for m in members), "rows")
+    progress.show(sum(shares) / len(members), where, sum(m.rows for m in members), last=last)
 
 
 def _cores() -> int:

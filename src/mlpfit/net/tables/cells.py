@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from mlpfit.net.arrays import Indices
 from mlpfit.net.errors import InputError, quote
-from mlpfit.net.options import FLOAT32_MAX
+from mlpfit.net.options import FLOAT32_MAX, as_int_if_whole
 from mlpfit.net.tables import dates, numerals
 
 if TYPE_CHECKING:
@@ -35,9 +35,7 @@ TRUTH = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 
 def label_key(label: Any) -> str:
     """What two labels share if they are the same. Case counts in codes, such as Aa, AA and hId."""
-    if isinstance(label, float) and label.is_integer():
-        label = int(label)
-    text = " ".join(unicodedata.normalize("NFC", str(label)).split())
+    text = " ".join(unicodedata.normalize("NFC", str(as_int_if_whole(label))).split())
     is_word = all(part.isupper() or part[1:] == part[1:].lower() for part in _WORD.findall(text))
     return text.lower() if len(text) > 2 and is_word else text
 

@@ -1,5 +1,6 @@
 """Making a `Table` of whatever a caller has: a frame, dict rows, a dict of columns or a path."""
 
+import io
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -136,7 +137,7 @@ def _from_json(content: str, path: Path, options: ReadOptions) -> Table:
     if content.lstrip().startswith("["):
         return replace(_from_rows(parse_json(content), options), absent={})
     rows = {}
-    for number, line in enumerate(content.split("\n"), start=1):
+    for number, line in enumerate(io.StringIO(content, newline=None), start=1):
         if line.strip():
             try:
                 rows[number] = parse_json(line)
