@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
 
 from mlpfit.core import backend
 from mlpfit.net.errors import InputError, quote
@@ -69,7 +69,7 @@ class Placement:
 
     def _sharding(self, spec: PartitionSpec) -> Sharding:
         if len(self.devices) == 1:
-            return SingleDeviceSharding(self.devices[0])
+            return make_single_device_sharding(self.devices[0])
         # The axes of `Mesh` are automatic. Those of `make_mesh` would make `x[index]` an error.
         return NamedSharding(Mesh(np.array(self.devices), ("batch",)), spec)
 
