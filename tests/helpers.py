@@ -116,7 +116,7 @@ def random_net(sizes, seed=0, **names):
     """With biases, and weights large enough to reach both sides of every kink."""
     net, rng = mlpfit.init(sizes, **names), np.random.default_rng(seed)
     weights = [
-        (rng.normal(size=k.shape), rng.normal(size=b.shape) * layer.use_bias)
+        (rng.normal(size=k.shape), rng.normal(size=b.shape) if layer.use_bias else b)
         for layer, (k, b) in zip(net.layers, net.weights, strict=True)
     ]
     return net.with_weights(mlpfit.Net(net.layers, weights))

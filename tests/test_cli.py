@@ -127,3 +127,12 @@ def test_the_compile_cache_is_private_or_unused(command, tmp_path, mode):
     done = run(sys.executable, "-m", "mlpfit", *FIT.split(), env=env)
     assert "r2" in done.stdout
     assert (cache.stat().st_mode & 0o777, bool(os.listdir(cache))) == (mode or 0o700, not mode)
+
+
+def test_kept_columns_stay_whole_and_apart_from_predictions(command):
+    mlpfit.init([1, 1], inputs=["a"], outputs=["y"]).save("net.json")
+    ids = pd.array([2**60 + 1, None], "Int64")
+    pd.DataFrame({"id": ids, "a": [0, 0], "y": [1.5, None]}).to_parquet("new.parquet")
+    printed = command("predict net.json new.parquet --keep id --keep y").out
+    assert printed == f"id,y,predicted y\n{2**60 + 1},1.5,0.0\n,,0.0\n"
+    assert "writes CSV" in command("predict net.json new.parquet -o out.xlsx", 1).err

@@ -51,3 +51,15 @@ def test_partial_fit_holds_to_its_classes():
     assert model.predict_proba(np.eye(3)).shape == (3, 2)
     with pytest.raises(ValueError, match="not among the classes"):
         model.partial_fit(np.eye(3), ["a", "b", "c"])
+
+
+def test_partial_fit_on_single_rows_keeps_what_fit_learnt():
+    x, y = regression(256)
+    x, y = 1000 * x, 1000 * y[:, 0]
+    model = MLPRegressor(**SMALL, lr=0.1, random_state=0).fit(x, y)
+    before = model.score(x, y)
+    for i in range(10):
+        model.partial_fit(x[i : i + 1], y[i : i + 1])
+    assert model.score(x, y) > before - 0.1 > 0.8
+    net = model.net_
+    assert model.set_params(lr=0).partial_fit(x, y).net_ == net

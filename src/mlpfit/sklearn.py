@@ -58,7 +58,7 @@ class _MLP(BaseEstimator):  # type: ignore[misc]
         return hasattr(self, "net_")
 
     def __getstate__(self) -> dict[str, Any]:
-        # A trainer does not pickle. `partial_fit` goes on from `net_`, with a fresh optimizer.
+        # A trainer does not pickle. `partial_fit` goes on from `_plan`, with a fresh optimizer.
         return {key: v for key, v in super().__getstate__().items() if key != "_stream"}
 
     def _fit(self, x: Doubles, y: Doubles, heads: tuple[int, ...]) -> Self:
@@ -74,23 +74,22 @@ class _MLP(BaseEstimator):  # type: ignore[misc]
     def _partial_fit(self, x: Doubles, y: Doubles, heads: tuple[int, ...]) -> Self:
         rows = np.arange(len(x))
         batch_size = optional(whole)(self.batch_size, "batch_size") or recipe.batch_size_for(len(x))
-        if not hasattr(self, "_stream"):
-            seed = self._seed()
-            if hasattr(self, "net_"):
-                plan = recipe.continuing(x, y, heads, rows, self.net_)
-            else:
-                plan = recipe.fresh(x, y, heads, rows, self.hidden_layer_sizes, seed)
-            plan = replace(plan, standardizer=plan.standardizer.open_ended(), x=x[:0], y=y[:0])
-            self._stream: tuple[Recipe, Trainer] = (
-                plan,
-                plan.trainer(self._options(seed), batch_size, steps=None),
-            )
-        plan, trainer = self._stream
+        if hasattr(self, "net_"):
+            plan = self._plan
+        else:
+            plan = recipe.fresh(x, y, heads, rows, self.hidden_layer_sizes, self._seed())
+        plan = replace(plan, standardizer=plan.standardizer.open_ended())
+        settings = self.optimizer, self.lr
+        if not hasattr(self, "_stream") or self._stream[0] != settings:
+            trainer = plan.trainer(self._options(self._seed()), batch_size, steps=None)
+            self._stream: tuple[Any, Trainer] = settings, trainer
+        trainer = self._stream[1]
         data = plan.standardizer.data(x, y, rows)
         trainer.fit(*data, epochs=1, batch_size=batch_size, progress=False)
         return self._keep(plan, trainer)
 
     def _keep(self, plan: Recipe, trainer: Trainer) -> Self:
+        self._plan: Recipe = replace(plan, net=trainer.net, x=np.empty(0), y=np.empty(0))
         net = plan.standardizer.raw(trainer.net)
         names, classes = getattr(self, "feature_names_in_", None), getattr(self, "classes_", None)
         encoding = replace(
@@ -137,7 +136,7 @@ class MLPRegressor(RegressorMixin, _MLP):  # type: ignore[misc]
         return self._fit(*self._arrays(X, y, reset=True), ())
 
     def partial_fit(self, X: Any, y: Any) -> Self:
-        """One pass over these rows, at a steady rate. The first call's rows set the scaling."""
+        """One pass over these rows, at a steady rate. The scaling is that of the first fit."""
         return self._partial_fit(*self._arrays(X, y, reset=not hasattr(self, "net_")), ())
 
     def predict(self, X: Any) -> Doubles:

@@ -228,3 +228,18 @@ def test_views_and_plots_show_names_as_text():
     ax.figure.canvas.draw()
     assert ax.images[0].get_array().sum() == 40
     assert len(sweep.plot().lines) == 2
+
+
+def test_a_row_of_a_frame_is_read_by_name(result):
+    row = FRAME.iloc[5, ::-1]
+    for predictor in result.net, mlpfit.Trainer(result.net):
+        close(predictor.predict(row), result.net.predict(FRAME)[5])
+
+
+def test_metrics_and_relative_losses_see_the_targets_own_units():
+    found = fit_table(FRAME, "price", loss="msle", metrics=["mae", "r2"], lr=0.2, **QUICK)
+    history, held_out = found.history, FRAME.iloc[found.validation_rows]
+    msle = metrics.mean_squared_log_error(held_out.price, found.net.predict(held_out))
+    best = [history[key][history.best_epoch - 1] for key in ("val_loss", "val_mae", "val_r2")]
+    assert best == pytest.approx([msle, found.scores["mae"], found.scores["r2"]], rel=1e-2)
+    assert found.scores["r2"] > 0.9

@@ -1,6 +1,7 @@
 """A file as people save it gives the net of a clean one, or says what is wrong and where."""
 
 import json
+from datetime import time
 
 import numpy as np
 import pandas as pd
@@ -9,7 +10,7 @@ import pyarrow as pa
 import pytest
 
 import mlpfit
-from helpers import shop
+from helpers import close, javascript, shop
 from mlpfit import InputError
 
 ROWS = shop(60)
@@ -90,7 +91,9 @@ def test_headers_match_in_any_case_and_spacing(tmp_path, clean):
 
 def test_it_says_what_it_chose(tmp_path):
     notes = fit(saved(tmp_path, SAVED["padded title rows"])).notes
-    assert notes[0] == "Read with separator ';', decimal mark ',', header on line 3."
+    assert (
+        notes[0] == "Read with encoding utf-8, separator ';', decimal mark ',', header on line 3."
+    )
 
 
 @pytest.mark.parametrize(
@@ -143,4 +146,53 @@ def test_what_is_ambiguous_is_asked(tmp_path):
 def test_overrides(tmp_path, clean):
     content = "a:b:c:d:e:f\n" + text(":", gap="unknown")
     options = {"sep": ":", "header": 2, "encoding": "cp850", "missing": "unknown"}
-    assert fit(saved(tmp_path, content.encode("cp850")), **options).net == clean
+    net = fit(saved(tmp_path, content.encode("cp850")), **options).net
+    np.testing.assert_array_equal(net.predict(ROWS), clean.predict(ROWS))
+
+
+def test_added_gaps_match_as_numbers_and_stay_with_the_net(tmp_path, clean):
+    marked = [row | {"age": -999.0 if row["age"] is None else float(row["age"])} for row in ROWS]
+    for table in marked, pd.DataFrame(marked), saved(tmp_path, text(";", ",", rows=marked)):
+        net = mlpfit.Net.from_json(fit(table, missing=["-999"]).net.to_json())
+        np.testing.assert_array_equal(net.predict(table), clean.predict(ROWS))
+    net.save(tmp_path / "net.mjs")
+    (found,) = javascript("module.mjs", [{"file": tmp_path / "net.mjs", "x": marked}])
+    close(found, clean.predict(ROWS), 1e-4)
+
+
+@pytest.mark.parametrize("form", ["₹{}", "R$ {}", "USD {}", "{} CHF"])
+def test_any_currency(tmp_path, clean, form):
+    rows = [row | {"price": form.format(row["price"])} for row in ROWS]
+    assert fit(saved(tmp_path, text(rows=rows))).net == clean
+
+
+def test_a_unit_on_most_cells_is_refused():
+    rows = [row | {"area": f"{row['area']}{' kg' * (i % 5 > 0)}"} for i, row in enumerate(ROWS)]
+    with pytest.raises(InputError, match="a number with a unit"):
+        fit(rows)
+
+
+@pytest.mark.parametrize("labels", [["1.1", "1.10", "1.2"], ["007", "01", "02"]])
+def test_codes_that_look_like_numbers_stay_as_written(tmp_path, labels):
+    file = saved(tmp_path, text(rows=[r | {"town": labels[i % 3]} for i, r in enumerate(ROWS)]))
+    assert fit(file, "town", task="classification").net.classes == labels
+
+
+def test_a_last_row_called_total_is_data_unless_it_adds_up(tmp_path):
+    net = mlpfit.init([1, 1], inputs=["a"])
+    assert len(net.predict(saved(tmp_path, "firm,a\nBP,1\nEni,2\nTotal,4\n"))) == 3
+    assert len(net.predict(saved(tmp_path, "firm,a\nBP,1\nEni,2\nTotal,3\n"))) == 2
+
+
+def test_times_of_day_and_short_dotted_dates(tmp_path, clean):
+    assert fit([row | {"sold": f"{row['sold']:%d.%m.%y}"} for row in ROWS]).net == clean
+    rows = [{"at": f"{i % 24}:{i:02}", "price": i % 24 + i / 60} for i in range(60)]
+    net = fit(rows).net
+    assert net.sizes[0] == 1
+    close(net.predict({"at": time(6)}), net.predict([0.25]))
+    net.save(tmp_path / "net.mjs")
+    close(*javascript("module.mjs", [{"file": tmp_path / "net.mjs", "x": rows}]), net.predict(rows))
+
+
+def test_the_encoding_is_reported(tmp_path):
+    assert "cp1252" in fit(saved(tmp_path, text().encode("cp1252"))).notes[0]

@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 
@@ -78,3 +80,22 @@ def test_scale_is_learnt_once_from_the_training_rows(tmp_path):
     trainer.net.save(tmp_path / "net.json", plain=True)
     for predict in trainer.predict, trainer.model, mlpfit.load(tmp_path / "net.json").predict:
         close(predict(raw), by_hand.predict(scaled))
+
+
+def test_predict_reads_the_input_of_records():
+    net = mlpfit.init(SIZES, inputs=["r", "g", "b"], seed=0)
+    for predictor in net, Trainer(net):
+        close(predictor.predict(RECORDS), net.predict(X))
+        close(predictor.predict(RECORDS[1]), net.predict(X[1]))
+
+
+def test_records_in_a_file(tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps(RECORDS))
+    first, second = (mlpfit.fit_table(t, epochs=2, seed=0) for t in (RECORDS, tmp_path / "a.json"))
+    assert first.net == second.net
+
+
+def test_a_table_to_fit_must_have_every_key():
+    net = mlpfit.init([2, 1], inputs=["a", "b"], outputs=["y"])
+    with pytest.raises(InputError, match="no column 'b'"):
+        mlpfit.fit_table({"a": [1, 2], "bb": [3, 4], "y": [5, 6]}, net=net)

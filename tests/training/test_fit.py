@@ -208,3 +208,11 @@ def test_bad_options_change_nothing(options, message):
     for each in trainer, untouched:
         each.fit(X, LABELS, epochs=1, batch_size=16)
     assert trainer.net == untouched.net
+
+
+def test_cross_entropy_trains_past_rows_whose_outputs_are_all_zero():
+    net = Net([Dense(2, "relu")], [([[1, 2]], [0, 0])])
+    trainer = Trainer(net, loss="categorical_crossentropy")
+    history = trainer.fit([[-1], [1]], [[1, 0], [1, 0]], epochs=3)
+    close(history["loss"][0], -(np.log(1e-7) + np.log(1 / 3)) / 2)
+    assert history["loss"][2] < history["loss"][0]

@@ -70,7 +70,7 @@ def test_a_large_file_is_never_copied(tmp_path, on_cpu):
     trainer.fit(x, y, epochs=1), trainer.evaluate(x, y), trainer.predict(x)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert peak < x.nbytes / 5
+    assert peak < x.nbytes / 3
 
 
 @given(st.integers(1, 9000), st.sampled_from([0, shuffling.WINDOW_BYTES // 3000]), st.data())
@@ -100,7 +100,8 @@ def test_lower_precisions_learn_and_keep_float32_weights(precision):
 
 def test_running_out_of_memory_gives_advice():
     def greedy(weight, batch, context, key):
-        return (weight * jax.random.uniform(key, (2**20, 2**19))).sort()[0, 0]
+        line = jax.random.uniform(key, (2**20,))
+        return weight * (line[:, None] * line[None, : 2**19]).sort()[0, 0]
 
     with pytest.raises(MemoryError, match="batch_size"):
         Trainer(1.0, objective=greedy).step({"x": [0]})

@@ -65,5 +65,5 @@ def convert(
             .js or .mjs.
         plain: Refuse a net that readers of plain MlpJson cannot run.
     """
-    check_destination(out, source)
+    check_destination(out, source, *(source if source.is_dir() else source.parent).glob("*.bin"))
     load(source).save(out, format=format, plain=plain)

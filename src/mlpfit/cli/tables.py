@@ -20,6 +20,8 @@ from mlpfit.net.errors import InputError
 from mlpfit.net.files import write_atomically
 from mlpfit.net.net import Net
 from mlpfit.net.problem import Problem
+from mlpfit.net.tables import numerals
+from mlpfit.net.tables.cells import Cells
 from mlpfit.net.tables.sources import as_table
 from mlpfit.net.tables.table import ReadOptions
 
@@ -130,12 +132,18 @@ def predict(
     """
     if out is not None:
         check_destination(out, net, table)
+        if out.suffix.lower() in (".xlsx", ".parquet", ".json", ".jsonl", ".tsv"):
+            raise InputError(f"predict writes CSV, which {out} would not be taken for.")
     fitted, rows = load(net), as_table(table, ReadOptions(**vars(reading)))
     kept = [rows[name] for name in keep or ()]
     skipped = {rows[name].name for name in [*(keep or ()), *(ignore or ())]}
     source = matching.input_columns(fitted, rows, [c for c in rows.columns if c not in skipped])
     x = rows if fitted.inputs else source.encode(rows, "table")
-    columns = [(cells.name, cells.array) for cells in kept] + _answers(fitted, x, proba=proba)
+    if not fitted.inputs and any(numerals.parse(name, ".") for name in source.names):
+        warnings.warn("The header has numbers. If it is data, give --header 0.", stacklevel=1)
+    columns = [(cells.name, _as_given(cells)) for cells in kept]
+    for name, values in _answers(fitted, x, proba=proba):
+        columns.append((f"predicted {name}" if name in dict(columns) else name, values))
     text = as_csv(*zip(*columns, strict=True))
     if out is None:
         sys.stdout.write(text)
@@ -170,6 +178,12 @@ def evaluate(
     figures = scores.score(problem.targets, predicted, problem.y, problem.y.mean(0))
     text = f"{len(problem.y):,} rows\n{views.as_text(scores.as_rows(figures))}"
     print(dumps(figures) if json else text)
+
+
+def _as_given(cells: Cells) -> Any:
+    """Text as it was written, and nothing for a frame's NaN or NaT."""
+    pairs = zip(cells.array, cells.codes, strict=True)
+    return np.array([v if code >= 0 or isinstance(v, str) else None for v, code in pairs], object)
 
 
 def _answers(net: Net, x: Any, *, proba: bool) -> list[tuple[str, Any]]:

@@ -58,7 +58,8 @@ def huber(y: Array, p: Array, *, delta: float = 1.0) -> Array:
 
 
 def categorical_crossentropy(y: Array, p: Array) -> Array:
-    return -(y * jnp.log(_probability(p / p.sum(-1, keepdims=True)))).sum(-1)
+    total = p.sum(-1, keepdims=True)  # After relu, it can be 0.
+    return -(y * jnp.log(_probability(p / jnp.where(total == 0, 1, total)))).sum(-1)
 
 
 def sparse_categorical_crossentropy(y: Array, p: Array) -> Array:

@@ -11,6 +11,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from mlpfit.core.losses import Loss, row_losses
+from mlpfit.core.model import Outputs
 from mlpfit.net.classes import by_target
 from mlpfit.net.weights import flax_name
 
@@ -70,3 +72,18 @@ class CrossEntropy:
             optax.softmax_cross_entropy(z, optax.smooth_labels(hot, _SMOOTHING)) for z, hot in pairs
         ]
         return jnp.stack(each).mean(0)
+
+
+@dataclass(frozen=True)
+class InRawUnits:
+    """A loss or metric of targets and predictions that have been standardized."""
+
+    loss: Loss
+    mean: tuple[float, ...]
+    deviation: tuple[float, ...]
+    __name__: str
+    """Its key in a history."""
+
+    def __call__(self, y: Array, predicted: Array) -> Array:
+        y, p = (v * jnp.array([self.deviation]) + jnp.array([self.mean]) for v in (y, predicted))
+        return row_losses(self.loss, y, Outputs(p, p, "linear"))

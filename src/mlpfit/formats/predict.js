@@ -106,7 +106,7 @@ function numbersOf(row) {
   let x;
   if (Array.isArray(row) || ArrayBuffer.isView(row)) x = Array.from(row);
   else if (!inputs || !row || typeof row !== "object") throw fault("A row", row, "an array");
-  else if (COLUMNS) x = COLUMNS.flatMap((column) => encode(column, cellOf(row, column.name)));
+  else if (COLUMNS) x = COLUMNS.flatMap((column) => encode(column, cellOf(row, column)));
   else x = inputs.map((key) => (Object.hasOwn(row, key) ? row[key] : 0));
   if (x.length !== NET.sizes[0]) throw fault("A row's length", x.length, NET.sizes[0]);
   return x.map((value, i) => {
@@ -117,13 +117,14 @@ function numbersOf(row) {
   });
 }
 
-function cellOf(row, name) {
+function cellOf(row, { name, missing = [] }) {
   const fold = (key) => key.normalize("NFKC").toLowerCase().replace(/[\s_]/g, "");
   const keys = Object.hasOwn(row, name) ? [name] : Object.keys(row).filter((k) => fold(k) === fold(name));
   if (keys.length !== 1) throw new Error(`A row needs one ${JSON.stringify(name)}. For a gap, give null.`);
   const cell = typeof row[keys[0]] === "string" ? row[keys[0]].trim() : row[keys[0]];
   const isGap = typeof cell === "string" ? NET.gaps.includes(cell.toLowerCase()) : Number.isNaN(cell);
-  return isGap ? null : (cell ?? null);
+  const stands = (gap) => gap.trim().toLowerCase() === String(cell).toLowerCase() || asNumber(gap) === asNumber(cell);
+  return isGap || missing.some(stands) ? null : (cell ?? null);
 }
 
 function encode(column, cell) {
@@ -145,7 +146,7 @@ function placeAmong(levels, cell) {
     const text = String(label).normalize("NFC").trim().replace(/\s+/g, " ");
     const isPlain = (w) => w === w.toUpperCase() || w.slice(1) === w.slice(1).toLowerCase();
     const isWord = (text.match(/\p{L}+/gu) ?? []).every(isPlain);
-    return [...text].length > 2 && isWord ? text.toLowerCase() : text;
+    return ([...text].length > 2 && isWord) || /^no$/i.test(text) ? text.toLowerCase() : text;
   };
   const wanted = key(cell);
   const place = levels.findIndex((level) => key(level) === wanted);
@@ -159,6 +160,7 @@ function asNumber(cell) {
 
 function asDays(cell) {
   if (cell instanceof Date) return cell.getTime() / 864e5;
+  if (/^\d\d?:/.test(cell)) return asDays(`1970-01-01T${cell.replace(/^\d:/, "0$&")}`);
   const iso = /^(\d{4}-\d\d-(\d\d))(?:[T ](\d\d:\d\d(?::\d\d(?:\.\d+)?)?) ?(Z|[-+]\d\d:\d\d)?)?$/;
   const [, date, day, time = "00:00", zone = "Z"] = iso.exec(cell) ?? [];
   // Date would take 30 February for 1 March, and a time with no zone for a local one.

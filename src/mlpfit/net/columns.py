@@ -26,6 +26,8 @@ class Column:
     levels: tuple[Label, ...] = ()
     periods: tuple[float, ...] = ()
     """Of a date, in days."""
+    missing: tuple[str, ...] = ()
+    """More spellings of a gap."""
 
     @property
     def width(self) -> int:
@@ -40,6 +42,7 @@ class Column:
 
     def read(self, cells: Cells) -> Doubles:
         """One number a row: the value, or a category's place among the levels. A gap is NaN."""
+        cells = cells.with_gaps(self.missing)
         if self.kind == "category":
             places = cells.positions(self.levels)
             return np.where(places == -1, np.nan, places)
@@ -67,12 +70,13 @@ class Target:
 
     name: str
     classes: tuple[Label, ...] = ()
+    missing: tuple[str, ...] = ()
 
     def read(self, cells: Cells) -> Doubles:
         """The value, or the class's place among the classes. A gap is NaN."""
         if not self.classes:
-            return cells.numbers()
-        cells = as_labels(cells)
+            return cells.with_gaps(self.missing).numbers()
+        cells = as_labels(cells).with_gaps(self.missing)
         places = cells.positions(self.classes)
         if (unknown := places == -2).any():
             problem = f"but the net's classes are {quote(list(self.classes))}"
@@ -84,5 +88,4 @@ def as_labels(cells: Cells) -> Cells:
     """The cells of a target, where "none" is a class unless the others are numbers."""
     if cells.array.dtype != object or (cells.values and not np.isnan(cells.as_numbers).any()):
         return cells
-    chosen = {spelling.strip().lower() for spelling in cells.table.options.missing}
-    return replace(cells, gaps=cells.gaps - (GAPS_OR_WORDS - chosen))
+    return replace(cells, gaps=cells.gaps - GAPS_OR_WORDS).with_gaps(cells.table.options.missing)

@@ -96,7 +96,7 @@ _CHECKS: dict[type, dict[str, Check]] = {
     Columns: {"columns": _each(_record(Column))},
     Targets: {"targets": _each(_record(Target))},
     Scaling: {"offset": _each(_double), "scale": _each(_double)},
-    Target: {"name": text, "classes": labels},
+    Target: {"name": text, "classes": labels, "missing": _each(text)},
     Column: {
         "name": text,
         "kind": lambda value, place: choice(value, place, KINDS),
@@ -104,5 +104,6 @@ _CHECKS: dict[type, dict[str, Check]] = {
         "flag": flag,
         "levels": labels,
         "periods": _each(positive),
+        "missing": _each(text),
     },
 }

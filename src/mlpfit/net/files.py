@@ -39,14 +39,15 @@ def read_bytes(path: Path) -> bytes:
         return file.read(size or MAX_FILE_BYTES)  # A pipe's size is 0.
 
 
-def read_text(path: Path, encoding: str | None) -> str:
-    """By default as its byte-order mark says, or else as UTF-8 or Windows text."""
+def read_text(path: Path, encoding: str | None) -> tuple[str, str]:
+    """The text and its encoding: by default a byte-order mark's, or else UTF-8 or Windows's."""
     content = read_bytes(path)
     if encoding is None:
-        soup = require("bs4", extra="table")
-        return soup.UnicodeDammit(content, user_encodings=["utf-8", "cp1252"]).unicode_markup or ""
+        decode = require("bs4", extra="table").UnicodeDammit
+        decoded = decode(content, user_encodings=["utf-8", "cp1252", "latin-1"])
+        return decoded.unicode_markup or "", decoded.original_encoding
     try:
-        return content.decode(encoding).removeprefix("\ufeff")
+        return content.decode(encoding).removeprefix("\ufeff"), encoding
     except (LookupError, UnicodeError) as error:
         raise InputError(f"The file cannot be read as {quote(encoding)}: {error}.") from None
 

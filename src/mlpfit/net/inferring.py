@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -48,7 +48,7 @@ class Inference:
                     "To use it, list it in inputs."
                 )
                 continue
-            columns.append(column)
+            columns.append(replace(column, missing=self._missing))
             if len(column.levels) == MAX_LEVELS < len(cells.values):
                 self.warnings.append(
                     f"Only the {MAX_LEVELS} commonest values of {quote(name)} are told apart."
@@ -76,8 +76,12 @@ class Inference:
                 f"{quote(names[kinds.index('category')])} labels. Fit one net for each kind."
             )
         if task == "regression" or amounts:
-            return Targets(tuple(map(Target, names)))
-        return Targets(tuple(Target(column.name, self._classes(column)) for column in cells))
+            return Targets(tuple(Target(name, missing=self._missing) for name in names))
+        return Targets(tuple(Target(c.name, self._classes(c), self._missing) for c in cells))
+
+    @property
+    def _missing(self) -> tuple[str, ...]:
+        return tuple(self.table.options.missing)
 
     def _column(self, cells: Cells) -> Column:
         kind = self._kind(cells)
@@ -104,7 +108,8 @@ class Inference:
         if self._holds(cells, cells.as_days, "a date"):
             return "date"
         measures = np.array([isinstance(v, str) and numerals.has_unit(v) for v in cells.values])
-        if measures.sum() > FEW and cells.counts[measures].sum() > 0.9 * cells.counts.sum():
+        amounts = cells.counts[measures | ~np.isnan(cells.as_numbers)].sum()
+        if measures.sum() > FEW and amounts > 0.9 * cells.counts.sum():
             raise cells.fault(
                 int(measures.argmax()),
                 "a number with a unit, like the rest of its column. Move the unit to the header, "
@@ -155,6 +160,9 @@ class Inference:
             self.warnings.append(
                 f"In {quote(cells.name)}, spellings such as {twins} are one label."
             )
+        cases = Counter(key.lower() for key in usual)
+        if apart := [key for key in usual if cases[key.lower()] > 1]:
+            self.warnings.append(f"In {quote(cells.name)}, letter case tells {quote(apart)} apart.")
         return [usual[key] for key in sorted(totals, key=lambda key: (-totals[key], key))]
 
 
@@ -163,13 +171,14 @@ def _is_empty(cells: Cells) -> bool:
 
 
 def _in_order(cells: Cells, codes: list[int]) -> tuple[Label, ...]:
-    """The labels as a file can store them. Numbers are numbers, even if they came as text."""
+    """The labels as a file stores them. Text becomes numbers, unless like 007, or 1.1 and 1.10."""
     values = [cells.values[code] for code in codes]
     if all(isinstance(value, bool) for value in values):
         return tuple(sorted(values))
     is_numeric = not any(isinstance(value, str) for value in values) or cells.table.layout
     numbers = cells.as_numbers[codes] if is_numeric else np.array([np.nan])
-    if (np.abs(numbers) < 2**53).all():
+    is_code = len(set(numbers)) < len(values) or any(re.match(r"0\d", str(v)) for v in values)
+    if (np.abs(numbers) < 2**53).all() and not is_code:
         return tuple(int(n) if (numbers % 1 == 0).all() else n for n in np.unique(numbers).tolist())
     texts = (value if isinstance(value, str | int) else label_key(value) for value in values)
     return tuple(sorted(texts, key=label_key))

@@ -48,7 +48,10 @@ def target_columns(
         task = "classification"
     elif task is None and not is_binary:
         task = "regression"
-    targets = inference.targets(list(names), task)
+    try:
+        targets = inference.targets(list(names), task)
+    except InputError as error:
+        raise InputError(f"{error} The net has {width} outputs to find targets for.") from None
     if is_binary and targets.heads == (2,):
         return targets
     if task == "classification" and len(names) == 1:

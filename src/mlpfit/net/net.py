@@ -16,7 +16,7 @@ from mlpfit.net.errors import InputError, quote
 from mlpfit.net.files import FilePath, as_path
 from mlpfit.net.options import flag
 from mlpfit.net.summary import Summary, summarize
-from mlpfit.net.tables.sources import as_table, is_one_row, is_table
+from mlpfit.net.tables.sources import as_table, is_labelled_row, is_one_row, is_table
 from mlpfit.net.weights import Weights, bias_of, checked_weights, dense_entries
 
 if TYPE_CHECKING:
@@ -90,13 +90,15 @@ class Net:
         """Map `(..., in)` to `(..., out)` in NumPy. A list of matrices is read as shards.
 
         A net with named inputs also takes a frame, dict rows, one dict or the path of a table.
-        A classifier from `fit_table` gives logits.
+        Of records, the `"input"` is used. A classifier from `fit_table` gives logits.
         """
         if type(x) is np.ndarray:
             return self._predict(x, "x")
+        x, names = records.inputs_of(x), self._encoding.inputs
         if is_shards(x):
             return np.concatenate([self._predict(shard, f"x[{i}]") for i, shard in enumerate(x)])
-        names = self._encoding.inputs
+        if names is not None and is_labelled_row(x):
+            x = dict(x.items())
         if isinstance(names, Columns) and is_table(x):
             out = np.concatenate([self._predict(block, "x") for block in names.blocks(as_table(x))])
         else:
@@ -120,13 +122,12 @@ class Net:
     def predict_records(self, rows: Any) -> Any:
         """One dict a row, from each output's name to its value, or from each target to its label.
 
-        A net without output names gives lists. `rows` is what `predict` takes, or records, whose
-        `"input"` is used. A single row gives a single answer.
+        A net without output names gives lists. `rows` is what `predict` takes. A single row gives
+        a single answer.
         """
-        x = records.side(rows, "input") if records.is_records(rows) else rows
-        if isinstance(x, list | tuple) and not x:
+        if isinstance(rows, list | tuple) and not rows:
             return []
-        values = self.predict_labels(x) if self._encoding.heads else self.predict(x)
+        values = self.predict_labels(rows) if self._encoding.heads else self.predict(rows)
         if (names := self.outputs) is None:
             return values.tolist()
         values = np.asarray(values)

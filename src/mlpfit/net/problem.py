@@ -48,11 +48,12 @@ class Problem:
         categorical: Any = (),
     ) -> "Problem":
         task = None if task is None else choice(task, "task", ["regression", "classification"])
-        if records.is_records(given):
+        if not records.is_records(given):
+            given = records.in_table(table := as_table(given, options))
+        if given:
             if target not in (None, "output") or task == "classification" or inputs or ignore:
                 raise InputError("Records name their own inputs and numeric outputs.")
             return cls._of_records(given, net)
-        table = as_table(given, options)
         if not table.length:
             raise InputError("The table has no rows.")
 
@@ -79,6 +80,7 @@ class Problem:
             raise InputError(f"The net keeps its own inputs, {quote(net.inputs)}.")
         else:
             source = matching.input_columns(net, table, chosen)
+            columns(source.names, "inputs")  # Keys would read an absent column as zeros.
         if table.length * source.width > MAX_INPUT_CELLS:
             raise InputError(
                 f"{table.length:,} rows of {source.width:,} inputs are too many to hold. "

@@ -11,6 +11,7 @@ from mlpfit.net.errors import InputError, quote
 from mlpfit.net.options import finite
 from mlpfit.net.tables.cells import Doubles
 from mlpfit.net.tables.sources import as_table, is_one_row
+from mlpfit.net.tables.table import Table
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,21 @@ class Keys:
 def is_records(value: Any) -> bool:
     first = value[0] if isinstance(value, list | tuple) and value else None
     return isinstance(first, Mapping) and isinstance(first.get("input"), _SIDES)
+
+
+def in_table(table: Table) -> list[dict[str, Any]]:
+    """The records that a table holds, as one from a JSON file may, or else none."""
+    sides: list[Any] = [table.columns.get(key, ()) for key in ("input", "output")]
+    if not (all(map(len, sides)) and isinstance(sides[0][0], _SIDES)):
+        return []
+    return [{"input": x, "output": y} for x, y in zip(*sides, strict=True)]
+
+
+def inputs_of(value: Any) -> Any:
+    """The inputs of records or of one record. Anything else is passed on as it is."""
+    if is_records(value):
+        return side(value, "input")
+    return value["input"] if is_records([value]) else value
 
 
 def side(records: Sequence[Any], key: str) -> list[Any]:

@@ -119,6 +119,10 @@ def fit_table(
     else:
         plan = recipe.continuing(x, y, heads, training, start)
 
+    notes = [*problem.notes, *problem.warnings]
+    if start is not None and start.inputs and not isinstance(net, Setup):
+        notes.append("If the net has seen this table, give the same seed, for the same split.")
+
     def finish(inner: Net) -> Net:
         return problem.finish(plan.standardizer.raw(inner), training, is_fresh=start is None)
 
@@ -142,7 +146,7 @@ def fit_table(
         trainer.history,
         figures,
         "classification" if heads else "regression",
-        [*problem.notes, *problem.warnings],
+        notes,
         problem.rows[held_out],
         _targets=problem.targets,
         _predicted=predicted,

@@ -9,7 +9,7 @@ import numpy as np
 from mlpfit.core import backend
 from mlpfit.net.arrays import Floats, is_shards
 from mlpfit.net.net import Net
-from mlpfit.net.tables.sources import is_table
+from mlpfit.net.tables.sources import is_labelled_row, is_table
 from mlpfit.training.datasets import Dataset
 from mlpfit.training.engine import Engine
 from mlpfit.training.feeds import Feed, Resident
@@ -24,7 +24,7 @@ _MIN_PRODUCTS = 5e7
 
 def predict(engine: Engine, net: Net, x: Any) -> Floats:
     """Always in blocks of one size, so that there is one compile whatever the number of rows."""
-    if backend.is_inherited() or (type(x) is not np.ndarray and is_table(x)):
+    if backend.is_inherited() or is_table(x) or is_labelled_row(x):
         return net.predict(x)
     placement = place(engine.placement.local_device)
     sharded = is_shards(x)

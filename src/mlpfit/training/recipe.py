@@ -10,7 +10,8 @@ import numpy as np
 
 from mlpfit.core import tabular
 from mlpfit.core.learning import Scheduled
-from mlpfit.core.losses import CATEGORICAL, LOSSES, SPARSE
+from mlpfit.core.losses import CATEGORICAL, LOSSES, SPARSE, Loss
+from mlpfit.core.metrics import Metric, parse_metrics
 from mlpfit.formats.superalgos import Setup
 from mlpfit.net.arrays import Floats, Indices
 from mlpfit.net.dense import Dense
@@ -20,6 +21,7 @@ from mlpfit.net.init import init
 from mlpfit.net.net import Net
 from mlpfit.net.options import below_one, count, non_negative, optional, whole
 from mlpfit.net.tables.cells import Doubles
+from mlpfit.net.vocabulary import name_of
 from mlpfit.training.standardizing import Standardizer
 from mlpfit.training.trainer import Trainer
 
@@ -33,6 +35,8 @@ _STEPS, _EPOCHS = 4000, (40, 256)
 _MOST_STEPS = 100_000
 _VALIDATION_SHARE, _MOST_VALIDATION_ROWS = 0.1, 20_000
 _SPLITTING = 0x7370
+_DISTANCES = ("mean_squared_error", "mean_absolute_error", "huber", "logcosh")
+"""The losses that still make sense of standardized targets."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +63,12 @@ class Recipe:
                 lr = non_negative(lr, "lr")
                 given["lr"] = Scheduled(tabular.warm_cosine, (lr, steps)) if steps else lr / 4
         loss = given.pop("loss") if "loss" in given else _loss(self.net, self.heads)
+        if np.ndim(self.standardizer.mean):
+            if callable(loss) or name_of(LOSSES.parse(loss, "loss")) not in _DISTANCES:
+                loss = self._in_raw_units(*parse_metrics(loss))
+            given["metrics"] = list(
+                map(self._in_raw_units, parse_metrics(given.get("metrics", ())))
+            )
         return Trainer(self.net, loss=loss, **given)
 
     def train(
@@ -80,11 +90,18 @@ class Recipe:
         x, y = self.standardizer.data(self.x, self.y, rows)
         return x, y[:, -self.net.sizes[-1] :]  # One sigmoid gives the second of two classes.
 
+    def _in_raw_units(self, metric: Metric) -> Loss:
+        if not callable(metric.spec) and name_of(metric.spec) not in LOSSES.functions:
+            return metric.as_typed
+        mean, deviation = map(tuple, (self.standardizer.mean, self.standardizer.deviation))
+        return tabular.InRawUnits(metric.spec, mean, deviation, metric.key)
+
 
 def fresh(
     x: Doubles, y: Doubles, heads: tuple[int, ...], rows: Indices, hidden: Any, seed: int | None
 ) -> Recipe:
     """The net starts by predicting the mean, as its last layer is zero."""
+    hidden = hidden.tolist() if isinstance(hidden, np.ndarray) else hidden
     hidden = HIDDEN if hidden is None else [hidden] if isinstance(hidden, Integral) else hidden
     if not isinstance(hidden, Sequence) or isinstance(hidden, str):
         raise InputError(f"hidden is {quote(hidden)}, but must list the hidden layers' sizes.")

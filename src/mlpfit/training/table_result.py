@@ -24,7 +24,7 @@ class TableResult:
     net: Net
     """It holds the encoding, so it predicts from tables."""
     history: History
-    """Its losses are those of standardized targets."""
+    """By default its losses are those of standardized targets."""
     scores: dict[str, float]
     """On the validation rows, or without any on the training rows."""
     task: str

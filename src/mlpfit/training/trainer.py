@@ -319,6 +319,9 @@ class Trainer:
         trainer._shuffler, trainer._history = saved.shuffler, saved.history
         return trainer
 
+    def __reduce__(self) -> Any:
+        raise TypeError("A Trainer cannot be pickled or copied. Use its save, or pickle its net.")
+
     def __repr__(self) -> str:
         return f"<Trainer of {self._nets!r} after {self._engine.read_state().step} updates>"
 

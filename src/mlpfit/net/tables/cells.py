@@ -4,8 +4,8 @@ import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -37,7 +37,7 @@ def label_key(label: Any) -> str:
     """What two labels share if they are the same. Case counts in codes, such as Aa, AA and hId."""
     text = " ".join(unicodedata.normalize("NFC", str(as_int_if_whole(label))).split())
     is_word = all(part.isupper() or part[1:] == part[1:].lower() for part in _WORD.findall(text))
-    return text.lower() if len(text) > 2 and is_word else text
+    return text.lower() if (len(text) > 2 and is_word) or text.lower() in TRUTH else text
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +47,11 @@ class Cells:
     """Numbers, booleans, `datetime64`, or objects of any kind."""
     table: "Table"
     gaps: frozenset[str]
+    """The spellings of an empty cell, in lower case. A number stands for all of its spellings."""
+
+    def with_gaps(self, spellings: Sequence[str]) -> "Cells":
+        more = {spelling.strip().lower() for spelling in spellings} - self.gaps
+        return replace(self, gaps=self.gaps | more) if more else self
 
     @property
     def values(self) -> list[Any]:
@@ -102,6 +107,7 @@ class Cells:
     def numbers(self) -> Doubles:
         if self.array.dtype.kind in "fiub":
             numbers = self.array.astype(np.float64)
+            numbers[np.isin(numbers, list(self._gap_numbers))] = np.nan
         else:
             numbers = self._all(self.as_numbers, "a number like the others")
         if (huge := np.abs(numbers) > FLOAT32_MAX).any():
@@ -161,6 +167,14 @@ class Cells:
         return self.table.decimal or "."
 
     @cached_property
+    def _gap_numbers(self) -> set[float]:
+        return {number.value for gap in self.gaps - GAPS if (number := _numeral(gap, "."))}
+
+    def _is_gap_number(self, cell: Any) -> bool:
+        readings = [number.value for mark in ".," if (number := _numeral(cell, mark))]
+        return bool(readings) and self._gap_numbers.issuperset(readings)
+
+    @cached_property
     def _factorized(self) -> tuple[list[Any], Indices]:
         array = self.array.astype("M8[us]") if self.array.dtype.kind == "M" else self.array
         raw: dict[Any, int] = {}
@@ -175,6 +189,8 @@ class Cells:
             ) from None
         clean: dict[Any, int] = {}
         cells = (_clean(cell, self.gaps) for cell in raw)
+        if self._gap_numbers:
+            cells = (None if self._is_gap_number(cell) else cell for cell in cells)
         merged = [-1 if cell is None else clean.setdefault(cell, len(clean)) for cell in cells]
         return list(clean), np.array(merged, np.intp)[codes]
 

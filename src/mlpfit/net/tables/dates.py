@@ -1,7 +1,7 @@
 """Dates and times, as days since 1970. One with a time zone is counted in UTC."""
 
 import re
-from datetime import UTC, date, datetime, timedelta
+from datetime import UTC, date, datetime, time, timedelta
 from typing import Any
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -17,6 +17,7 @@ _FORMS = [
     for day in (
         r"(?P<year>\d{4})([-/.])(?P<month>\d\d?)\2(?P<day>\d\d?)",
         r"(?P<day>\d\d?)\.(?P<month>\d\d?)\.(?P<year>\d{4})",
+        r"(?P<day>\d\d)\.(?P<month>\d\d)\.(?P<year>\d\d)",
         rf"(?P<first>\d\d?)([-/])(?P<other>\d\d?)\2{_YEAR}",
         rf"(?P<day>\d\d?)[- ]{_MONTH}[- ]{_YEAR}",
         rf"{_MONTH} (?P<day>\d\d?),? {_YEAR}",
@@ -26,6 +27,8 @@ _FORMS = [
 
 def days(value: Any, *, dayfirst: bool) -> float | None:
     """None if `value` is no date. `dayfirst` says how to read 01/02/2024."""
+    if isinstance(value, time) or (isinstance(value, str) and re.match(r"\d\d?:", value)):
+        value = f"1970-01-01 {value}"  # A time of day is a share of the first day.
     if isinstance(value, str):
         value = _parse(value, dayfirst)
     if isinstance(value, datetime):

@@ -12,10 +12,13 @@ class Numeral(NamedTuple):
     """A currency sign, "%" or nothing."""
 
 
+_CURRENCY = "[A-Z]{0,2}[$¢-¥฿₠-₿]|USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD"
+
+
 def _grammar(decimal: str, group: str) -> re.Pattern[str]:
     whole = rf"[1-9]\d{{0,2}}(?:[{group} '’]\d{{2,3}})*[{group} '’]\d{{3}}|\d+"  # noqa: RUF001
     digits = rf"(?:(?:{whole})(?:[{decimal}]\d*)?|[{decimal}]\d+)(?:[eE][-+]?\d+)?"
-    return re.compile(rf"([-+(]?) ?([$€£¥]?) ?([-+(]?)({digits}) ?([$€£¥%]?)([-)]?)")
+    return re.compile(rf"([-+(]?) ?({_CURRENCY}|) ?([-+(]?)({digits}) ?({_CURRENCY}|%|)([-)]?)")
 
 
 _GRAMMARS = {".": _grammar(".", ","), ",": _grammar(",", ".")}

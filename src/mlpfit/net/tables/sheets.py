@@ -5,13 +5,14 @@ pandas parses them with explicit settings. Only the separator and the header row
 
 import csv
 import io
+import math
 import re
 import warnings
 import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 from typing import Any
 
@@ -146,7 +147,7 @@ def _find_table(
             f"{widths[first]}. If the separator or the header was misjudged, give sep or header."
         )
     layout = "no header" if header is None else f"header on {unit} {lines[header]}"
-    if len(rows) > 2 and _is_total(grid[rows[-1], used], grid[rows[:-1], used[0]]):
+    if len(rows) > 2 and _ends_in_totals(grid, rows, used):
         layout += f", totals on {unit} {lines[rows[-1]]} left out"
         rows = rows[:-1]
     columns = by_name(titles, (grid[rows, i] for i in used))
@@ -183,6 +184,15 @@ def _is_number(cell: Any) -> bool:
     return isinstance(cell, int | float)
 
 
-def _is_total(last: NDArray[Any], first_column: NDArray[Any]) -> bool:
-    is_labelled = isinstance(last[0], str) and _TOTAL.fullmatch(last[0].strip())
-    return bool(is_labelled) and last[0] not in first_column
+def _ends_in_totals(grid: NDArray[Any], rows: NDArray[Any], columns: NDArray[Any]) -> bool:
+    """The label is not enough, as a firm may be called Total: the row must stand out, or add up."""
+    above, (label, *cells) = grid[rows[-2], columns[0]], grid[rows[-1], columns]
+    if not (isinstance(label, str) and _TOTAL.fullmatch(label.strip())):
+        return False
+    if _is_number(above) or "" in cells:
+        return True
+    for column, mark in product(columns[1:], ".,"):
+        *parts, total = (numerals.parse(str(cell).strip(), mark) for cell in grid[rows, column])
+        if total and math.isclose(sum(p.value for p in parts if p), total.value, rel_tol=1e-3):
+            return True
+    return False

@@ -31,6 +31,12 @@ def is_one_row(value: Any) -> bool:
     return isinstance(value, Mapping) and not any(map(_is_column, value.values()))
 
 
+def is_labelled_row(value: Any) -> bool:
+    """Whether this is a pandas Series with names for its values, as a frame's row is."""
+    is_series = getattr(value, "ndim", 0) == 1 and hasattr(value, "items")
+    return is_series and any(isinstance(label, str) for label in value.index)
+
+
 def as_table(value: Any, options: ReadOptions = _DEFAULTS) -> Table:
     if isinstance(value, Table):
         return value
@@ -107,6 +113,7 @@ def _from_frame(native: Any, options: ReadOptions) -> Table:
 
     def cells(column: Any) -> NDArray[Any]:
         is_plain = column.dtype.is_numeric() or column.dtype in (nw.Boolean, nw.Datetime, nw.Date)
+        is_plain &= not (column.dtype.is_integer() and column.null_count())  # Floats would round.
         array = column.to_numpy() if is_plain else None
         return array if array is not None and array.dtype != object else _objects(column.to_list())
 
@@ -126,10 +133,11 @@ def _from_file(path: Path, options: ReadOptions) -> Table:
                 raise InputError(f"This is not a Parquet file, or it is damaged: {error}") from None
     if suffix in (".xlsx", ".xlsm"):
         return sheets.read_excel(path, options)
-    content = read_text(path, options.encoding)
+    content, encoding = read_text(path, options.encoding)
     if suffix in (".jsonl", ".ndjson", ".json"):
         return _from_json(content, path, options)
-    return sheets.read_delimited(content, path, options)
+    table = sheets.read_delimited(content, path, options)
+    return replace(table, layout=f"encoding {encoding}, {table.layout}")
 
 
 def _from_json(content: str, path: Path, options: ReadOptions) -> Table:

@@ -101,8 +101,8 @@ class Table:
             more = ", ..." if len(self.columns) > 20 else ""
             raise InputError(f"There is no column {quote(name)}.{hint} Found: {listed}{more}.")
         if found not in self._cells:
-            gaps = GAPS | {spelling.strip().lower() for spelling in self.options.missing}
-            self._cells[found] = Cells(found, self.columns[found], self, gaps)
+            cells = Cells(found, self.columns[found], self, GAPS)
+            self._cells[found] = cells.with_gaps(self.options.missing)
         return self._cells[found]
 
     @cached_property
