@@ -54,7 +54,8 @@ def train(
 ) -> None:
     stacked = is_stacked(placement, options)
     devices = placement.devices
-    workers = len(devices) if placement.accelerated else max(len(devices), _cores())
+    # A spare thread gets the next member ready while the others train.
+    workers = len(devices) if placement.accelerated else max(len(devices), _cores() + (not stacked))
     waiting: SimpleQueue[Sequence[Job]] = SimpleQueue()
     for group in _groups(jobs, placement, workers) if stacked else ([job] for job in jobs):
         waiting.put(group)
