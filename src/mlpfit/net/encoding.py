@@ -1,6 +1,6 @@
 """What a net's inputs and outputs stand for: names, a table's columns, classes and scaling."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,7 +12,7 @@ from mlpfit.net.errors import InputError, quote
 from mlpfit.net.records import Keys
 from mlpfit.net.scaling import Scaling
 from mlpfit.net.tables.cells import Doubles
-from mlpfit.net.tables.sources import as_table, is_table
+from mlpfit.net.tables.sources import as_table, is_dict_rows, is_table
 from mlpfit.net.tables.table import Table
 
 _BLOCK_CELLS = 2**22
@@ -121,8 +121,8 @@ class Encoding:
 
     def with_keys_of(self, x: Any, y: Any) -> "Encoding":
         """With names learnt from dict rows, on each side that has none yet."""
-        inputs = self.inputs or (Keys.learn(x) if _is_dict_rows(x) else None)
-        outputs = self.outputs or (Keys.learn(y) if _is_dict_rows(y) else None)
+        inputs = self.inputs or (Keys.learn(x) if is_dict_rows(x) else None)
+        outputs = self.outputs or (Keys.learn(y) if is_dict_rows(y) else None)
         return replace(self, inputs=inputs, outputs=outputs)
 
     def _sides(self, sizes: list[int]) -> list[tuple[str, Keys | Columns | Targets | None, int]]:
@@ -133,16 +133,12 @@ def by_names(names: Keys | Columns | Targets | None, given: Any, name: str) -> A
     """A table or dict rows as numbers. Anything else is passed on as it is."""
     if names is not None and is_table(given):
         return names.encode(given, name)
-    if _is_dict_rows(given):
+    if is_dict_rows(given):
         raise InputError(
             f"{name} is dict rows, but the net has no names for them. Give inputs= and outputs= "
             "to init, or fit it to records first."
         )
     return given
-
-
-def _is_dict_rows(value: Any) -> bool:
-    return isinstance(value, list | tuple) and len(value) > 0 and isinstance(value[0], Mapping)
 
 
 NO_ENCODING = Encoding()

@@ -15,8 +15,7 @@ from mlpfit.net.inferring import Inference
 from mlpfit.net.net import Net
 from mlpfit.net.options import choice
 from mlpfit.net.tables.cells import Doubles
-from mlpfit.net.tables.sources import as_table
-from mlpfit.net.tables.table import ReadOptions, names
+from mlpfit.net.tables.table import ReadOptions, Table, names
 
 MAX_INPUT_CELLS = 2**31
 _COARSE_TARGET = 2**17
@@ -48,12 +47,11 @@ class Problem:
         categorical: Any = (),
     ) -> "Problem":
         task = None if task is None else choice(task, "task", ["regression", "classification"])
-        if not records.is_records(given):
-            given = records.in_table(table := as_table(given, options))
-        if given:
+        table = records.table_or_records(given, options)
+        if not isinstance(table, Table):
             if target not in (None, "output") or task == "classification" or inputs or ignore:
                 raise InputError("Records name their own inputs and numeric outputs.")
-            return cls._of_records(given, net)
+            return cls._of_records(table, net)
         if not table.length:
             raise InputError("The table has no rows.")
 

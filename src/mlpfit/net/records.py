@@ -10,8 +10,8 @@ import numpy as np
 from mlpfit.net.errors import InputError, quote
 from mlpfit.net.options import finite
 from mlpfit.net.tables.cells import Doubles
-from mlpfit.net.tables.sources import as_table, is_one_row
-from mlpfit.net.tables.table import Table
+from mlpfit.net.tables.sources import as_table, is_dict_rows, is_one_row
+from mlpfit.net.tables.table import ReadOptions, Table
 
 
 @dataclass(frozen=True)
@@ -62,15 +62,17 @@ class Keys:
 
 
 def is_records(value: Any) -> bool:
-    first = value[0] if isinstance(value, list | tuple) and value else None
-    return isinstance(first, Mapping) and isinstance(first.get("input"), _SIDES)
+    return is_dict_rows(value) and isinstance(value[0].get("input"), _SIDES)
 
 
-def in_table(table: Table) -> list[dict[str, Any]]:
-    """The records that a table holds, as one from a JSON file may, or else none."""
+def table_or_records(given: Any, options: ReadOptions) -> Table | Sequence[Any]:
+    """A table that holds records, as one from a JSON file may, gives those."""
+    if is_records(given):
+        return given
+    table = as_table(given, options)
     sides: list[Any] = [table.columns.get(key, ()) for key in ("input", "output")]
     if not (all(map(len, sides)) and isinstance(sides[0][0], _SIDES)):
-        return []
+        return table
     return [{"input": x, "output": y} for x, y in zip(*sides, strict=True)]
 
 

@@ -22,8 +22,12 @@ _DEFAULTS = ReadOptions()
 
 def is_table(value: Any) -> bool:
     if isinstance(value, list | tuple):
-        return len(value) > 0 and isinstance(value[0], Mapping)
+        return is_dict_rows(value)
     return isinstance(value, Table | Mapping | str | os.PathLike) or _is_frame(value)
+
+
+def is_dict_rows(value: Any) -> bool:
+    return isinstance(value, list | tuple) and len(value) > 0 and isinstance(value[0], Mapping)
 
 
 def is_one_row(value: Any) -> bool:
