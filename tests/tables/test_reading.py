@@ -182,6 +182,7 @@ def test_a_last_row_called_total_is_data_unless_it_adds_up(tmp_path):
     net = mlpfit.init([1, 1], inputs=["a"])
     assert len(net.predict(saved(tmp_path, "firm,a\nBP,1\nEni,2\nTotal,4\n"))) == 3
     assert len(net.predict(saved(tmp_path, "firm,a\nBP,1\nEni,2\nTotal,3\n"))) == 2
+    assert len(net.predict(saved(tmp_path, "firm,a\nTotal,1\nEni,2\nTotal,3\n"))) == 3
 
 
 def test_times_of_day_and_short_dotted_dates(tmp_path, clean):

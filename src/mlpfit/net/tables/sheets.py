@@ -189,6 +189,8 @@ def _ends_in_totals(grid: NDArray[Any], rows: NDArray[Any], columns: NDArray[Any
     above, (label, *cells) = grid[rows[-2], columns[0]], grid[rows[-1], columns]
     if not (isinstance(label, str) and _TOTAL.fullmatch(label.strip())):
         return False
+    if label in grid[rows[:-1], columns[0]]:
+        return False
     if _is_number(above) or "" in cells:
         return True
     for column, mark in product(columns[1:], ".,"):
