@@ -18,7 +18,7 @@ import jax
 import pytest
 from hypothesis import settings
 
-from mlpfit.training import placement
+from mlpfit.data import placement
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")

@@ -15,7 +15,7 @@ import pytest
 import mlpfit
 
 ROOT = Path(__file__).parent.parent
-DATA = ROOT / "tests" / "data"
+DATA = ROOT / "tests" / "samples"
 
 
 def vectors(name):

@@ -17,10 +17,10 @@ from helpers import DATA, ROOT, javascript_packages, node, shop
 from mlpfit.cli.main import main
 from mlpfit.core.metrics import METRICS
 from mlpfit.core.optimizers import OPTIMIZERS
+from mlpfit.encoding.scaling import SCALERS
 from mlpfit.net.activations import ACTIVATIONS
 from mlpfit.net.initializers import INITIALIZERS
 from mlpfit.net.regularization import CONSTRAINTS, REGULARIZERS
-from mlpfit.net.scaling import SCALERS
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SET_UP = ("make ", "pip ")

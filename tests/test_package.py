@@ -8,7 +8,28 @@ import mlpfit
 from helpers import ROOT, python
 
 SOURCE = ROOT / "src" / "mlpfit"
-ROOMS = [{"cli", "sklearn"}, {"training"}, {"display"}, {"core"}, {"kernel"}, {"formats"}, {"net"}]
+ROOMS = [
+    {"cli", "sklearn"},
+    *(
+        {room}
+        for room in [
+            "recipe",
+            "sweep",
+            "training",
+            "engine",
+            "data",
+            "display",
+            "core",
+            "kernel",
+            "formats",
+            "net",
+            "encoding",
+            "tables",
+            "base",
+            "old_pickles",
+        ]
+    ),
+]
 MAY_LOOK_UP = {"Net.to_flax", "Net.save"}
 
 

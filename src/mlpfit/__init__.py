@@ -7,15 +7,18 @@ first use, so a program that only predicts never imports it.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from mlpfit import old_pickles
+from mlpfit.base.errors import DivergedError, InputError
 from mlpfit.formats.load import load
 from mlpfit.net.dense import Dense
-from mlpfit.net.errors import DivergedError, InputError
 from mlpfit.net.init import init
 from mlpfit.net.initializers import Initializer, initializer
 from mlpfit.net.net import Net
 from mlpfit.net.polyak import polyak
 
 __version__ = "0.1.0"
+
+old_pickles.install()
 
 __all__ = [
     "Dense",
@@ -44,25 +47,25 @@ _ON_FIRST_USE = {
     "History": "mlpfit.training.history",
     "Model": "mlpfit.core.model",
     "Status": "mlpfit.training.history",
-    "Sweep": "mlpfit.training.sweep",
-    "TableResult": "mlpfit.training.table_result",
+    "Sweep": "mlpfit.sweep.result",
+    "TableResult": "mlpfit.recipe.table_result",
     "Trainer": "mlpfit.training.trainer",
-    "fit_many": "mlpfit.training.fit_many",
+    "fit_many": "mlpfit.sweep.fit_many",
     "fit_net": "mlpfit.training.fit_net",
-    "fit_table": "mlpfit.training.fit_table",
+    "fit_table": "mlpfit.recipe.fit_table",
     "from_superalgos": "mlpfit.training.from_superalgos",
 }
 
 if TYPE_CHECKING:
     from mlpfit import core
     from mlpfit.core.model import Model
-    from mlpfit.training.fit_many import fit_many
+    from mlpfit.recipe.fit_table import fit_table
+    from mlpfit.recipe.table_result import TableResult
+    from mlpfit.sweep.fit_many import fit_many
+    from mlpfit.sweep.result import Sweep
     from mlpfit.training.fit_net import fit_net
-    from mlpfit.training.fit_table import fit_table
     from mlpfit.training.from_superalgos import from_superalgos
     from mlpfit.training.history import History, Status
-    from mlpfit.training.sweep import Sweep
-    from mlpfit.training.table_result import TableResult
     from mlpfit.training.trainer import Trainer
 else:
 

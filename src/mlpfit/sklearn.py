@@ -9,18 +9,18 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from mlpfit.net import encoding_json
+from mlpfit.base.checks import optional, whole
+from mlpfit.base.errors import InputError, quote
+from mlpfit.base.extras import require
+from mlpfit.base.types import Doubles
+from mlpfit.encoding import stored as encoding_json
+from mlpfit.encoding.columns import Column, Target
+from mlpfit.encoding.encoding import Columns, Targets
 from mlpfit.net.activations import softmax
-from mlpfit.net.columns import Column, Target
 from mlpfit.net.dense import Dense
-from mlpfit.net.encoding import Columns, Targets
-from mlpfit.net.errors import InputError, quote
-from mlpfit.net.extras import require
 from mlpfit.net.net import Net
-from mlpfit.net.options import optional, whole
-from mlpfit.net.tables.cells import Doubles
-from mlpfit.training import recipe
-from mlpfit.training.recipe import Recipe
+from mlpfit.recipe import recipe
+from mlpfit.recipe.recipe import Recipe
 from mlpfit.training.trainer import Trainer
 
 require("sklearn", extra="sklearn")

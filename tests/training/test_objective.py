@@ -8,7 +8,7 @@ import pytest
 
 from helpers import close, in_batches, numbers, regression, sgd_by_hand
 from mlpfit import Dense, InputError, Model, Net, Trainer, init
-from mlpfit.training.programs import MAX_KINDS
+from mlpfit.engine.programs import MAX_KINDS
 
 NET = init([3, 5, 1], seed=0)
 X, Y = regression(50)

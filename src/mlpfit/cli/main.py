@@ -9,9 +9,9 @@ from typing import Any
 from cyclopts import App, CycloptsError, Parameter
 
 from mlpfit import __version__
+from mlpfit.base.errors import DivergedError, InputError
 from mlpfit.cli import nets, tables
 from mlpfit.cli.output import one_line
-from mlpfit.net.errors import DivergedError, InputError
 
 app = App(
     "mlpfit",

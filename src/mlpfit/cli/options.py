@@ -7,7 +7,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from mlpfit.net.errors import InputError, quote
+from mlpfit.base.errors import InputError, quote
 
 Sizes = Annotated[list[str] | None, Parameter(consume_multiple=True)]
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from mlpfit.net.errors import InputError
+from mlpfit.base.errors import InputError
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _FORMULA = re.compile(r"\s*[-+=@\N{FULLWIDTH EQUALS SIGN}].|[\t\n]", re.DOTALL)

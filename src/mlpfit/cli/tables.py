@@ -10,20 +10,22 @@ from typing import Annotated, Any
 import numpy as np
 from cyclopts import Parameter
 
+from mlpfit.base import text as views
+from mlpfit.base.errors import InputError
+from mlpfit.base.files import write_atomically
 from mlpfit.cli import compile_cache
 from mlpfit.cli.options import AUTOMATIC, Reading, Sizes, parse_sizes
 from mlpfit.cli.output import as_csv, check_destination
 from mlpfit.formats.load import load
 from mlpfit.formats.save import choose_format
-from mlpfit.net import classes, matching, scores, views
-from mlpfit.net.errors import InputError
-from mlpfit.net.files import write_atomically
+from mlpfit.net import head as classes
 from mlpfit.net.net import Net
-from mlpfit.net.problem import Problem
-from mlpfit.net.tables import numerals
-from mlpfit.net.tables.cells import Cells
-from mlpfit.net.tables.sources import as_table
-from mlpfit.net.tables.table import ReadOptions
+from mlpfit.recipe import matching, scores
+from mlpfit.recipe.problem import Problem
+from mlpfit.tables import numerals
+from mlpfit.tables.cells import Cells
+from mlpfit.tables.sources import as_table
+from mlpfit.tables.table import ReadOptions
 
 Names = list[str] | None
 
@@ -82,7 +84,7 @@ def fit(
         raise InputError(f"fit writes an MlpJson file, which {out} cannot be. Convert it after.")
     layers = None if hidden is None else parse_sizes(hidden, "hidden")
     compile_cache.turn_on()
-    from mlpfit.training.fit_table import fit_table
+    from mlpfit.recipe.fit_table import fit_table
 
     result = fit_table(
         table,

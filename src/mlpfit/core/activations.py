@@ -6,8 +6,8 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 
+from mlpfit.base.vocabulary import Spec, name_of
 from mlpfit.net.activations import ACTIVATIONS
-from mlpfit.net.vocabulary import Spec, name_of
 
 
 def clip(x: jax.Array, low: float, high: float = jnp.inf) -> jax.Array:

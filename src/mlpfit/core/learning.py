@@ -10,6 +10,9 @@ import numpy as np
 import optax
 from jax.flatten_util import ravel_pytree
 
+from mlpfit.base.checks import Check, choice, function, non_negative, positive
+from mlpfit.base.errors import InputError, quote
+from mlpfit.base.hashing import hashable
 from mlpfit.core import layer_options
 from mlpfit.core.losses import LOSSES, Loss
 from mlpfit.core.metrics import parse_metrics
@@ -19,9 +22,6 @@ from mlpfit.core.optimizers import MAX_FLAT_WEIGHTS, Optimizer, build, parse_opt
 from mlpfit.core.packing import pack
 from mlpfit.core.precision import MATMUL_PRECISIONS
 from mlpfit.core.route import Route, opened
-from mlpfit.core.static import hashable
-from mlpfit.net.errors import InputError, quote
-from mlpfit.net.options import Check, choice, function, non_negative, positive
 
 Array = jax.Array
 Schedule = Callable[[Array], Any]

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from mlpfit.base.checks import positive
+from mlpfit.base.errors import InputError
+from mlpfit.base.vocabulary import Spec, Vocabulary, name_of
 from mlpfit.core.activations import clip
 from mlpfit.core.outputs import Outputs
-from mlpfit.net.errors import InputError
-from mlpfit.net.options import positive
 from mlpfit.net.regularization import EPSILON, magnitude
-from mlpfit.net.vocabulary import Spec, Vocabulary, name_of
 
 Array = jax.Array
 Loss = Spec | Callable[[Array, Array], Array]

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from mlpfit.base.errors import InputError, quote
+from mlpfit.base.hashing import hashable
+from mlpfit.base.vocabulary import WithArguments, name_of
 from mlpfit.core import losses
 from mlpfit.core.losses import BINARY, CATEGORICAL, LOSSES, SPARSE, Loss, loss_name
 from mlpfit.core.outputs import Outputs
-from mlpfit.core.static import hashable
-from mlpfit.net.errors import InputError, quote
-from mlpfit.net.vocabulary import WithArguments, name_of
 
 Array = jax.Array
 RESERVED = ("loss", "rows", "correct")

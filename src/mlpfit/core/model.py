@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 
-from mlpfit.core import backend, route
+from mlpfit.base import forks as backend
+from mlpfit.base.errors import InputError
+from mlpfit.base.types import Shape
+from mlpfit.core import route
 from mlpfit.core.outputs import Outputs
 from mlpfit.net.dense import Dense
-from mlpfit.net.distributions import Shape
-from mlpfit.net.errors import InputError
 from mlpfit.net.init import draw_weights
 from mlpfit.net.net import Net
 from mlpfit.net.weights import flax_name, to_params

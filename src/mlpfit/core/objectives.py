@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from mlpfit.base.checks import choice
+from mlpfit.base.errors import InputError, quote
+from mlpfit.base.types import Shape
 from mlpfit.core import losses
 from mlpfit.core.losses import CATEGORICAL, SPARSE, Loss
 from mlpfit.core.metrics import Metric, Scored, check_key
 from mlpfit.core.model import Model, outputs
 from mlpfit.core.outputs import Outputs
-from mlpfit.net.distributions import Shape
-from mlpfit.net.errors import InputError, quote
-from mlpfit.net.options import choice
 
 Array = jax.Array
 Batch = Mapping[str, Any]

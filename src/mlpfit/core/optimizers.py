@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from mlpfit.core.static import hashable
-from mlpfit.net.errors import InputError, quote
-from mlpfit.net.options import below_one, flag, non_negative, positive
+from mlpfit.base.checks import below_one, flag, non_negative, positive
+from mlpfit.base.errors import InputError, quote
+from mlpfit.base.hashing import hashable
+from mlpfit.base.vocabulary import Spec, Vocabulary
 from mlpfit.net.regularization import EPSILON
-from mlpfit.net.vocabulary import Spec, Vocabulary
 
 Transformation: TypeAlias = optax.GradientTransformation
 Optimizer: TypeAlias = Spec | Callable[..., Transformation] | Transformation

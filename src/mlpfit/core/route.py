@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
+from mlpfit.base.vocabulary import name_of
 from mlpfit.core.activations import activate
 from mlpfit.core.optimizers import MAX_FLAT_WEIGHTS
 from mlpfit.core.outputs import Outputs
@@ -23,7 +24,6 @@ from mlpfit.kernel import passes
 from mlpfit.kernel.choice import Kernel
 from mlpfit.kernel.layers import is_supported
 from mlpfit.net.dense import Dense
-from mlpfit.net.vocabulary import name_of
 from mlpfit.net.weights import flax_name
 
 Array = jax.Array

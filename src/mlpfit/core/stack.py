@@ -4,11 +4,11 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from mlpfit.base.vocabulary import name_of
 from mlpfit.core.activations import activate
 from mlpfit.core.outputs import Outputs
 from mlpfit.core.precision import MATMUL_PRECISIONS
 from mlpfit.net.dense import Dense
-from mlpfit.net.vocabulary import name_of
 from mlpfit.net.weights import flax_name
 
 

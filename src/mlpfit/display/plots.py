@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mlpfit.net.errors import printable
-from mlpfit.net.extras import require
+from mlpfit.base.errors import printable
+from mlpfit.base.extras import require
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

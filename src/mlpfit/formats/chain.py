@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from mlpfit.base.errors import InputError
+from mlpfit.base.vocabulary import Spec, name_of
 from mlpfit.net.dense import MAX_LAYERS, Dense
-from mlpfit.net.errors import InputError
 from mlpfit.net.net import Net
-from mlpfit.net.vocabulary import Spec, name_of
 
 _MAX_IDENTITY_WEIGHTS = 2**24
 _COMMUTE_WITH_DROPOUT = ("relu", "leaky_relu")

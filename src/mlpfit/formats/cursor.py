@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from mlpfit.net.arrays import Floats, as_floats
-from mlpfit.net.errors import InputError, printable, quote
-from mlpfit.net.options import Check, as_int_if_whole, text
+from mlpfit.base.arrays import as_floats
+from mlpfit.base.checks import Check, as_int_if_whole, text
+from mlpfit.base.errors import InputError, printable, quote
+from mlpfit.base.types import Floats
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,13 @@ import json
 from importlib import resources
 from pathlib import Path
 
-from mlpfit.net import classes, mlpjson
+from mlpfit.base.files import write_atomically
+from mlpfit.base.vocabulary import name_of
+from mlpfit.net import head as classes
+from mlpfit.net import mlpjson
 from mlpfit.net.activations import ACTIVATIONS
-from mlpfit.net.files import write_atomically
 from mlpfit.net.net import Net
-from mlpfit.net.tables.cells import GAPS
-from mlpfit.net.vocabulary import name_of
+from mlpfit.tables.cells import GAPS
 
 _HEADING = """\
 // A net written by mlpfit. It needs nothing else.

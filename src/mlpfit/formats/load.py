@@ -2,12 +2,13 @@
 
 from pathlib import Path
 
+from mlpfit.base.errors import InputError
+from mlpfit.base.files import about, as_path, read_json
+from mlpfit.base.types import FilePath
 from mlpfit.formats import brainjs, superalgos
 from mlpfit.formats.cursor import Cursor
 from mlpfit.formats.tfjs import reading as tfjs
 from mlpfit.net import mlpjson
-from mlpfit.net.errors import InputError
-from mlpfit.net.files import FilePath, about, as_path, read_json
 from mlpfit.net.net import Net
 
 

@@ -2,9 +2,10 @@
 
 from typing import Any
 
+from mlpfit.base.errors import InputError, quote
+from mlpfit.encoding import stored as encoding_json
 from mlpfit.formats.cursor import Cursor
-from mlpfit.net import encoding_json, mlpjson
-from mlpfit.net.errors import InputError, quote
+from mlpfit.net import mlpjson
 from mlpfit.net.net import Net
 
 

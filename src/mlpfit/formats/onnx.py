@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from mlpfit.base.extras import require
+from mlpfit.base.files import write_atomically
+from mlpfit.base.vocabulary import Spec, name_of
 from mlpfit.formats import names
 from mlpfit.net.activations import ACTIVATIONS
-from mlpfit.net.extras import require
-from mlpfit.net.files import write_atomically
 from mlpfit.net.net import Net
-from mlpfit.net.vocabulary import Spec, name_of
 
 _OPSET, _IR_VERSION = 17, 8
 """Old enough for every runtime in use. Gelu and Mish came later, so they are spelt out."""

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from mlpfit.base.checks import choice
+from mlpfit.base.errors import InputError
+from mlpfit.base.files import write_atomically
 from mlpfit.formats import brainjs, javascript, onnx
 from mlpfit.formats.tfjs import writing as tfjs
 from mlpfit.net import mlpjson
-from mlpfit.net.errors import InputError
-from mlpfit.net.files import write_atomically
 from mlpfit.net.net import Net
-from mlpfit.net.options import choice
 
 _WRITERS: dict[str, Callable[[Net, Path], None]] = {
     "tfjs": tfjs.write,

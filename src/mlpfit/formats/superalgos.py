@@ -4,16 +4,16 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
+from mlpfit.base.checks import choice, count, finite, flag, whole
+from mlpfit.base.errors import InputError, printable, quote
+from mlpfit.base.files import parse_json
+from mlpfit.encoding.columns import Column, Target
+from mlpfit.encoding.encoding import Columns, Encoding, Targets
 from mlpfit.formats.cursor import Cursor
-from mlpfit.net.columns import Column, Target
 from mlpfit.net.dense import Dense, layer_from_options
-from mlpfit.net.encoding import Columns, Encoding, Targets
-from mlpfit.net.errors import InputError, printable, quote
-from mlpfit.net.files import parse_json
 from mlpfit.net.init import init
 from mlpfit.net.net import Net
-from mlpfit.net.options import choice, count, finite, flag, whole
-from mlpfit.net.tables.table import Table
+from mlpfit.tables.table import Table
 
 _WAY_TO_MODEL = {
     "machineLearningLibrary": "TensorFlow Library",

@@ -4,9 +4,9 @@ import logging
 import os
 from dataclasses import dataclass, replace
 
+from mlpfit.base.checks import choice
+from mlpfit.base.errors import InputError
 from mlpfit.kernel import library
-from mlpfit.net.errors import InputError
-from mlpfit.net.options import choice
 
 XLA = "xla"
 """The name for using no kernel."""

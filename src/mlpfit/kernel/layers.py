@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from mlpfit.base.vocabulary import name_of
 from mlpfit.net.activations import ACTIVATIONS
 from mlpfit.net.dense import Dense
-from mlpfit.net.vocabulary import name_of
 
 ELEMENTWISE = (
     *("linear", "relu", "relu6", "leaky_relu", "elu", "selu", "sigmoid", "hard_sigmoid"),

@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from mlpfit.net.arrays import Floats
-from mlpfit.net.options import finite
-from mlpfit.net.vocabulary import Vocabulary
+from mlpfit.base.checks import finite
+from mlpfit.base.types import Floats
+from mlpfit.base.vocabulary import Vocabulary
 
 _ZERO = np.zeros((), np.float32)  # A Python 0 would be converted anew on every call.
 

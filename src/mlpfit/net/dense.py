@@ -5,10 +5,7 @@ from dataclasses import KW_ONLY, dataclass, fields
 from functools import lru_cache
 from typing import Any
 
-from mlpfit.net.activations import ACTIVATIONS
-from mlpfit.net.errors import InputError, quote
-from mlpfit.net.initializers import Initializer, parse_initializer
-from mlpfit.net.options import (
+from mlpfit.base.checks import (
     Check,
     below_one,
     flag,
@@ -18,8 +15,11 @@ from mlpfit.net.options import (
     text,
     whole,
 )
+from mlpfit.base.errors import InputError, quote
+from mlpfit.base.vocabulary import Spec, spec_to_json
+from mlpfit.net.activations import ACTIVATIONS
+from mlpfit.net.initializers import Initializer, parse_initializer
 from mlpfit.net.regularization import CONSTRAINTS, REGULARIZERS
-from mlpfit.net.vocabulary import Spec, spec_to_json
 
 MAX_LAYERS = 1000
 

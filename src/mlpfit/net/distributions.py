@@ -10,9 +10,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from mlpfit.net.errors import InputError
+from mlpfit.base.errors import InputError
+from mlpfit.base.types import Shape
 
-Shape = tuple[int, ...]
 Seed = int | None
 
 

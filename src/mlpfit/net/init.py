@@ -5,16 +5,15 @@ from typing import Any, cast
 
 import numpy as np
 
+from mlpfit.base.checks import count, names, optional, whole
+from mlpfit.base.errors import InputError, quote
+from mlpfit.base.vocabulary import Spec
+from mlpfit.encoding.encoding import Encoding
+from mlpfit.encoding.records import Keys
 from mlpfit.net.dense import Dense, check_stack, layer_from_options, plain_layer
 from mlpfit.net.distributions import NumPySource, Source
-from mlpfit.net.encoding import Encoding
-from mlpfit.net.errors import InputError, quote
 from mlpfit.net.initializers import draw
 from mlpfit.net.net import Net
-from mlpfit.net.options import count, optional, whole
-from mlpfit.net.records import Keys
-from mlpfit.net.tables.table import names
-from mlpfit.net.vocabulary import Spec
 
 MAX_WEIGHTS = 2**30
 

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from mlpfit.base.arrays import checked
+from mlpfit.base.checks import choice, count, finite, non_negative, optional, positive
+from mlpfit.base.errors import InputError, quote
+from mlpfit.base.types import Floats, Shape
+from mlpfit.base.vocabulary import Spec, Vocabulary, name_of
 from mlpfit.net import distributions as d
-from mlpfit.net.arrays import Floats, checked
-from mlpfit.net.errors import InputError, quote
-from mlpfit.net.options import choice, count, finite, non_negative, optional, positive
-from mlpfit.net.vocabulary import Spec, Vocabulary, name_of
 
 INITIALIZERS = Vocabulary(
     {
@@ -101,7 +102,7 @@ def parse_initializer(value: Any, place: str) -> Spec:
     return spec
 
 
-def draw(spec: Spec, shape: d.Shape, source: d.Source) -> Any:
+def draw(spec: Spec, shape: Shape, source: d.Source) -> Any:
     """Draw from `source`, unless the initializer has a seed of its own."""
     seed = INITIALIZERS.arguments(spec).get("seed")
     return INITIALIZERS.bind(spec)(source if seed is None else d.NumPySource(seed), shape)

@@ -8,8 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import orjson
 
-from mlpfit.net import encoding_json
-from mlpfit.net.arrays import Floats, as_floats
+from mlpfit.base.arrays import as_floats
+from mlpfit.base.checks import as_int_if_whole, choice, whole
+from mlpfit.base.errors import InputError, quote
+from mlpfit.base.types import Floats
+from mlpfit.base.vocabulary import spec_to_json
+from mlpfit.encoding import stored as encoding_json
+from mlpfit.encoding.encoding import Encoding
 from mlpfit.net.dense import (
     MAX_LAYERS,
     Dense,
@@ -18,10 +23,6 @@ from mlpfit.net.dense import (
     plain_layer,
     training_options,
 )
-from mlpfit.net.encoding import Encoding
-from mlpfit.net.errors import InputError, quote
-from mlpfit.net.options import as_int_if_whole, choice, whole
-from mlpfit.net.vocabulary import spec_to_json
 from mlpfit.net.weights import Weights
 
 VERSION = 1

@@ -7,17 +7,20 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mlpfit.net import classes, mlpjson, records
+from mlpfit.base.arrays import as_array, as_floats, checked, is_shards
+from mlpfit.base.checks import flag
+from mlpfit.base.errors import InputError, quote
+from mlpfit.base.files import as_path
+from mlpfit.base.types import FilePath, Floats
+from mlpfit.encoding import records
+from mlpfit.encoding.encoding import NO_ENCODING, Columns, Encoding, by_names
+from mlpfit.net import head as classes
+from mlpfit.net import mlpjson
 from mlpfit.net.activations import ACTIVATIONS
-from mlpfit.net.arrays import Floats, as_array, as_floats, checked, is_shards
 from mlpfit.net.dense import Dense, check_stack, plain_layer
-from mlpfit.net.encoding import NO_ENCODING, Columns, Encoding, by_names
-from mlpfit.net.errors import InputError, quote
-from mlpfit.net.files import FilePath, as_path
-from mlpfit.net.options import flag
 from mlpfit.net.summary import Summary, summarize
-from mlpfit.net.tables.sources import as_table, is_labelled_row, is_one_row, is_table
 from mlpfit.net.weights import Weights, bias_of, checked_weights, dense_entries
+from mlpfit.tables.sources import as_table, is_labelled_row, is_one_row, is_table
 
 if TYPE_CHECKING:
     from mlpfit.core.model import Model

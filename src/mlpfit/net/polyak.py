@@ -5,10 +5,10 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from mlpfit.net.arrays import read_only
-from mlpfit.net.errors import InputError, quote
+from mlpfit.base.arrays import read_only
+from mlpfit.base.checks import proportion
+from mlpfit.base.errors import InputError, quote
 from mlpfit.net.net import Net
-from mlpfit.net.options import proportion
 from mlpfit.net.weights import Weights
 
 Tree = TypeVar("Tree")

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from mlpfit.net.errors import InputError
-from mlpfit.net.options import count, non_negative, proportion
-from mlpfit.net.vocabulary import Vocabulary
+from mlpfit.base.checks import count, non_negative, proportion
+from mlpfit.base.errors import InputError
+from mlpfit.base.vocabulary import Vocabulary
 
 EPSILON = 1e-7
 """TensorFlow.js's fuzz factor."""

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from mlpfit.net import views
-from mlpfit.net.columns import Column, Target
+from mlpfit.base import text as views
+from mlpfit.base.errors import printable
+from mlpfit.encoding.columns import Column, Target
+from mlpfit.encoding.encoding import Encoding
 from mlpfit.net.dense import Dense, training_options
-from mlpfit.net.encoding import Encoding
-from mlpfit.net.errors import printable
 
 _MOST_NAMES = 12
 

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mlpfit.net.arrays import Floats, as_floats, read_only
+from mlpfit.base.arrays import as_floats, read_only
+from mlpfit.base.errors import InputError, quote
+from mlpfit.base.types import Floats
 from mlpfit.net.dense import Dense
-from mlpfit.net.errors import InputError, quote
 
 
 class Weights(NamedTuple):

@@ -1,1 +1,1 @@
-"""The shell around the core: checking data, devices, clocks, callbacks and checkpoints."""
+"""`Trainer` and its runs: clocks, callbacks, histories and checkpoints."""

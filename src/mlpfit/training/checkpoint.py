@@ -12,18 +12,19 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from mlpfit.base.checks import count, optional
+from mlpfit.base.errors import InputError, printable, quote
+from mlpfit.base.files import as_path, parse_json
+from mlpfit.base.types import FilePath
+from mlpfit.base.vocabulary import spec_to_json
 from mlpfit.core.learning import Learner, State, lr_of
 from mlpfit.core.objectives import Custom
 from mlpfit.core.packing import is_key
+from mlpfit.data.shuffling import Shuffler
 from mlpfit.net import mlpjson
-from mlpfit.net.errors import InputError, printable, quote
-from mlpfit.net.files import FilePath, as_path, parse_json
 from mlpfit.net.net import Net
-from mlpfit.net.options import count, optional
-from mlpfit.net.vocabulary import spec_to_json
 from mlpfit.training import trees
 from mlpfit.training.history import History
-from mlpfit.training.shuffling import Shuffler
 
 VERSION = 1
 _CONTAINERS = {"dict": dict, "list": list, "tuple": tuple}

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, overload
 
+from mlpfit.base.checks import non_negative
 from mlpfit.net.net import Net
-from mlpfit.net.options import non_negative
 from mlpfit.training.trainer import Trainer
 
 

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from mlpfit.net.errors import InputError
-from mlpfit.net.options import Check, count, finite, flag, function, optional, positive, whole
+from mlpfit.base.checks import Check, count, finite, flag, function, optional, positive, whole
+from mlpfit.base.errors import InputError
 from mlpfit.training.history import Status
 
 

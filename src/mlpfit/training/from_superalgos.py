@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+from mlpfit.base.files import about, as_path, read_json
+from mlpfit.base.types import FilePath
 from mlpfit.formats import superalgos
 from mlpfit.formats.cursor import Cursor
-from mlpfit.net.files import FilePath, about, as_path, read_json
 from mlpfit.training.trainer import Trainer
 
 

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from mlpfit.base import text as views
+from mlpfit.base.checks import choice
+from mlpfit.base.errors import printable
 from mlpfit.display import plots
-from mlpfit.net import views
-from mlpfit.net.errors import printable
-from mlpfit.net.options import choice
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -2,47 +2,15 @@
 
 import math
 from array import array
-from collections.abc import Callable
-from typing import Any
 
-import numpy as np
-
+from mlpfit.base.types import Indices
 from mlpfit.core.objectives import Custom, Supervised, Tallies
-from mlpfit.net.arrays import Indices
-from mlpfit.training.datasets import Dataset
+from mlpfit.data.batching import Plan
+from mlpfit.data.datasets import Dataset
+from mlpfit.data.shuffling import Shuffler
+from mlpfit.engine.tally import Tally
 from mlpfit.training.fit_options import FitOptions
 from mlpfit.training.history import History
-from mlpfit.training.plan import Plan
-from mlpfit.training.shuffling import Shuffler
-
-Figures = Callable[[Tallies, Any], dict[str, Any]]
-
-
-class Tally:
-    """The tallies of the steps that have not yet been summed into an epoch."""
-
-    def __init__(self, figures: Figures) -> None:
-        self._figures = figures
-        self._parts: list[tuple[Tallies, Indices]] = []
-        self.steps = 0
-
-    def add(self, tallies: Tallies, member: int, rows: Indices) -> None:
-        """Take one member's share of a chunk's results."""
-        if steps := np.count_nonzero(rows):
-            self._parts.append(({k: v[member, :steps] for k, v in tallies.items()}, rows[:steps]))
-            self.steps += int(steps)
-
-    def take(self, epochs: int, steps_each: int) -> dict[str, Any]:
-        """The figures of the next whole epochs. They are summed in float64, and only here."""
-        parts, used = self._parts, epochs * steps_each
-        rows = np.concatenate([rows for _, rows in parts])
-        tallies = {k: np.concatenate([p[k] for p, _ in parts], dtype=float) for k in parts[0][0]}
-        self.steps -= used
-        rest = ({k: v[used:] for k, v in tallies.items()}, rows[used:])
-        self._parts = [rest] if self.steps else []
-        whole = {k: v[:used].reshape(epochs, steps_each, *v.shape[1:]) for k, v in tallies.items()}
-        with np.errstate(invalid="ignore"):  # A metric is free to be NaN or infinite.
-            return self._figures(whole, rows[:used].reshape(epochs, steps_each))
 
 
 class Member:
@@ -74,7 +42,7 @@ class Member:
         self.divergence = ""
         self.best_epoch: int | None = None
         self._options, self._shuffler, self._first_epoch = options, shuffler, shuffler.epoch
-        self._tally = Tally(objective.figures)
+        self._tally = Tally(objective)
         keys = ["loss", *(metric.key for metric in getattr(objective, "metrics", ()))]
         keys += [f"val_{key}" for key in keys if validation is not None]
         self._figures = {key: array("d") for key in keys}

@@ -9,16 +9,17 @@ from typing import Any
 
 import numpy as np
 
+from mlpfit.data import hosts
+from mlpfit.data.feeds import Feed, Load, Resident
+from mlpfit.data.placement import memory_advice
 from mlpfit.display.progress import Progress
-from mlpfit.training import hosts, interrupts
-from mlpfit.training.engine import Engine, finite_steps, first_steps
-from mlpfit.training.feeds import Feed, Load, Resident
+from mlpfit.engine.engine import Engine, finite_steps, first_steps
+from mlpfit.engine.programs import Outcome
+from mlpfit.engine.scoring import Scorer
+from mlpfit.training import interrupts
 from mlpfit.training.fit_options import FitOptions
 from mlpfit.training.history import Status, describe
 from mlpfit.training.member import Member
-from mlpfit.training.placement import memory_advice
-from mlpfit.training.programs import Outcome
-from mlpfit.training.scoring import Scorer
 
 _OUTSIDE_REASONS = (None, "timeout", "interrupted")
 

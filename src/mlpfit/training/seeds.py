@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from mlpfit.net.options import count, optional
+from mlpfit.base.checks import count, optional
 
 _TRAINING = 0x7472
 """Sets a trainer's streams apart from those of `mlpfit.init` with the same seed."""

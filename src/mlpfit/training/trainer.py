@@ -8,30 +8,33 @@ from typing import Any
 import jax
 import numpy as np
 
-from mlpfit.core import backend, learning
+from mlpfit.base import forks as backend
+from mlpfit.base.checks import whole
+from mlpfit.base.errors import DivergedError, InputError
+from mlpfit.base.files import write_atomically
+from mlpfit.base.types import FilePath, Floats
+from mlpfit.core import learning
 from mlpfit.core.learning import Info, Schedule
 from mlpfit.core.losses import Loss
 from mlpfit.core.optimizers import Optimizer
-from mlpfit.net.arrays import Floats
-from mlpfit.net.errors import DivergedError, InputError
-from mlpfit.net.files import FilePath, write_atomically
+from mlpfit.data import hosts
+from mlpfit.data.datasets import Dataset, hold_out, weigh_classes
+from mlpfit.data.feeds import Resident
+from mlpfit.data.placement import cores, memory_advice, place
+from mlpfit.data.schema import Schema
+from mlpfit.data.shuffling import Shuffler
+from mlpfit.engine import predicting, stepping
+from mlpfit.engine.engine import Engine
+from mlpfit.engine.programs import PackedState
+from mlpfit.engine.scoring import Scorer
 from mlpfit.net.net import Net
-from mlpfit.net.options import whole
 from mlpfit.net.summary import Summary
-from mlpfit.training import checkpoint, hosts, interrupts, predicting, stepping, trees
-from mlpfit.training.datasets import Dataset, hold_out, weigh_classes
-from mlpfit.training.engine import Engine
-from mlpfit.training.feeds import Resident
+from mlpfit.training import checkpoint, interrupts, trees
 from mlpfit.training.fit_options import FitOptions
 from mlpfit.training.history import History, Status
 from mlpfit.training.member import Member
-from mlpfit.training.placement import cores, memory_advice, place
-from mlpfit.training.programs import PackedState
 from mlpfit.training.run import Run
-from mlpfit.training.schema import Schema
-from mlpfit.training.scoring import Scorer
 from mlpfit.training.seeds import streams
-from mlpfit.training.shuffling import Shuffler
 
 
 class Trainer:

@@ -5,10 +5,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from mlpfit.base.arrays import as_floats, read_only
+from mlpfit.base.errors import InputError, quote
 from mlpfit.core.model import Model, is_model, on_host
-from mlpfit.net.arrays import as_floats, read_only
-from mlpfit.net.encoding import NO_ENCODING, Encoding
-from mlpfit.net.errors import InputError, quote
+from mlpfit.encoding.encoding import NO_ENCODING, Encoding
 from mlpfit.net.net import Net
 from mlpfit.net.weights import from_params
 

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
+from mlpfit.base.files import write_atomically
 from mlpfit.formats import names
 from mlpfit.formats.brainjs import feed_forward, neural_network
 from mlpfit.formats.cursor import Cursor
 from mlpfit.net import mlpjson
-from mlpfit.net.files import write_atomically
 from mlpfit.net.net import Net
 
 

@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
+from mlpfit.base.checks import count, whole
+from mlpfit.base.errors import InputError, printable
+from mlpfit.base.types import Floats
 from mlpfit.formats.chain import Chain
 from mlpfit.formats.cursor import Cursor
-from mlpfit.net.arrays import Floats
 from mlpfit.net.dense import Dense, layer_label
-from mlpfit.net.errors import InputError, printable
 from mlpfit.net.net import Net
-from mlpfit.net.options import count, whole
 
 _ACTIVATIONS = {"Sigmoid": "sigmoid", "Tanh": "tanh", "Relu": "relu", "LeakyRelu": "leaky_relu"}
 _KINDS = ("Random", "Multiply", "Add", *_ACTIVATIONS, "Target")

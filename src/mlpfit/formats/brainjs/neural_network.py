@@ -2,17 +2,17 @@
 
 from typing import Any
 
+from mlpfit.base.arrays import as_floats
+from mlpfit.base.checks import choice, count, finite, proportion, whole
+from mlpfit.base.errors import InputError, quote
+from mlpfit.base.vocabulary import Spec, name_of
+from mlpfit.encoding.encoding import Encoding
+from mlpfit.encoding.records import Keys
 from mlpfit.formats.chain import Chain
 from mlpfit.formats.cursor import Cursor
 from mlpfit.net.activations import ACTIVATIONS
-from mlpfit.net.arrays import as_floats
 from mlpfit.net.dense import Dense
-from mlpfit.net.encoding import Encoding
-from mlpfit.net.errors import InputError, quote
 from mlpfit.net.net import Net
-from mlpfit.net.options import choice, count, finite, proportion, whole
-from mlpfit.net.records import Keys
-from mlpfit.net.vocabulary import Spec, name_of
 
 _ACTIVATIONS = ("sigmoid", "tanh", "relu", "leaky_relu")
 _SLOPE = 0.01

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from mlpfit.base.errors import InputError
+from mlpfit.base.vocabulary import Spec, name_of
 from mlpfit.formats.cursor import Cursor
 from mlpfit.net.dense import Dense
-from mlpfit.net.errors import InputError
 from mlpfit.net.initializers import Initializer, parse_initializer
 from mlpfit.net.regularization import CONSTRAINTS, REGULARIZERS
-from mlpfit.net.vocabulary import Spec, name_of
 
 ROLES = ("kernel", "bias")
 

@@ -7,6 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from mlpfit.base.checks import below_one, finite, whole
+from mlpfit.base.errors import InputError, printable, quote
+from mlpfit.base.vocabulary import Spec
 from mlpfit.formats import names
 from mlpfit.formats.chain import Chain
 from mlpfit.formats.cursor import Cursor
@@ -14,10 +17,7 @@ from mlpfit.formats.tfjs.options import ROLES, as_loaded, read_options
 from mlpfit.formats.tfjs.tensors import Tensors
 from mlpfit.net.activations import ACTIVATIONS
 from mlpfit.net.dense import layer_from_options
-from mlpfit.net.errors import InputError, printable, quote
 from mlpfit.net.net import Net
-from mlpfit.net.options import below_one, finite, whole
-from mlpfit.net.vocabulary import Spec
 
 _ACTIVATION_LAYERS = ("Activation", "ReLU", "LeakyReLU", "ELU", "Softmax")
 _KINDS = ("InputLayer", "Dense", "Dropout", *_ACTIVATION_LAYERS)

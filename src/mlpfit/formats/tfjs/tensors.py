@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from mlpfit.base.arrays import MAX_RANK, checked
+from mlpfit.base.checks import choice, count, finite
+from mlpfit.base.errors import InputError, quote
+from mlpfit.base.files import MAX_FILE_BYTES
+from mlpfit.base.types import Floats
 from mlpfit.formats.cursor import Cursor
-from mlpfit.net.arrays import MAX_RANK, Floats, checked
-from mlpfit.net.errors import InputError, quote
-from mlpfit.net.files import MAX_FILE_BYTES
-from mlpfit.net.options import choice, count, finite
 
 _STORED = {"float32": "<f4", "int32": "<i4", "float16": "<f2", "uint8": "u1", "uint16": "<u2"}
 

@@ -9,14 +9,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from mlpfit.base.errors import InputError
+from mlpfit.base.files import write_atomically
+from mlpfit.base.vocabulary import name_of
 from mlpfit.formats import names
 from mlpfit.formats.tfjs.options import ROLES, as_loaded, write_options
 from mlpfit.net.activations import ACTIVATIONS
 from mlpfit.net.dense import Dense, layer_label, training_options
-from mlpfit.net.errors import InputError
-from mlpfit.net.files import write_atomically
 from mlpfit.net.net import Net
-from mlpfit.net.vocabulary import name_of
 from mlpfit.net.weights import Weights
 
 _MODEL, _WEIGHTS = "model.json", "weights.bin"

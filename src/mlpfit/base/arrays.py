@@ -1,0 +1,162 @@
+"""Turning what callers pass into checked arrays, with errors that name the faulty element."""
+
+import math
+import struct
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import starmap
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mlpfit.base.checks import FLOAT32_MAX
+from mlpfit.base.errors import InputError, quote
+from mlpfit.base.types import Floats, Indices
+
+MAX_RANK = 32
+_FLOAT32 = np.dtype(np.float32)
+
+
+@dataclass(frozen=True)
+class Rule:
+    """What every element of an array must be, and the dtype it is kept in."""
+
+    wanted: str
+    accepts: Callable[[Any], Any]
+    dtype: np.dtype[Any] = _FLOAT32
+    prepare: Callable[[Any], Any] | None = None
+    """What is done to an array before it is cast and judged."""
+
+
+def _is_finite(values: Any) -> Any:
+    xp = np if type(values) is np.ndarray else values.__array_namespace__()
+    return xp.isfinite(values)
+
+
+FINITE = Rule("a finite float32 number", _is_finite)
+
+
+def as_array(value: Any, name: str) -> NDArray[Any]:
+    """`value` as a real-valued NumPy array of any dtype. An array is not copied."""
+    if type(value) is np.ndarray and value.dtype.kind in "fiub":
+        return value
+    if isinstance(value, list) and (packed := _pack_floats(value)) is not None:
+        return packed
+    if isinstance(value, np.ma.MaskedArray) and value.mask.any():
+        raise InputError(f"{_place(name, np.argwhere(value.mask)[0])} is masked, not a number.")
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        _find_fault(value, name)
+        raise InputError(f"{name} cannot be read as an array: {error}") from None
+    if array.dtype.kind in "fiub" or np.can_cast(array.dtype, np.float32):
+        return array
+    if array.dtype.kind in "OUS":
+        _find_fault(value if isinstance(value, list | tuple) else array.tolist(), name)
+        return array.astype(np.float64)
+    raise InputError(f"{name} has dtype {array.dtype}, but must hold real numbers.")
+
+
+def checked(array: Any, name: str, rule: Rule = FINITE, rows: Indices | range | None = None) -> Any:
+    """A NumPy or JAX array in the rule's dtype, once every element is known to meet the rule.
+
+    Where `array` is a selection from the caller's data, `rows` has the rows' original numbers.
+    """
+    # Floats are judged after the cast, which may overflow, and indices before it, which may wrap.
+    judged = array if rule.prepare is None else rule.prepare(array)
+    if rule.dtype == _FLOAT32 and judged.dtype != _FLOAT32:
+        with np.errstate(over="ignore"):
+            judged = judged.astype(np.float32)
+    accepted = rule.accepts(judged)
+    if _all(accepted):
+        return judged.astype(rule.dtype, copy=False)
+    index = np.unravel_index(int(accepted.argmin()), array.shape)
+    place = _place(name, index if rows is None else (rows[index[0]], *index[1:]))
+    raise InputError(f"{place} is {array[index].item()}, but must be {rule.wanted}.")
+
+
+def cast(array: Any, rule: Rule) -> Any:
+    """What `checked` gives if all is well, and otherwise nonsense of the right dtype."""
+    array = array if rule.prepare is None else rule.prepare(array)
+    if array.dtype == rule.dtype:
+        return array
+    with np.errstate(over="ignore", invalid="ignore"):
+        return array.astype(rule.dtype)
+
+
+def as_floats(value: Any, name: str) -> Floats:
+    """`value` as finite float32 numbers."""
+    array = as_array(value, name)
+    # For the single rows of an RL loop, this is several times faster than any ufunc.
+    if array.size <= 32 and math.hypot(*array.ravel().tolist()) < FLOAT32_MAX:
+        return array.astype(_FLOAT32, copy=False)
+    return checked(array, name)
+
+
+def is_shards(value: Any) -> bool:
+    """Whether `value` is a list of matrices, which stand for their rows one after another."""
+    return (
+        isinstance(value, list | tuple)
+        and len(value) > 0
+        and all(getattr(shard, "ndim", 0) == 2 for shard in value)
+    )
+
+
+def read_only(array: Any) -> Floats:
+    """A contiguous float32 copy that cannot be made writable again."""
+    return np.frombuffer(array.astype(_FLOAT32, copy=False).tobytes(), _FLOAT32).reshape(
+        array.shape
+    )
+
+
+def _all(mask: Any) -> Any:
+    """NumPy counts several times faster than it reduces, on arrays the size of a batch."""
+    return np.count_nonzero(mask) == mask.size if type(mask) is np.ndarray else mask.all()
+
+
+def _pack_floats(values: list[Any]) -> NDArray[Any] | None:
+    """Read a list of floats, or of rows of them, at about three times `np.array`'s speed."""
+    first = values[0] if values else None
+    with suppress(struct.error, TypeError, OverflowError):
+        if type(first) is float and set(map(type, values)) <= {float, int}:
+            return np.frombuffer(struct.pack(f"{len(values)}d", *values))
+        if type(first) is list and float in map(type, first) and set(map(type, values)) == {list}:
+            rows = starmap(struct.Struct(f"{len(first)}d").pack, values)
+            return np.frombuffer(b"".join(rows)).reshape(len(values), -1)
+    return None
+
+
+def _find_fault(value: Any, place: str, depth: int = 0) -> tuple[int, ...]:
+    """Raise for the first element that is ragged or no number; otherwise give the shape."""
+    if depth > MAX_RANK:
+        raise InputError(f"{place} is nested more than {MAX_RANK} deep.")
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if not isinstance(value, list | tuple):
+        if hasattr(value, "__float__"):
+            with suppress(TypeError, ValueError, OverflowError):
+                float(value)
+                return ()
+        raise InputError(f"{place} is {quote(value)}, but must be a finite number.")
+    first: tuple[int, ...] = ()
+    for i, element in enumerate(value):
+        shape = _find_fault(element, f"{place}[{i}]", depth + 1)
+        if i == 0:
+            first = shape
+        elif shape != first:
+            raise InputError(
+                f"{place}[{i}] has {_describe(shape)}, but {place}[0] has {_describe(first)}."
+            )
+    return (len(value), *first)
+
+
+def _describe(shape: tuple[int, ...]) -> str:
+    if not shape:
+        return "a bare number"
+    return f"length {shape[0]}" if len(shape) == 1 else f"shape {shape}"
+
+
+def _place(name: str, index: Any) -> str:
+    return name + "".join(f"[{i}]" for i in index)

@@ -1,0 +1,38 @@
+"""Names for the kinds of value that pass between rooms.
+
+Most of those that describe a caller's argument stand for `Any`. Python's types cannot say "any
+array" or "any pytree", so these tell a reader what is meant, and a check at the edge holds to it.
+"""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float32]
+Doubles = NDArray[np.float64]
+Indices = NDArray[np.intp]
+Mask = NDArray[np.bool_]
+Shape = tuple[int, ...]
+
+AnyArray: TypeAlias = Any
+"""A NumPy or a JAX array, for code that is written once for both."""
+ArrayLike: TypeAlias = Any
+"""Numbers as a caller gives them: nested lists, or an array of any library's."""
+TableLike: TypeAlias = Any
+"""A data frame, dict rows, a dict of columns, or the path of a file."""
+DataLike: TypeAlias = Any
+"""Rows in any form: an `ArrayLike`, a list of such shards, a `TableLike`, or records."""
+PyTree: TypeAlias = Any
+"""Dicts, lists, tuples and JAX's other containers, nested around arrays, nets or models."""
+Json: TypeAlias = Any
+"""What `json.load` can give."""
+
+MlpJson = Mapping[str, Json]
+FilePath = str | os.PathLike[str]
+Label = str | int | float | bool
+"""A category of a column, or a class."""
+Names = str | Sequence[str]
+"""The name of a column, or of several."""

@@ -1,0 +1,130 @@
+"""Which devices a trainer uses, and how arrays get there."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
+
+from mlpfit.base import forks as backend
+from mlpfit.base.errors import InputError, quote
+
+Device = Any
+
+
+@dataclass(frozen=True)
+class Placement:
+    devices: tuple[Device, ...]
+    accelerated: bool
+    """Whether to work as a GPU likes: loops of fixed length, over data that stays on it."""
+
+    @cached_property
+    def local_device(self) -> Device:
+        return next(d for d in self.devices if d.process_index == jax.process_index())
+
+    @cached_property
+    def spans_hosts(self) -> bool:
+        return len({device.process_index for device in self.devices}) > 1
+
+    @cached_property
+    def replicated(self) -> Sharding:
+        return self._sharding(PartitionSpec())
+
+    def split(self, shape: tuple[int, ...], axis: int) -> Sharding:
+        """Split along `axis`, or have every device do all the work if it does not divide."""
+        if shape[axis] % len(self.devices):
+            return self.replicated
+        return self._sharding(PartitionSpec(*[None] * axis, "batch"))
+
+    def put(self, array: Any, sharding: Sharding | None = None) -> jax.Array:
+        sharding = sharding or self.replicated
+        if self.spans_hosts:  # `device_put` would first compare the hosts' copies.
+            return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
+        return jax.device_put(array, sharding)
+
+    def put_rows(self, batch: dict[str, Any], axis: int, *, now: bool = False) -> dict[str, Any]:
+        """Spread a batch over the devices. For one device, the compiled call moves it faster."""
+        if (
+            not now
+            and len(self.devices) == 1
+            and all(type(v) is np.ndarray for v in batch.values())
+        ):
+            return batch
+        return {name: self.put(v, self.split(v.shape, axis)) for name, v in batch.items()}
+
+    def local_rows(self, width: int) -> Any:
+        """Which of a batch's rows this host's devices work on, as a mask."""
+        mask = np.zeros(width, bool)
+        for index in self.split((width,), 0).addressable_devices_indices_map((width,)).values():
+            mask[index] = True
+        return mask
+
+    def free_bytes(self) -> int:
+        stats = self.local_device.memory_stats() or {}
+        return stats.get("bytes_limit", 2**32) - stats.get("bytes_in_use", 0)
+
+    def _sharding(self, spec: PartitionSpec) -> Sharding:
+        if len(self.devices) == 1:
+            return make_single_device_sharding(self.devices[0])
+        # The axes of `Mesh` are automatic. Those of `make_mesh` would make `x[index]` an error.
+        return NamedSharding(Mesh(np.array(self.devices), ("batch",)), spec)
+
+
+def cores() -> int:
+    """The CPU cores that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def is_accelerator(device: Device) -> bool:
+    return device.platform != "cpu"
+
+
+def place(devices: Any) -> Placement:
+    """Read a `devices=` option: None, a device, a platform's name or a list of devices."""
+    backend.claim()
+    if devices is None:
+        default = jax.config.values["jax_default_device"]
+        devices = (
+            default if isinstance(default, jax.Device) else jax.local_devices(None, default)[0]
+        )
+    elif isinstance(devices, str):
+        try:
+            devices = jax.devices(devices.lower())
+        except RuntimeError:
+            found = ", ".join(sorted({"cpu", jax.default_backend()}))
+            raise InputError(f"devices is {quote(devices)}, but JAX has only: {found}.") from None
+    listed = tuple(devices) if isinstance(devices, list | tuple) else (devices,)
+    if not listed or not all(isinstance(device, jax.Device) for device in listed):
+        raise InputError(
+            f"devices is {quote(devices)}, but must be a JAX device, a list of them, or the name "
+            "of a platform such as 'cpu' or 'gpu'."
+        )
+    if len(set(listed)) < len(listed) or len({device.platform for device in listed}) > 1:
+        raise InputError(f"devices is {quote(devices)}, but must be distinct and of one platform.")
+    hosts = {device.process_index for device in listed}
+    if hosts != {jax.process_index()} and len(hosts) != jax.process_count():
+        raise InputError("devices must be this host's own, or include some of every host's.")
+    return _shared(listed, is_accelerator(listed[0]))
+
+
+_shared = lru_cache(maxsize=64)(Placement)
+
+
+@contextmanager
+def memory_advice() -> Iterator[None]:
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if "RESOURCE_EXHAUSTED" not in str(error) and "Out of memory" not in str(error):
+            raise
+        raise MemoryError(
+            "The device ran out of memory. Try a smaller batch_size, precision='bfloat16', or "
+            "NumPy or memory-mapped data, which is streamed when it does not fit. JAX reserves 75% "
+            "of a GPU: XLA_PYTHON_CLIENT_MEM_FRACTION=.95 gives it more, and "
+            "XLA_PYTHON_CLIENT_PREALLOCATE=false lets it share the card with other programs."
+        ) from error

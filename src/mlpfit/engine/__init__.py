@@ -1,0 +1,1 @@
+"""The compiled programs, and the state that they advance on the device."""

@@ -1,0 +1,1 @@
+"""From a table to a fitted net: what its columns are, how to train, and how well that went."""

@@ -1,0 +1,174 @@
+"""What `fit_many` returns."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from statistics import fmean
+from typing import TYPE_CHECKING, Any, overload
+
+import numpy as np
+
+from mlpfit.base import text as views
+from mlpfit.base.checks import choice
+from mlpfit.base.errors import DivergedError, InputError
+from mlpfit.base.types import Floats
+from mlpfit.data.splits import Fold
+from mlpfit.display import plots
+from mlpfit.net.net import Net
+from mlpfit.sweep import ensemble
+from mlpfit.training.history import History
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One trained member."""
+
+    setting: int
+    lr: Any
+    seed: int
+    fold: int | None
+    net: Any
+    history: History
+    figures: dict[str, float]
+    """Those of the epoch that the net is from."""
+
+    @property
+    def diverged(self) -> bool:
+        return self.history.stop_reason == "diverged"
+
+
+class Sweep(Sequence[Any]):
+    """The members of `fit_many`, in order: rates, seeds, and folds, the last varying fastest.
+
+    It is a sequence of their nets. A setting is one of the rates, with all its seeds and folds.
+    """
+
+    def __init__(
+        self, trials: Sequence[Trial], folds: Sequence[Fold], out_of_fold: Floats | None = None
+    ) -> None:
+        self._trials, self._folds, self._out_of_fold = tuple(trials), tuple(folds), out_of_fold
+
+    @property
+    def nets(self) -> list[Any]:
+        """A diverged member has its last finite weights."""
+        return [trial.net for trial in self._trials]
+
+    @property
+    def histories(self) -> list[History]:
+        return [trial.history for trial in self._trials]
+
+    @property
+    def folds(self) -> list[Fold]:
+        """The `(train, validation)` row numbers of each fold, where the members share data."""
+        return [(training.copy(), validation.copy()) for training, validation in self._folds]
+
+    def table(self) -> list[dict[str, Any]]:
+        """One dict a member, ready for a data frame, with the figures of the net that was kept."""
+        return [
+            {
+                "lr": trial.lr,
+                "seed": trial.seed,
+                "fold": trial.fold,
+                "epochs": trial.history.epochs,
+                "stop_reason": trial.history.stop_reason,
+                "diverged": trial.diverged,
+                **trial.figures,
+            }
+            for trial in self._trials
+        ]
+
+    def predict(self, x: Any) -> Floats:
+        """Every member's predictions, `(members, rows, out)`."""
+        with np.errstate(over="ignore", invalid="ignore"):  # Diverged members have huge weights.
+            return np.stack([net.predict(x) for net in self._only_nets("predict")])
+
+    def best(self) -> "Sweep":
+        """The members of the setting with the lowest mean validation loss.
+
+        A setting in which a member diverged ranks last, and that member is left out.
+        """
+        return Sweep(best_trials(self._trials), self._folds, self._out_of_fold)
+
+    def out_of_fold(self) -> Floats:
+        """`(rows, out)`: each row, predicted by the best setting's members that held it out."""
+        self.best()
+        if self._out_of_fold is None:
+            raise InputError(
+                "Out-of-fold predictions need one net a member, one data set, and folds that hold "
+                "out every row, each with a member that did not diverge. Pass folds=5, say."
+            )
+        return self._out_of_fold.copy()
+
+    def ensemble(self) -> Net:
+        """One `Net` that gives the mean of the best setting's members."""
+        return ensemble.average(self.best()._only_nets("ensemble"))
+
+    def plot(self, figure: str | None = None, *, ax: "Axes | None" = None) -> "Axes":
+        """Draw every member's curve, coloured by rate. By default `val_loss`, or else `loss`."""
+        keys = list(dict.fromkeys(key for history in self.histories for key in history))
+        key = choice(figure or ("val_loss" if "val_loss" in keys else "loss"), "figure", keys)
+        settings = [
+            (_label(trials), [trial.history.get(key, []) for trial in trials if not trial.diverged])
+            for trials in _by_setting(self._trials)
+        ]
+        return plots.sweep(settings, key, ax)
+
+    @overload
+    def __getitem__(self, index: int) -> Any: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Any]: ...
+    def __getitem__(self, index: int | slice) -> Any:
+        return self.nets[index] if isinstance(index, slice) else self._trials[index].net
+
+    def __len__(self) -> int:
+        return len(self._trials)
+
+    def __repr__(self) -> str:
+        diverged = sum(trial.diverged for trial in self._trials)
+        return f"<Sweep of {len(self)} members{f', {diverged} diverged' if diverged else ''}>"
+
+    def _repr_html_(self) -> str:
+        keys = list(dict.fromkeys(key for trial in self._trials for key in trial.figures))
+        rows: list[Sequence[Any]] = [("setting", "members", "diverged", *keys)]
+        for trials in _by_setting(self._trials):
+            sound = [trial for trial in trials if not trial.diverged]
+            means = [fmean(t.figures[key] for t in sound) if sound else None for key in keys]
+            rows.append((_label(trials), len(trials), len(trials) - len(sound), *means))
+        return views.as_html(rows, ["Means over each setting's members."])
+
+    def _only_nets(self, method: str) -> list[Net]:
+        if not isinstance(self[0], Net):
+            raise InputError(f"{method} needs one net a member, but these members are trees.")
+        return self.nets
+
+
+def _by_setting(trials: Sequence[Trial]) -> list[list[Trial]]:
+    return [list(members) for _, members in groupby(trials, lambda trial: trial.setting)]
+
+
+def _label(setting: Sequence[Trial]) -> str:
+    lr = setting[0].lr
+    return f"lr {lr:g}" if isinstance(lr, float) else f"setting {setting[0].setting}"
+
+
+def best_trials(trials: Sequence[Trial]) -> list[Trial]:
+    settings = _by_setting(trials)
+    sound = [trial for trial in trials if not trial.diverged]
+    if not sound:
+        raise DivergedError("Every member diverged. Try lower rates, clip_norm, or scaled data.")
+    if len(settings) > 1 and all(math.isnan(t.figures.get("val_loss", math.nan)) for t in sound):
+        raise InputError(
+            f"There is nothing to rank the {len(settings)} rates by, as none has a validation "
+            "loss. Give fit_many folds, validation_data or validation_split."
+        )
+
+    def rank(members: list[Trial]) -> tuple[float, float]:
+        losses = [trial.figures.get("val_loss", math.nan) for trial in members]
+        known = [loss for loss in losses if not math.isnan(loss)]
+        return sum(t.diverged for t in members), fmean(known) if known else math.inf
+
+    return [trial for trial in min(settings, key=rank) if not trial.diverged]
