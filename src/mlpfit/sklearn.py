@@ -1,27 +1,26 @@
 """scikit-learn estimators that scale, train and choose as `mlpfit.fit_table` does."""
 
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import replace
 from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mlpfit.base.checks import optional, whole
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.extras import require
-from mlpfit.base.types import Doubles
-from mlpfit.encoding import stored as encoding_json
-from mlpfit.encoding.columns import Column, Target
-from mlpfit.encoding.encoding import Columns, Targets
-from mlpfit.net.activations import softmax
+from mlpfit.base.types import AnyArray, ArrayLike, Doubles, TableLike
+from mlpfit.core.optimizers import Optimizer
+from mlpfit.encoding.columns import Column, Columns, Target, Targets
+from mlpfit.encoding.encoding import Encoding
+from mlpfit.encoding.stored import storable_labels
 from mlpfit.net.dense import Dense
-from mlpfit.net.net import Net
-from mlpfit.recipe import recipe
-from mlpfit.recipe.recipe import Recipe
-from mlpfit.training.trainer import Trainer
+from mlpfit.net.head import Head
+from mlpfit.net.net import Net, predict_in_doubles
+from mlpfit.recipe import fitting
+from mlpfit.recipe.choices import TrainingChoices
+from mlpfit.recipe.problem import Problem
+from mlpfit.recipe.starting import HIDDEN, Standardized
 
 require("sklearn", extra="sklearn")
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin  # noqa: E402
@@ -33,17 +32,19 @@ __all__ = ["MLPClassifier", "MLPRegressor"]
 
 
 class _MLP(BaseEstimator):  # type: ignore[misc]
+    """What the two estimators share: their options, and the way to the recipe and back."""
+
     def __init__(
         self,
-        hidden_layer_sizes: int | Sequence[int | Dense] = recipe.HIDDEN,
+        hidden_layer_sizes: int | Sequence[int | Dense] = HIDDEN,
         *,
         epochs: int | None = None,
         batch_size: int | None = None,
         lr: float | None = None,
-        optimizer: Any = None,
+        optimizer: Optimizer | None = None,
         validation_split: float | None = None,
         patience: int | None = None,
-        random_state: Any = None,
+        random_state: int | np.random.RandomState | None = None,
     ) -> None:
         self.hidden_layer_sizes = hidden_layer_sizes
         self.epochs = epochs
@@ -58,60 +59,57 @@ class _MLP(BaseEstimator):  # type: ignore[misc]
         return hasattr(self, "net_")
 
     def __getstate__(self) -> dict[str, Any]:
-        # A trainer does not pickle. `partial_fit` goes on from `_plan`, with a fresh optimizer.
-        return {key: v for key, v in super().__getstate__().items() if key != "_stream"}
+        state = dict(super().__getstate__())
+        # A trainer does not pickle, so `partial_fit` goes on from the net, with a fresh optimizer.
+        stream = state.pop("_stream", None)
+        if stream is not None:
+            state["_plan"] = stream.standardized.to_state()
+        return state
 
-    def _fit(self, x: Doubles, y: Doubles, heads: tuple[int, ...]) -> Self:
-        if hasattr(self, "_stream"):
-            del self._stream
-        seed = self._seed()
-        training, held_out = recipe.split(y, heads, self.validation_split, seed)
-        plan = recipe.fresh(x, y, heads, training, self.hidden_layer_sizes, seed)
-        fit = {key: getattr(self, key) for key in ("epochs", "batch_size", "patience")}
-        trainer = plan.train(training, held_out, fit | {"progress": False}, self._options(seed))
-        return self._keep(plan, trainer)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        if "_plan" in state:
+            state["_stream"] = fitting.Stream(Standardized.from_state(state.pop("_plan")))
+        super().__setstate__(state)
 
-    def _partial_fit(self, x: Doubles, y: Doubles, heads: tuple[int, ...]) -> Self:
-        rows = np.arange(len(x))
-        batch_size = optional(whole)(self.batch_size, "batch_size") or recipe.batch_size_for(len(x))
-        if hasattr(self, "net_"):
-            plan = self._plan
-        else:
-            plan = recipe.fresh(x, y, heads, rows, self.hidden_layer_sizes, self._seed())
-        plan = replace(plan, standardizer=plan.standardizer.open_ended())
-        settings = self.optimizer, self.lr
-        if not hasattr(self, "_stream") or self._stream[0] != settings:
-            trainer = plan.trainer(self._options(self._seed()), batch_size, steps=None)
-            self._stream: tuple[Any, Trainer] = settings, trainer
-        trainer = self._stream[1]
-        data = plan.standardizer.data(x, y, rows)
-        trainer.fit(*data, epochs=1, batch_size=batch_size, progress=False)
-        return self._keep(plan, trainer)
+    def _fit(self, problem: Problem) -> Self:
+        fit = fitting.fit(problem, None, self._choices())
+        return self._keep(fit, fitting.Stream(fit.standardized))
 
-    def _keep(self, plan: Recipe, trainer: Trainer) -> Self:
-        self._plan: Recipe = replace(plan, net=trainer.net, x=np.empty(0), y=np.empty(0))
-        net = plan.standardizer.raw(trainer.net)
-        names, classes = getattr(self, "feature_names_in_", None), getattr(self, "classes_", None)
-        encoding = replace(
-            net._encoding, inputs=None if names is None else Columns(tuple(map(Column, names)))
-        )
-        if classes is not None:
-            with suppress(InputError):  # Labels that a file cannot hold stay in `classes_` alone.
-                labels = encoding_json.labels(classes.tolist(), "classes")
-                encoding = replace(encoding, outputs=Targets((Target("target", labels),)))
-        self.net_: Net = net._encoded(encoding)
-        self.history_ = trainer.history
+    def _partial_fit(self, problem: Problem) -> Self:
+        stream = self._stream if hasattr(self, "net_") else fitting.Stream()
+        return self._keep(stream.fit(problem, self._choices()), stream)
+
+    def _keep(self, fit: fitting.Fit, stream: fitting.Stream) -> Self:
+        self._stream: fitting.Stream = stream
+        self.net_: Net = fit.net
+        self.history_ = fit.history
         return self
 
-    def _outputs(self, X: Any) -> Any:
-        """In float64, where a row's answer does not depend on the rows beside it."""
-        check_is_fitted(self)
-        x, scaling = validate_data(self, X, reset=False, dtype=float), self.net_._encoding.scaling
-        blocks = np.array_split(scaling.apply(x) if scaling else x, len(x) // 4096 + 1)
-        return np.concatenate([self.net_._forward(block) for block in blocks])
+    def _problem(self, x: Doubles, y: Doubles, targets: Targets, named: Targets | None) -> Problem:
+        """`targets` describe `y`, and `named` are those that `net_` is told of."""
+        inputs = None
+        if hasattr(self, "feature_names_in_"):
+            inputs = Columns(tuple(Column(str(name)) for name in self.feature_names_in_))
+        encoding = Encoding(inputs, named)
+        return Problem(x=x, y=y, rows=np.arange(len(x)), encoding=encoding, targets=targets)
 
-    def _options(self, seed: int) -> dict[str, Any]:
-        return {"optimizer": self.optimizer, "lr": self.lr, "seed": seed}
+    def _choices(self) -> TrainingChoices:
+        return TrainingChoices(
+            hidden=self.hidden_layer_sizes,
+            seed=self._seed(),
+            validation_split=self.validation_split,
+            optimizer=self.optimizer,
+            lr=self.lr,
+            epochs=self.epochs,
+            batch_size=self.batch_size,
+            patience=self.patience,
+            progress=False,
+        )
+
+    def _outputs(self, X: TableLike) -> Doubles:
+        check_is_fitted(self)
+        return predict_in_doubles(self.net_, validate_data(self, X, reset=False, dtype=float))
 
     def _seed(self) -> int:
         if isinstance(self.random_state, Integral):
@@ -132,14 +130,14 @@ class MLPRegressor(RegressorMixin, _MLP):  # type: ignore[misc]
     True
     """
 
-    def fit(self, X: Any, y: Any) -> Self:
-        return self._fit(*self._arrays(X, y, reset=True), ())
+    def fit(self, X: TableLike, y: ArrayLike) -> Self:
+        return self._fit(self._read(X, y, reset=True))
 
-    def partial_fit(self, X: Any, y: Any) -> Self:
+    def partial_fit(self, X: TableLike, y: ArrayLike) -> Self:
         """One pass over these rows, at a steady rate. The scaling is that of the first fit."""
-        return self._partial_fit(*self._arrays(X, y, reset=not hasattr(self, "net_")), ())
+        return self._partial_fit(self._read(X, y, reset=not hasattr(self, "net_")))
 
-    def predict(self, X: Any) -> Doubles:
+    def predict(self, X: TableLike) -> Doubles:
         out = self._outputs(X)
         return out[:, 0] if out.shape[1] == 1 else out
 
@@ -148,14 +146,15 @@ class MLPRegressor(RegressorMixin, _MLP):  # type: ignore[misc]
         tags.target_tags.multi_output = True
         return tags
 
-    def _arrays(self, X: Any, y: Any, *, reset: bool) -> tuple[Doubles, Doubles]:
+    def _read(self, X: TableLike, y: ArrayLike, *, reset: bool) -> Problem:
         x, y = validate_data(
             self, X, y, reset=reset, dtype=float, multi_output=True, y_numeric=True
         )
         y = np.asarray(y, float).reshape(len(x), -1)
         if not reset and y.shape[1] != self.net_.sizes[-1]:
             raise InputError(f"y has {y.shape[1]} columns, but had {self.net_.sizes[-1]} before.")
-        return x, y
+        targets = Targets(tuple(Target(str(i)) for i in range(y.shape[1])))
+        return self._problem(x, y, targets, named=None)
 
 
 class MLPClassifier(ClassifierMixin, _MLP):  # type: ignore[misc]
@@ -164,11 +163,11 @@ class MLPClassifier(ClassifierMixin, _MLP):  # type: ignore[misc]
     The outputs of `net_` are the logits of `classes_`.
     """
 
-    def fit(self, X: Any, y: Any) -> Self:
+    def fit(self, X: TableLike, y: ArrayLike) -> Self:
         x, y = validate_data(self, X, y, dtype=float)
-        return self._fit(x, *self._one_hot(y, y))
+        return self._fit(self._classifying(x, y, labels=y))
 
-    def partial_fit(self, X: Any, y: Any, classes: Any = None) -> Self:
+    def partial_fit(self, X: TableLike, y: ArrayLike, classes: ArrayLike = None) -> Self:
         """One pass over these rows. The first call must list all the `classes`."""
         is_first = not hasattr(self, "net_")
         if is_first and classes is None:
@@ -176,21 +175,31 @@ class MLPClassifier(ClassifierMixin, _MLP):  # type: ignore[misc]
         x, y = validate_data(self, X, y, reset=is_first, dtype=float)
         if not (is_first or classes is None or np.array_equal(np.unique(classes), self.classes_)):
             raise InputError(f"classes is {quote(classes)}, but was {quote(self.classes_)} before.")
-        return self._partial_fit(x, *self._one_hot(y, classes if is_first else self.classes_))
+        return self._partial_fit(self._classifying(x, y, classes if is_first else self.classes_))
 
-    def predict(self, X: Any) -> NDArray[Any]:
+    def predict(self, X: TableLike) -> NDArray[Any]:
         likeliest = self._outputs(X).argmax(1)
         return self.classes_[likeliest]
 
-    def predict_proba(self, X: Any) -> NDArray[Any]:
-        return softmax(self._outputs(X))
+    def predict_proba(self, X: TableLike) -> NDArray[Any]:
+        logits = self._outputs(X)
+        head = Head.of(self.net_.layers, Targets.numbered((len(self.classes_),)))
+        return head.class_probabilities(logits)
 
-    def _one_hot(self, y: Any, labels: Any) -> tuple[Doubles, tuple[int, ...]]:
+    def _classifying(self, x: Doubles, y: AnyArray, labels: ArrayLike) -> Problem:
+        """The problem of telling these `labels` apart, which become `classes_`."""
         check_classification_targets(y)
-        if len(classes := unique_labels(labels)) < 2:
+        classes = unique_labels(labels)
+        if len(classes) < 2:
             raise InputError("There is only one class, but a classifier needs two or more.")
         hot = y[:, None] == classes
-        if not (known := hot.any(1)).all():
-            raise InputError(f"y has {quote(y[known.argmin()])}, which is not among the classes.")
+        is_known = hot.any(1)
+        if not is_known.all():
+            raise InputError(
+                f"y has {quote(y[is_known.argmin()])}, which is not among the classes."
+            )
         self.classes_: NDArray[Any] = classes
-        return hot.astype(float), (len(classes),)
+        # Labels that a file cannot hold stay in `classes_` alone.
+        storable = storable_labels(classes.tolist())
+        named = Targets((Target("target", storable),)) if storable else None
+        return self._problem(x, hot.astype(float), Targets.numbered((len(classes),)), named)

@@ -12,6 +12,7 @@ from mlpfit.core import losses
 from mlpfit.core.metrics import Scored, parse_metrics
 from mlpfit.core.outputs import Outputs
 from mlpfit.net.activations import ACTIVATIONS
+from mlpfit.net.head import Head
 from mlpfit.net.regularization import CONSTRAINTS, REGULARIZERS
 
 VECTORS = vectors("functions")
@@ -24,6 +25,11 @@ def cases(kind):
 
 def passing_on(width, activation="linear"):
     return Net([Dense(width, activation)], [(np.eye(width), np.zeros(width))])
+
+
+def probabilities_as_given(p):
+    """A head whose outputs no loss takes for logits, as TensorFlow.js's functions do not."""
+    return Head.of([Dense(p.shape[1], "relu")])
 
 
 def targets(case, loss):
@@ -58,7 +64,7 @@ def test_losses(case):
     y, p = targets(case, loss)
 
     def each(p):
-        return losses.row_losses(loss, y, Outputs(p, p, None))
+        return losses.row_losses(loss, y, Outputs(p), probabilities_as_given(p))
 
     close(each(p), case["expected"])
     if case["expected_grad"] is not None:
@@ -69,7 +75,8 @@ def test_losses(case):
 def test_metrics(case):
     loss, (metric,) = losses.LOSSES.parse(case["loss"], "loss"), parse_metrics([case["name"]])
     y, p = targets(case, loss)
-    tally = metric.tally(Scored(y, Outputs(p, p, None), loss, jnp.ones(len(y), bool)))
+    head = probabilities_as_given(p)
+    tally = metric.tally(Scored(y, Outputs(p), head, loss, jnp.ones(len(y), bool)))
     close(metric.figure(tally[None, None], np.full((1, 1), len(y)))[0], case["expected"])
 
 

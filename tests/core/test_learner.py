@@ -8,7 +8,7 @@ import pytest
 import mlpfit
 from helpers import close, in_batches, numbers, regression, sgd_by_hand
 from mlpfit import Dense, InputError, Net
-from mlpfit.core import learner, loops
+from mlpfit.core import learner, loops, update
 
 X, Y = regression(40)
 NET = mlpfit.init([3, 5, 1], seed=0)
@@ -62,11 +62,25 @@ def test_bad_shapes_raise_while_tracing(batch, message):
         jax.jit(learner().step)(learner().init(NET.to_flax(), KEY), batch)
 
 
-def looped(fixed, rows, **options):
-    made = learner(**options)
+def looped(fixed, rows, precision="highest"):
+    rule = update.UpdateRule.of(
+        optimizer="adam",
+        lr=None,
+        loss="mse",
+        metrics=(),
+        objective=None,
+        clip_norm=None,
+        precision=precision,
+    )
     model = mlpfit.init([3, Dense(5, "relu", dropout=0.2), 1], seed=0).to_flax()
     train = jax.jit(partial(loops.train, fixed=fixed))
-    return train, (made, made.init(model, KEY), BATCHES, np.int32(rows), None)
+    return train, (
+        rule,
+        update.start(rule, model, np.uint32([1, 2])),
+        BATCHES,
+        np.int32(rows),
+        None,
+    )
 
 
 def test_both_loops_agree_and_empty_steps_change_nothing():

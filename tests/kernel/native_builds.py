@@ -22,6 +22,7 @@ from kernel.stacks import (
     by_flax,
     by_kernel,
     cases,
+    fused,
     in_order,
 )
 from mlpfit.kernel.choice import Kernel
@@ -58,7 +59,11 @@ def prepare(case):
     params, x, by_out = case.draw()
     expected, by_out = jax.jit(by_flax, static_argnums=0)(case.layers, params, x, by_out)
     installed = by_kernel(Kernel(INSTRUCTION_SETS[0], 1), case.layers, params, x, by_out)
-    header = [np.int32([len(case.layers), case.rows]), KEY_DATA, describe(case.inputs, case.layers)]
+    header = [
+        np.int32([len(case.layers), case.rows]),
+        KEY_DATA,
+        describe(case.inputs, fused(case.layers)),
+    ]
     arrays = [*header, x, by_out, *in_order(params)]
     return b"".join(array.tobytes() for array in arrays), expected, installed
 

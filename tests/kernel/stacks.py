@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from mlpfit import Dense
 from mlpfit.core.stack import Stack
 from mlpfit.kernel import library, passes
-from mlpfit.kernel.layers import ELEMENTWISE
+from mlpfit.kernel.layers import ELEMENTWISE, fuse
+from mlpfit.net import graph
 
 try:
     INSTRUCTION_SETS, WHY_NOT = library.load().instruction_sets, ""
@@ -66,9 +67,15 @@ def by_flax(layers, params, x, by_out):
     return [out, by_x, *in_order(by_params)], by_out
 
 
+def fused(layers):
+    return fuse(graph.lower(layers, training=True))
+
+
 def by_kernel(kernel, layers, params, x, by_out):
     out, pull_back = jax.vjp(
-        lambda weights, x: passes.apply(kernel, layers, weights, x, KEY_DATA), in_order(params), x
+        lambda weights, x: passes.apply(kernel, fused(layers), weights, x, KEY_DATA),
+        in_order(params),
+        x,
     )
     by_weights, by_x = pull_back(by_out)
     return [out, by_x, *by_weights]

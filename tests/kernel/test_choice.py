@@ -85,7 +85,7 @@ def test_without_the_library_xla_trains_and_the_reason_is_told(
     spoil, reason, monkeypatch, tmp_path, caplog
 ):
     monkeypatch.delenv("MLPFIT_KERNEL", raising=False)
-    monkeypatch.setattr(library, "_load_once", library._load_once.__wrapped__)
+    monkeypatch.setattr(library, "load_once", library.load_once.__wrapped__)
     spoil(monkeypatch, tmp_path)
     with caplog.at_level(logging.INFO, "mlpfit"):
         trainer = Trainer(NET)

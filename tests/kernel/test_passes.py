@@ -19,6 +19,7 @@ from kernel.stacks import (
     by_flax,
     by_kernel,
     cases,
+    fused,
     in_order,
     needs_kernel,
 )
@@ -105,7 +106,7 @@ def test_weights_may_be_joined_and_gradients_left_out():
     (_, by_x, *by_weights), _ = on_every_path(case.layers, params, x, by_out)
 
     def total(vector, x):
-        return (passes.apply(KERNELS[0], case.layers, [vector], x, KEY_DATA) * by_out).sum()
+        return (passes.apply(KERNELS[0], fused(case.layers), [vector], x, KEY_DATA) * by_out).sum()
 
     vector = np.concatenate(in_order(params), axis=None)
     assert_agree([jax.grad(total, 0)(vector, x)], [np.concatenate(by_weights, axis=None)])

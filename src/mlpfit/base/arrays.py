@@ -2,9 +2,8 @@
 
 import math
 import struct
-from collections.abc import Callable
+from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import starmap
 from typing import Any
 
@@ -13,37 +12,21 @@ from numpy.typing import NDArray
 
 from mlpfit.base.checks import FLOAT32_MAX
 from mlpfit.base.errors import InputError, quote
-from mlpfit.base.types import Floats, Indices
+from mlpfit.base.rules import FINITE, FLOAT32, Rule
+from mlpfit.base.types import AnyArray, ArrayLike, Doubles, DType, Floats, Rows, Shape
 
 MAX_RANK = 32
-_FLOAT32 = np.dtype(np.float32)
+_FEW_ELEMENTS = 32
 
 
-@dataclass(frozen=True)
-class Rule:
-    """What every element of an array must be, and the dtype it is kept in."""
-
-    wanted: str
-    accepts: Callable[[Any], Any]
-    dtype: np.dtype[Any] = _FLOAT32
-    prepare: Callable[[Any], Any] | None = None
-    """What is done to an array before it is cast and judged."""
-
-
-def _is_finite(values: Any) -> Any:
-    xp = np if type(values) is np.ndarray else values.__array_namespace__()
-    return xp.isfinite(values)
-
-
-FINITE = Rule("a finite float32 number", _is_finite)
-
-
-def as_array(value: Any, name: str) -> NDArray[Any]:
+def as_array(value: ArrayLike, name: str) -> NDArray[Any]:
     """`value` as a real-valued NumPy array of any dtype. An array is not copied."""
     if type(value) is np.ndarray and value.dtype.kind in "fiub":
         return value
-    if isinstance(value, list) and (packed := _pack_floats(value)) is not None:
-        return packed
+    if isinstance(value, list):
+        packed = _pack_floats(value)
+        if packed is not None:
+            return packed
     if isinstance(value, np.ma.MaskedArray) and value.mask.any():
         raise InputError(f"{_place(name, np.argwhere(value.mask)[0])} is masked, not a number.")
     try:
@@ -59,43 +42,48 @@ def as_array(value: Any, name: str) -> NDArray[Any]:
     raise InputError(f"{name} has dtype {array.dtype}, but must hold real numbers.")
 
 
-def checked(array: Any, name: str, rule: Rule = FINITE, rows: Indices | range | None = None) -> Any:
-    """A NumPy or JAX array in the rule's dtype, once every element is known to meet the rule.
+def checked(
+    array: AnyArray,
+    name: str,
+    rule: Rule = FINITE,
+    rows: Rows | None = None,
+    *,
+    quoting: AnyArray | None = None,
+) -> AnyArray:
+    """An array in the rule's dtype, once every element is known to meet the rule.
 
-    Where `array` is a selection from the caller's data, `rows` has the rows' original numbers.
+    An error is about the caller's own data. So where `array` is a selection from that, `rows` has
+    the rows' original numbers, and where it was computed from that, `quoting` has the originals.
     """
     # Floats are judged after the cast, which may overflow, and indices before it, which may wrap.
-    judged = array if rule.prepare is None else rule.prepare(array)
-    if rule.dtype == _FLOAT32 and judged.dtype != _FLOAT32:
-        with np.errstate(over="ignore"):
-            judged = judged.astype(np.float32)
+    judged = cast(array, FLOAT32) if rule.dtype == FLOAT32 else array
     accepted = rule.accepts(judged)
     if _all(accepted):
         return judged.astype(rule.dtype, copy=False)
     index = np.unravel_index(int(accepted.argmin()), array.shape)
     place = _place(name, index if rows is None else (rows[index[0]], *index[1:]))
-    raise InputError(f"{place} is {array[index].item()}, but must be {rule.wanted}.")
+    found = array[index] if quoting is None else quoting[index]
+    raise InputError(f"{place} is {found.item()}, but must be {rule.wanted}.")
 
 
-def cast(array: Any, rule: Rule) -> Any:
-    """What `checked` gives if all is well, and otherwise nonsense of the right dtype."""
-    array = array if rule.prepare is None else rule.prepare(array)
-    if array.dtype == rule.dtype:
+def cast(array: AnyArray, dtype: DType) -> AnyArray:
+    """The array in that dtype, with no warning for what does not fit: `checked` reports that."""
+    if array.dtype == dtype:
         return array
     with np.errstate(over="ignore", invalid="ignore"):
-        return array.astype(rule.dtype)
+        return array.astype(dtype)
 
 
-def as_floats(value: Any, name: str) -> Floats:
+def as_floats(value: ArrayLike, name: str) -> Floats:
     """`value` as finite float32 numbers."""
     array = as_array(value, name)
     # For the single rows of an RL loop, this is several times faster than any ufunc.
-    if array.size <= 32 and math.hypot(*array.ravel().tolist()) < FLOAT32_MAX:
-        return array.astype(_FLOAT32, copy=False)
+    if array.size <= _FEW_ELEMENTS and math.hypot(*array.ravel().tolist()) < FLOAT32_MAX:
+        return array.astype(FLOAT32, copy=False)
     return checked(array, name)
 
 
-def is_shards(value: Any) -> bool:
+def is_shards(value: object) -> bool:
     """Whether `value` is a list of matrices, which stand for their rows one after another."""
     return (
         isinstance(value, list | tuple)
@@ -104,19 +92,20 @@ def is_shards(value: Any) -> bool:
     )
 
 
-def read_only(array: Any) -> Floats:
+def read_only(array: AnyArray) -> Floats:
     """A contiguous float32 copy that cannot be made writable again."""
-    return np.frombuffer(array.astype(_FLOAT32, copy=False).tobytes(), _FLOAT32).reshape(
-        array.shape
-    )
+    content = array.astype(FLOAT32, copy=False).tobytes()
+    return np.frombuffer(content, FLOAT32).reshape(array.shape)
 
 
-def _all(mask: Any) -> Any:
+def _all(mask: AnyArray) -> bool:
     """NumPy counts several times faster than it reduces, on arrays the size of a batch."""
-    return np.count_nonzero(mask) == mask.size if type(mask) is np.ndarray else mask.all()
+    if type(mask) is np.ndarray:
+        return int(np.count_nonzero(mask)) == mask.size
+    return mask.all()
 
 
-def _pack_floats(values: list[Any]) -> NDArray[Any] | None:
+def _pack_floats(values: list[ArrayLike]) -> Doubles | None:
     """Read a list of floats, or of rows of them, at about three times `np.array`'s speed."""
     first = values[0] if values else None
     with suppress(struct.error, TypeError, OverflowError):
@@ -128,7 +117,7 @@ def _pack_floats(values: list[Any]) -> NDArray[Any] | None:
     return None
 
 
-def _find_fault(value: Any, place: str, depth: int = 0) -> tuple[int, ...]:
+def _find_fault(value: ArrayLike, place: str, depth: int = 0) -> Shape:
     """Raise for the first element that is ragged or no number; otherwise give the shape."""
     if depth > MAX_RANK:
         raise InputError(f"{place} is nested more than {MAX_RANK} deep.")
@@ -140,7 +129,7 @@ def _find_fault(value: Any, place: str, depth: int = 0) -> tuple[int, ...]:
                 float(value)
                 return ()
         raise InputError(f"{place} is {quote(value)}, but must be a finite number.")
-    first: tuple[int, ...] = ()
+    first: Shape = ()
     for i, element in enumerate(value):
         shape = _find_fault(element, f"{place}[{i}]", depth + 1)
         if i == 0:
@@ -152,11 +141,11 @@ def _find_fault(value: Any, place: str, depth: int = 0) -> tuple[int, ...]:
     return (len(value), *first)
 
 
-def _describe(shape: tuple[int, ...]) -> str:
+def _describe(shape: Shape) -> str:
     if not shape:
         return "a bare number"
     return f"length {shape[0]}" if len(shape) == 1 else f"shape {shape}"
 
 
-def _place(name: str, index: Any) -> str:
+def _place(name: str, index: Iterable[object]) -> str:
     return name + "".join(f"[{i}]" for i in index)

@@ -10,25 +10,29 @@ from typing import Any
 import numpy as np
 
 from mlpfit.base.errors import InputError, quote
+from mlpfit.base.types import Json
 
 Check = Callable[[Any, str], Any]
+"""Takes a value and what a message should call it. Gives the value back, or raises."""
+MAX_NESTING = 100
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 def whole(value: Any, name: str, least: int = 1) -> int:
     if not isinstance(value, bool):
         with suppress(TypeError):
-            if (number := operator.index(value)) >= least:
+            number = operator.index(value)
+            if number >= least:
                 return number
     raise InputError(f"{name} is {quote(value)}, but must be a whole number, {least} or more.")
 
 
-def as_int_if_whole(value: Any) -> Any:
+def as_int_if_whole(value: Json) -> Json:
     """JSON has one kind of number, so 4.0 is 4."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def count(value: Any, name: str) -> int:
+def count(value: object, name: str) -> int:
     return whole(value, name, least=0)
 
 
@@ -55,31 +59,47 @@ proportion = number_check("a number from 0 to 1", lambda value: 0 <= value <= 1)
 below_one = number_check("a number from 0 up to, but not, 1", lambda value: 0 <= value < 1)
 
 
-def flag(value: Any, name: str) -> bool:
+def flag(value: object, name: str) -> bool:
     if isinstance(value, bool | np.bool_):
         return bool(value)
     raise InputError(f"{name} is {quote(value)}, but must be True or False.")
 
 
-def text(value: Any, name: str) -> str:
+def text(value: object, name: str) -> str:
     if isinstance(value, str):
         return str(value)
     raise InputError(f"{name} is {quote(value)}, but must be text.")
 
 
-def names(value: Any, option: str) -> tuple[str, ...]:
+def names(value: object, option: str) -> tuple[str, ...]:
     """One name or several, as text. Frames may number their columns."""
-    many = isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
-    listed = list(value) if many else [value]
+    listed = [value]
+    if isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping):
+        listed = list(value)
     if not all(isinstance(name, str) or hasattr(name, "__index__") for name in listed):
         raise InputError(f"{option} is {quote(value)}, but must be a name or a list of names.")
     return tuple(map(str, listed))
 
 
-def function(value: Any, name: str) -> Callable[..., Any]:
+def function(value: object, name: str) -> Callable[..., Any]:
     if callable(value):
         return value
     raise InputError(f"{name} is {quote(value)}, but must be a function.")
+
+
+def json_value(value: object, name: str, depth: int = 0) -> Json:
+    """`value` in JSON's own types. NumPy's numbers and arrays become those."""
+    if depth > MAX_NESTING:
+        raise InputError(f"{name} is nested more than {MAX_NESTING} deep.")
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping) and all(isinstance(key, str | int) for key in value):
+        return {key: json_value(inner, name, depth + 1) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [json_value(inner, name, depth + 1) for inner in value]
+    if isinstance(value, str | int | None) or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    raise InputError(f"{name} holds {quote(value)}, which JSON cannot store.")
 
 
 def optional(check: Check) -> Check:
@@ -87,7 +107,7 @@ def optional(check: Check) -> Check:
 
 
 def choice(
-    value: Any, name: str, accepted: Iterable[str], aliases: Mapping[str, str] | None = None
+    value: object, name: str, accepted: Iterable[str], aliases: Mapping[str, str] | None = None
 ) -> str:
     """The accepted name that `value` spells, in camelCase, snake_case or any letter case."""
     accepted = list(accepted)
@@ -99,7 +119,8 @@ def choice(
     if isinstance(value, str):
         if _fold(value) in spellings:
             return spellings[_fold(value)]
-        if nearest := difflib.get_close_matches(_fold(value)[:100], spellings, n=1):
+        nearest = difflib.get_close_matches(_fold(value)[:100], spellings, n=1)
+        if nearest:
             hint = f" Did you mean {spellings[nearest[0]]!r}?"
     listed = ", ".join(accepted) or "none"
     raise InputError(f"{name} is {quote(value)}, which is unknown.{hint} Accepted: {listed}.")

@@ -2,13 +2,17 @@
 
 import reprlib
 
+from mlpfit.base.exporting import exported_from
 
+
+@exported_from("mlpfit")
 class InputError(ValueError):
-    """Data, a file or an option cannot be used. Nothing has been changed."""
+    """The error for data, a file or an option that cannot be used. Nothing has been changed."""
 
 
+@exported_from("mlpfit")
 class DivergedError(ArithmeticError):
-    """Training reached NaN or infinity. The trainer keeps its last finite state."""
+    """The error for training that reached NaN or infinity. The last finite state is kept."""
 
 
 _brief = reprlib.Repr()

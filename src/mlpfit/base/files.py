@@ -7,16 +7,15 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from mlpfit.base.errors import InputError, printable, quote
 from mlpfit.base.extras import require
-from mlpfit.base.types import FilePath
+from mlpfit.base.types import FilePath, Json
 
 MAX_FILE_BYTES = 2**30
 
 
-def as_path(path: Any) -> Path:
+def as_path(path: object) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"path is {quote(path)}, but must be the path of a file.")
     return Path(path)
@@ -52,14 +51,14 @@ def read_text(path: Path, encoding: str | None) -> tuple[str, str]:
         raise InputError(f"The file cannot be read as {quote(encoding)}: {error}.") from None
 
 
-def read_json(path: Path) -> Any:
+def read_json(path: Path) -> Json:
     return parse_json(read_bytes(path))
 
 
-def parse_json(content: bytes | str) -> Any:
+def parse_json(content: bytes | str) -> Json:
     try:
         return json.loads(content, object_pairs_hook=_without_repeats)
-    except InputError:
+    except InputError:  # It is a ValueError too.
         raise
     except RecursionError:
         raise InputError("The JSON is nested too deeply.") from None
@@ -87,8 +86,8 @@ def write_atomically(path: FilePath, content: bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
+def _without_repeats(pairs: list[tuple[str, Json]]) -> dict[str, Json]:
+    found: dict[str, Json] = {}
     for key, value in pairs:
         if key in found:
             raise InputError(f"The key {quote(key)} appears twice in one object.")

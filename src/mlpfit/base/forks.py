@@ -2,20 +2,21 @@
 
 import os
 
-_started_in: int | None = None
+_jax_started_in: int | None = None
+"""The process in which mlpfit first gave JAX work."""
 
 
-def is_inherited() -> bool:
+def has_inherited_jax() -> bool:
     """Whether this process was forked from one in which mlpfit had started JAX."""
-    return _started_in not in (None, os.getpid())
+    return _jax_started_in not in (None, os.getpid())
 
 
-def claim() -> None:
+def claim_jax() -> None:
     """Call before giving JAX work. In a forked child it raises, where JAX would hang."""
-    global _started_in
-    if is_inherited():
+    global _jax_started_in
+    if has_inherited_jax():
         raise RuntimeError(
             "This process was forked after JAX had started, so JAX cannot run in it. Nets still "
             "predict here. To train in workers, use multiprocessing.get_context('spawn')."
         )
-    _started_in = os.getpid()
+    _jax_started_in = os.getpid()

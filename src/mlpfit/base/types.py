@@ -15,7 +15,10 @@ Floats = NDArray[np.float32]
 Doubles = NDArray[np.float64]
 Indices = NDArray[np.intp]
 Mask = NDArray[np.bool_]
+Rows = range | Indices
+"""Row numbers. Splits and folds choose rows by number, so that the data is never copied."""
 Shape = tuple[int, ...]
+DType = np.dtype[Any]
 
 AnyArray: TypeAlias = Any
 """A NumPy or a JAX array, for code that is written once for both."""
@@ -27,6 +30,8 @@ DataLike: TypeAlias = Any
 """Rows in any form: an `ArrayLike`, a list of such shards, a `TableLike`, or records."""
 PyTree: TypeAlias = Any
 """Dicts, lists, tuples and JAX's other containers, nested around arrays, nets or models."""
+TreeStructure: TypeAlias = Any
+"""What `jax.tree.structure` gives."""
 Json: TypeAlias = Any
 """What `json.load` can give."""
 

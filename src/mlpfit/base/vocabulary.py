@@ -12,6 +12,7 @@ from typing import Any
 
 from mlpfit.base.checks import Check, choice, keywords
 from mlpfit.base.errors import InputError, quote
+from mlpfit.base.types import Json
 
 
 class WithArguments(Mapping[str, Any]):
@@ -44,15 +45,19 @@ def name_of(spec: Spec) -> str:
     return spec if isinstance(spec, str) else spec["name"]
 
 
-def spec_to_json(spec: Any) -> Any:
+def spec_to_json(spec: object) -> Json:
+    """A spec with arguments as a plain dict. Anything else is passed on as it is."""
     return dict(spec) if isinstance(spec, Mapping) else spec
 
 
 @dataclass(frozen=True)
 class Vocabulary:
+    """The accepted names of one kind of thing, with the function and the arguments of each."""
+
     functions: Mapping[str, Callable[..., Any]]
     aliases: Mapping[str, str] = field(default_factory=dict)
     checks: Mapping[str, Check] = field(default_factory=dict)
+    """The check of each argument, whichever function takes it."""
     argument_aliases: Mapping[str, str] = field(default_factory=dict)
     ordered: tuple[str, str] | None = None
     """Two arguments of which the first may not exceed the second."""
@@ -68,7 +73,7 @@ class Vocabulary:
             for name, function in self.functions.items()
         }
 
-    def split(self, value: Any, place: str) -> tuple[str, dict[str, Any]]:
+    def _split(self, value: object, place: str) -> tuple[str, dict[str, Any]]:
         """The canonical name, and the checked arguments that `value` gives."""
         if isinstance(value, str):
             return choice(value, place, self.functions, self.aliases), {}
@@ -82,9 +87,9 @@ class Vocabulary:
         given = keywords(given, f"{place} {name!r}", self.defaults[name], self.argument_aliases)
         return name, {key: self.checks[key](v, f"{place}.{key}") for key, v in given.items()}
 
-    def parse(self, value: Any, place: str) -> Spec:
+    def parse(self, value: object, place: str) -> Spec:
         """Check `value` and give its canonical form, in which defaults are left out."""
-        name, given = self.split(value, place)
+        name, given = self._split(value, place)
         defaults = self.defaults[name]
         arguments = defaults | given
         for key, argument in arguments.items():

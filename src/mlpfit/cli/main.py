@@ -4,7 +4,6 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from cyclopts import App, CycloptsError, Parameter
 
@@ -61,5 +60,5 @@ def _fail(message: object, status: int) -> int:
     return status
 
 
-def _show_warning(message: Warning | str, *place: Any, **more: Any) -> None:
+def _show_warning(message: Warning | str, *place: object, **more: object) -> None:
     print(f"mlpfit: warning: {one_line(message)}", file=sys.stderr)

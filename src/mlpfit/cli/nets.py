@@ -30,9 +30,10 @@ def init(
         output_activation: Of the last layer. By default linear.
     """
     numbers = parse_sizes(sizes, "sizes")
-    hidden = [Dense(units, activation) for units in numbers[1:-1]]
-    last = [Dense(units, output_activation) for units in numbers[1:][-1:]]
-    net = draw([*numbers[:1], *hidden, *last], seed=seed)
+    inputs, units = numbers[:1], numbers[1:]  # Either may be empty, which `draw` refuses.
+    hidden = [Dense(size, activation) for size in units[:-1]]
+    last = [Dense(size, output_activation) for size in units[-1:]]
+    net = draw([*inputs, *hidden, *last], seed=seed)
     if out is None:
         print(json.dumps(net.to_json()))
     else:

@@ -8,25 +8,17 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from mlpfit.base.errors import InputError, quote
+from mlpfit.tables.table import ReadOptions
 
 Sizes = Annotated[list[str] | None, Parameter(consume_multiple=True)]
 
 
 @Parameter(name="*", group="Reading the table (worked out unless given)")
 @dataclass(frozen=True, kw_only=True)
-class Reading:
-    sep: str | None = None
-    """The separator, such as ";" or "tab"."""
-    decimal: str | None = None
-    """The decimal mark, "." or ","."""
-    header: int | None = None
-    """The line that holds the names, counted from 1, or 0 if none does."""
-    encoding: str | None = None
-    """The text encoding, such as cp1251."""
-    sheet: str | None = None
-    """The sheet of a workbook."""
+class Reading(ReadOptions):
+    """The options for reading a table, of which two need more than their types to be flags."""
+
     dayfirst: Annotated[bool | None, Parameter(negative="--monthfirst")] = None
-    """Whether 01/02/2024 is in February."""
     missing: Annotated[list[str], Parameter(allow_leading_hyphen=True)] = field(
         default_factory=list
     )

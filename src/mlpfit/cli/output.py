@@ -5,9 +5,9 @@ import io
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 from mlpfit.base.errors import InputError
+from mlpfit.base.types import AnyArray
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _FORMULA = re.compile(r"\s*[-+=@\N{FULLWIDTH EQUALS SIGN}].|[\t\n]", re.DOTALL)
@@ -18,12 +18,11 @@ def one_line(message: object) -> str:
     return _without_controls(" ".join(str(message).split("\n")))
 
 
-def as_csv(names: Sequence[str], columns: Iterable[Any]) -> str:
+def as_csv(names: Sequence[str], columns: Iterable[AnyArray]) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(map(_cell, names))
-    cells = (c.astype(str) if c.dtype.kind in "fiub" else map(_cell, c) for c in columns)
-    writer.writerows(zip(*cells, strict=True))
+    writer.writerows(zip(*map(_cells, columns), strict=True))
     return text.getvalue()
 
 
@@ -37,7 +36,13 @@ def check_destination(out: Path, *sources: Path | None) -> None:
         raise InputError(f"{out} is also being read, so writing to it would lose it.")
 
 
-def _cell(value: Any) -> str:
+def _cells(column: AnyArray) -> Iterable[str]:
+    is_numeric = column.dtype.kind in "fiub"
+    return column.astype(str) if is_numeric else map(_cell, column)
+
+
+def _cell(value: object) -> str:
+    """What a spreadsheet would run as a formula gets a quote in front."""
     text = _without_controls("" if value is None else str(value))
     return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
 

@@ -5,27 +5,28 @@ import warnings
 from functools import partial
 from json import dumps
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 from cyclopts import Parameter
 
-from mlpfit.base import text as views
 from mlpfit.base.errors import InputError
 from mlpfit.base.files import write_atomically
+from mlpfit.base.text import as_text
+from mlpfit.base.types import AnyArray, DataLike
 from mlpfit.cli import compile_cache
 from mlpfit.cli.options import AUTOMATIC, Reading, Sizes, parse_sizes
 from mlpfit.cli.output import as_csv, check_destination
 from mlpfit.formats.load import load
-from mlpfit.formats.save import choose_format
-from mlpfit.net import head as classes
-from mlpfit.net.net import Net
+from mlpfit.formats.save import format_for
+from mlpfit.net.net import Net, head_of
 from mlpfit.recipe import matching, scores
-from mlpfit.recipe.problem import Problem
+from mlpfit.recipe.choices import ColumnChoices, TrainingChoices
+from mlpfit.recipe.reading import read_problem
 from mlpfit.tables import numerals
 from mlpfit.tables.cells import Cells
 from mlpfit.tables.sources import as_table
-from mlpfit.tables.table import ReadOptions
+from mlpfit.tables.table import Table
 
 Names = list[str] | None
 
@@ -80,33 +81,28 @@ def fit(
         json: Give the scores as JSON.
     """
     check_destination(out, table)
-    if out.is_dir() or choose_format(out, None, plain=False) == "onnx":
+    if out.is_dir() or format_for(out) == "onnx":
         raise InputError(f"fit writes an MlpJson file, which {out} cannot be. Convert it after.")
-    layers = None if hidden is None else parse_sizes(hidden, "hidden")
-    compile_cache.turn_on()
-    from mlpfit.recipe.fit_table import fit_table
-
-    result = fit_table(
-        table,
-        target,
-        net=net,
+    columns = ColumnChoices(
+        target=target, task=task, inputs=inputs, ignore=ignore or (), categorical=categorical or ()
+    )
+    training = TrainingChoices(
+        hidden=None if hidden is None else parse_sizes(hidden, "hidden"),
         seed=seed,
-        task=task,
-        inputs=inputs,
-        ignore=ignore or (),
-        categorical=categorical or (),
-        hidden=layers,
+        validation_split=validation_split,
+        optimizer=optimizer,
+        lr=lr,
+        loss=loss,
         epochs=epochs,
         batch_size=batch_size,
-        lr=lr,
-        optimizer=optimizer,
-        loss=loss,
-        validation_split=validation_split,
         patience=patience,
         timeout=timeout,
         log=partial(print, file=sys.stderr) if log else False,
-        **vars(reading),
     )
+    compile_cache.turn_on()
+    from mlpfit.recipe.fit_table import read_fit_and_score
+
+    result = read_fit_and_score(table, net, reading, columns, training)
     result.net.save(out)
     print(dumps(result.scores) if json else result)
 
@@ -136,17 +132,15 @@ def predict(
         check_destination(out, net, table)
         if out.suffix.lower() in (".xlsx", ".parquet", ".json", ".jsonl", ".tsv"):
             raise InputError(f"predict writes CSV, which {out} would not be taken for.")
-    fitted, rows = load(net), as_table(table, ReadOptions(**vars(reading)))
+    fitted, rows = load(net), as_table(table, reading)
     kept = [rows[name] for name in keep or ()]
     skipped = {rows[name].name for name in [*(keep or ()), *(ignore or ())]}
-    source = matching.input_columns(fitted, rows, [c for c in rows.columns if c not in skipped])
-    x = rows if fitted.inputs else source.encode(rows, "table")
-    if not fitted.inputs and any(numerals.parse(name, ".") for name in source.names):
-        warnings.warn("The header has numbers. If it is data, give --header 0.", stacklevel=1)
+    x = rows if fitted.inputs else _in_order(fitted, rows, skipped)
     columns = [(cells.name, _as_given(cells)) for cells in kept]
     for name, values in _answers(fitted, x, proba=proba):
-        columns.append((f"predicted {name}" if name in dict(columns) else name, values))
-    text = as_csv(*zip(*columns, strict=True))
+        is_taken = name in dict(columns)
+        columns.append((f"predicted {name}" if is_taken else name, values))
+    text = as_csv([name for name, _ in columns], [values for _, values in columns])
     if out is None:
         sys.stdout.write(text)
     else:
@@ -172,31 +166,42 @@ def evaluate(
         ignore: A column that a net with no names should skip. Repeat it for more.
         json: Give the scores as JSON.
     """
-    fitted, options = load(net), ReadOptions(**vars(reading))
-    problem = Problem.read(table, options, target, None, fitted, ignore=ignore or ())
+    fitted = load(net)
+    problem = read_problem(
+        table, reading, ColumnChoices(target=target, ignore=ignore or ()), fitted
+    )
     for message in problem.warnings:
         warnings.warn(message, stacklevel=1)
     predicted = scores.predictions(fitted, problem.targets, problem.x)
     figures = scores.score(problem.targets, predicted, problem.y, problem.y.mean(0))
-    text = f"{len(problem.y):,} rows\n{views.as_text(scores.as_rows(figures))}"
+    text = f"{len(problem.y):,} rows\n{as_text(scores.as_grid(figures))}"
     print(dumps(figures) if json else text)
 
 
-def _as_given(cells: Cells) -> Any:
+def _in_order(net: Net, table: Table, skipped: set[str]) -> DataLike:
+    """The inputs of a net that has no names for them."""
+    names = [name for name in table.columns if name not in skipped]
+    x = matching.input_columns(net, table, names).encode(table, "table")
+    if any(numerals.parse(name, ".") for name in names):
+        warnings.warn("The header has numbers. If it is data, give --header 0.", stacklevel=1)
+    return x
+
+
+def _as_given(cells: Cells) -> AnyArray:
     """Text as it was written, and nothing for a frame's NaN or NaT."""
     pairs = zip(cells.array, cells.codes, strict=True)
     return np.array([v if code >= 0 or isinstance(v, str) else None for v, code in pairs], object)
 
 
-def _answers(net: Net, x: Any, *, proba: bool) -> list[tuple[str, Any]]:
+def _answers(net: Net, x: DataLike, *, proba: bool) -> list[tuple[str, AnyArray]]:
     """The columns of the output, each with its name."""
-    heads = net._encoding.heads
-    names = net.outputs or [f"output {i + 1}" for i in range(net.sizes[-1])]
-    values = (net.predict_labels if heads else net.predict)(x)
+    head = head_of(net)
+    names = net.outputs or [f"output {i + 1}" for i in range(head.outputs)]
+    values = net.predict_labels(x) if head.is_exclusive else net.predict(x)
     columns = list(zip(names, np.reshape(values, (-1, len(names))).T, strict=True))
     if proba:
-        chances, each = net.predict_proba(x), classes.classes_of(net._encoding, net.layers[-1])
-        targets = zip(names if heads else ["class"], each, strict=True)
+        chances = net.predict_proba(x)
+        targets = zip(names if head.is_exclusive else ["class"], head.classes, strict=True)
         titles = [f"p({name}={label})" for name, labels in targets for label in labels]
         columns += zip(titles, chances.T, strict=True)
     return columns

@@ -1,5 +1,6 @@
 """The pure core: functions of arrays, for use under your own `jit`, `scan` and `vmap`."""
 
-from mlpfit.core.learning import Info, Learner, State, learner
+from mlpfit.core.learning import Info, Learner, learner
+from mlpfit.core.update import State
 
 __all__ = ["Info", "Learner", "State", "learner"]

@@ -5,42 +5,46 @@ Each function adds nothing to the compiled step for a layer that does not use it
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import jax
+from jaxtyping import Array, Float
 
-from mlpfit.core.model import Model, is_model, map_models
+from mlpfit.base.types import PyTree
+from mlpfit.core.model import Model, map_models, models_in
 from mlpfit.net.dense import Dense
+from mlpfit.net.flax_params import Params, flax_name
 from mlpfit.net.regularization import CONSTRAINTS, REGULARIZERS
-from mlpfit.net.weights import flax_name
 
 
-def params_of(models: Any) -> Any:
+def params_of(models: PyTree) -> PyTree:
     """The tree with each model replaced by its `params`, which is how optax sees it."""
     return map_models(lambda model: model.params, models)
 
 
-def with_params(models: Any, params: Any) -> Any:
+def with_params(models: PyTree, params: PyTree) -> PyTree:
     return map_models(lambda model, own: replace(model, params=own), models, params)
 
 
-def stop_frozen(models: Any, params: Any) -> Any:
+def stop_frozen(models: PyTree, params: PyTree) -> PyTree:
     """Give frozen layers no gradient, so that they count for nothing in its norm either."""
-    return _map_weights(
-        lambda layer, _, old, w: w if layer.trainable else jax.lax.stop_gradient(w), models, params
-    )
+
+    def stop(layer: Dense, role: str, old: Array, weights: Array) -> Array:
+        return weights if layer.trainable else jax.lax.stop_gradient(weights)
+
+    return _map_weights(stop, models, params)
 
 
-def scale_updates(models: Any, updates: Any) -> Any:
-    return _map_weights(
-        lambda layer, _, old, u: u if layer.lr_scale == 1 else layer.lr_scale * u, models, updates
-    )
+def scale_updates(models: PyTree, updates: PyTree) -> PyTree:
+    def scale(layer: Dense, role: str, old: Array, update: Array) -> Array:
+        return update if layer.lr_scale == 1 else layer.lr_scale * update
+
+    return _map_weights(scale, models, updates)
 
 
-def constrain(models: Any, updated: Any) -> Any:
+def constrain(models: PyTree, updated: PyTree) -> PyTree:
     """Project the updated weights, and put back those of frozen layers, which decay would move."""
 
-    def settle(layer: Dense, role: str, old: jax.Array, new: jax.Array) -> jax.Array:
+    def settle(layer: Dense, role: str, old: Array, new: Array) -> Array:
         if not layer.trainable:
             return old
         spec = getattr(layer, f"{role}_constraint")
@@ -49,33 +53,37 @@ def constrain(models: Any, updated: Any) -> Any:
     return _map_weights(settle, models, updated)
 
 
-def penalties(models: Any) -> list[jax.Array]:
-    return [
-        REGULARIZERS.bind(spec)(w)
-        for model in filter(is_model, jax.tree.leaves(models, is_leaf=is_model))
-        for i, layer in enumerate(model.layers)
-        for role, w in model.params[flax_name(i)].items()
-        if (spec := getattr(layer, f"{role}_regularizer"))
-    ]
+def penalties(models: PyTree) -> list[Float[Array, ""]]:
+    found = []
+    for model in models_in(models):
+        for i, layer in enumerate(model.layers):
+            for role, weights in model.params[flax_name(i)].items():
+                spec = getattr(layer, f"{role}_regularizer")
+                if spec is not None:
+                    found.append(REGULARIZERS.bind(spec)(weights))
+    return found
 
 
-def without_dropout(models: Any) -> Any:
-    return map_models(
-        lambda model: replace(model, layers=tuple(replace(x, dropout=0) for x in model.layers)),
-        models,
-    )
+def without_dropout(models: PyTree) -> PyTree:
+    def strip(model: Model) -> Model:
+        return replace(model, layers=tuple(replace(layer, dropout=0) for layer in model.layers))
+
+    return map_models(strip, models)
 
 
 def _map_weights(
-    function: Callable[[Dense, str, jax.Array, jax.Array], jax.Array], models: Any, params: Any
-) -> Any:
+    function: Callable[[Dense, str, Array, Array], Array], models: PyTree, params: PyTree
+) -> PyTree:
     """Call `function(layer, "kernel" or "bias", the model's array, the array in params)`."""
 
-    def over(model: Model, own: Any) -> Any:
-        names = {flax_name(i): layer for i, layer in enumerate(model.layers)}
-        return {
-            name: {r: function(layer, r, w, own[name][r]) for r, w in model.params[name].items()}
-            for name, layer in names.items()
-        }
+    def over(model: Model, own: Params) -> Params:
+        mapped = {}
+        for i, layer in enumerate(model.layers):
+            name = flax_name(i)
+            mapped[name] = {
+                role: function(layer, role, old, own[name][role])
+                for role, old in model.params[name].items()
+            }
+        return mapped
 
     return map_models(over, models, params)

@@ -6,42 +6,49 @@ amount of data.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
 
-from mlpfit.core.learning import Learner, State, assess, is_finite, is_flat, update
-from mlpfit.core.objectives import Batch, Report, Tallies
+from mlpfit.base.types import PyTree
+from mlpfit.core.objectives import Batch, RowCount, StepStats, Tallies
 from mlpfit.core.packing import pack
+from mlpfit.core.update import State, UpdateRule, assess, is_finite, is_flat, update
 
-Array = jax.Array
-Body = Callable[[Any, Batch, Array], tuple[Any, Any]]
+RowCounts = Int[Array, " steps"]
+Body = Callable[[PyTree, Batch, RowCount], tuple[PyTree, PyTree]]
+"""One step of a loop, from its carry to the next carry and a result."""
 
 
 class Trained(NamedTuple):
+    """What some updates leave: the state, each one's stats, and whether all stayed finite."""
+
     state: State
-    report: Report
-    finite: Array
+    stats: StepStats
+    finite: Bool[Array, ""]
 
 
-def train_once(learner: Learner, state: State, batch: Batch, rows: Array, context: Any) -> Trained:
-    state, report = update(learner, state, batch, rows, context)
-    return Trained(state, report, is_finite(state, report.tallies["loss"]))
+def train_once(
+    rule: UpdateRule, state: State, batch: Batch, rows: RowCount, context: PyTree
+) -> Trained:
+    state, stats = update(rule, state, batch, rows, context)
+    return Trained(state, stats, is_finite(state, stats.tallies["loss"]))
 
 
 def train(
-    learner: Learner,
+    rule: UpdateRule,
     state: State,
     batches: Batch,
-    rows: Array,
-    context: Any,
+    rows: RowCounts,
+    context: PyTree,
     *,
     fixed: bool,
     residuals: bool = False,
 ) -> Trained:
-    """Finiteness is checked once, at the end, which is enough as NaN does not go away."""
-    flat = is_flat(learner, state.model)
+    """Update on each batch. Finiteness is checked once, at the end, as NaN does not go away."""
+    flat = is_flat(rule, state.model)
 
     def to_carry(state: State) -> State:
         return state._replace(model=pack(state.model)) if flat else state
@@ -49,49 +56,61 @@ def train(
     def from_carry(carry: State) -> State:
         return carry._replace(model=carry.model.unpack()) if flat else carry
 
-    def body(carry: State, batch: Batch, rows: Array) -> tuple[State, Report]:
-        state, report = update(learner, from_carry(carry), batch, rows, context)
-        return to_carry(state), report if residuals else report._replace(residuals=None)
+    def body(carry: State, batch: Batch, rows: RowCount) -> tuple[State, StepStats]:
+        state, stats = update(rule, from_carry(carry), batch, rows, context)
+        if not residuals:
+            stats = stats._replace(residuals=None)
+        return to_carry(state), stats
 
-    carry, report = (_fixed_loop if fixed else _counted_loop)(body, to_carry(state), batches, rows)
+    loop = _fixed_loop if fixed else _counted_loop
+    carry, stats = loop(body, to_carry(state), batches, rows)
     state = from_carry(carry)
-    return Trained(state, report, is_finite(state, report.tallies["loss"]))
+    return Trained(state, stats, is_finite(state, stats.tallies["loss"]))
 
 
 def score(
-    learner: Learner, state: State, batches: Batch, rows: Array, context: Any, *, fixed: bool
+    rule: UpdateRule, state: State, batches: Batch, rows: RowCounts, context: PyTree, *, fixed: bool
 ) -> Tallies:
-    def body(seen: Array, batch: Batch, rows: Array) -> tuple[Array, Tallies]:
-        return seen + 1, assess(learner, state._replace(step=seen), batch, rows, context).tallies
+    """Assess each batch. The step is counted on, so that an objective gets a new key for each."""
 
-    return (_fixed_loop if fixed else _counted_loop)(body, state.step, batches, rows)[1]
+    def body(step: Array, batch: Batch, rows: RowCount) -> tuple[Array, Tallies]:
+        return step + 1, assess(rule, state._replace(step=step), batch, rows, context).tallies
+
+    loop = _fixed_loop if fixed else _counted_loop
+    _, tallies = loop(body, state.step, batches, rows)
+    return tallies
 
 
-def _counted_loop(body: Body, carry: Any, batches: Batch, rows: Array) -> tuple[Any, Any]:
+def _counted_loop(
+    body: Body, carry: PyTree, batches: Batch, rows: RowCounts
+) -> tuple[PyTree, PyTree]:
     """Stop after the last real step. This is the CPU's loop."""
     # Traced once for the shapes of the results, and found in the cache inside the loop.
     body = jax.jit(body, inline=True)
 
-    def call(carry: Any, i: Any) -> tuple[Any, Any]:
-        batch, count = jax.tree.map(lambda v: _at(v, i), (batches, rows))
+    def call(carry: PyTree, i: Array) -> tuple[PyTree, PyTree]:
+        batch, count = jax.tree.map(lambda values: _at(values, i), (batches, rows))
         return body(carry, batch, count)
 
-    def advance(i: Array, carried: tuple[Any, Any]) -> tuple[Any, Any]:
-        carry, result = call(carried[0], i)
-        return carry, jax.tree.map(lambda kept, new: _put(kept, new, i), carried[1], result)
+    def advance(i: Array, so_far: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
+        carry, results = so_far
+        carry, result = call(carry, i)
+        return carry, jax.tree.map(lambda kept, new: _put(kept, new, i), results, result)
 
-    shapes = jax.eval_shape(call, carry, 0)[1]
+    _, shapes = jax.eval_shape(call, carry, 0)
     results = jax.tree.map(lambda s: jnp.zeros((len(rows), *s.shape), s.dtype), shapes)
     return jax.lax.fori_loop(0, jnp.count_nonzero(rows), advance, (carry, results))
 
 
-def _fixed_loop(body: Body, carry: Any, batches: Batch, rows: Array) -> tuple[Any, Any]:
+def _fixed_loop(
+    body: Body, carry: PyTree, batches: Batch, rows: RowCounts
+) -> tuple[PyTree, PyTree]:
     """Run every step and drop what the empty ones did.
 
     A GPU runs a loop of known length by itself, but would wait for the host to test a bound.
     """
 
-    def advance(carry: Any, step: tuple[Batch, Array]) -> tuple[Any, Any]:
+    def advance(carry: PyTree, step: tuple[Batch, Array]) -> tuple[PyTree, PyTree]:
         batch, count = step
         new, result = body(carry, batch, count)
         idle = (carry, jax.tree.map(jnp.zeros_like, result))
@@ -100,7 +119,7 @@ def _fixed_loop(body: Body, carry: Any, batches: Batch, rows: Array) -> tuple[An
     return jax.lax.scan(advance, carry, (batches, rows))
 
 
-def _at(array: Array, i: Any) -> Array:
+def _at(array: Array, i: Array) -> Array:
     return jax.lax.dynamic_index_in_dim(array, i, keepdims=False, allow_negative_indices=False)
 
 

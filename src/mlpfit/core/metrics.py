@@ -1,49 +1,58 @@
 """Metrics, as tallies of each batch that add up to the exact figure for the whole data."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Bool
 
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.hashing import hashable
+from mlpfit.base.types import AnyArray
 from mlpfit.base.vocabulary import WithArguments, name_of
 from mlpfit.core import losses
-from mlpfit.core.losses import BINARY, CATEGORICAL, LOSSES, SPARSE, Loss, loss_name
+from mlpfit.core.losses import BINARY, CATEGORICAL, LOSSES, SPARSE, Batched, Loss, loss_name
 from mlpfit.core.outputs import Outputs
+from mlpfit.net.head import Head
 
-Array = jax.Array
 RESERVED = ("loss", "rows", "correct")
 
 
 class Scored(NamedTuple):
     """A batch, as metrics see it. Sparse labels have been made one-hot."""
 
-    y: Array
+    y: Batched
     out: Outputs
+    head: Head
     loss: Loss
-    mask: Array
+    mask: Bool[Array, " batch"]
+    """Which rows are real."""
 
     def total(self, values: Array) -> Array:
         """The sum over the real rows."""
         mask = self.mask.reshape(-1, *[1] * (values.ndim - 1))
         return jnp.where(mask, values, 0).sum(0, dtype=jnp.float32)
 
+    def total_loss(self, loss: Loss) -> Array:
+        return self.total(losses.row_losses(loss, self.y, self.out, self.head))
+
     def is_binary(self) -> bool:
-        return self.y.shape[-1] == 1 or loss_name(self.loss) == BINARY
+        """Whether each output is a yes or no of its own, and not one class among several."""
+        if self.head.outputs == 1:
+            return True
+        return loss_name(self.loss) == BINARY and not self.head.is_exclusive
 
     def decisions(self) -> tuple[Array, Array]:
         """The labels, and which outputs say yes."""
         if loss_name(self.loss) in ("hinge", "squared_hinge"):
             return self.y > 0, self.out.values > 0
-        return self.y, losses.probabilities(self.loss, self.out) > 0.5
+        return self.y, losses.probabilities(self.out, self.head) > 0.5
 
 
 def accuracy(batch: Scored) -> Array:
-    return (binary_accuracy if batch.is_binary() else categorical_accuracy)(batch)
+    return binary_accuracy(batch) if batch.is_binary() else categorical_accuracy(batch)
 
 
 def binary_accuracy(batch: Scored) -> Array:
@@ -52,29 +61,36 @@ def binary_accuracy(batch: Scored) -> Array:
 
 
 def categorical_accuracy(batch: Scored) -> Array:
-    return batch.total(batch.y.argmax(-1) == batch.out.values.argmax(-1))
+    def is_right(y: Array, values: Array) -> Array:
+        return y.argmax(-1) == values.argmax(-1)
+
+    return batch.total(losses.mean_over_targets(is_right, batch.y, batch.out.values, batch.head))
 
 
 def crossentropy(batch: Scored) -> Array:
-    name = BINARY if batch.is_binary() else SPARSE if batch.loss == SPARSE else CATEGORICAL
-    return batch.total(losses.row_losses(name, batch.y, batch.out))
+    if batch.is_binary():
+        return batch.total_loss(BINARY)
+    return batch.total_loss(SPARSE if batch.loss == SPARSE else CATEGORICAL)
 
 
 def precision(batch: Scored) -> Array:
+    """The right yeses, and all yeses."""
     labels, yes = batch.decisions()
     return jnp.stack([batch.total((labels > 0.5) & yes).sum(), batch.total(yes).sum()])
 
 
 def recall(batch: Scored) -> Array:
+    """The right yeses, and all that should have been."""
     labels, yes = batch.decisions()
     return jnp.stack([batch.total((labels > 0.5) & yes).sum(), batch.total(labels > 0.5).sum()])
 
 
 def r2(batch: Scored) -> Array:
+    """The first target, the sums of offsets from it and of their squares, and the squared error."""
     # Measured from the first row, as float32 squares of 1e6 ± 1 would lose the whole variance.
-    origin, away = batch.y[0], batch.y - batch.y[:1]
-    sums = (batch.total(v) for v in (away, away**2, (batch.out.values - batch.y) ** 2))
-    return jnp.stack([origin, *sums])
+    origin, offsets = batch.y[0], batch.y - batch.y[:1]
+    errors = batch.out.values - batch.y
+    return jnp.stack([origin, *map(batch.total, (offsets, offsets**2, errors**2))])
 
 
 METRICS = replace(
@@ -101,6 +117,8 @@ METRICS = replace(
 
 @dataclass(frozen=True)
 class Metric:
+    """A figure that is reported and not trained on."""
+
     key: str
     """Its name in a history."""
     spec: Loss
@@ -111,12 +129,17 @@ class Metric:
     def is_accuracy(self) -> bool:
         return str(loss_name(self.spec)).endswith("accuracy")
 
+    @property
+    def is_loss(self) -> bool:
+        """Whether it is a function of targets and predictions that gives one value a row."""
+        return callable(self.spec) or name_of(self.spec) in LOSSES.functions
+
     def tally(self, batch: Scored) -> Array:
-        if callable(self.spec) or name_of(self.spec) in LOSSES.functions:
-            return batch.total(losses.row_losses(self.spec, batch.y, batch.out))
+        if callable(self.spec) or self.is_loss:
+            return batch.total_loss(self.spec)
         return METRICS.bind(self.spec)(batch)
 
-    def figure(self, tallies: Any, rows: Any) -> Any:
+    def figure(self, tallies: AnyArray, rows: AnyArray) -> AnyArray:
         """Combine NumPy or JAX tallies `(epochs, steps, ...)` of `rows` `(epochs, steps)`."""
         if self.spec == "r2":
             return _r2_figure(tallies, rows[..., None])
@@ -126,24 +149,28 @@ class Metric:
         return sums / rows.sum(1)
 
 
-def _r2_figure(tallies: Any, rows: Any) -> Any:
+def _r2_figure(tallies: AnyArray, rows: AnyArray) -> AnyArray:
     xp = tallies.__array_namespace__()
-    origin, away, squares, errors = (tallies[:, :, i] for i in range(4))
-    means = origin - origin[:, :1] + away / rows
-    mean = (means * rows).sum(1, keepdims=True) / rows.sum(1, keepdims=True)
-    spread = (squares - away**2 / rows + rows * (means - mean) ** 2).sum(1)
-    errors, varies = errors.sum(1), spread > 0
+    origin, offsets, squares, errors = (tallies[:, :, i] for i in range(4))
+    batch_means = origin - origin[:, :1] + offsets / rows
+    mean = (batch_means * rows).sum(1, keepdims=True) / rows.sum(1, keepdims=True)
+    within_batches = squares - offsets**2 / rows
+    between_batches = rows * (batch_means - mean) ** 2
+    spread, error = (within_batches + between_batches).sum(1), errors.sum(1)
     # As in scikit-learn, a constant target scores 1 if it is met exactly and 0 if not.
-    return xp.where(varies, 1 - errors / xp.where(varies, spread, 1), errors == 0).mean(-1)
+    varies = spread > 0
+    return xp.where(varies, 1 - error / xp.where(varies, spread, 1), error == 0).mean(-1)
 
 
-def parse_metrics(given: Any) -> tuple[Metric, ...]:
+def parse_metrics(given: Loss | Sequence[Loss]) -> tuple[Metric, ...]:
+    """Metrics that would share a key are numbered: `mae_0`, `mae_1`."""
     if isinstance(given, str | Mapping) or callable(given):
         given = [given]
     if not isinstance(given, list | tuple):
         raise InputError(f"metrics is {quote(given)}, but must be a list of names or functions.")
     metrics = [_parse_metric(entry, f"metrics[{i}]") for i, entry in enumerate(given)]
-    times, seen = Counter(metric.key for metric in metrics), Counter[str]()
+    times = Counter(metric.key for metric in metrics)
+    seen: Counter[str] = Counter()
     for i, metric in enumerate(metrics):
         if times[metric.key] > 1:
             metrics[i] = replace(metric, key=f"{metric.key}_{seen[metric.key]}")
@@ -151,7 +178,7 @@ def parse_metrics(given: Any) -> tuple[Metric, ...]:
     return tuple(metrics)
 
 
-def check_key(key: Any, place: str) -> str:
+def check_key(key: object, place: str) -> str:
     if not isinstance(key, str) or key in RESERVED or key.startswith("val_"):
         raise InputError(
             f"{place} is called {quote(key)}, but needs a name that is not "
@@ -160,10 +187,11 @@ def check_key(key: Any, place: str) -> str:
     return key
 
 
-def _parse_metric(entry: str | Mapping[str, Any] | Callable[..., Any], place: str) -> Metric:
+def _parse_metric(entry: Loss, place: str) -> Metric:
     if callable(entry):
-        key = getattr(getattr(entry, "func", entry), "__name__", type(entry).__name__)
+        named = getattr(entry, "func", entry)  # A partial has the name of its function.
+        key = getattr(named, "__name__", type(entry).__name__)
         return Metric(check_key(key, place), hashable(entry), hashable(entry))
-    spec = METRICS.parse(entry, place)
-    key = name_of(entry)
-    return Metric(key, spec, key if isinstance(spec, str) else WithArguments({**spec, "name": key}))
+    spec, key = METRICS.parse(entry, place), name_of(entry)
+    as_typed = key if isinstance(spec, str) else WithArguments({**spec, "name": key})
+    return Metric(key, spec, as_typed)

@@ -2,25 +2,28 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, cast
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
 
-from mlpfit.base import forks as backend
+from mlpfit.base import forks
 from mlpfit.base.errors import InputError
-from mlpfit.base.types import Shape
+from mlpfit.base.exporting import exported_from
+from mlpfit.base.types import ArrayLike, PyTree, Shape
 from mlpfit.core import route
 from mlpfit.core.outputs import Outputs
 from mlpfit.net.dense import Dense
+from mlpfit.net.flax_params import flax_name, to_params
 from mlpfit.net.init import draw_weights
 from mlpfit.net.net import Net
-from mlpfit.net.weights import flax_name, to_params
 
 if TYPE_CHECKING:
     from mlpfit.core.stack import Stack
 
 
+@exported_from("mlpfit")
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
 class Model:
@@ -30,7 +33,7 @@ class Model:
     share compiled code.
     """
 
-    params: dict[str, dict[str, jax.Array]]
+    params: dict[str, dict[str, Array]]
     layers: tuple[Dense, ...] = field(metadata={"static": True})
     _precision: str = field(default="highest", metadata={"static": True})
 
@@ -46,11 +49,13 @@ class Model:
         inputs = self.params[flax_name(0)]["kernel"].shape[-2]
         return [inputs, *(layer.units for layer in self.layers)]
 
-    def __call__(self, x: Any, *, key: jax.Array | None = None) -> jax.Array:
+    def __call__(
+        self, x: ArrayLike, *, key: PRNGKeyArray | None = None
+    ) -> Float[Array, "*batch out"]:
         """Map `(..., in)` to `(..., out)`. Giving a `key` turns dropout on."""
         return outputs(self, x, key).values
 
-    def reinit(self, key: jax.Array) -> "Model":
+    def reinit(self, key: PRNGKeyArray) -> "Model":
         """A model with fresh weights from the layers' initializers. It can be jitted or mapped."""
         weights = draw_weights(self.sizes[0], self.layers, _KeySource(key))
         params = to_params(self.layers, weights)
@@ -60,16 +65,19 @@ class Model:
         return f"<Model of {list(self.layers)}>"
 
 
-def outputs(model: Model, x: Any, key: jax.Array | None) -> Outputs:
-    x = jnp.asarray(x, jnp.float32)
-    if x.shape[-1:] != (inputs := model.sizes[0],):
+def outputs(model: Model, x: ArrayLike, key: PRNGKeyArray | None) -> Outputs:
+    x, inputs = jnp.asarray(x, jnp.float32), model.sizes[0]
+    if x.shape[-1:] != (inputs,):
         raise InputError(f"x has shape {x.shape}, but the model takes (..., {inputs}).")
     if model._precision != "bfloat16":
         from_kernel = route.kernel_outputs(model.layers, model.params, x, key)
         if from_kernel is not None:
             return from_kernel
-    result: Any = model.module.apply({"params": model.params}, x, key, method="outputs")
-    return result
+    return cast(Outputs, model.module.apply({"params": model.params}, x, key, method="outputs"))
+
+
+def with_precision(models: PyTree, precision: str) -> PyTree:
+    return map_models(lambda model: replace(model, _precision=precision), models)
 
 
 def on_host(net: Net) -> Model:
@@ -78,15 +86,19 @@ def on_host(net: Net) -> Model:
 
 
 def to_device(net: Net) -> Model:
-    backend.claim()
+    forks.claim_jax()
     return jax.device_put(on_host(net))
 
 
-def is_model(node: Any) -> bool:
+def is_model(node: object) -> bool:
     return isinstance(node, Model)
 
 
-def map_models(function: Callable[..., Any], tree: Any, *rest: Any) -> Any:
+def models_in(tree: PyTree) -> list[Model]:
+    return list(filter(is_model, jax.tree.leaves(tree, is_leaf=is_model)))
+
+
+def map_models(function: Callable[..., PyTree], tree: PyTree, *rest: PyTree) -> PyTree:
     """Apply `function` to each model of a tree. Other leaves are taken from the last tree."""
     return jax.tree.map(
         lambda *nodes: function(*nodes) if is_model(nodes[0]) else nodes[-1],
@@ -97,18 +109,20 @@ def map_models(function: Callable[..., Any], tree: Any, *rest: Any) -> Any:
 
 
 class _KeySource:
-    def __init__(self, key: jax.Array) -> None:
+    """A `Source` of random numbers for the initializers, which splits them off a JAX key."""
+
+    def __init__(self, key: PRNGKeyArray) -> None:
         self._key = key
 
-    def uniform(self, shape: Shape) -> jax.Array:
+    def uniform(self, shape: Shape) -> Array:
         return jax.random.uniform(self._next_key(), shape, jnp.float32)
 
-    def normal(self, shape: Shape) -> jax.Array:
+    def normal(self, shape: Shape) -> Array:
         return jax.random.normal(self._next_key(), shape, jnp.float32)
 
-    def truncated(self, shape: Shape) -> jax.Array:
+    def truncated(self, shape: Shape) -> Array:
         return jax.random.truncated_normal(self._next_key(), -2, 2, shape, jnp.float32)
 
-    def _next_key(self) -> jax.Array:
+    def _next_key(self) -> PRNGKeyArray:
         self._key, key = jax.random.split(self._key)
         return key

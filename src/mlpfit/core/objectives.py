@@ -1,37 +1,93 @@
-"""What is minimised: a loss between a model's outputs and targets, or the caller's own function."""
+"""What is minimised: a loss between a model's outputs and targets, or the caller's own function.
+
+The two differ in what data they take. Each says so through the members of `Objective`, and no
+other module asks which of them it has.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray, Shaped
 
+from mlpfit.base import rules
 from mlpfit.base.checks import choice
 from mlpfit.base.errors import InputError, quote
-from mlpfit.base.types import Shape
+from mlpfit.base.rules import Rule
+from mlpfit.base.types import AnyArray, DType, PyTree, Shape
+from mlpfit.base.vocabulary import spec_to_json
 from mlpfit.core import losses
-from mlpfit.core.losses import CATEGORICAL, SPARSE, Loss
+from mlpfit.core.losses import BINARY, CATEGORICAL, SPARSE, Loss
 from mlpfit.core.metrics import Metric, Scored, check_key
 from mlpfit.core.model import Model, outputs
-from mlpfit.core.outputs import Outputs
+from mlpfit.encoding.columns import Targets
+from mlpfit.net.head import Head
 
-Array = jax.Array
-Batch = Mapping[str, Any]
-Tallies = dict[str, Any]
+Batch = Mapping[str, AnyArray]
+"""Fields by name, each with a first axis of rows."""
+Tallies = dict[str, AnyArray]
 """A batch's mean loss under "loss", and what each metric keeps of it under the metric's key."""
+RowCount = int | Shaped[Array, ""]
+"""How many of a batch's rows are real. Those after them are padding."""
+ObjectiveFunction = Callable[[Any, Any, Any, Any], Any]
+"""A caller's `(models, batch, context, key)`, which gives a loss, or a loss and metrics."""
 FIELDS = ("x", "y", "action", "sample_weight")
 
 
-class Report(NamedTuple):
+class StepStats(NamedTuple):
+    """What one step measured, before its update."""
+
     tallies: Tallies
-    residuals: Any
+    residuals: AnyArray | None
+
+
+class Objective(Protocol):
+    """What an update minimises, and what that asks of the data."""
+
+    allows_padding: ClassVar[bool]
+    """Whether a short batch may be filled up, to share the compiled code of a full one."""
+    has_one_net: ClassVar[bool]
+    """Whether `x` and `y` are one net's inputs and targets, so its names and scaling apply."""
+
+    @property
+    def metrics(self) -> tuple[Metric, ...]:
+        """Those that are known before the first step."""
+
+    def __call__(
+        self, models: PyTree, batch: Batch, context: PyTree, key: PRNGKeyArray, rows: RowCount
+    ) -> StepStats: ...
+
+    def figures(self, tallies: Tallies, rows: AnyArray) -> dict[str, AnyArray]:
+        """One value an epoch, from tallies `(epochs, steps, ...)` and rows `(epochs, steps)`."""
+
+    def row_shapes(
+        self, models: PyTree, given: Mapping[str, Shape], prefix: str = ""
+    ) -> dict[str, Shape]:
+        """The shape that a row of each field is used in, once the given ones are found to fit."""
+
+    def rule_for(self, models: PyTree, field: str, dtype: DType) -> Rule:
+        """What the values of a field must be, if they are given in this dtype."""
+
+    def check_option(self, option: str) -> None:
+        """Refuse `scale`, `class_weight` or `context`, if there is no use for it."""
+
+    def options(self) -> dict[str, object]:
+        """The options of `Trainer` that give this objective."""
 
 
 @dataclass(frozen=True)
 class Supervised:
+    """A loss between one model's outputs and their targets, with metrics of the same."""
+
+    allows_padding: ClassVar[bool] = True
+    has_one_net: ClassVar[bool] = True
+
     loss: Loss
     metrics: tuple[Metric, ...]
+    class_counts: tuple[int, ...] = ()
+    """Of a table's classifier. A `Model` does not know them, but they are part of its `Head`."""
 
     def __post_init__(self) -> None:
         if self.loss != SPARSE and any(metric.spec == SPARSE for metric in self.metrics):
@@ -39,80 +95,113 @@ class Supervised:
                 f"The metric {SPARSE} needs class indices, which only that loss takes."
             )
 
-    def row_shapes(
-        self, model: Any, given: Mapping[str, Shape], prefix: str = ""
-    ) -> dict[str, Shape]:
-        """The shape that a row of each field is used in, once the given ones are found to fit."""
-        if not isinstance(model, Model):
-            raise InputError("A loss trains one net. For a tree of them, pass objective=.")
-        for name in given:
-            if name not in FIELDS:
-                choice(name, "A field of the batch", FIELDS)
-                raise InputError(f"The field {name!r} must be spelt as one of {FIELDS}.")
-        for name in ("x", "y"):
-            if name not in given:
-                raise InputError(f"{prefix}{name} is missing: a loss needs x and y.")
-        inputs, *_, width = model.sizes
-        why = f"the net has {width} outputs"
-        if self.loss in (CATEGORICAL, SPARSE) and ("action" in given or width == 1):
-            raise InputError(
-                f"{self.loss} compares two or more outputs, but "
-                f"{'action picks' if width > 1 else 'the net has'} one. Use binary_crossentropy."
-            )
-        if "action" in given:
-            width, why = 1, "with action it is one value a row"
-        elif self.loss == SPARSE:
-            width, why = 1, "the sparse loss takes one class index a row"
-        wanted = {"x": (inputs,), "y": (width,), "action": (), "sample_weight": ()}
-        for name, shape in given.items():
-            is_single = name != "x" and wanted[name] in ((), (1,)) and shape in ((), (1,))
-            if shape != wanted[name] and not is_single:
-                reason = {"x": f"the net has {inputs} inputs", "y": why}.get(
-                    name, "it is one a row"
-                )
-                raise InputError(
-                    f"{prefix}{name} has shape {_with_rows(shape)}, but must be "
-                    f"{_with_rows(wanted[name])}: {reason}."
-                )
-        return {name: wanted[name] for name in given}
-
-    def __call__(self, model: Model, batch: Batch, context: Any, key: Array, rows: Any) -> Report:
-        """Only the first `rows` rows count. The others are padding."""
-        length, given = batch_length(batch), batch
-        shapes = self.row_shapes(model, {name: v.shape[1:] for name, v in batch.items()})
-        batch = {name: v.reshape(length, *shapes[name]) for name, v in batch.items()}
-        out, y = outputs(model, batch["x"], key), batch["y"].astype(jnp.float32)
+    def __call__(
+        self, models: Model, batch: Batch, context: PyTree, key: PRNGKeyArray, rows: RowCount
+    ) -> StepStats:
+        given = batch
+        length = batch_length(batch)
+        shapes = self.row_shapes(models, {name: v.shape[1:] for name, v in batch.items()})
+        batch = {name: values.reshape(length, *shapes[name]) for name, values in batch.items()}
+        out, y = outputs(models, batch["x"], key), batch["y"].astype(jnp.float32)
+        head = Head.of(models.layers, Targets.numbered(self.class_counts))
         if "action" in batch:
-            chosen = _one_hot(batch["action"], out.values.shape[-1])
-            values, logits = ((chosen * v).sum(-1, keepdims=True) for v in out[:2])
-            out = Outputs(values, logits, out.activation)
+            chosen = _one_hot(batch["action"], head.outputs)
+            out = jax.tree.map(lambda values: (chosen * values).sum(-1, keepdims=True), out)
+            head = head.of_one_output()
+        head = head.read_with(losses.link_of(self.loss))
         if self.loss == SPARSE:
-            y = _one_hot(y[:, 0], out.values.shape[-1])
-            residuals = (y * losses.probabilities(self.loss, out)).sum(-1) - 1
+            y = _one_hot(y[:, 0], head.outputs)
+            residuals = (y * losses.probabilities(out, head)).sum(-1) - 1
         else:
             residuals = out.values - y
 
-        scored = Scored(y, out, self.loss, mask=jnp.arange(length) < rows)
-        each = losses.row_losses(self.loss, y, out)
+        scored = Scored(y, out, head, self.loss, mask=jnp.arange(length) < rows)
+        each = losses.row_losses(self.loss, y, out, head)
         if "sample_weight" in batch:
             each = each * batch["sample_weight"].astype(jnp.float32)
         tallies = {metric.key: metric.tally(scored) for metric in self.metrics}
         tallies["loss"] = scored.total(each) / jnp.asarray(rows, jnp.float32)
-        return Report(tallies, residuals.reshape(given["y"].shape))
+        return StepStats(tallies, residuals.reshape(given["y"].shape))
 
-    def figures(self, tallies: Tallies, rows: Any) -> dict[str, Any]:
-        """One value an epoch, from tallies `(epochs, steps, ...)` and rows `(epochs, steps)`."""
+    def figures(self, tallies: Tallies, rows: AnyArray) -> dict[str, AnyArray]:
         metrics = {metric.key: metric.figure(tallies[metric.key], rows) for metric in self.metrics}
         return {"loss": _mean_over_rows(tallies["loss"], rows), **metrics}
+
+    def row_shapes(
+        self, models: PyTree, given: Mapping[str, Shape], prefix: str = ""
+    ) -> dict[str, Shape]:
+        if not isinstance(models, Model):
+            raise InputError("A loss trains one net. For a tree of them, pass objective=.")
+        _check_field_names(given, prefix)
+        inputs, *_, width = models.sizes
+        wanted = {
+            "x": ((inputs,), f"the net has {inputs} inputs"),
+            "y": self._target_shape(width, has_action="action" in given),
+            "action": ((), "it is one a row"),
+            "sample_weight": ((), "it is one a row"),
+        }
+        for name, found in given.items():
+            shape, reason = wanted[name]
+            are_single_values = name != "x" and {found, shape} <= {(), (1,)}
+            if found != shape and not are_single_values:
+                raise InputError(
+                    f"{prefix}{name} has shape {_with_rows(found)}, but must be "
+                    f"{_with_rows(shape)}: {reason}."
+                )
+        return {name: wanted[name][0] for name in given}
+
+    def rule_for(self, models: Model, field: str, dtype: DType) -> Rule:
+        if field == "sample_weight":
+            return rules.WEIGHT
+        if field == "action" or (field == "y" and self.loss == SPARSE):
+            return rules.index_below(models.layers[-1].units)
+        if field == "y" and self.loss in (BINARY, CATEGORICAL):
+            return rules.PROBABILITY
+        return rules.FINITE
+
+    def check_option(self, option: str) -> None:
+        if option == "context":
+            raise InputError("context is for an objective, but this trainer has a loss.")
+
+    def options(self) -> dict[str, object]:
+        metrics = [spec_to_json(metric.as_typed) for metric in self.metrics]
+        return {"loss": spec_to_json(self.loss), "metrics": metrics}
+
+    def _target_shape(self, width: int, *, has_action: bool) -> tuple[Shape, str]:
+        """The shape of a row of `y`, and the reason for it."""
+        if self.loss in (CATEGORICAL, SPARSE) and (has_action or width == 1):
+            cause = "the net has one" if width == 1 else "action picks one"
+            raise InputError(
+                f"{self.loss} compares two or more outputs, but {cause}. Use binary_crossentropy."
+            )
+        if has_action:
+            return (1,), "with action it is one value a row"
+        if self.loss != SPARSE:
+            return (width,), f"the net has {width} outputs"
+        if len(self.class_counts) > 1:
+            raise InputError(
+                f"{SPARSE} takes one class a row, but the net has {len(self.class_counts)} "
+                f"targets. Use {CATEGORICAL}."
+            )
+        return (1,), "the sparse loss takes one class index a row"
 
 
 @dataclass(frozen=True)
 class Custom:
-    """It may take means across its batch, so it is never given padding."""
+    """A caller's own objective, over any tree of models and any fields.
 
-    function: Callable[..., Any]
+    It may take means across its batch, so it is never given padding.
+    """
 
-    def __call__(self, models: Any, batch: Batch, context: Any, key: Array, rows: Any) -> Report:
+    allows_padding: ClassVar[bool] = False
+    has_one_net: ClassVar[bool] = False
+    metrics: ClassVar[tuple[Metric, ...]] = ()
+
+    function: ObjectiveFunction
+
+    def __call__(
+        self, models: PyTree, batch: Batch, context: PyTree, key: PRNGKeyArray, rows: RowCount
+    ) -> StepStats:
         result = self._call(models, dict(batch), context, key)
         has_metrics = isinstance(result, tuple) and len(result) == 2
         loss, metrics = result if has_metrics else (result, {})
@@ -122,12 +211,33 @@ class Custom:
             check_key(name, "A metric of the objective"): _scalar(value, f"metric {name!r}")
             for name, value in metrics.items()
         }
-        return Report(tallies | {"loss": _scalar(loss, "loss")}, None)
+        tallies["loss"] = _scalar(loss, "loss")
+        return StepStats(tallies, None)
 
-    def figures(self, tallies: Tallies, rows: Any) -> dict[str, Any]:
-        return {name: _mean_over_rows(tallies[name], rows) for name in {"loss": 0, **tallies}}
+    def figures(self, tallies: Tallies, rows: AnyArray) -> dict[str, AnyArray]:
+        loss_first = ["loss", *(name for name in tallies if name != "loss")]
+        return {name: _mean_over_rows(tallies[name], rows) for name in loss_first}
 
-    def _call(self, models: Any, batch: Batch, context: Any, key: Array) -> Any:
+    def row_shapes(
+        self, models: PyTree, given: Mapping[str, Shape], prefix: str = ""
+    ) -> dict[str, Shape]:
+        return dict(given)
+
+    def rule_for(self, models: PyTree, field: str, dtype: DType) -> Rule:
+        if dtype.kind in "biu":
+            return rules.within(jax.dtypes.canonicalize_dtype(dtype))
+        return rules.FINITE_OR_MASK
+
+    def check_option(self, option: str) -> None:
+        if option == "scale":
+            raise InputError("scale is for a net with a loss. An objective scales its own fields.")
+        if option == "class_weight":
+            raise InputError("class_weight cannot go with an objective. Weigh the rows.")
+
+    def options(self) -> dict[str, object]:
+        return {"objective": self.function}
+
+    def _call(self, models: PyTree, batch: Batch, context: PyTree, key: PRNGKeyArray) -> PyTree:
         try:
             with jax.numpy_rank_promotion("raise"):
                 return self.function(models, batch, context, key)
@@ -165,22 +275,34 @@ def batch_length(batch: Batch, prefix: str = "") -> int:
     return batch[first].shape[0]
 
 
-def _one_hot(index: Array, width: int) -> Array:
+def _check_field_names(given: Mapping[str, Shape], prefix: str) -> None:
+    for name in given:
+        if name not in FIELDS:
+            choice(name, "A field of the batch", FIELDS)  # It suggests the nearest name.
+            raise InputError(f"The field {name!r} must be spelt as one of {FIELDS}.")
+    for name in ("x", "y"):
+        if name not in given:
+            raise InputError(f"{prefix}{name} is missing: a loss needs x and y.")
+
+
+def _one_hot(index: Shaped[Array, " batch"], width: int) -> Float[Array, "batch out"]:
     """A row is NaN where the index is out of range, which traced code cannot raise for."""
     hot = index[:, None] == jnp.arange(width)[None, :]
     return jnp.where(hot.any(-1, keepdims=True), hot.astype(jnp.float32), jnp.nan)
 
 
-def _scalar(value: Any, name: str) -> Array:
-    if not isinstance(value, int | float) and getattr(value, "shape", None) != ():
-        found = f"has shape {value.shape}" if hasattr(value, "shape") else f"is {quote(value)}"
+def _scalar(value: object, name: str) -> Float[Array, ""]:
+    shape = getattr(value, "shape", None)
+    if not isinstance(value, int | float) and shape != ():
+        found = f"is {quote(value)}" if shape is None else f"has shape {shape}"
         raise InputError(f"The objective's {name} {found}, but must be a scalar.")
     return jnp.asarray(value, jnp.float32)
 
 
-def _mean_over_rows(means: Any, rows: Any) -> Any:
+def _mean_over_rows(means: AnyArray, rows: AnyArray) -> AnyArray:
     return (means * rows).sum(1) / rows.sum(1)
 
 
 def _with_rows(shape: Shape) -> str:
-    return f"({', '.join(map(str, ('rows', *shape)))}{'' if shape else ','})"
+    """The shape of a whole field, as a message gives it: `(rows,)` or `(rows, 3)`."""
+    return f"(rows, {', '.join(map(str, shape))})" if shape else "(rows,)"

@@ -1,23 +1,43 @@
 """Optimizers by name, with TensorFlow.js's defaults, built from optax."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from dataclasses import dataclass, field
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 import optax
+from jaxtyping import Array, Float
 
 from mlpfit.base.checks import below_one, flag, non_negative, positive
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.hashing import hashable
+from mlpfit.base.types import ArrayLike, PyTree
 from mlpfit.base.vocabulary import Spec, Vocabulary
 from mlpfit.net.regularization import EPSILON
 
 Transformation: TypeAlias = optax.GradientTransformation
 Optimizer: TypeAlias = Spec | Callable[..., Transformation] | Transformation
+Number = float | Float[Array, ""]
+"""In the pure core it may be traced."""
+Schedule = Callable[[Array], ArrayLike]
+"""The rate, as a function of the number of updates made."""
+Rate = Number | Schedule
 FACTORY_LR = 0.001
 MAX_FLAT_WEIGHTS = 2**14
 """Above this, joining the gradients costs more than the kernels that it saves."""
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Scheduled:
+    """A schedule as a pytree. Its `numbers` are passed after the step, and are not compiled in."""
+
+    function: Callable[..., ArrayLike] = field(metadata={"static": True})
+    numbers: tuple[Number, ...] = ()
+
+    def __call__(self, step: Array) -> ArrayLike:
+        return self.function(step, *self.numbers)
 
 
 def sgd(*, lr: float = 0.01, momentum: float = 0.0, nesterov: bool = False) -> Transformation:
@@ -91,10 +111,10 @@ def clipped_rmsprop(
     """brain.js's default. No chain of optax's has it: its mean square is of unclipped gradients."""
     below_one(decay, "optimizer.decay")
 
-    def update(grads: Any, squares: Any, params: Any) -> tuple[Any, Any]:
+    def update(grads: PyTree, squares: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
         squares = optax.tree.update_moment(grads, squares, decay, 2)
 
-        def change(g: jax.Array, v: jax.Array, w: jax.Array) -> jax.Array:
+        def change(g: Array, v: Array, w: Array) -> Array:
             step = lr * jnp.clip(g, -clip_value, clip_value) * jax.lax.rsqrt(v + epsilon)
             return -step - regularization_strength * w
 
@@ -104,7 +124,15 @@ def clipped_rmsprop(
 
 
 _FUNCTIONS: list[Callable[..., Transformation]] = [
-    *(sgd, momentum, adagrad, adadelta, adam, adamw, adamax, rmsprop, clipped_rmsprop)
+    sgd,
+    momentum,
+    adagrad,
+    adadelta,
+    adam,
+    adamw,
+    adamax,
+    rmsprop,
+    clipped_rmsprop,
 ]
 OPTIMIZERS = Vocabulary(
     {function.__name__: function for function in _FUNCTIONS},
@@ -129,7 +157,7 @@ OPTIMIZERS = Vocabulary(
 )
 
 
-def parse_optimizer(optimizer: Any, lr: Any) -> tuple[Optimizer, Any]:
+def parse_optimizer(optimizer: Optimizer, lr: Rate | None) -> tuple[Optimizer, Rate | None]:
     """The optimizer without its rate, and the rate, which is None for a ready transformation."""
     if isinstance(optimizer, optax.GradientTransformation):
         if lr is not None:
@@ -144,7 +172,9 @@ def parse_optimizer(optimizer: Any, lr: Any) -> tuple[Optimizer, Any]:
     if isinstance(optimizer, Mapping):
         # A schedule may stand where the number does, so the rate is taken out before the checks.
         arguments = dict(optimizer)
-        for key in [k for k in ("lr", "learningRate", "learning_rate") if k in optimizer]:
+        for key in ("lr", "learningRate", "learning_rate"):
+            if key not in optimizer:
+                continue
             if lr is not None:
                 raise InputError(f"The rate is given twice: as lr and as the optimizer's {key}.")
             lr = arguments.pop(key)
@@ -154,7 +184,9 @@ def parse_optimizer(optimizer: Any, lr: Any) -> tuple[Optimizer, Any]:
     return spec, OPTIMIZERS.arguments(spec)["lr"] if lr is None else lr
 
 
-def build(optimizer: Optimizer, lr: Any, *, weights: int) -> optax.GradientTransformationExtraArgs:
+def build(
+    optimizer: Optimizer, lr: Number | None, *, weights: int
+) -> optax.GradientTransformationExtraArgs:
     """The transformation at a rate that may be traced."""
     if callable(optimizer):
         try:
@@ -163,8 +195,8 @@ def build(optimizer: Optimizer, lr: Any, *, weights: int) -> optax.GradientTrans
             raise InputError(f"optimizer must take the rate as its argument: {error}") from error
     elif isinstance(optimizer, str | Mapping):
         built = OPTIMIZERS.bind(optimizer)(lr=lr)
-        # Ours treat every weight alike, so a small net can be updated as one vector.
-        built = optax.flatten(built) if weights <= MAX_FLAT_WEIGHTS else built
+        if weights <= MAX_FLAT_WEIGHTS:  # Ours treat every weight alike, so one vector will do.
+            built = optax.flatten(built)
     else:
         built = optimizer
     if not isinstance(built, optax.GradientTransformation):

@@ -4,79 +4,100 @@ A compiled call costs microseconds for each array that goes in or comes out, and
 transfer for each one that is read. For a small net, that is more than the update itself.
 """
 
-import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mlpfit.base.types import AnyArray, PyTree, Shape, TreeStructure
+
 _MAX_SHARED_SIZE = 2**16
 """A larger array stays by itself, as copying it would cost more than it saves."""
 
 
+class _Place(NamedTuple):
+    """Where one leaf lies among the packed arrays."""
+
+    array: int
+    start: int
+    stop: int
+    shape: Shape | None
+    """None if the leaf is that whole array, as it was."""
+
+
 @dataclass(frozen=True)
-class _Layout:
-    structure: Any
-    places: tuple[tuple[int, int, int, tuple[int, ...] | None], ...]
-    """For each leaf: which array it is in, from where to where, and its shape unless alone."""
+class Layout:
+    """How to get a tree back from its packed arrays."""
+
+    structure: TreeStructure
+    places: tuple[_Place, ...]
 
     @cached_property
     def _hash(self) -> int:
         return hash((self.structure, self.places))
 
     def __hash__(self) -> int:
-        return self._hash
+        return self._hash  # JAX asks on every call.
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class Packed:
-    arrays: tuple[Any, ...]
-    layout: _Layout = field(metadata={"static": True})
+    """A tree whose small leaves have been joined into one vector for each dtype."""
 
-    def unpack(self) -> Any:
+    arrays: tuple[AnyArray, ...]
+    layout: Layout = field(metadata={"static": True})
+
+    def unpack(self) -> PyTree:
         """The tree. If `vmap` has put an axis in front of the arrays, its leaves have it too."""
-        return self._leaves_of(self.arrays)
+        return self._tree_of(self.arrays)
 
-    def fetch(self) -> Any:
+    def fetch(self) -> PyTree:
         """Wait for the arrays, and give the tree as read-only NumPy views of them."""
-        return self._leaves_of([a if is_key(a) else np.asarray(a) for a in self.arrays])
+        return self._tree_of([a if is_key(a) else np.asarray(a) for a in self.arrays])
 
-    def _leaves_of(self, arrays: Any) -> Any:
-        return self.layout.structure.unflatten(
-            arrays[i]
-            if shape is None
-            else arrays[i][..., start:stop].reshape(arrays[i].shape[:-1] + shape)
-            for i, start, stop, shape in self.layout.places
-        )
+    def _tree_of(self, arrays: Sequence[AnyArray]) -> PyTree:
+        leaves = []
+        for index, start, stop, shape in self.layout.places:
+            array = arrays[index]
+            if shape is not None:
+                array = array[..., start:stop].reshape(array.shape[:-1] + shape)
+            leaves.append(array)
+        return self.layout.structure.unflatten(leaves)
 
 
-def pack(tree: Any) -> Packed:
+def pack(tree: PyTree) -> Packed:
     """Join the small leaves of each dtype, in NumPy if that is where they are."""
     leaves, structure = jax.tree.flatten(tree)
-    xp: Any = np if all(isinstance(leaf, np.ndarray | np.generic) for leaf in leaves) else jnp
-    groups: dict[Any, list[Any]] = {}
-    numbers: dict[Any, int] = {}
-    ends: dict[Any, int] = {}
+    is_on_host = all(isinstance(leaf, np.ndarray | np.generic) for leaf in leaves)
+    xp: AnyArray = np if is_on_host else jnp
+    groups: list[list[AnyArray]] = []
+    vector_of_dtype: dict[str, int] = {}
+    filled: dict[int, int] = {}
     places = []
-    for i, leaf in enumerate(map(xp.asarray, leaves)):
-        is_alone = leaf.size > _MAX_SHARED_SIZE or is_key(leaf)
-        group = i if is_alone else leaf.dtype.name
-        groups.setdefault(group, []).append(leaf)
-        start = ends.get(group, 0)
-        ends[group] = start + math.prod(leaf.shape)
-        number = numbers.setdefault(group, len(numbers))
-        places.append((number, start, ends[group], None if is_alone else leaf.shape))
-    arrays = tuple(
-        parts[0] if isinstance(group, int) else xp.concatenate([part.ravel() for part in parts])
-        for group, parts in groups.items()
-    )
-    return Packed(arrays, _Layout(structure, tuple(places)))
+    for leaf in map(xp.asarray, leaves):
+        if leaf.size > _MAX_SHARED_SIZE or is_key(leaf):
+            places.append(_Place(len(groups), 0, leaf.size, shape=None))
+            groups.append([leaf])
+            continue
+        index = vector_of_dtype.setdefault(leaf.dtype.name, len(groups))
+        if index == len(groups):
+            groups.append([])
+        start = filled.get(index, 0)
+        filled[index] = start + leaf.size
+        places.append(_Place(index, start, filled[index], leaf.shape))
+        groups[index].append(leaf)
+    arrays = [
+        xp.concatenate([leaf.ravel() for leaf in group]) if index in filled else group[0]
+        for index, group in enumerate(groups)
+    ]
+    return Packed(tuple(arrays), Layout(structure, tuple(places)))
 
 
-def is_key(array: Any) -> bool:
+def is_key(array: AnyArray) -> bool:
     """Some optimizers keep a random key, which has no NumPy form."""
     return not isinstance(array.dtype, np.dtype)

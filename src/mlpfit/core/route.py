@@ -5,30 +5,29 @@ takes it only if it is made directly in the update's own trace. Inside any trans
 control flow of an objective's, the trace is another, and the call goes to Flax.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
+from jaxtyping import Array, Float, PRNGKeyArray
 
-from mlpfit.base.vocabulary import name_of
+from mlpfit.base.types import AnyArray, Shape
 from mlpfit.core.activations import activate
 from mlpfit.core.optimizers import MAX_FLAT_WEIGHTS
 from mlpfit.core.outputs import Outputs
 from mlpfit.kernel import passes
 from mlpfit.kernel.choice import Kernel
-from mlpfit.kernel.layers import is_supported
+from mlpfit.kernel.layers import FusedLayer, fuse
+from mlpfit.net import graph
 from mlpfit.net.dense import Dense
-from mlpfit.net.weights import flax_name
+from mlpfit.net.flax_params import Params, flax_name
 
-Array = jax.Array
-Layers = tuple[Dense, ...]
-Params = Mapping[str, Mapping[str, Array]]
+Fused = tuple[FusedLayer, ...]
 
 MAX_WORKING_BYTES = 2**28
 """The kernel pads its rows and keeps them all, so on a huge batch XLA needs far less memory."""
@@ -58,55 +57,58 @@ def opened(route: Route | None) -> Iterator[None]:
         _open.reset(token)
 
 
-def suits_kernel(layers: Layers) -> bool:
-    """Whether the kernel can compute these layers, in training and in prediction."""
-    *hidden, last = layers
-    return all(map(is_supported, hidden)) and (is_supported(last) or _ends_in_activation(last))
+def suits_kernel(layers: tuple[Dense, ...]) -> bool:
+    """Whether the kernel can compute these layers, in training and so in prediction."""
+    fused, _ = _divide(graph.lower(layers, training=True))
+    return fused is not None
 
 
-def kernel_outputs(layers: Layers, params: Params, x: Array, key: Array | None) -> Outputs | None:
+def kernel_outputs(
+    layers: tuple[Dense, ...],
+    params: Params,
+    x: Float[Array, "*batch in"],
+    key: PRNGKeyArray | None,
+) -> Outputs | None:
     """What `Stack.outputs` would give, or None if this call has to be left to it."""
     route, trace = _open.get()
     if route is None or trace != get_opaque_trace_state() or not suits_kernel(layers):
         return None
-    if key is None:
-        layers = tuple(replace(layer, dropout=0) for layer in layers)
-    *hidden, last = layers
-    # A loss may want the logits, so an activation at the very end is left to JAX.
-    computed = (
-        (*hidden, replace(last, activation="linear")) if _ends_in_activation(last) else layers
-    )
+    fused, ending = _divide(graph.lower(layers, training=key is not None))
     rows = x.reshape(-1, x.shape[-1])
-    weights = _weights(layers, params, inputs=x.shape[-1])
-    key_data = _key_data(layers, key, len(rows))
-    if weights is None or not len(rows):
+    if fused is None or not len(rows):
         return None
+    weights = _weights(fused, params, inputs=x.shape[-1])
+    if weights is None:
+        return None
+    key_data = _key_data(fused, key, len(rows))
     if key_data is None:
         route.obstacle = "the kernel cannot draw JAX's dropout masks with these keys or settings"
         return None
-    if passes.working_bytes(computed, *rows.shape) > MAX_WORKING_BYTES:
+    if passes.working_bytes(fused, *rows.shape) > MAX_WORKING_BYTES:
         route.obstacle = f"a batch of {len(rows):,} rows would take the kernel too much memory"
         return None
     route.was_taken = True
 
-    out = passes.apply(route.kernel, computed, weights, rows, key_data)
-    out = out.reshape(*x.shape[:-1], last.units)
-    if _ends_in_activation(last):
-        return Outputs(activate(last.activation, out), out, name_of(last.activation))
-    return Outputs(out, out, "linear" if last.activation == "linear" else None)
+    out = passes.apply(route.kernel, fused, weights, rows, key_data)
+    out = out.reshape(*x.shape[:-1], fused[-1].units)
+    return Outputs(out) if ending is None else Outputs(activate(ending.spec, out), out)
 
 
-def _ends_in_activation(layer: Dense) -> bool:
-    return not layer.dropout and not layer.residual
+def _divide(operations: graph.Graph) -> tuple[Fused | None, graph.Activation | None]:
+    """The kernel's part, and JAX's: an activation at the very end, as a loss may want logits."""
+    last = operations[-1]
+    if isinstance(last, graph.Activation):
+        return fuse(operations[:-1]), last
+    return fuse(operations), None
 
 
-def _weights(layers: Layers, params: Params, inputs: int) -> list[Array] | None:
+def _weights(layers: Fused, params: Params, inputs: int) -> list[Array] | None:
     """The arrays in the kernel's order, unless an objective has made them into something else."""
     weights = []
     for i, layer in enumerate(layers):
-        if layer.residual and layer.units != inputs:
+        if layer.adds_input and layer.units != inputs:
             return None
-        shapes: dict[str, Any] = {"bias": (layer.units,)} if layer.use_bias else {}
+        shapes: dict[str, Shape] = {"bias": (layer.units,)} if layer.use_bias else {}
         shapes["kernel"] = inputs, layer.units
         for role, shape in shapes.items():
             array = params.get(flax_name(i), {}).get(role)
@@ -120,8 +122,8 @@ def _weights(layers: Layers, params: Params, inputs: int) -> list[Array] | None:
     return [jnp.concatenate([array.ravel() for array in weights])]
 
 
-def _key_data(layers: Layers, key: Array | None, rows: int) -> Any:
-    """The key's two words, or none if unused. None if the kernel's masks would not be JAX's."""
+def _key_data(layers: Fused, key: PRNGKeyArray | None, rows: int) -> AnyArray | None:
+    """The key's two words, or no words if unused. None if the kernel's masks would not be JAX's."""
     mask_sizes = [rows * layer.units for layer in layers if layer.dropout]
     if key is None or not mask_sizes:
         return np.zeros(0, np.uint32)

@@ -3,13 +3,14 @@
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
 
-from mlpfit.base.vocabulary import name_of
 from mlpfit.core.activations import activate
 from mlpfit.core.outputs import Outputs
 from mlpfit.core.precision import MATMUL_PRECISIONS
+from mlpfit.net import graph
 from mlpfit.net.dense import Dense
-from mlpfit.net.weights import flax_name
+from mlpfit.net.flax_params import flax_name
 
 
 class Stack(nn.Module):
@@ -18,26 +19,40 @@ class Stack(nn.Module):
     layers: tuple[Dense, ...]
     precision: str = "highest"
 
-    def __call__(self, x: jax.Array, *, key: jax.Array | None = None) -> jax.Array:
+    def __call__(
+        self, x: Float[Array, "*batch in"], *, key: PRNGKeyArray | None = None
+    ) -> Float[Array, "*batch out"]:
         return self.outputs(x, key).values
 
     @nn.compact
-    def outputs(self, x: jax.Array, key: jax.Array | None) -> Outputs:
-        for i, layer in enumerate(self.layers):
-            # The last layer stays float32: bfloat16 outputs would have under three digits.
-            is_half = self.precision == "bfloat16" and i < len(self.layers) - 1
-            logits = nn.Dense(
-                layer.units,
-                use_bias=layer.use_bias,
-                dtype=jnp.bfloat16 if is_half else jnp.float32,
-                precision=MATMUL_PRECISIONS[self.precision],
-                name=flax_name(i),
-            )(x)
-            activated = out = activate(layer.activation, logits)
-            if layer.dropout and key is not None:
-                dropout = nn.Dropout(layer.dropout, deterministic=False)
-                out = dropout(out, rng=jax.random.fold_in(key, i))
-            x = x + out if layer.residual else out
-        if layer.activation == "linear":
-            return Outputs(x, x, "linear")
-        return Outputs(x, logits, name_of(layer.activation) if x is activated else None)
+    def outputs(self, x: Float[Array, "*batch in"], key: PRNGKeyArray | None) -> Outputs:
+        forked = {}
+        for operation in graph.lower(self.layers, training=key is not None):
+            before = x
+            match operation:
+                case graph.Affine():
+                    x = _dense(operation, self.precision, last=len(self.layers) - 1)(x)
+                case graph.Activation():
+                    x = activate(operation.spec, x)
+                case graph.Dropout() if key is not None:
+                    dropout = nn.Dropout(operation.rate, deterministic=False)
+                    x = dropout(x, rng=jax.random.fold_in(key, operation.layer))
+                case graph.Fork():
+                    forked[operation.layer] = x
+                case graph.Join():
+                    x = forked.pop(operation.layer) + x
+                case _:
+                    raise graph.refusal(operation, self.layers, "the Flax module")
+        return Outputs(x, before if isinstance(operation, graph.Activation) else None)
+
+
+def _dense(affine: graph.Affine, precision: str, *, last: int) -> nn.Dense:
+    # The last layer stays float32: bfloat16 outputs would have under three digits.
+    is_half = precision == "bfloat16" and affine.layer < last
+    return nn.Dense(
+        affine.units,
+        use_bias=affine.use_bias,
+        dtype=jnp.bfloat16 if is_half else jnp.float32,
+        precision=MATMUL_PRECISIONS[precision],
+        name=flax_name(affine.layer),
+    )

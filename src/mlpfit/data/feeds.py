@@ -3,29 +3,49 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from itertools import zip_longest
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mlpfit.base.types import Indices
+from mlpfit.base.types import AnyArray, DType, Indices, Mask, Shape
 from mlpfit.data import hosts
-from mlpfit.data.batching import Chunk, bucket
-from mlpfit.data.fields import SMALL_BYTES, Field
+from mlpfit.data.batching import ChunkIndex, bucket
+from mlpfit.data.fields import SMALL_BYTES, Field, Fields
 from mlpfit.data.placement import Placement
-from mlpfit.data.schema import Fields
 
 Result = TypeVar("Result")
 _RESIDENT_SHARE = 0.4
 """Of the free device memory. Uploading in blocks needs twice the data's size for a moment."""
+_MAX_RESIDENT_ROWS = 2**31
+"""On the device, row numbers are int32."""
+_LEAST_PADDED_ROWS = 2**13
+_ALIGNMENT = 64
+"""JAX on a CPU uses an array in place if it starts at a multiple of this many bytes."""
 
 
-class Load(NamedTuple):
-    batches: dict[str, Any]
+class Chunk(NamedTuple):
+    """The batches that one compiled call works through."""
+
+    batches: dict[str, AnyArray]
     """Arrays `(capacity, width, ...)`, or `(members, capacity, width, ...)` if stacked."""
     rows: Indices
-    """The real rows of each step, `(members, capacity)`."""
+    """How many rows of each step are real, `(members, capacity)`."""
+
+    @property
+    def steps(self) -> Indices:
+        """How many steps each member has."""
+        return np.count_nonzero(self.rows, axis=1)
+
+    def first_steps(self, steps: Indices) -> "Chunk":
+        """The chunk with only the first `steps` of each member left in it."""
+        is_kept = np.arange(self.rows.shape[1]) < steps[:, None]
+        return Chunk(self.batches, self.rows * is_kept)
+
+    def for_members(self, chosen: Mask) -> "Chunk":
+        """The chunk with no steps left for the other members."""
+        return Chunk(self.batches, self.rows * chosen[:, None])
 
 
 class Resident:
@@ -40,99 +60,108 @@ class Resident:
         if not self.placement.accelerated:
             return None
         new = [field for field in fields.values() if field not in self._arrays]
-        size = sum(len(f) * f.row_bytes for f in new if not f.on_device)
-        too_large = size > _RESIDENT_SHARE * self.placement.free_bytes() or any(
-            len(field) >= 2**31 for field in new
-        )
-        if hosts.greatest(self.placement, too_large):
+        size = sum(len(field) * field.row_bytes for field in new if not field.on_device)
+        is_too_large = size > _RESIDENT_SHARE * self.placement.free_bytes()
+        is_too_long = any(len(field) >= _MAX_RESIDENT_ROWS for field in new)
+        if any(hosts.on_any_host(self.placement, is_too_large, is_too_long)):
             return None
         with hosts.together(self.placement):
-            self._arrays |= {field: self._upload(field) for field in new}
+            self._arrays.update({field: self._upload(field) for field in new})
         return {name: self._arrays[field] for name, field in fields.items()}
 
     def _upload(self, field: Field) -> jax.Array:
-        if len(field) * field.row_bytes <= SMALL_BYTES:
-            # Padded, so that a growing data set seldom compiles the gather again.
-            length = 1 << max(13, (len(field) - 1).bit_length())
-            length = length if length * field.row_bytes <= SMALL_BYTES else bucket(len(field))
-            padded = np.zeros((length, *field.row_shape), field.rule.dtype)
-            np.concatenate(list(field.blocks()), out=padded[: len(field)])
-            return self.placement.put(padded)
-        blocks = list(field.blocks(self.placement))
-        return blocks[0] if len(blocks) == 1 else jnp.concatenate(blocks)
+        if len(field) * field.row_bytes > SMALL_BYTES:
+            blocks = list(field.blocks(self.placement))
+            return blocks[0] if len(blocks) == 1 else jnp.concatenate(blocks)
+        # Padded, so that a growing data set seldom compiles the gather again.
+        length = max(_LEAST_PADDED_ROWS, 1 << (len(field) - 1).bit_length())
+        if length * field.row_bytes > SMALL_BYTES:
+            length = bucket(len(field))
+        padded = np.zeros((length, *field.row_shape), field.dtype)
+        np.concatenate(list(field.blocks()), out=padded[: len(field)])
+        return self.placement.put(padded)
 
 
 class Feed:
-    """Batches are gathered on the device if the data is there, and else into two host buffers."""
+    """The source of a run's chunks.
+
+    They are gathered on the device if the data is there, and else into two host buffers in turn.
+    """
 
     def __init__(
         self, fields: Fields, placement: Placement, resident: Resident | None, *, stacked: bool
     ) -> None:
-        self._fields, self._placement, self._stacked = fields, placement, stacked
-        self._on_device = resident and resident.hold(fields)
-        self._buffers: dict[tuple[Any, ...], dict[str, Any]] = {}
-        self._turn = False
+        self._fields = fields
+        self._placement = placement
+        self._stacked = stacked
+        self._on_device = resident.hold(fields) if resident else None
+        self._buffers: dict[tuple[int, Shape], dict[str, AnyArray]] = {}
+        self._turn = 0
 
     def overlap(
-        self, chunks: Sequence[Iterator[Chunk]], start: Callable[[Load], Result]
-    ) -> Iterator[tuple[Load, Result]]:
-        """Start each load, and gather the next before handing over the unfinished result.
+        self, indexes: Sequence[Iterator[ChunkIndex]], start: Callable[[Chunk], Result]
+    ) -> Iterator[tuple[Chunk, Result]]:
+        """Start each chunk, and gather the next before handing over the unfinished result.
 
-        The caller must wait for that result before it asks for more, which reuses the buffer.
+        `indexes` has an iterator for each member. The caller must wait for a result before it asks
+        for more, which reuses the buffer.
         """
-        loads = map(self._load, zip_longest(*chunks))
-        load = next(loads, None)
-        while load is not None:
-            result = start(load)
-            upcoming = next(loads, None)
-            yield load, result
-            load = upcoming
+        chunks = map(self._gather, zip_longest(*indexes))
+        chunk = next(chunks, None)
+        while chunk is not None:
+            result = start(chunk)
+            upcoming = next(chunks, None)
+            yield chunk, result
+            chunk = upcoming
 
-    def _load(self, chunks: Sequence[Chunk | None]) -> Load:
-        first = next(filter(None, chunks))
-        shape: tuple[int, ...] = (len(chunks), first.capacity, first.numbers.shape[1])
-        rows: Any = np.zeros(shape[:2], np.int32)
-        for member, chunk in enumerate(chunks):
-            if chunk is not None:
-                rows[member, : len(chunk.rows)] = chunk.rows
-        index = first.numbers
+    def _gather(self, indexes: Sequence[ChunkIndex | None]) -> Chunk:
+        """One chunk for all members. Those that have run out of steps have None."""
+        present = {member: index for member, index in enumerate(indexes) if index is not None}
+        first = next(iter(present.values()))
+        members, capacity, width = len(indexes), first.capacity, first.numbers.shape[1]
+        rows: AnyArray = np.zeros((members, capacity), np.int32)
+        for member, index in present.items():
+            rows[member, : len(index.rows)] = index.rows
+
+        numbers = first.numbers
         if self._stacked or self._placement.accelerated:  # A fixed loop reads every step.
-            index = np.zeros(shape, np.int32 if self._on_device else np.intp)
-            for member, chunk in enumerate(chunks):
-                if chunk is not None:
-                    index[member, : len(chunk.rows)] = chunk.numbers
-        shape = shape if self._stacked else shape[1:]
+            numbers = np.zeros((members, capacity, width), np.int32 if self._on_device else np.intp)
+            for member, index in present.items():
+                numbers[member, : len(index.rows)] = index.numbers
+        shape = (members, capacity, width) if self._stacked else (capacity, width)
         if self._on_device:
-            placed = self._placement.put_rows({"index": index.reshape(shape)}, len(shape) - 1)
-            return Load(_gather(self._on_device, placed["index"]), rows)
+            placed = self._placement.put_rows({"numbers": numbers.reshape(shape)}, len(shape) - 1)
+            return Chunk(_gather_on_device(self._on_device, placed["numbers"]), rows)
         with hosts.together(self._placement):
-            return Load(self._gather_on_host(index, shape), rows)
+            return Chunk(self._gather_on_host(numbers, shape), rows)
 
-    def _gather_on_host(self, index: Indices, shape: tuple[int, ...]) -> dict[str, Any]:
+    def _gather_on_host(self, numbers: Indices, shape: Shape) -> dict[str, AnyArray]:
         if self._placement.spans_hosts:  # Leave the other hosts' rows unread.
-            index = index * self._placement.local_rows(shape[-1])
-        self._turn = not self._turn
-        if (self._turn, shape) not in self._buffers:
-            self._buffers[self._turn, shape] = {
-                name: _aligned((*shape, *field.row_shape), field.rule.dtype)
-                for name, field in self._fields.items()
-            }
-        buffers = self._buffers[self._turn, shape]
+            numbers = numbers * self._placement.local_rows(shape[-1])
+        buffers = self._next_buffers(shape)
         for name, field in self._fields.items():
             flat = buffers[name].reshape(math.prod(shape), *field.row_shape)
-            field.read(index.ravel(), flat[: index.size])
+            field.read(numbers.ravel(), flat[: numbers.size])
         # On an accelerator, start the transfer now, while the chunk before is running.
         return self._placement.put_rows(buffers, len(shape) - 1, now=self._placement.accelerated)
 
+    def _next_buffers(self, shape: Shape) -> dict[str, AnyArray]:
+        self._turn = 1 - self._turn
+        if (self._turn, shape) not in self._buffers:
+            self._buffers[self._turn, shape] = {
+                name: _aligned((*shape, *field.row_shape), field.dtype)
+                for name, field in self._fields.items()
+            }
+        return self._buffers[self._turn, shape]
+
 
 @jax.jit
-def _gather(arrays: dict[str, jax.Array], index: jax.Array) -> dict[str, jax.Array]:
-    return {name: array.at[index].get(mode="promise_in_bounds") for name, array in arrays.items()}
+def _gather_on_device(arrays: dict[str, jax.Array], numbers: jax.Array) -> dict[str, jax.Array]:
+    return {name: array.at[numbers].get(mode="promise_in_bounds") for name, array in arrays.items()}
 
 
-def _aligned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
-    """JAX on a CPU uses an array in place if it starts on a 64-byte boundary."""
+def _aligned(shape: Shape, dtype: DType) -> AnyArray:
     size = math.prod(shape) * dtype.itemsize
-    memory = np.empty(size + 64, np.uint8)
-    start = -memory.ctypes.data % 64
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
     return memory[start : start + size].view(dtype).reshape(shape)

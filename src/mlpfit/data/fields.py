@@ -1,50 +1,85 @@
 """One field of a data set, such as `x`: in memory, on disk, in shards or on a device."""
 
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import jax
 import numpy as np
 
-from mlpfit.base.arrays import Rule, as_array, checked
+from mlpfit.base.arrays import as_array, cast, checked
 from mlpfit.base.errors import InputError
-from mlpfit.base.types import Indices, Shape
+from mlpfit.base.rules import Rule
+from mlpfit.base.types import AnyArray, ArrayLike, DataLike, Doubles, DType, Indices, Rows, Shape
 from mlpfit.data.placement import Placement
+from mlpfit.encoding.scaling import Scaling, scaled_inputs
 
 SMALL_BYTES = 2**23
 """Up to this size a field is converted and checked at once. A larger one is never copied whole."""
 _BLOCK_BYTES = 2**27
 _CACHED_BYTES = 2**18
+_MEASURED_ROWS = 4096
+
+
+@dataclass(frozen=True)
+class Intake:
+    """The way from a caller's values to the device's: a rule to meet, after any scaling."""
+
+    rule: Rule
+    scaling: Scaling | None = None
+
+    def prepare(self, values: AnyArray, name: str, rows: Rows | None = None) -> AnyArray:
+        """The values, scaled, checked and cast."""
+        if self.scaling is None:
+            return checked(values, name, self.rule, rows)
+        return scaled_inputs(values, self.scaling, name, rows)
+
+    def convert(self, values: AnyArray) -> AnyArray:
+        """What `prepare` gives if all is well, and otherwise nonsense of the right dtype."""
+        if self.scaling is not None:
+            values = self.scaling.apply(values)
+        return cast(values, self.rule.dtype)
+
+    def only_checks(self, dtype: DType) -> bool:
+        """Whether values of this dtype pass unchanged."""
+        return self.scaling is None and dtype == self.rule.dtype
 
 
 @dataclass(frozen=True, eq=False)
 class Shard:
-    name: str
-    array: Any
-    is_checked: bool = False
+    """One array that holds a field's rows, or a stretch of them."""
 
-    def read(self, rows: Indices, rule: Rule, out: Any) -> None:
-        """Gather rows into `out`. They are checked here, while they are in the cache."""
+    name: str
+    array: AnyArray
+    is_ready: bool = False
+    """Whether it has been through its field's `Intake`."""
+
+    def read(self, rows: Indices, intake: Intake, out: AnyArray) -> None:
+        """Gather rows into `out`."""
         array = self.array
+        if self.is_ready:
+            array.take(rows, axis=0, out=out, mode="clip")
+            return
         # `take` is the faster, but would copy the whole of an array that is not contiguous.
-        is_ready = array.dtype == out.dtype and (self.is_checked or rule.prepare is None)
-        if is_ready and type(array) is np.ndarray and array.flags.c_contiguous:
-            length = len(rows) if self.is_checked else _CACHED_BYTES // max(1, out[:1].nbytes)
-            for start in range(0, len(rows), length := max(1, length)):
-                part = slice(start, start + length)
-                array.take(rows[part], axis=0, out=out[part], mode="clip")
-                if not self.is_checked:
-                    checked(out[part], self.name, rule, rows[part])
-        else:
-            out[...] = checked(np.asarray(array[rows]), self.name, rule, rows)
+        is_contiguous = type(array) is np.ndarray and array.flags.c_contiguous
+        if not (is_contiguous and intake.only_checks(array.dtype)):
+            out[...] = intake.prepare(np.asarray(array[rows]), self.name, rows)
+            return
+        # A piece at a time, so that it is checked while it is in the cache.
+        length = max(1, _CACHED_BYTES // max(1, out[:1].nbytes))
+        for start in range(0, len(rows), length):
+            piece = slice(start, start + length)
+            array.take(rows[piece], axis=0, out=out[piece], mode="clip")
+            checked(out[piece], self.name, intake.rule, rows[piece])
 
 
 @dataclass(frozen=True, eq=False)
 class Field:
+    """All the rows of one field, which are prepared as they are read."""
+
     shards: tuple[Shard, ...]
-    rule: Rule
+    intake: Intake
     row_shape: Shape
     on_disk: bool
 
@@ -56,18 +91,22 @@ class Field:
         return int(self._starts[-1])
 
     @property
+    def dtype(self) -> DType:
+        return self.intake.rule.dtype
+
+    @property
     def row_bytes(self) -> int:
-        return int(np.prod(self.row_shape)) * self.rule.dtype.itemsize
+        return math.prod(self.row_shape) * self.dtype.itemsize
 
     @property
     def on_device(self) -> bool:
         return any(isinstance(shard.array, jax.Array) for shard in self.shards)
 
-    def read(self, rows: Indices, out: Any) -> None:
+    def read(self, rows: Indices, out: AnyArray) -> None:
         """Fill the contiguous `out` with the rows of these numbers."""
         if len(self.shards) == 1:
             (shard,) = self.shards
-            shard.read(rows, self.rule, out.reshape(len(rows), *shard.array.shape[1:]))
+            shard.read(rows, self.intake, out.reshape(len(rows), *shard.array.shape[1:]))
             return
         order = np.argsort(rows, kind="stable")
         ordered = rows[order]
@@ -75,28 +114,71 @@ class Field:
         for i in np.flatnonzero(np.diff(bounds)):
             shard, part = self.shards[i], slice(bounds[i], bounds[i + 1])
             found = np.empty((part.stop - part.start, *shard.array.shape[1:]), out.dtype)
-            shard.read(ordered[part] - self._starts[i], self.rule, found)
+            shard.read(ordered[part] - self._starts[i], self.intake, found)
             out[order[part]] = found.reshape(len(found), *self.row_shape)
 
-    def blocks(self, placement: Placement | None = None) -> Iterator[Any]:
-        """All rows in order and checked, in pieces of bounded size, on the host or the devices."""
-        length = max(1, _BLOCK_BYTES // max(1, self.row_bytes))
+    def blocks(self, placement: Placement | None = None) -> Iterator[AnyArray]:
+        """All rows in order and prepared, in pieces of bounded size, on the host or the devices."""
         for shard in self.shards:
-            total = len(shard.array)
-            step = total if isinstance(shard.array, jax.Array) else length
-            for start in range(0, total, step or 1):
-                block = shard.array if step >= total else shard.array[start : start + step]
+            for rows, block in self._pieces_of(shard.array):
                 # A device checks a large block many times faster than the host would.
-                is_ready = block.dtype == self.rule.dtype and self.rule.prepare is None
-                if placement and not placement.spans_hosts and is_ready:
+                if placement and not placement.spans_hosts and self.intake.only_checks(block.dtype):
                     block = placement.put(block)
-                if not shard.is_checked:
-                    block = checked(block, shard.name, self.rule, range(start, total))
+                if not shard.is_ready:
+                    block = self.intake.prepare(block, shard.name, rows)
                 block = block.reshape(len(block), *self.row_shape)
                 yield placement.put(block) if placement else np.asarray(block)
 
+    def _pieces_of(self, array: AnyArray) -> Iterator[tuple[range, AnyArray]]:
+        if isinstance(array, jax.Array) and len(array):  # Cutting it would copy it.
+            yield range(len(array)), array
+            return
+        length = max(1, _BLOCK_BYTES // max(1, self.row_bytes))
+        for start in range(0, len(array), length):
+            yield range(start, len(array)), array[start : start + length]
 
-def as_data(value: Any, name: str, placement: Placement) -> Any:
+
+Fields = dict[str, Field]
+
+
+@dataclass(frozen=True, eq=False)
+class GivenField:
+    """A field as the caller gave it, before its `Intake` is known."""
+
+    shards: tuple[Shard, ...]
+    shape: Shape
+    dtype: DType
+    on_disk: bool
+
+    @classmethod
+    def of(cls, value: DataLike, name: str, placement: Placement, *, sharded: bool) -> "GivenField":
+        parts = {f"{name}[{i}]": part for i, part in enumerate(value)} if sharded else {name: value}
+        shards = tuple(Shard(key, as_data(part, key, placement)) for key, part in parts.items())
+        shape = _joint_shape(shards) if sharded else shards[0].array.shape
+        dtype = np.result_type(*{shard.array.dtype for shard in shards})
+        return cls(shards, shape, dtype, on_disk=any(map(_is_mapped, parts.values())))
+
+    def taken_in(self, intake: Intake, row_shape: Shape) -> Field:
+        shards = self.shards
+        if math.prod(self.shape) * intake.rule.dtype.itemsize <= SMALL_BYTES:
+            arrays = [intake.prepare(np.asarray(shard.array), shard.name) for shard in shards]
+            whole = np.concatenate(arrays) if len(arrays) > 1 else arrays[0]
+            shards = (Shard(shards[0].name, np.ascontiguousarray(whole), is_ready=True),)
+        return Field(shards, intake, row_shape, self.on_disk)
+
+    def first_rows(self, count: int) -> Iterator[Doubles]:
+        """That many rows in small blocks, checked and with all their digits."""
+        for shard in self.shards:
+            length = min(count, len(shard.array))
+            count -= length
+            for start in range(0, length, _MEASURED_ROWS):
+                rows = range(start, min(length, start + _MEASURED_ROWS))
+                block = np.asarray(shard.array[rows.start : rows.stop], np.float64)
+                checked(block, shard.name, rows=rows)
+                yield block
+
+
+def as_data(value: ArrayLike, name: str, placement: Placement) -> AnyArray:
     """An array of any dtype. A large one that lies on an accelerator is left there."""
     if (
         isinstance(value, jax.Array)
@@ -109,41 +191,18 @@ def as_data(value: Any, name: str, placement: Placement) -> Any:
     return as_array(value, name)
 
 
-@dataclass(frozen=True, eq=False)
-class Unchecked:
-    """A field as the caller gave it, before its rule is known."""
-
-    shards: tuple[Shard, ...]
-    shape: Shape
-    dtype: np.dtype[Any]
-    on_disk: bool
-
-    def under(self, rule: Rule, row_shape: Shape) -> Field:
-        shards = self.shards
-        if np.prod(self.shape) * rule.dtype.itemsize <= SMALL_BYTES:
-            arrays = [checked(np.asarray(shard.array), shard.name, rule) for shard in shards]
-            whole = np.concatenate(arrays) if len(arrays) > 1 else np.ascontiguousarray(arrays[0])
-            shards = (replace(shards[0], array=whole, is_checked=True),)
-        return Field(shards, rule, row_shape, self.on_disk)
+def _joint_shape(shards: tuple[Shard, ...]) -> Shape:
+    first = shards[0]
+    for shard in shards:
+        if not shard.array.shape or shard.array.shape[1:] != first.array.shape[1:]:
+            raise InputError(
+                f"{shard.name} has shape {shard.array.shape} and {first.name} has "
+                f"{first.array.shape}, but shards may differ only in their number of rows."
+            )
+    return (sum(len(shard.array) for shard in shards), *first.array.shape[1:])
 
 
-def unchecked(value: Any, name: str, placement: Placement, *, sharded: bool) -> Unchecked:
-    parts = {f"{name}[{i}]": part for i, part in enumerate(value)} if sharded else {name: value}
-    shards = tuple(Shard(place, as_data(part, place, placement)) for place, part in parts.items())
-    shape = shards[0].array.shape
-    if sharded:
-        for shard in shards:
-            if not shard.array.shape or shard.array.shape[1:] != shape[1:]:
-                raise InputError(
-                    f"{shard.name} has shape {shard.array.shape} and {name}[0] has {shape}, but "
-                    "shards may differ only in their number of rows."
-                )
-        shape = (sum(len(shard.array) for shard in shards), *shape[1:])
-    dtype = np.result_type(*{shard.array.dtype for shard in shards})
-    return Unchecked(shards, shape, dtype, any(map(_is_mapped, parts.values())))
-
-
-def _is_mapped(array: Any) -> bool:
+def _is_mapped(array: object) -> bool:
     while isinstance(array, np.ndarray):
         if isinstance(array, np.memmap) and array.filename is not None:
             return True

@@ -3,29 +3,34 @@
 A host that stopped alone would leave the others waiting in their next collective operation.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
 from mlpfit.base.errors import InputError
+from mlpfit.base.types import Indices, PyTree
 from mlpfit.data.placement import Placement
+
+_SUCCEEDED, _FAILED, _BAD_INPUT = range(3)
 
 
 def is_first(placement: Placement) -> bool:
     return not placement.spans_hosts or jax.process_index() == 0
 
 
-def from_first(placement: Placement, tree: Any) -> Any:
+def from_first(placement: Placement, tree: PyTree) -> PyTree:
     """The first host's arrays."""
     return multihost_utils.broadcast_one_to_all(tree) if placement.spans_hosts else tree
 
 
-def greatest(placement: Placement, number: int) -> int:
-    return int(_gather(number).max()) if placement.spans_hosts else number
+def on_any_host(placement: Placement, *flags: bool) -> Sequence[bool]:
+    """For each flag, whether any host has it set."""
+    if not placement.spans_hosts:
+        return flags
+    return [bool(of_each_host.any()) for of_each_host in _gather(flags).T]
 
 
 def require_same(placement: Placement, **numbers: int) -> None:
@@ -46,15 +51,16 @@ def _together() -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        _gather(2 if isinstance(error, InputError) else 1)
+        _gather(_BAD_INPUT if isinstance(error, InputError) else _FAILED)
         raise
-    failures = _gather(0)
+    failures = _gather(_SUCCEEDED)
     if failures.any():
-        kind = InputError if failures.max() == 2 else RuntimeError
+        kind = InputError if failures.max() == _BAD_INPUT else RuntimeError
         raise kind(
             f"Host {failures.argmax()} failed, so this one stops too. See that host's error."
         )
 
 
-def _gather(numbers: Any) -> Any:
+def _gather(numbers: int | Sequence[int]) -> Indices:
+    """Every host's numbers, along a first axis."""
     return multihost_utils.process_allgather(np.asarray(numbers, np.int32))

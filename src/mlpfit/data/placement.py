@@ -1,24 +1,30 @@
 """Which devices a trainer uses, and how arrays get there."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
 
-from mlpfit.base import forks as backend
+from mlpfit.base import forks
 from mlpfit.base.errors import InputError, quote
+from mlpfit.base.types import AnyArray, Mask
 
-Device = Any
+Device: TypeAlias = Any
+"""A `jax.Device`, which JAX gives no static type."""
+Devices: TypeAlias = Device | str | Sequence[Device] | None
+"""The option `devices`: a device, a platform's name, a list of devices, or None for the default."""
 
 
 @dataclass(frozen=True)
 class Placement:
+    """The devices that a trainer uses. Each holds the whole state, and a share of each batch."""
+
     devices: tuple[Device, ...]
     accelerated: bool
     """Whether to work as a GPU likes: loops of fixed length, over data that stays on it."""
@@ -41,23 +47,22 @@ class Placement:
             return self.replicated
         return self._sharding(PartitionSpec(*[None] * axis, "batch"))
 
-    def put(self, array: Any, sharding: Sharding | None = None) -> jax.Array:
+    def put(self, array: AnyArray, sharding: Sharding | None = None) -> jax.Array:
         sharding = sharding or self.replicated
         if self.spans_hosts:  # `device_put` would first compare the hosts' copies.
             return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
         return jax.device_put(array, sharding)
 
-    def put_rows(self, batch: dict[str, Any], axis: int, *, now: bool = False) -> dict[str, Any]:
+    def put_rows(
+        self, batch: dict[str, AnyArray], axis: int, *, now: bool = False
+    ) -> dict[str, AnyArray]:
         """Spread a batch over the devices. For one device, the compiled call moves it faster."""
-        if (
-            not now
-            and len(self.devices) == 1
-            and all(type(v) is np.ndarray for v in batch.values())
-        ):
+        is_for_one_device = len(self.devices) == 1
+        if is_for_one_device and not now and all(type(v) is np.ndarray for v in batch.values()):
             return batch
         return {name: self.put(v, self.split(v.shape, axis)) for name, v in batch.items()}
 
-    def local_rows(self, width: int) -> Any:
+    def local_rows(self, width: int) -> Mask:
         """Which of a batch's rows this host's devices work on, as a mask."""
         mask = np.zeros(width, bool)
         for index in self.split((width,), 0).addressable_devices_indices_map((width,)).values():
@@ -77,27 +82,21 @@ class Placement:
 
 def cores() -> int:
     """The CPU cores that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def is_accelerator(device: Device) -> bool:
     return device.platform != "cpu"
 
 
-def place(devices: Any) -> Placement:
-    """Read a `devices=` option: None, a device, a platform's name or a list of devices."""
-    backend.claim()
+def place(devices: Devices) -> Placement:
+    forks.claim_jax()
     if devices is None:
-        default = jax.config.values["jax_default_device"]
-        devices = (
-            default if isinstance(default, jax.Device) else jax.local_devices(None, default)[0]
-        )
+        devices = _default_device()
     elif isinstance(devices, str):
-        try:
-            devices = jax.devices(devices.lower())
-        except RuntimeError:
-            found = ", ".join(sorted({"cpu", jax.default_backend()}))
-            raise InputError(f"devices is {quote(devices)}, but JAX has only: {found}.") from None
+        devices = _devices_of_platform(devices)
     listed = tuple(devices) if isinstance(devices, list | tuple) else (devices,)
     if not listed or not all(isinstance(device, jax.Device) for device in listed):
         raise InputError(
@@ -113,10 +112,25 @@ def place(devices: Any) -> Placement:
 
 
 _shared = lru_cache(maxsize=64)(Placement)
+"""So that trainers share a placement, and with it what its properties have cached."""
+
+
+def _default_device() -> Device:
+    default = jax.config.values["jax_default_device"]  # A device, a platform's name or None.
+    return default if isinstance(default, jax.Device) else jax.local_devices(None, default)[0]
+
+
+def _devices_of_platform(name: str) -> list[Device]:
+    try:
+        return jax.devices(name.lower())
+    except RuntimeError:
+        found = ", ".join(sorted({"cpu", jax.default_backend()}))
+        raise InputError(f"devices is {quote(name)}, but JAX has only: {found}.") from None
 
 
 @contextmanager
 def memory_advice() -> Iterator[None]:
+    """Turn a device's running out of memory into a `MemoryError` that says what to try."""
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:

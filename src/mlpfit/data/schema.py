@@ -1,186 +1,148 @@
 """What a trainer's data must look like, and the checks that hold it to that."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cache, lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from mlpfit.base.arrays import FINITE, Rule, as_array, cast, checked, is_shards
+from mlpfit.base.arrays import as_array, checked, is_shards
 from mlpfit.base.errors import InputError, quote
-from mlpfit.base.types import Shape
-from mlpfit.core.losses import BINARY, CATEGORICAL, SPARSE
-from mlpfit.core.objectives import Custom, Supervised, batch_length
+from mlpfit.base.types import AnyArray, ArrayLike, DataLike, DType, PyTree, Shape
+from mlpfit.core.objectives import Objective, batch_length
 from mlpfit.data import hosts
-from mlpfit.data.fields import Field, as_data, unchecked
+from mlpfit.data.datasets import Dataset
+from mlpfit.data.fields import GivenField, Intake, as_data
 from mlpfit.data.placement import Placement
 from mlpfit.encoding import records
-from mlpfit.encoding.encoding import NO_ENCODING, Encoding, by_names
-from mlpfit.encoding.scaling import Spread, learn_scaling
+from mlpfit.encoding.encoding import Encoding, by_names
+from mlpfit.encoding.scaling import Scalers, Scaling
+from mlpfit.encoding.spread import Spread
 
-Fields = dict[str, Field]
-
-_BLOCK_ROWS = 4096
-_WEIGHT = Rule("a finite weight, 0 or more", lambda w: (w >= 0) & (w < np.inf))
-_PROBABILITY = Rule("from 0 to 1, for cross-entropy", lambda y: (y >= 0) & (y <= 1))
-_FINITE_OR_MASK = Rule("a finite float32 number, or -inf in a mask", lambda v: v < np.inf)
+Given = dict[str, DataLike]
+"""The data of a call, by the name of each field."""
 
 
 class Unverified(NamedTuple):
     """A batch of the right shapes and dtypes. Its values can be checked while the device works."""
 
-    arrays: dict[str, Any]
+    arrays: dict[str, AnyArray]
     check_values: Callable[[], None]
 
 
 @dataclass(frozen=True, eq=False)
 class Schema:
-    objective: Supervised | Custom
-    model: Any
-    """Only its shapes are read."""
-    placement: Placement
-    encoding: Encoding = NO_ENCODING
-    _fitting: dict[Any, dict[str, Shape]] = field(default_factory=dict, init=False)
-    """The few sets of row shapes that have been found to fit, as a loop asks at every step."""
+    """The reader of a trainer's data. Its objective and its net's encoding decide what fits."""
 
-    def with_keys_of(self, x: Any) -> "Schema":
+    objective: Objective
+    models: PyTree
+    """Only their shapes are read."""
+    placement: Placement
+    encoding: Encoding
+    # An RL loop asks the same at every step, so the answers are kept.
+    _shapes: dict[object, dict[str, Shape]] = field(default_factory=dict, init=False)
+    _intakes: dict[tuple[str, DType], Intake] = field(default_factory=dict, init=False)
+
+    def with_keys_of(self, x: DataLike) -> "Schema":
         """If `x` is records with dicts that the net has no names for, with those names."""
-        if not (records.is_records(x) and isinstance(self.objective, Supervised)):
+        if not (self.objective.has_one_net and records.is_records(x)):
             return self
-        encoding = self.encoding.with_keys_of(records.side(x, "input"), records.side(x, "output"))
-        encoding.check_sizes(self.model.sizes)
+        encoding = self.encoding.with_keys_of(*records.sides(x))
+        encoding.check_sizes(self.models.sizes)
         return replace(self, encoding=encoding)
 
-    def with_scaling(self, scale: Any, x: Any, rows: int) -> "Schema":
+    def with_scaling(self, scale: Scalers, given: Given, rows: int) -> "Schema":
         """With a scaling learnt from the first `rows` of `x`, whose shape is known to be right."""
-        if isinstance(self.objective, Custom):
-            raise InputError("scale is for a net with a loss. An objective scales its own fields.")
-
-        def blocks() -> Iterator[Any]:
-            left = rows
-            for shard in unchecked(x, "x", self.placement, sharded=is_shards(x)).shards:
-                length, left = min(left, len(shard.array)), left - len(shard.array)
-                for start in range(0, length, _BLOCK_ROWS):
-                    numbers = range(start, min(length, start + _BLOCK_ROWS))
-                    block = np.asarray(shard.array[numbers.start : numbers.stop], np.float64)
-                    checked(block, shard.name, rows=numbers)
-                    yield block
-
-        scaling = learn_scaling(scale, Spread.measure(blocks))
+        self.objective.check_option("scale")
+        x = GivenField.of(given["x"], "x", self.placement, sharded=is_shards(given["x"]))
+        scaling = Scaling.learn(scale, Spread.measure(lambda: x.first_rows(rows)))
         return replace(self, encoding=replace(self.encoding, scaling=scaling))
 
-    def name_fields(self, x: Any, y: Any, **others: Any) -> dict[str, Any]:
+    def name_fields(self, x: DataLike, y: DataLike, **others: ArrayLike) -> Given:
         """The data of a call, given as `x` and `y`, as records or as one dict, by name."""
         if y is None and records.is_records(x):
-            x, y = records.side(x, "input"), records.side(x, "output")
-        given = {name: v for name, v in {"y": y, **others}.items() if v is not None}
+            x, y = records.sides(x)
+        beside_x = {name: value for name, value in {"y": y, **others}.items() if value is not None}
         if isinstance(x, Mapping):
-            if given:
-                raise InputError(
-                    f"The data is a dict of fields, so {next(iter(given))} belongs in it."
-                )
+            if beside_x:
+                first = next(iter(beside_x))
+                raise InputError(f"The data is a dict of fields, so {first} belongs in it.")
             if not all(isinstance(name, str) for name in x):
                 raise InputError(f"Fields are named by text, but found {quote(list(x))}.")
-            return self._encoded(dict(x))
-        if isinstance(self.objective, Custom) and y is None:
+            return self._with_tables_encoded(dict(x))
+        if y is None and not self.objective.has_one_net:
             raise InputError(f"An objective takes a dict of fields, but found {quote(x)}.")
-        return self._encoded({"x": x, **given})
+        return self._with_tables_encoded({"x": x, **beside_x})
 
-    def fields(self, given: Mapping[str, Any], prefix: str = "") -> Fields:
-        """A data set of any size."""
-        sharded = isinstance(self.objective, Supervised) and is_shards(given.get("x"))
-        found = {
-            name: unchecked(
-                value, prefix + name, self.placement, sharded=_lists_arrays(value, sharded)
-            )
-            for name, value in given.items()
-        }
+    def dataset(self, given: Given, prefix: str = "") -> Dataset:
+        """A data set of any size. Messages put `prefix` before the name of a field."""
+        x_is_sharded = self.objective.has_one_net and is_shards(given.get("x"))
+        found = {}
+        for name, value in given.items():
+            sharded = _lists_shards(value, x_is_sharded=x_is_sharded)
+            found[name] = GivenField.of(value, prefix + name, self.placement, sharded=sharded)
         batch_length(found, prefix)
-        shapes = self._row_shapes({name: v.shape[1:] for name, v in found.items()}, prefix)
-        return {name: v.under(self._rule(name, v.dtype), shapes[name]) for name, v in found.items()}
+        row_shapes = {name: field.shape[1:] for name, field in found.items()}
+        row_shapes = self.objective.row_shapes(self.models, row_shapes, prefix)
+        fields = {
+            name: field.taken_in(self.intake(name, field.dtype), row_shapes[name])
+            for name, field in found.items()
+        }
+        return Dataset.whole(fields)
 
-    def batch(self, given: Mapping[str, Any], *, stacked: bool) -> Unverified:
-        """One batch `(rows, ...)`, or several `(steps, rows, ...)`."""
+    def batch(self, given: Given, *, stacked: bool) -> Unverified:
+        """One batch `(rows, ...)`, or if `stacked` several `(steps, rows, ...)`."""
         found = {name: as_data(value, name, self.placement) for name, value in given.items()}
+        one_batch = found
         if stacked:
             batch_length(found)
-        batch_length({name: v[0] for name, v in found.items()} if stacked else found)
-        self._row_shapes({name: v.shape[1 + stacked :] for name, v in found.items()}, "")
-        rules = {name: self._rule(name, v.dtype) for name, v in found.items()}
+            one_batch = {name: values[0] for name, values in found.items()}
+        batch_length(one_batch)
+        row_shapes = tuple((name, values.shape[1:]) for name, values in one_batch.items())
+        if row_shapes not in self._shapes:
+            self._shapes[row_shapes] = self.objective.row_shapes(self.models, dict(row_shapes))
+        intakes = {name: self.intake(name, values.dtype) for name, values in found.items()}
 
         def check_values() -> None:
             with hosts.together(self.placement):
                 for name, values in found.items():
-                    checked(values, name, rules[name])
+                    intakes[name].prepare(values, name)
 
-        return Unverified({name: cast(v, rules[name]) for name, v in found.items()}, check_values)
+        arrays = {name: intakes[name].convert(values) for name, values in found.items()}
+        return Unverified(arrays, check_values)
 
-    def context(self, context: Any) -> Any:
+    def context(self, context: PyTree) -> PyTree:
+        """A checked copy of the `context` that an objective is given."""
         if context is None:
             return None
-        if isinstance(self.objective, Supervised):
-            raise InputError("context is for an objective, but this trainer has a loss.")
+        self.objective.check_option("context")
 
-        def check(path: Any, leaf: Any) -> Any:
+        def check(path: tuple[object, ...], leaf: ArrayLike) -> AnyArray:
             name = f"context{jax.tree_util.keystr(path)}"
             array = as_array(leaf, name)
-            return np.array(checked(array, name, self._rule(name, array.dtype)))
+            rule = self.objective.rule_for(self.models, name, array.dtype)
+            return np.array(checked(array, name, rule))
 
         return jax.tree.map_with_path(check, context)
 
-    def _encoded(self, given: dict[str, Any]) -> dict[str, Any]:
-        if type(given.get("x")) is np.ndarray and type(given.get("y")) is np.ndarray:
-            return given
-        if isinstance(self.objective, Supervised):
-            for name, names in ("x", self.encoding.inputs), ("y", self.encoding.outputs):
+    def intake(self, name: str, dtype: DType) -> Intake:
+        if (name, dtype) not in self._intakes:
+            rule = self.objective.rule_for(self.models, name, dtype)
+            scaling = self.encoding.scaling if name == "x" else None
+            self._intakes[name, dtype] = Intake(rule, scaling)
+        return self._intakes[name, dtype]
+
+    def _with_tables_encoded(self, given: Given) -> Given:
+        are_arrays = type(given.get("x")) is np.ndarray and type(given.get("y")) is np.ndarray
+        if self.objective.has_one_net and not are_arrays:
+            for name, side in ("x", self.encoding.inputs), ("y", self.encoding.outputs):
                 if name in given:
-                    given[name] = by_names(names, given[name], name)
+                    given[name] = by_names(side, given[name], name)
         return given
 
-    def _row_shapes(self, given: dict[str, Shape], prefix: str) -> dict[str, Shape]:
-        if isinstance(self.objective, Custom):
-            return given
-        if (key := tuple(given.items())) not in self._fitting:
-            self._fitting[key] = self.objective.row_shapes(self.model, given, prefix)
-        return self._fitting[key]
 
-    def _rule(self, name: str, dtype: np.dtype[Any]) -> Rule:
-        if isinstance(self.objective, Custom):
-            kept = jax.dtypes.canonicalize_dtype(dtype)
-            return _whole_rule(kept) if dtype.kind in "biu" else _FINITE_OR_MASK
-        if name == "sample_weight":
-            return _WEIGHT
-        if name == "action" or (name == "y" and self.objective.loss == SPARSE):
-            return index_rule(self.model.layers[-1].units)
-        if name == "y" and self.objective.loss in (BINARY, CATEGORICAL):
-            return _PROBABILITY
-        return self.encoding.rule if name == "x" else FINITE
-
-
-@lru_cache(maxsize=64)
-def index_rule(limit: int) -> Rule:
-    def accepts(index: Any) -> Any:
-        if index.dtype.kind in "iu":
-            return (index >= 0) & (index <= min(limit - 1, _greatest(index.dtype)))
-        index = index.astype(np.promote_types(index.dtype, np.float32))
-        return (index >= 0) & (index < limit) & (index == index.round())
-
-    return Rule(f"a whole number from 0 to {limit - 1}", accepts, np.dtype(np.int32))
-
-
-@cache
-def _greatest(dtype: np.dtype[Any]) -> int:
-    return int(np.iinfo(dtype).max)
-
-
-@cache
-def _whole_rule(dtype: np.dtype[Any]) -> Rule:
-    return Rule(f"within the range of {dtype}", lambda v: v.astype(dtype) == v, dtype)
-
-
-def _lists_arrays(value: Any, x_is_sharded: bool) -> bool:
+def _lists_shards(value: DataLike, *, x_is_sharded: bool) -> bool:
     """Whether a field is a list of shards, not of rows: like `x`, or else if they are files."""
     if not isinstance(value, list | tuple) or not value:
         return False

@@ -2,7 +2,6 @@
 run gives the same bytes however it is cut into calls."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -17,6 +16,8 @@ _RUNS_A_WINDOW = 1024
 
 @dataclass
 class Shuffler:
+    """How far a trainer has got in its endless sequence of shuffled epochs."""
+
     seed: list[int]
     epoch: int = 0
     """The number of epochs begun, over all of a trainer's runs."""
@@ -35,25 +36,30 @@ class Order:
         self._seed = None if shuffler is None else shuffler.seed
         self._origin = 0 if shuffler is None else shuffler.epoch * length
         self._run = 0
+        """The rows in a run, or 0 if the data is not read in windows."""
         if length * disk_row_bytes > WINDOW_BYTES:
             self._run = max(1, min(WINDOW_BYTES // disk_row_bytes, _WINDOW_ROWS) // _RUNS_A_WINDOW)
         self.forget()
 
     def forget(self) -> None:
+        """Drop the piece of the order that was drawn last. It can be drawn again."""
         self._start, self._piece = 0, np.empty(0, np.intp)
 
     def between(self, start: int, stop: int) -> Indices:
         if self._seed is None:
             return (start % self._length + np.arange(stop - start)) % self._length
-        position, stop, parts = start + self._origin, stop + self._origin, []
+        position, stop = start + self._origin, stop + self._origin
+        draw_piece = self._window if self._run else self._epochs
+        parts = []
         while position < stop:
             if not self._start <= position < self._start + len(self._piece):
-                self._start, self._piece = (self._window if self._run else self._epochs)(position)
+                self._start, self._piece = draw_piece(position)
             parts.append(self._piece[position - self._start : stop - self._start])
             position += len(parts[-1])
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     def _epochs(self, position: int) -> tuple[int, Indices]:
+        """The whole epochs around a position, and where they start."""
         epochs = max(1, _ROWS_A_DRAW // self._length)
         draw = position // (epochs * self._length)
         rows = np.tile(np.arange(self._length), (epochs, 1))
@@ -61,19 +67,18 @@ class Order:
         return draw * rows.size, rows.ravel()
 
     def _window(self, position: int) -> tuple[int, Indices]:
+        """The window around a position, and where it starts."""
         epoch, within = divmod(position, self._length)
         size = self._run * _RUNS_A_WINDOW
         start = within - within % size
         rng, whole_runs = self._generator(epoch), self._length // self._run
         # The short run comes last. The offset makes it, and the runs' edges, move between epochs.
-        runs, offset = (
-            np.append(rng.permutation(whole_runs), whole_runs),
-            rng.integers(self._length),
-        )
+        runs = np.append(rng.permutation(whole_runs), whole_runs)
+        offset = rng.integers(self._length)
         run, row = np.divmod(np.arange(start, min(start + size, self._length)), self._run)
         rows = (runs[run] * self._run + row + offset) % self._length
         self._generator(epoch, 1 + start // size).shuffle(rows)
         return epoch * self._length + start, rows
 
-    def _generator(self, *key: int) -> Any:
+    def _generator(self, *key: int) -> "np.random.Generator":
         return np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=key))

@@ -1,49 +1,109 @@
-"""Cross-validation folds, as row numbers."""
+"""Every way of choosing the rows to validate on. Each gives row numbers, and copies no data."""
 
+import math
 from collections.abc import Iterable
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from mlpfit.base.arrays import as_array, checked
-from mlpfit.base.checks import whole
+from mlpfit.base.checks import below_one, count, number_check, optional, whole
 from mlpfit.base.errors import InputError, quote
-from mlpfit.base.types import Indices
-from mlpfit.data.schema import index_rule
+from mlpfit.base.rules import index_below
+from mlpfit.base.types import ArrayLike, Indices, Rows
 
-Fold = tuple[Indices, Indices]
-"""The rows to train on, and the rows to validate on."""
+Folds = int | Iterable[ArrayLike]
+"""The option `folds`: how many, or for each its validation rows or its `(train, validation)`."""
+
+_DEFAULT_SHARE, _MOST_DEFAULT_ROWS = 0.1, 20_000
+_SPLITTING = 0x7370
+"""Sets a split's random numbers apart from the others that the same seed gives."""
+_proper_share = number_check("a number between 0 and 1", lambda value: 0 < value < 1)
 
 
-def parse_folds(folds: Any, rows: int) -> list[Fold]:
+class Split(NamedTuple):
+    """The rows to train on, and the rows to validate on, of which there may be none."""
+
+    training: Rows
+    validation: Rows
+
+
+def none(rows: int) -> Split:
+    return Split(range(rows), range(0))
+
+
+def at_tail(rows: int, share: float) -> Split:
+    """Validate on the last rows, as TensorFlow.js does."""
+    cut = math.floor(rows * (1 - _proper_share(share, "validation_split")))
+    if not 0 < cut < rows:
+        raise InputError(
+            f"validation_split {share} of {rows} rows leaves no rows to "
+            f"{'validate' if cut else 'train'} on."
+        )
+    return Split(range(cut), range(cut, rows))
+
+
+def at_random(classes: Indices, share: float | None, seed: int | None) -> Split:
+    """Validate on random rows. Each class keeps its share, and one row at least to train on.
+
+    `classes` has one entry a row. By default the share is a tenth, up to 20,000 rows.
+    """
+    rows = len(classes)
+    if share is None:
+        wanted = min(math.ceil(_DEFAULT_SHARE * rows), _MOST_DEFAULT_ROWS)
+    else:  # Rounded first, as 0.07 * 100 is a little over 7.
+        wanted = math.ceil(round(below_one(share, "validation_split") * rows, 6))
+    entropy = np.random.SeedSequence(optional(count)(seed, "seed"), spawn_key=(_SPLITTING,))
+    shuffled = np.random.default_rng(entropy).permutation(rows)
+    by_class = shuffled[np.argsort(classes[shuffled], kind="stable")]
+    _, first_of_each_class = np.unique(classes[by_class], return_index=True)
+    spare = np.delete(by_class, first_of_each_class)
+    if share and not len(spare):
+        raise InputError(f"validation_split {share} of {rows} rows leaves none to validate on.")
+    wanted = min(wanted, len(spare))
+    evenly_spaced = (np.arange(wanted) + 0.5) * len(spare) / max(1, wanted)
+    held_out = spare[evenly_spaced.astype(int)]
+    return Split(np.setdiff1d(by_class, held_out), np.sort(held_out))
+
+
+def in_folds(rows: int, folds: Folds) -> list[Split]:
     if not isinstance(folds, Iterable):
-        count = whole(folds, "folds, unless it lists (train, validation) rows,", least=2)
-        if count > rows:
-            raise InputError(f"folds is {count}, but there are only {rows} rows.")
+        number = whole(folds, "folds, unless it lists (train, validation) rows,", least=2)
+        if number > rows:
+            raise InputError(f"folds is {number}, but there are only {rows} rows.")
         # Shuffled, as data is often sorted, and always alike, so that sweeps can be compared.
         order = np.random.default_rng(0).permutation(rows)
-        folds = [np.sort(part) for part in np.array_split(order, count)]
-    parsed = [_fold(fold, f"folds[{i}]", rows) for i, fold in enumerate(folds)]
-    if not parsed:
+        folds = [np.sort(part) for part in np.array_split(order, number)]
+    splits = [_given_fold(fold, f"folds[{i}]", rows) for i, fold in enumerate(folds)]
+    if not splits:
         raise InputError("folds is empty.")
-    return parsed
+    return splits
 
 
-def _fold(fold: Any, place: str, rows: int) -> Fold:
-    if isinstance(fold, Iterable) and len(fold := list(fold)) == 2 and np.ndim(fold[0]):
-        training, validation = (_rows(part, f"{place}[{i}]", rows) for i, part in enumerate(fold))
-        if len(shared := np.intersect1d(training, validation)):
-            raise InputError(f"{place} both trains and validates on row {shared[0]}.")
-        return training, validation
-    validation = _rows(fold, place, rows)
+def _given_fold(fold: ArrayLike, place: str, rows: int) -> Split:
+    if isinstance(fold, Iterable):
+        fold = list(fold)
+        is_pair_of_lists = len(fold) == 2 and np.ndim(fold[0]) > 0
+        if is_pair_of_lists:
+            return _given_pair(fold, place, rows)
+    validation = _row_numbers(fold, place, rows)
     training = np.setdiff1d(np.arange(rows), validation)
     if not len(training):
         raise InputError(f"{place} validates on every row, which leaves none to train on.")
-    return training, validation
+    return Split(training, validation)
 
 
-def _rows(value: Any, place: str, rows: int) -> Indices:
+def _given_pair(pair: list[ArrayLike], place: str, rows: int) -> Split:
+    training = _row_numbers(pair[0], f"{place}[0]", rows)
+    validation = _row_numbers(pair[1], f"{place}[1]", rows)
+    shared = np.intersect1d(training, validation)
+    if len(shared):
+        raise InputError(f"{place} both trains and validates on row {shared[0]}.")
+    return Split(training, validation)
+
+
+def _row_numbers(value: ArrayLike, place: str, rows: int) -> Indices:
     numbers = as_array(value, place)
     if numbers.ndim != 1 or not numbers.size or numbers.dtype == bool:
         raise InputError(f"{place} is {quote(value)}, but must list one or more row numbers.")
-    return checked(numbers, place, index_rule(rows)).astype(np.intp)
+    return checked(numbers, place, index_below(rows)).astype(np.intp)

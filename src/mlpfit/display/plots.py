@@ -7,6 +7,7 @@ import numpy as np
 
 from mlpfit.base.errors import printable
 from mlpfit.base.extras import require
+from mlpfit.base.types import Doubles, Indices, Label
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -27,7 +28,7 @@ def learning_curves(
     return ax
 
 
-def parity(actual: Any, predicted: Any, name: str, ax: "Axes | None") -> "Axes":
+def parity(actual: Doubles, predicted: Doubles, name: str, ax: "Axes | None") -> "Axes":
     ax = ax or new_axes()
     crowding = min(1.0, max(0.1, 300 / len(actual)))
     ax.scatter(actual, predicted, s=12, alpha=crowding, linewidths=0, rasterized=True)
@@ -37,7 +38,7 @@ def parity(actual: Any, predicted: Any, name: str, ax: "Axes | None") -> "Axes":
 
 
 def confusion(
-    actual: Any, predicted: Any, classes: Sequence[Any], name: str, ax: "Axes | None"
+    actual: Indices, predicted: Indices, classes: Sequence[Label], name: str, ax: "Axes | None"
 ) -> "Axes":
     ax = ax or new_axes()
     counts = np.zeros((len(classes), len(classes)), int)

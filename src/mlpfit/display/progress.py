@@ -11,13 +11,18 @@ _SECONDS_BETWEEN_DRAWS = 0.2
 
 
 class _Bar(Protocol):
+    """A place where a bar is drawn."""
+
     def draw(self, share: float, text: str) -> None: ...
 
     def close(self) -> None: ...
 
 
 class Progress:
-    """With `wanted=None`, the bar appears only when a person is watching a run that takes time."""
+    """The progress bar of one run.
+
+    With `wanted=None`, it appears only when a person is watching a run that takes time.
+    """
 
     def __init__(self, wanted: bool | None, timeout: float | None = None) -> None:
         self._started = time.monotonic()
@@ -49,6 +54,8 @@ class Progress:
 
 
 class _TerminalBar:
+    """A bar on standard error, drawn by rich."""
+
     def __init__(self) -> None:
         from rich import progress
         from rich.console import Console
@@ -73,7 +80,7 @@ class _TerminalBar:
 
 
 class _NotebookBar:
-    """Plain HTML, as rich would need ipywidgets to redraw itself."""
+    """A bar in a notebook. It is plain HTML, as rich would need ipywidgets to redraw itself."""
 
     def __init__(self) -> None:
         from IPython.display import display

@@ -1,56 +1,69 @@
-"""How one column of a table becomes inputs of a net, or comes out of its outputs."""
+"""How the columns of a table become the inputs of a net, or come out of its outputs."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from typing import Annotated
 
 import numpy as np
+from msgspec import Meta
 
-from mlpfit.base.errors import quote
-from mlpfit.base.types import Doubles, Label
+from mlpfit.base.checks import FLOAT32_MAX
+from mlpfit.base.errors import InputError, quote
+from mlpfit.base.types import Doubles, Label, TableLike
+from mlpfit.encoding.part import Part
 from mlpfit.tables.cells import Cells
+from mlpfit.tables.sources import as_table
+from mlpfit.tables.table import Table
 
 KINDS = ("number", "boolean", "date", "category")
+Classes = tuple[tuple[Label, ...], ...]
+"""The labels of each target's classes."""
+_BLOCK_CELLS = 2**22
+GAP, UNKNOWN = -1, -2
 
 
-@dataclass(frozen=True)
-class Column:
-    """The inputs are the value, a sine and a cosine for each period, and the flag.
+class Column(Part, frozen=True):
+    """One column that a net reads, and the inputs that it gives.
 
-    A category has one input for each level in place of the value. An unseen one is all zeros.
+    They are the value, a sine and a cosine for each period, and the flag. A category has one input
+    for each level in place of the value, and an unseen one is all zeros.
     """
 
     name: str
     kind: str = "number"
-    fill: float | None = None
+    fill: Annotated[float, Meta(ge=-FLOAT32_MAX, le=FLOAT32_MAX)] | None = None
     """What stands for a gap. With None, a gap is an error, unless this is a category."""
     flag: bool = False
     """Whether a last input is 1 for a gap."""
     levels: tuple[Label, ...] = ()
-    periods: tuple[float, ...] = ()
-    """Of a date, in days."""
+    periods: tuple[Annotated[float, Meta(gt=0, le=FLOAT32_MAX)], ...] = ()
+    """The cycles of a date, in days."""
     missing: tuple[str, ...] = ()
     """More spellings of a gap."""
 
     @property
     def width(self) -> int:
         values = len(self.levels) if self.kind == "category" else 1
-        return values + 2 * len(self.periods) + self.flag
+        return values + 2 * len(self.periods) + int(self.flag)
 
     @property
     def input_names(self) -> list[str]:
-        values = [f"{self.name}={level}" for level in self.levels] or [self.name]
-        waves = [f"{wave}({self.name}/{p:g})" for p in self.periods for wave in ("sin", "cos")]
-        return [*values, *waves, *[f"{self.name} is missing"] * self.flag]
+        names = [f"{self.name}={level}" for level in self.levels] or [self.name]
+        for period in self.periods:
+            names += [f"sin({self.name}/{period:g})", f"cos({self.name}/{period:g})"]
+        if self.flag:
+            names.append(f"{self.name} is missing")
+        return names
 
     def read(self, cells: Cells) -> Doubles:
         """One number a row: the value, or a category's place among the levels. A gap is NaN."""
         cells = cells.with_gaps(self.missing)
         if self.kind == "category":
             places = cells.positions(self.levels)
-            return np.where(places == -1, np.nan, places)
+            return np.where(places == GAP, np.nan, places)
         readers = {"number": cells.numbers, "boolean": cells.booleans, "date": cells.days}
         values = readers[self.kind]()
         if self.fill is None and np.isnan(values).any():
-            raise cells.fault(-1, "but this net has nothing to put in its place")
+            raise cells.fault(GAP, "but this net has nothing to put in its place")
         return values
 
     def expand(self, values: Doubles) -> Doubles:
@@ -59,19 +72,55 @@ class Column:
         if self.kind == "category":
             parts = [values[:, None] == np.arange(len(self.levels))]
         else:
-            angles = [2 * np.pi * (values % period) / period for period in self.periods]
-            waves = [np.where(gaps, 0, wave(a)) for a in angles for wave in (np.sin, np.cos)]
-            parts = [np.where(gaps, self.fill or 0, values), *waves]
-        return np.column_stack([*parts, *[gaps] * self.flag]).astype(np.float64, copy=False)
+            parts = [np.where(gaps, self.fill or 0, values)]
+        for period in self.periods:
+            angle = 2 * np.pi * (values % period) / period
+            parts += [np.where(gaps, 0, np.sin(angle)), np.where(gaps, 0, np.cos(angle))]
+        if self.flag:
+            parts.append(gaps)
+        return np.column_stack(parts).astype(np.float64, copy=False)
 
 
-@dataclass(frozen=True)
-class Target:
-    """A number is one output. A label has one output, a logit, for each of its classes."""
+class Columns(Part, frozen=True):
+    """The columns that a net reads. They are matched by name, and an absent one is an error."""
+
+    columns: tuple[Column, ...]
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(column.name for column in self.columns)
+
+    @property
+    def width(self) -> int:
+        return sum(column.width for column in self.columns)
+
+    @property
+    def input_names(self) -> tuple[str, ...]:
+        return tuple(name for column in self.columns for name in column.input_names)
+
+    def encode(self, given: TableLike, name: str) -> Doubles:
+        return np.concatenate(list(self.blocks(as_table(given))))
+
+    def blocks(self, table: Table) -> Iterator[Doubles]:
+        """The inputs, some rows at a time, as one-hot columns are far larger than their table."""
+        read = [(column, column.read(table[column.name])) for column in self.columns]
+        for column in self.columns:
+            row = table.absent.get(table[column.name].name)
+            if row is not None and not column.flag:
+                raise InputError(f"Row {row} has no {quote(column.name)}. For a gap, give None.")
+        step = max(1, _BLOCK_CELLS // self.width)
+        for start in range(0, table.length or 1, step):  # An empty table gives one empty block.
+            block = slice(start, start + step)
+            yield np.hstack([column.expand(values[block]) for column, values in read])
+
+
+class Target(Part, frozen=True):
+    """One column that a net predicts. A number is one output, and a label one for each class."""
 
     name: str
     classes: tuple[Label, ...] = ()
     missing: tuple[str, ...] = ()
+    """More spellings of a gap."""
 
     def read(self, cells: Cells) -> Doubles:
         """The value, or the class's place among the classes. A gap is NaN."""
@@ -79,7 +128,55 @@ class Target:
             return cells.with_gaps(self.missing).numbers()
         cells = cells.as_labels().with_gaps(self.missing)
         places = cells.positions(self.classes)
-        if (unknown := places == -2).any():
+        is_unknown = places == UNKNOWN
+        if is_unknown.any():
             problem = f"but the net's classes are {quote(list(self.classes))}"
-            raise cells.fault(cells.codes[unknown.argmax()], problem)
-        return np.where(places < 0, np.nan, places)
+            raise cells.fault(cells.codes[is_unknown.argmax()], problem)
+        return np.where(places == GAP, np.nan, places)
+
+
+class Targets(Part, frozen=True):
+    """The columns that a net predicts: all numbers, or all labels."""
+
+    targets: tuple[Target, ...]
+
+    @classmethod
+    def numbered(cls, class_counts: tuple[int, ...]) -> "Targets":
+        """Labels whose names and classes are just 0, 1, 2 and so on."""
+        return cls(tuple(Target(str(i), tuple(range(n))) for i, n in enumerate(class_counts)))
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(target.name for target in self.targets)
+
+    @property
+    def classes(self) -> Classes:
+        """Numbers have none."""
+        return tuple(target.classes for target in self.targets if target.classes)
+
+    @property
+    def class_counts(self) -> tuple[int, ...]:
+        return tuple(map(len, self.classes))
+
+    @property
+    def width(self) -> int:
+        return sum(self.class_counts) or len(self.targets)
+
+    def read(self, table: Table) -> Doubles:
+        """`(rows, targets)`: values or class numbers, with NaN for a gap."""
+        return np.column_stack([target.read(table[target.name]) for target in self.targets])
+
+    def expand(self, values: Doubles) -> Doubles:
+        """The outputs `(rows, width)` for what `read` gave. Classes become one-hot."""
+        if not self.classes:
+            return values
+        hot = [values[:, i, None] == np.arange(count) for i, count in enumerate(self.class_counts)]
+        return np.hstack(hot, dtype=np.float64)
+
+    def encode(self, given: TableLike, name: str) -> Doubles:
+        table = as_table(given)
+        values = self.read(table)
+        has_gaps = np.isnan(values).any(0)
+        if has_gaps.any():
+            raise table[self.names[has_gaps.argmax()]].fault(GAP, "but a target must have a value")
+        return self.expand(values)

@@ -1,138 +1,73 @@
 """What a net's inputs and outputs stand for: names, a table's columns, classes and scaling."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
-import numpy as np
-
-from mlpfit.base.arrays import FINITE, Rule
 from mlpfit.base.errors import InputError, quote
-from mlpfit.base.types import Doubles
-from mlpfit.encoding.columns import Column, Target
+from mlpfit.base.types import DataLike
+from mlpfit.encoding.columns import Classes, Columns, Targets
 from mlpfit.encoding.records import Keys
 from mlpfit.encoding.scaling import Scaling
-from mlpfit.tables.sources import as_table, is_dict_rows, is_table
-from mlpfit.tables.table import Table
+from mlpfit.tables.sources import is_dict_rows, is_table
 
-_BLOCK_CELLS = 2**22
-
-
-@dataclass(frozen=True)
-class Columns:
-    """Inputs from a table. Columns are matched by name, and an absent one is an error."""
-
-    columns: tuple[Column, ...]
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        return tuple(column.name for column in self.columns)
-
-    @property
-    def width(self) -> int:
-        return sum(column.width for column in self.columns)
-
-    def encode(self, given: Any, name: str) -> Doubles:
-        return np.concatenate(list(self.blocks(as_table(given))))
-
-    def blocks(self, table: Table) -> Iterator[Doubles]:
-        """The inputs, some rows at a time, as one-hot columns are far larger than their table."""
-        values = [column.read(table[column.name]) for column in self.columns]
-        for column in self.columns:
-            row = table.absent.get(table[column.name].name)
-            if row is not None and not column.flag:
-                raise InputError(f"Row {row} has no {quote(column.name)}. For a gap, give None.")
-        step = max(1, _BLOCK_CELLS // self.width)
-        for start in range(0, table.length or 1, step):
-            pairs = zip(self.columns, values, strict=True)
-            yield np.hstack([column.expand(v[start : start + step]) for column, v in pairs])
-
-
-@dataclass(frozen=True)
-class Targets:
-    """Outputs for a table: all numbers, or all labels."""
-
-    targets: tuple[Target, ...]
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        return tuple(target.name for target in self.targets)
-
-    @property
-    def heads(self) -> tuple[int, ...]:
-        """The number of classes of each label. Numbers have none."""
-        return tuple(len(target.classes) for target in self.targets if target.classes)
-
-    @property
-    def width(self) -> int:
-        return sum(self.heads) or len(self.targets)
-
-    def read(self, table: Table) -> Doubles:
-        """`(rows, targets)`: values or class numbers, with NaN for a gap."""
-        return np.column_stack([target.read(table[target.name]) for target in self.targets])
-
-    def expand(self, values: Doubles) -> Doubles:
-        """The outputs `(rows, width)` for what `read` gave. Classes become one-hot."""
-        hot = [values[:, i, None] == np.arange(size) for i, size in enumerate(self.heads)]
-        return np.hstack(hot, dtype=np.float64) if hot else values
-
-    def encode(self, given: Any, name: str) -> Doubles:
-        values = self.read(table := as_table(given))
-        if (gaps := np.isnan(values).any(0)).any():
-            raise table[self.names[gaps.argmax()]].fault(-1, "but a target must have a value")
-        return self.expand(values)
+Side = Keys | Columns | Targets
+"""The names of a net's inputs, or of its outputs. Each can `encode` a table as those numbers."""
 
 
 @dataclass(frozen=True)
 class Encoding:
+    """All that a net knows of its data, beside its layers and weights."""
+
     inputs: Keys | Columns | None = None
     outputs: Keys | Targets | None = None
     scaling: Scaling | None = None
 
     @property
-    def heads(self) -> tuple[int, ...]:
-        return self.outputs.heads if isinstance(self.outputs, Targets) else ()
+    def classes(self) -> Classes:
+        """The classes of a table's labels. No other outputs have any."""
+        return self.outputs.classes if isinstance(self.outputs, Targets) else ()
 
     @property
-    def rule(self) -> Rule:
-        """What makes raw numbers the first layer's inputs."""
-        return self.scaling.rule if self.scaling else FINITE
+    def class_counts(self) -> tuple[int, ...]:
+        return tuple(map(len, self.classes))
 
     def input_name(self, index: int) -> str:
         """How a message names one input."""
-        names = self.inputs.names if self.inputs else ()
-        if isinstance(self.inputs, Columns):
-            names = tuple(name for column in self.inputs.columns for name in column.input_names)
-        return f"the input {quote(names[index])}" if names else f"input {index}"
+        if self.inputs is None:
+            return f"input {index}"
+        return f"the input {quote(self.inputs.input_names[index])}"
+
+    def first_scaled_input(self) -> str:
+        """How a message names an input that stands for the whole scaling."""
+        changed = self.scaling.changed_inputs() if self.scaling else []
+        return self.input_name(min(changed, default=0))
 
     def check_sizes(self, sizes: list[int]) -> None:
-        for what, names, size in self._sides(sizes):
-            is_binary = what == "outputs" and size == 1 and self.heads == (2,)
-            if names is not None and names.width != size and not is_binary:
-                raise InputError(
-                    f"The net has {size} {what}, but {quote(list(names.names))} call for "
-                    f"{names.width}."
-                )
-            if names is not None and len(set(names.names)) < len(names.names):
-                twice = next(name for name in names.names if names.names.count(name) > 1)
-                raise InputError(f"Two of the {what} are called {quote(twice)}.")
-        if self.scaling and {len(self.scaling.offset), len(self.scaling.scale)} != {sizes[0]}:
-            raise InputError(f"The scaling must have an offset and a scale for {sizes[0]} inputs.")
+        """Refuse an encoding that does not fit a net of these sizes."""
+        inputs, *_, outputs = sizes
+        _check_side(self.inputs, "inputs", inputs)
+        one_output_for_two_classes = outputs == 1 and self.class_counts == (2,)
+        if not one_output_for_two_classes:
+            _check_side(self.outputs, "outputs", outputs)
+        if self.scaling and not len(self.scaling.offset) == len(self.scaling.scale) == inputs:
+            raise InputError(f"The scaling must have an offset and a scale for {inputs} inputs.")
 
-    def with_keys_of(self, x: Any, y: Any) -> "Encoding":
+    def with_keys_of(self, x: DataLike, y: DataLike) -> "Encoding":
         """With names learnt from dict rows, on each side that has none yet."""
-        inputs = self.inputs or (Keys.learn(x) if is_dict_rows(x) else None)
-        outputs = self.outputs or (Keys.learn(y) if is_dict_rows(y) else None)
+        inputs, outputs = self.inputs, self.outputs
+        if inputs is None and is_dict_rows(x):
+            inputs = Keys.learn(x)
+        if outputs is None and is_dict_rows(y):
+            outputs = Keys.learn(y)
         return replace(self, inputs=inputs, outputs=outputs)
 
-    def _sides(self, sizes: list[int]) -> list[tuple[str, Keys | Columns | Targets | None, int]]:
-        return [("inputs", self.inputs, sizes[0]), ("outputs", self.outputs, sizes[-1])]
+
+NO_ENCODING = Encoding()
 
 
-def by_names(names: Keys | Columns | Targets | None, given: Any, name: str) -> Any:
+def by_names(side: Side | None, given: DataLike, name: str) -> DataLike:
     """A table or dict rows as numbers. Anything else is passed on as it is."""
-    if names is not None and is_table(given):
-        return names.encode(given, name)
+    if side is not None and is_table(given):
+        return side.encode(given, name)
     if is_dict_rows(given):
         raise InputError(
             f"{name} is dict rows, but the net has no names for them. Give inputs= and outputs= "
@@ -141,4 +76,15 @@ def by_names(names: Keys | Columns | Targets | None, given: Any, name: str) -> A
     return given
 
 
-NO_ENCODING = Encoding()
+def _check_side(side: Side | None, what: str, size: int) -> None:
+    if side is None:
+        return
+    if side.width != size:
+        raise InputError(
+            f"The net has {size} {what}, but {quote(list(side.names))} call for {side.width}."
+        )
+    seen = set()
+    for name in side.names:
+        if name in seen:
+            raise InputError(f"Two of the {what} are called {quote(name)}.")
+        seen.add(name)

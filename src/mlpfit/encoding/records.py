@@ -1,28 +1,31 @@
 """Records as brain.js has them, `{"input": ..., "output": ...}`, and their sparse keys."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
 from mlpfit.base.checks import finite
 from mlpfit.base.errors import InputError, quote
-from mlpfit.base.types import Doubles
+from mlpfit.base.types import DataLike, Doubles, TableLike
+from mlpfit.encoding.columns import GAP
+from mlpfit.encoding.part import Part
 from mlpfit.tables.sources import as_table, is_dict_rows, is_one_row
 from mlpfit.tables.table import ReadOptions, Table
 
+Records = Sequence[Mapping[str, DataLike]]
+_ROW_TYPES = (Mapping, list, tuple, np.ndarray)
+"""What a record's input is. A single value under "input" is the cell of an ordinary table."""
 
-@dataclass(frozen=True)
-class Keys:
+
+class Keys(Part, frozen=True):
     """One name for each input or output. An absent key is 0, and an unknown one is ignored."""
 
     names: tuple[str, ...]
 
     @classmethod
-    def learn(cls, rows: Sequence[Any]) -> "Keys":
-        """In order of first appearance."""
+    def learn(cls, rows: Sequence[object]) -> "Keys":
+        """The keys of dict rows, in order of first appearance."""
         keys = (str(key) for row in rows if isinstance(row, Mapping) for key in row)
         return cls(tuple(dict.fromkeys(keys)))
 
@@ -30,30 +33,40 @@ class Keys:
     def width(self) -> int:
         return len(self.names)
 
-    def encode(self, given: Any, name: str) -> Doubles:
+    @property
+    def input_names(self) -> tuple[str, ...]:
+        return self.names
+
+    def encode(self, given: TableLike, name: str) -> Doubles:
         """`(rows, width)`, from dict rows or any table."""
-        rows = [given] if is_one_row(given) else given
-        if not isinstance(rows, list | tuple):
-            return self._of_table(given)
+        if is_one_row(given):
+            return self._of_rows([given], name)
+        if isinstance(given, list | tuple):
+            return self._of_rows(given, name)
+        return self._of_table(as_table(given))
+
+    def _of_rows(self, rows: Sequence[object], name: str) -> Doubles:
         numbers = np.zeros((len(rows), self.width))
         for i, row in enumerate(rows):
             if not isinstance(row, Mapping):
                 raise InputError(f"{name}[{i}] is {quote(row)}, but must be a dict, as {name}[0].")
             for key, value in row.items():
-                if (place := self._places.get(str(key))) is not None:
-                    is_flag = isinstance(value, bool | np.bool_)
-                    number = value if is_flag else finite(value, f"{name}[{i}][{key!r}]")
-                    numbers[i, place] = number
+                place = self._places.get(str(key))
+                if place is None:
+                    continue
+                is_flag = isinstance(value, bool | np.bool_)
+                numbers[i, place] = value if is_flag else finite(value, f"{name}[{i}][{key!r}]")
         return numbers
 
-    def _of_table(self, given: Any) -> Doubles:
-        table = as_table(given)
+    def _of_table(self, table: Table) -> Doubles:
         numbers = np.zeros((table.length, self.width))
+        present = [name for name in self.names if table.find(name)]
         # A table with none of the names is a mistake, which looking one up reports.
-        for name in [name for name in self.names if table.find(name)] or self.names:
-            numbers[:, self._places[name]] = values = table[name].numbers()
+        for name in present or self.names:
+            values = table[name].numbers()
             if np.isnan(values).any():
-                raise table[name].fault(-1, "but must be a number")
+                raise table[name].fault(GAP, "but must be a number")
+            numbers[:, self._places[name]] = values
         return numbers
 
     @cached_property
@@ -61,34 +74,36 @@ class Keys:
         return {name: i for i, name in enumerate(self.names)}
 
 
-def is_records(value: Any) -> bool:
-    return is_dict_rows(value) and isinstance(value[0].get("input"), _SIDES)
+def is_records(value: DataLike) -> bool:
+    return is_dict_rows(value) and isinstance(value[0].get("input"), _ROW_TYPES)
 
 
-def table_or_records(given: Any, options: ReadOptions) -> Table | Sequence[Any]:
+def table_or_records(given: TableLike, options: ReadOptions) -> Table | Records:
     """A table that holds records, as one from a JSON file may, gives those."""
     if is_records(given):
         return given
     table = as_table(given, options)
-    sides: list[Any] = [table.columns.get(key, ()) for key in ("input", "output")]
-    if not (all(map(len, sides)) and isinstance(sides[0][0], _SIDES)):
-        return table
-    return [{"input": x, "output": y} for x, y in zip(*sides, strict=True)]
+    if table.length and {"input", "output"} <= table.columns.keys():
+        inputs, outputs = table.columns["input"], table.columns["output"]
+        if isinstance(inputs[0], _ROW_TYPES):
+            return [{"input": x, "output": y} for x, y in zip(inputs, outputs, strict=True)]
+    return table
 
 
-def inputs_of(value: Any) -> Any:
+def inputs_of(value: DataLike) -> DataLike:
     """The inputs of records or of one record. Anything else is passed on as it is."""
     if is_records(value):
-        return side(value, "input")
+        return _side(value, "input")
     return value["input"] if is_records([value]) else value
 
 
-def side(records: Sequence[Any], key: str) -> list[Any]:
-    """The "input" or the "output" of every record."""
+def sides(records: Records) -> tuple[list[DataLike], list[DataLike]]:
+    """The input of every record, and the output of every record."""
+    return _side(records, "input"), _side(records, "output")
+
+
+def _side(records: Records, key: str) -> list[DataLike]:
     for i, record in enumerate(records):
         if not isinstance(record, Mapping) or key not in record:
             raise InputError(f"Record {i} is {quote(record)}, but must be a dict with {key!r}.")
     return [record[key] for record in records]
-
-
-_SIDES = (Mapping, list, tuple, np.ndarray)

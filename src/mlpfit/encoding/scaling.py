@@ -1,100 +1,165 @@
-"""Scaling inputs in float64, and folding that into a layer's weights where float32 can bear it."""
+"""Scaling inputs and targets: learning it, applying it, and moving it in and out of weights.
 
-from collections.abc import Callable, Iterable, Mapping
+All of it is done in float64, as an input such as 1.7e9 ± 100 has no digits to spare in float32.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
 
 import numpy as np
 
-from mlpfit.base.arrays import FINITE, Rule
+from mlpfit.base.arrays import checked
 from mlpfit.base.checks import finite
 from mlpfit.base.errors import InputError, quote
-from mlpfit.base.types import Doubles
-from mlpfit.base.vocabulary import Vocabulary
+from mlpfit.base.types import AnyArray, ArrayLike, Doubles, Floats, Indices, Rows
+from mlpfit.base.vocabulary import Spec, Vocabulary
+from mlpfit.encoding.part import Part
+from mlpfit.encoding.spread import Spread, in_blocks
+
+Scalers = Spec | Sequence[Spec | None]
+"""The option `scale`: one scaler for all inputs, or one or None for each."""
 
 _MAX_FOLDED_OFFSET = 4096
 """In units of an input's spread. There, float32 rounds it by 1/4000 of that spread."""
-_FOLDED_SCALES = 1e-30, 1e30
+_LEAST_FOLDED_SCALE, _GREATEST_FOLDED_SCALE = 1e-30, 1e30
 
 
-@dataclass(frozen=True)
-class Scaling:
-    """The first layer sees `(x - offset) * scale`."""
+class Scaling(Part, frozen=True):
+    """An offset and a scale for each input. The first layer sees `(x - offset) * scale`.
+
+    An input that never varied has a scale of 0, and so no effect.
+    """
 
     offset: tuple[float, ...]
     scale: tuple[float, ...]
 
     @classmethod
-    def of(cls, offset: Any, scale: Any) -> "Scaling":
+    def of(cls, offset: ArrayLike, scale: ArrayLike) -> "Scaling":
         return cls(tuple(map(float, offset)), tuple(map(float, scale)))
 
+    @classmethod
+    def learn(cls, scalers: Scalers, spread: Spread) -> "Scaling":
+        """What the caller's choice of scalers makes of inputs with this spread."""
+        width = len(spread.mean)
+        each = [scalers] * width if isinstance(scalers, str | Mapping) else scalers
+        if not isinstance(each, list | tuple) or len(each) != width:
+            raise InputError(
+                f"scale is {quote(scalers)}, but must be 'standard', 'min_max', or a list with one "
+                f"of them or None for each of the {width} inputs."
+            )
+        offset, scale = np.zeros(width), np.ones(width)
+        for i, scaler in enumerate(each):
+            if scaler is not None:
+                learn = SCALERS.bind(SCALERS.parse(scaler, "scale"))
+                offset[i], scale[i] = learn(spread.of_column(i))
+        return cls.of(offset, scale)
+
+    @classmethod
+    def standardizing(cls, x: Doubles, rows: Indices) -> "Scaling":
+        """The standard scaling of these rows. It would blow a rare flag up, so 0/1 is centred."""
+        offset, scale = standard(Spread.of_rows(x, rows))
+        is_flag = np.ones(len(scale), bool)
+        for block in in_blocks(rows, len(scale)):
+            is_flag &= np.isin(x[block], (0, 1)).all(0)
+        return cls.of(offset, np.where(is_flag & (scale > 0), 1, scale))
+
     @cached_property
-    def vectors(self) -> tuple[Doubles, Doubles]:
+    def _vectors(self) -> tuple[Doubles, Doubles]:
         return np.array(self.offset), np.array(self.scale)
 
-    @cached_property
-    def rule(self) -> Rule:
-        """What turns raw inputs into checked float32 ones."""
-        return Rule(FINITE.wanted, FINITE.accepts, prepare=self.apply)
-
-    def apply(self, x: Any) -> Doubles:
-        offset, scale = self.vectors
+    def apply(self, x: AnyArray) -> Doubles:
+        offset, scale = self._vectors
         with np.errstate(over="ignore", invalid="ignore"):
             return (np.asarray(x, np.float64) - offset) * scale
 
     def changed_inputs(self) -> list[int]:
-        return np.flatnonzero((self.vectors[0] != 0) | (self.vectors[1] != 1)).tolist()
+        offset, scale = self._vectors
+        return np.flatnonzero((offset != 0) | (scale != 1)).tolist()
 
-    def fold(self, kernel: Any, bias: Any) -> tuple[Doubles, Doubles, "Scaling | None"]:
-        """Weights that take raw inputs, and the scaling of those inputs that have to keep it."""
-        offset, scale = self.vectors
-        size, (least, most) = np.abs(scale), _FOLDED_SCALES
-        folds = (np.abs(offset) * size <= _MAX_FOLDED_OFFSET) & (size <= most)
-        folds &= (size >= least) | (size == 0)
-        kernel = kernel * np.where(folds, scale, 1)[:, None]
+    def keeping_constants(self, old: "Scaling | None" = None) -> "Scaling":
+        """This scaling, but inputs that never varied keep their effect: their `old` scale, or 1."""
+        offset, scale = self._vectors
+        return Scaling.of(offset, np.where(scale == 0, old.scale if old else 1, scale))
+
+    def fold(self, kernel: Floats, bias: Floats) -> tuple[Doubles, Doubles, "Scaling | None"]:
+        """Weights that take raw inputs, and the scaling of those that float32 cannot take raw."""
+        offset, scale = self._vectors
+        size = np.abs(scale)
+        is_near_zero = np.abs(offset) * size <= _MAX_FOLDED_OFFSET
+        is_moderate = (size >= _LEAST_FOLDED_SCALE) & (size <= _GREATEST_FOLDED_SCALE)
+        folds = is_near_zero & (is_moderate | (size == 0))
+
+        raw_kernel = kernel.astype(np.float64) * np.where(folds, scale, 1)[:, None]
+        raw_bias = bias - np.where(folds, offset, 0) @ raw_kernel
+        if folds.all():
+            return raw_kernel, raw_bias, None
         rest = Scaling.of(np.where(folds, 0, offset), np.where(folds, 1, scale))
-        return kernel, bias - np.where(folds, offset, 0) @ kernel, None if folds.all() else rest
+        return raw_kernel, raw_bias, rest
 
-    def adopt(self, kernel: Any, bias: Any, old: "Scaling | None") -> tuple[Doubles, Doubles]:
+    def adopt(self, kernel: Floats, bias: Floats, old: "Scaling | None") -> tuple[Doubles, Doubles]:
         """Weights that compute under this scaling what the given ones did under `old`."""
-        offset, scale = self.vectors
-        old_offset, old_scale = old.vectors if old else (0, np.ones_like(scale))
-        raw = kernel * old_scale[:, None]
-        return raw / np.where(scale == 0, np.inf, scale)[:, None], bias + (
-            offset - old_offset
-        ) @ raw
+        offset, scale = self._vectors
+        old = old or Scaling.of(np.zeros_like(offset), np.ones_like(scale))
+        raw_kernel = kernel * np.array(old.scale)[:, None]
+        new_kernel = raw_kernel / _infinite_if_zero(scale)[:, None]
+        return new_kernel, bias + (offset - old.offset) @ raw_kernel
 
 
-class Spread(NamedTuple):
-    """Of each input, over the training rows."""
+def scaled_inputs(x: AnyArray, scaling: Scaling | None, name: str, rows: Rows | None) -> Floats:
+    """What the first layer sees of raw `x`. That must be finite, and an error quotes `x` itself."""
+    if scaling is None:
+        return checked(x, name, rows=rows)
+    return checked(scaling.apply(x), name, rows=rows, quoting=x)
 
-    mean: Any
-    deviation: Any
-    low: Any
-    high: Any
+
+@dataclass(frozen=True, eq=False)
+class TargetScaling:
+    """The mean and deviation of each target. A net is trained on `(y - mean) / deviation`.
+
+    A target that never varied has a deviation of 0, and so is always predicted to be its mean.
+    """
+
+    mean: AnyArray
+    deviation: AnyArray
 
     @classmethod
-    def measure(cls, blocks: Callable[[], Iterable[Any]]) -> "Spread":
-        """`blocks()` gives the rows in pieces, so that a file is never in memory whole."""
-        parts = [(len(b), b.sum(0, np.float64), b.min(0), b.max(0)) for b in blocks()]
-        lengths, sums, lows, highs = (np.array(part, float) for part in zip(*parts, strict=True))
-        mean = sums.sum(0) / lengths.sum()
-        squares = sum(np.square(block - mean).sum(0) for block in blocks())
-        low, high = lows.min(0), highs.max(0)
-        return cls(mean, np.where(low < high, np.sqrt(squares / lengths.sum()), 0), low, high)
+    def standardizing(cls, y: Doubles, rows: Indices) -> "TargetScaling":
+        spread = Spread.of_rows(y, rows)
+        return cls(spread.mean, spread.deviation)
+
+    def apply(self, y: Doubles) -> Doubles:
+        return (y - self.mean) / self.keeping_constants().deviation
+
+    def undo(self, scaled: AnyArray) -> AnyArray:
+        return scaled * self.deviation + self.mean
+
+    def keeping_constants(self) -> "TargetScaling":
+        """This scaling, but a target that never varied can still be predicted to."""
+        return TargetScaling(self.mean, np.where(self.deviation == 0, 1, self.deviation))
+
+    def fold(self, kernel: Floats, bias: Floats) -> tuple[Doubles, Doubles]:
+        """A last layer that gives raw targets, from one that gives scaled ones."""
+        return kernel * self.deviation, self.undo(bias)
+
+    def adopt(self, kernel: Floats, bias: Floats) -> tuple[Doubles, Doubles]:
+        """A last layer that gives scaled targets, from one that gives raw ones."""
+        return kernel / self.deviation, (bias - self.mean) / self.deviation
 
 
-def standard(spread: Spread) -> tuple[Any, Any]:
-    """An input that never varies is given no effect, here and in `min_max`."""
-    return spread.mean, 1 / np.where(spread.deviation > 0, spread.deviation, np.inf)
+def standard(spread: Spread) -> tuple[Doubles, Doubles]:
+    """The offset and scale that give a mean of 0 and a deviation of 1."""
+    return spread.mean, 1 / _infinite_if_zero(spread.deviation)
 
 
-def min_max(spread: Spread, *, minimum: float = 0.0, maximum: float = 1.0) -> tuple[Any, Any]:
+def min_max(
+    spread: Spread, *, minimum: float = 0.0, maximum: float = 1.0
+) -> tuple[Doubles, Doubles]:
+    """The offset and scale that give this range."""
     if minimum >= maximum:
         raise InputError(f"scale.minimum is {minimum}, but must be below maximum, {maximum}.")
     span = (spread.high - spread.low) / (maximum - minimum)
-    return spread.low - minimum * span, 1 / np.where(span > 0, span, np.inf)
+    return spread.low - minimum * span, 1 / _infinite_if_zero(span)
 
 
 SCALERS = Vocabulary(
@@ -102,19 +167,6 @@ SCALERS = Vocabulary(
 )
 
 
-def learn_scaling(scalers: Any, spread: Spread) -> Scaling:
-    """`scalers` is one for all inputs, or a list with one or None for each."""
-    width = len(spread.mean)
-    each = [scalers] * width if isinstance(scalers, str | Mapping) else scalers
-    if not isinstance(each, list | tuple) or len(each) != width:
-        raise InputError(
-            f"scale is {quote(scalers)}, but must be 'standard', 'min_max', or a list with one "
-            f"of them or None for each of the {width} inputs."
-        )
-    pairs = [
-        SCALERS.bind(SCALERS.parse(scaler, "scale"))(Spread(*(v[i] for v in spread)))
-        if scaler is not None
-        else (0, 1)
-        for i, scaler in enumerate(each)
-    ]
-    return Scaling.of(*zip(*pairs, strict=True))
+def _infinite_if_zero(divisor: Doubles) -> Doubles:
+    """Dividing by this gives 0 where it would have failed."""
+    return np.where(divisor == 0, np.inf, divisor)

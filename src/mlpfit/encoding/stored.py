@@ -1,109 +1,98 @@
 """An `Encoding` as it stands under `"mlpfit"` in a file."""
 
-import math
-from collections.abc import Callable, Mapping
-from dataclasses import MISSING, fields
-from typing import Any
+import json
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
 
-from mlpfit.base.checks import Check, choice, finite, flag, keywords, positive, text
+import msgspec
+
+from mlpfit.base.checks import choice, json_value, keywords
 from mlpfit.base.errors import InputError, quote
-from mlpfit.encoding.columns import KINDS, Column, Target
-from mlpfit.encoding.encoding import Columns, Encoding, Targets
+from mlpfit.base.types import Json, Label
+from mlpfit.encoding.columns import KINDS, Column, Columns, Target, Targets
+from mlpfit.encoding.encoding import Encoding
+from mlpfit.encoding.part import Part
 from mlpfit.encoding.records import Keys
 from mlpfit.encoding.scaling import Scaling
 from mlpfit.tables.cells import label_key
 
 SECTIONS = ("inputs", "outputs", "scaling")
+_LISTED: dict[str, type[Part]] = {"columns": Column, "targets": Target}
+AnyPart = TypeVar("AnyPart", bound=Part)
 
 
-def encode(encoding: Encoding) -> dict[str, Any]:
+def encode(encoding: Encoding) -> dict[str, Json]:
     parts = {section: getattr(encoding, section) for section in SECTIONS}
-    return {section: _plain(part) for section, part in parts.items() if part is not None}
+    present = {section: part for section, part in parts.items() if part is not None}
+    return json.loads(json.dumps(msgspec.to_builtins(present)))  # Which makes tuples lists.
 
 
-def decode(ours: Mapping[str, Any]) -> Encoding:
-    def read(section: str, *kinds: Any) -> Any:
-        if section not in ours:
-            return None
-        data = ours[section]
-        first = next(iter(data), None) if isinstance(data, Mapping) else None
-        kind = next((kind for kind in kinds if fields(kind)[0].name == first), kinds[0])
-        return _record(kind)(data, f"mlpfit.{section}")
+def decode(ours: Mapping[str, Json]) -> Encoding:
+    def section(name: str, kind: type[AnyPart]) -> AnyPart | None:
+        place = f"mlpfit.{name}"
+        return _read(json_value(ours[name], place), kind, place) if name in ours else None
 
-    encoding = Encoding(
-        read("inputs", Keys, Columns), read("outputs", Keys, Targets), read("scaling", Scaling)
+    def lists(name: str, key: str) -> bool:
+        return isinstance(ours.get(name), Mapping) and key in ours[name]
+
+    inputs = section("inputs", Columns) if lists("inputs", "columns") else section("inputs", Keys)
+    outputs = (
+        section("outputs", Targets) if lists("outputs", "targets") else section("outputs", Keys)
     )
-    for column in getattr(encoding.inputs, "columns", ()):
-        is_odd = column.periods and column.kind != "date"
-        if is_odd or bool(column.levels) != (column.kind == "category"):
+    if isinstance(inputs, Columns):
+        _check_columns(inputs)
+    if isinstance(outputs, Targets):
+        _check_targets(outputs)
+    return Encoding(inputs, outputs, section("scaling", Scaling))
+
+
+def storable_labels(labels: Sequence[object]) -> tuple[Label, ...] | None:
+    """The labels as a file holds them, or None if it could not tell them apart or hold them."""
+    try:
+        stored = msgspec.convert(json_value(labels, "labels"), tuple[Label, ...])
+    except (InputError, msgspec.ValidationError):
+        return None
+    return stored if _are_distinct(stored) else None
+
+
+def _read(data: Json, kind: type[AnyPart], place: str) -> AnyPart:
+    """msgspec checks the types. Names may be spelt in any of the ways that options may."""
+    if isinstance(data, dict):
+        data = keywords(data, place, kind.__struct_fields__)
+        for key, value in data.items():
+            if key == "kind":
+                data[key] = choice(value, f"{place}.kind", KINDS)
+            elif key in _LISTED and isinstance(value, list):
+                data[key] = [
+                    _read(item, _LISTED[key], f"{place}.{key}[{i}]") for i, item in enumerate(value)
+                ]
+    try:
+        return msgspec.convert(data, kind)
+    except msgspec.ValidationError as error:
+        problem, _, path = str(error).partition(" - at `$")
+        raise InputError(f"{place}{path.removesuffix('`')}: {problem}.") from None
+
+
+def _check_columns(inputs: Columns) -> None:
+    for i, column in enumerate(inputs.columns):
+        levels_fit = bool(column.levels) == (column.kind == "category")
+        periods_fit = not column.periods or column.kind == "date"
+        if not (levels_fit and periods_fit):
             raise InputError(
                 f"The column {quote(column.name)} is of kind {column.kind}, but levels go with a "
                 "category, which needs them, and periods with a date."
             )
-    if encoding.heads and len(encoding.heads) != len(encoding.outputs.names):  # type: ignore[union-attr]
+        if not _are_distinct(column.levels):
+            raise InputError(f"mlpfit.inputs.columns[{i}].levels lists a label twice.")
+
+
+def _check_targets(outputs: Targets) -> None:
+    for i, target in enumerate(outputs.targets):
+        if not _are_distinct(target.classes):
+            raise InputError(f"mlpfit.outputs.targets[{i}].classes lists a label twice.")
+    if len(outputs.classes) not in (0, len(outputs.targets)):
         raise InputError("mlpfit.outputs has targets with classes and without, but must not.")
-    return encoding
 
 
-def _plain(value: Any) -> Any:
-    """Records as dicts that leave out their defaults, and tuples as lists."""
-    if isinstance(value, tuple):
-        return [_plain(item) for item in value]
-    if type(value) in _CHECKS:
-        pairs = ((field, getattr(value, field.name)) for field in fields(value))
-        return {field.name: _plain(item) for field, item in pairs if item != field.default}
-    return value
-
-
-def _record(kind: Any) -> Check:
-    def check(data: Any, place: str) -> Any:
-        if not isinstance(data, Mapping):
-            raise InputError(f"{place} is {quote(data)}, but must be an object.")
-        checks = _CHECKS[kind]
-        given = keywords(data, place, checks)
-        for field in fields(kind):
-            if field.default is MISSING and field.name not in given:
-                raise InputError(f"{place} needs {field.name!r}.")
-        return kind(**{key: checks[key](value, f"{place}.{key}") for key, value in given.items()})
-
-    return check
-
-
-def _each(check: Check) -> Callable[[Any, str], tuple[Any, ...]]:
-    def check_all(items: Any, place: str) -> tuple[Any, ...]:
-        if not isinstance(items, list | tuple):
-            raise InputError(f"{place} is {quote(items)}, but must be a list.")
-        return tuple(check(item, f"{place}[{i}]") for i, item in enumerate(items))
-
-    return check_all
-
-
-def _double(value: Any, place: str) -> float:
-    if isinstance(value, float) and math.isfinite(value):
-        return value
-    return finite(value, place)
-
-
-def labels(items: Any, place: str) -> tuple[Any, ...]:
-    found = _each(lambda v, at: v if isinstance(v, str | int) else _double(v, at))(items, place)
-    if len(set(map(label_key, found))) < len(found):
-        raise InputError(f"{place} lists a label twice.")
-    return found
-
-
-_CHECKS: dict[type, dict[str, Check]] = {
-    Keys: {"names": _each(text)},
-    Columns: {"columns": _each(_record(Column))},
-    Targets: {"targets": _each(_record(Target))},
-    Scaling: {"offset": _each(_double), "scale": _each(_double)},
-    Target: {"name": text, "classes": labels, "missing": _each(text)},
-    Column: {
-        "name": text,
-        "kind": lambda value, place: choice(value, place, KINDS),
-        "fill": finite,
-        "flag": flag,
-        "levels": labels,
-        "periods": _each(positive),
-        "missing": _each(text),
-    },
-}
+def _are_distinct(labels: Sequence[Label]) -> bool:
+    return len(set(map(label_key, labels))) == len(labels)

@@ -4,19 +4,22 @@ import threading
 from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 
-from mlpfit.core import learning, loops
-from mlpfit.core.learning import Learner, State
-from mlpfit.core.packing import Packed, pack
+from mlpfit.base.types import PyTree, TreeStructure
+from mlpfit.core import loops, update
+from mlpfit.core.packing import Layout, Packed, pack
 from mlpfit.core.route import Route
+from mlpfit.core.update import State, UpdateRule
 from mlpfit.data.placement import Placement
 from mlpfit.kernel.choice import XLA, Kernel, explain_xla
 
+Result = TypeVar("Result")
 MAX_KINDS = 16
+"""Compiled code is kept for this many combinations of architecture, objective and optimizer."""
 _cache_lock = threading.Lock()
 
 
@@ -28,7 +31,7 @@ class PackedState(NamedTuple):
 
     @classmethod
     def of(cls, state: State) -> "PackedState":
-        return cls(pack(state.model), pack(state[1:]))
+        return cls(pack(state.model), pack((state.opt_state, state.step, state.key)))
 
     def unpack(self) -> State:
         return State(self.model.unpack(), *self.rest.unpack())
@@ -39,84 +42,100 @@ class _Name(str):
     """Text that a compiled call can return."""
 
 
-class Outcome(NamedTuple):
+class ChunkResult(NamedTuple):
+    """What a compiled call that trains gives back. Its arrays may still be being computed."""
+
     state: PackedState
-    results: Packed
-    """The `Report`, and 1 if all stayed finite or else 0. As a float, it joins their array."""
+    measured: Packed
+    """The `StepStats`, and 1 if all stayed finite or else 0. As a float, it joins their array."""
     kernel: str
     """What computed the layers. Only tracing tells, so each compiled program carries its own."""
 
 
 class Programs:
-    """`stacked` programs run many members at once, each along the first axis of every array.
+    """The jitted functions for one kind of trainer. Each is compiled when it is first called.
 
-    A program takes the learner's numbers as a vector. The rest of the learner is closed over, as
-    JAX would keep the functions in an argument's structure alive for good.
+    `stacked` programs run many members at once, each along the first axis of every array. A
+    program takes the rule's numbers as a vector. The rest of the rule is closed over, as JAX would
+    keep the functions in an argument's structure alive for good.
     """
 
     def __init__(
-        self, structure: Any, placement: Placement, stacked: bool, kernel: Kernel | None
+        self, structure: TreeStructure, placement: Placement, stacked: bool, kernel: Kernel | None
     ) -> None:
         lock = threading.RLock()  # Threads that arrive together would each compile.
+        fixed = placement.accelerated or stacked
+        # Each member has its own numbers, state, batches and rows. All share the context.
+        over_data = (0, 0, 0, 0, None)
 
-        def jit(function: Callable[..., Any], *axes: int | None) -> Callable[..., Any]:
-            mapped = jax.vmap(function, in_axes=axes) if stacked else function
+        def jit(
+            function: Callable[..., Result], member_axes: int | tuple[int | None, ...] = 0
+        ) -> Callable[..., Result]:
+            mapped = jax.vmap(function, in_axes=member_axes) if stacked else function
             compiled = jax.jit(mapped, out_shardings=placement.replicated)
 
-            def call(*arguments: Any) -> Any:
+            def call(*arguments: PyTree) -> Result:
                 with lock:
                     return compiled(*arguments)
 
             return call
 
-        def learner_of(numbers: jax.Array, kernel: Kernel | None) -> Learner:
-            return replace(structure.unflatten(numbers), _route=kernel and Route(kernel))
+        def rule_of(numbers: jax.Array, kernel: Kernel | None) -> UpdateRule:
+            return replace(structure.unflatten(numbers), route=Route(kernel) if kernel else None)
 
         def start(numbers: jax.Array, models: Packed, key: jax.Array) -> PackedState:
-            return PackedState.of(learning.start(learner_of(numbers, None), models.unpack(), key))
+            return PackedState.of(update.start(rule_of(numbers, None), models.unpack(), key))
 
-        def advancing(loop: Callable[..., Any], kernel: Kernel | None) -> Callable[..., Outcome]:
-            def train(numbers: jax.Array, state: PackedState, *data: Any) -> Outcome:
-                learner = learner_of(numbers, kernel)
-                new, report, finite = loop(learner, state.unpack(), *data)
-                results = pack([report, finite.astype(jnp.float32)])
-                return Outcome(PackedState.of(new), results, _kernel_taken(learner._route))
+        def training(
+            loop: Callable[..., loops.Trained], kernel: Kernel | None
+        ) -> Callable[..., ChunkResult]:
+            def train(numbers: jax.Array, state: PackedState, *data: PyTree) -> ChunkResult:
+                rule = rule_of(numbers, kernel)
+                new, stats, finite = loop(rule, state.unpack(), *data)
+                measured = pack([stats, finite.astype(jnp.float32)])
+                return ChunkResult(PackedState.of(new), measured, _kernel_taken(rule.route))
 
-            return jit(train, 0, 0, 0, 0, None)
+            return jit(train, over_data)
 
-        def score(numbers: jax.Array, state: PackedState, *data: Any) -> Packed:
-            learner = learner_of(numbers, kernel)
-            return pack(loops.score(learner, state.unpack(), *data, fixed=fixed))
+        def score(numbers: jax.Array, state: PackedState, *data: PyTree) -> Packed:
+            return pack(loops.score(rule_of(numbers, kernel), state.unpack(), *data, fixed=fixed))
 
         def select(chosen: jax.Array, new: PackedState, old: PackedState) -> PackedState:
             return jax.tree.map(partial(jnp.where, chosen), new, old)
 
-        fixed = placement.accelerated or stacked
-        self.start = jit(start, 0, 0, 0)
-        self.train = advancing(partial(loops.train, fixed=fixed), kernel)
-        self.step = advancing(loops.train_once, kernel and kernel.from_rest())
-        self.steps = advancing(partial(loops.train, fixed=fixed, residuals=True), kernel)
-        self.score = jit(score, 0, 0, 0, 0, None)
-        self.select = jit(select, 0, 0, 0)
-        self.unpack = jit(lambda packed: packed.unpack(), 0)
+        self.start = jit(start)
+        self.train = training(partial(loops.train, fixed=fixed), kernel)
+        self.step = training(loops.train_once, kernel.from_rest() if kernel else None)
+        self.steps = training(partial(loops.train, fixed=fixed, residuals=True), kernel)
+        self.score = jit(score, over_data)
+        self.select = jit(select)
+        self.unpack = jit(lambda packed: packed.unpack())
         self.predict = jax.jit(lambda model, x: model.unpack()(x))
 
 
 def _kernel_taken(route: Route | None) -> _Name:
-    if route and not route.was_taken:
+    if route is None:
+        return _Name(XLA)
+    if not route.was_taken:
         explain_xla(route.obstacle)
-    return _Name(route.kernel.instruction_set if route and route.was_taken else XLA)
+        return _Name(XLA)
+    return _Name(route.kernel.instruction_set)
 
 
 def programs_for(
-    learner: Learner, models: Packed, placement: Placement, stacked: bool, kernel: Kernel | None
+    rule: UpdateRule, models: Packed, placement: Placement, stacked: bool, kernel: Kernel | None
 ) -> Programs:
     with _cache_lock:
-        return _cached(jax.tree.structure(learner), models.layout, placement, stacked, kernel)
+        return _cached(jax.tree.structure(rule), models.layout, placement, stacked, kernel)
 
 
 @lru_cache(maxsize=MAX_KINDS)
 def _cached(
-    structure: Any, layout: Any, placement: Placement, stacked: bool, kernel: Kernel | None
+    structure: TreeStructure,
+    layout: Layout,
+    placement: Placement,
+    stacked: bool,
+    kernel: Kernel | None,
 ) -> Programs:
+    """`layout` is only part of the key, so that the code of an unused architecture is dropped."""
     return Programs(structure, placement, stacked, kernel)

@@ -4,67 +4,85 @@ Each starts the update, checks the values meanwhile, and adopts the result only 
 sound. It waits for that result, after which the call has let go of the caller's arrays.
 """
 
-from typing import Any
-
 import jax
 import numpy as np
 
 from mlpfit.base.errors import DivergedError
+from mlpfit.base.types import AnyArray, Doubles, Indices, Mask, PyTree
 from mlpfit.core.learning import Info
+from mlpfit.core.objectives import Tallies
 from mlpfit.data.batching import bucket, padded_width
+from mlpfit.data.feeds import Chunk
 from mlpfit.data.schema import Unverified
 from mlpfit.engine.engine import Engine, finite_steps
-from mlpfit.engine.programs import Outcome
 
 ADVICE = "The trainer keeps its last finite state. Try a lower lr, clip_norm, or scaled data."
 
 
-def step(engine: Engine, given: Unverified, context: Any) -> Info:
+def step(engine: Engine, given: Unverified, context: PyTree) -> Info:
     rows = len(next(iter(given.arrays.values())))
-    batch = engine.placement.put_rows(_pad(given.arrays, 0, _width(engine, rows)), axis=0)
-    outcome = engine.programs.step(engine.numbers, engine.state, batch, np.int32(rows), context)
+    batch = _pad(given.arrays, axis=0, size=_width(engine, rows))
+    result = engine.step(engine.placement.put_rows(batch, axis=0), rows, context)
     given.check_values()
-    (tallies, residuals), finite = outcome.results.fetch()
+    (tallies, residuals), finite = result.measured.fetch()
     if not finite:
         raise _diverged(engine)
-    engine.adopt(outcome)
+    engine.adopt(result)
+
     metrics = {}
-    if len(tallies) > 1:
-        figures = _figures(engine, {key: v[None] for key, v in tallies.items()}, rows)
-        metrics = {key: float(values[0]) for key, values in figures.items()}
-    residuals = None if residuals is None else residuals[:rows].copy()
-    return Info(float(tallies["loss"]), residuals, metrics, True)
+    if len(tallies) > 1:  # There is more than the loss.
+        as_steps = {key: tally[None] for key, tally in tallies.items()}
+        metrics = {key: float(each[0]) for key, each in _metrics(engine, as_steps, rows).items()}
+    if residuals is not None:
+        residuals = residuals[:rows].copy()
+    return Info(float(tallies["loss"]), residuals, metrics, finite=True)
 
 
-def step_many(engine: Engine, given: Unverified, context: Any) -> Info:
+def step_many(engine: Engine, given: Unverified, context: PyTree) -> Info:
     steps, rows = next(iter(given.arrays.values())).shape[:2]
-    # Empty steps cost a CPU nothing, but a fixed loop runs them.
-    capacity = steps if engine.placement.accelerated and steps < 8 else bucket(steps)
-    batches = _pad(_pad(given.arrays, 1, _width(engine, rows)), 0, capacity)
-    batches = engine.placement.put_rows(batches, axis=1)
-
-    def first(count: Any) -> Outcome:
-        counts = np.where(np.arange(capacity) < count, rows, 0).astype(np.int32)
-        return engine.programs.steps(engine.numbers, engine.state, batches, counts, context)
-
-    outcome = first(steps)
+    chunk = _as_chunk(engine, given.arrays, steps, rows)
+    result = engine.steps(chunk, context)
     given.check_values()
-    (tallies, residuals), finite = outcome.results.fetch()
+    (tallies, residuals), finite = result.measured.fetch()
     if not finite:
-        sound = finite_steps(lambda n: first(n).results.fetch()[1], np.array(steps), False)
-        engine.adopt(jax.block_until_ready(first(sound)))
+        _keep_finite_steps(engine, chunk, context)
         raise _diverged(engine)
-    engine.adopt(outcome)
+    engine.adopt(result)
+
     tallies = {key: values[:steps] for key, values in tallies.items()}
-    residuals = None if residuals is None else residuals[:steps, :rows].copy()
-    return Info(tallies["loss"].copy(), residuals, _figures(engine, tallies, rows), True)
+    if residuals is not None:
+        residuals = residuals[:steps, :rows].copy()
+    return Info(tallies["loss"].copy(), residuals, _metrics(engine, tallies, rows), finite=True)
+
+
+def _as_chunk(engine: Engine, arrays: dict[str, AnyArray], steps: int, rows: int) -> Chunk:
+    capacity = bucket(steps)
+    if engine.placement.accelerated and steps < bucket(1):
+        capacity = steps  # Empty steps cost a CPU nothing, but a fixed loop runs them.
+    batches = _pad(arrays, axis=1, size=_width(engine, rows))
+    batches = _pad(batches, axis=0, size=capacity)
+    counts: AnyArray = np.zeros((1, capacity), np.int32)
+    counts[0, :steps] = rows
+    return Chunk(engine.placement.put_rows(batches, axis=1), counts)
+
+
+def _keep_finite_steps(engine: Engine, chunk: Chunk, context: PyTree) -> None:
+    def stays_finite(steps: Indices) -> Mask:
+        _, finite = engine.fetch(engine.steps(chunk.first_steps(steps), context).measured)
+        return finite
+
+    sound = finite_steps(stays_finite, chunk.steps, was_finite=np.array([False]))
+    engine.adopt(jax.block_until_ready(engine.steps(chunk.first_steps(sound), context)))
 
 
 def _width(engine: Engine, rows: int) -> int:
-    return padded_width(bucket(rows), len(engine.placement.devices)) if engine.is_padded else rows
+    if not engine.objective.allows_padding:
+        return rows
+    return padded_width(bucket(rows), len(engine.placement.devices))
 
 
-def _pad(batch: dict[str, Any], axis: int, size: int) -> dict[str, Any]:
+def _pad(batch: dict[str, AnyArray], axis: int, size: int) -> dict[str, AnyArray]:
+    """Repeat the last entry along `axis` up to that size."""
     length = next(iter(batch.values())).shape[axis]
     if length == size:
         return batch
@@ -72,10 +90,10 @@ def _pad(batch: dict[str, Any], axis: int, size: int) -> dict[str, Any]:
     return {name: values.take(index, axis=axis) for name, values in batch.items()}
 
 
-def _figures(engine: Engine, tallies: dict[str, Any], rows: int) -> dict[str, Any]:
-    """The metrics of each step, from tallies `(steps, ...)`."""
-    alone = {key: values[:, None].astype(float) for key, values in tallies.items()}
-    figures = engine.learner._objective.figures(alone, np.full(alone["loss"].shape, rows))
+def _metrics(engine: Engine, tallies: Tallies, rows: int) -> dict[str, Doubles]:
+    """The metrics of each step, from tallies `(steps, ...)`. Each step counts as an epoch."""
+    as_epochs = {key: values[:, None].astype(float) for key, values in tallies.items()}
+    figures = engine.objective.figures(as_epochs, np.full(as_epochs["loss"].shape, rows))
     return {key: values for key, values in figures.items() if key != "loss"}
 
 

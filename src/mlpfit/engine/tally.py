@@ -3,13 +3,13 @@
 import numpy as np
 
 from mlpfit.base.types import Doubles, Indices
-from mlpfit.core.objectives import Custom, Supervised, Tallies
+from mlpfit.core.objectives import Objective, Tallies
 
 
 class Tally:
     """One member's tallies of the steps that have not yet been summed into an epoch."""
 
-    def __init__(self, objective: Supervised | Custom) -> None:
+    def __init__(self, objective: Objective) -> None:
         self._objective = objective
         self._tallies: list[Tallies] = []
         self._rows: list[Indices] = []

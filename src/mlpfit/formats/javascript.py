@@ -5,13 +5,17 @@ from importlib import resources
 from pathlib import Path
 
 from mlpfit.base.files import write_atomically
-from mlpfit.base.vocabulary import name_of
-from mlpfit.net import head as classes
-from mlpfit.net import mlpjson
-from mlpfit.net.activations import ACTIVATIONS
-from mlpfit.net.net import Net
+from mlpfit.base.types import Json
+from mlpfit.encoding import stored
+from mlpfit.net import graph, mlpjson
+from mlpfit.net.net import Net, encoding_of, head_of
 from mlpfit.tables.cells import GAPS
 
+_ACTIVATIONS = (
+    *("relu", "relu6", "leaky_relu", "elu", "selu", "sigmoid", "hard_sigmoid", "tanh", "softplus"),
+    *("softsign", "swish", "mish", "gelu", "gelu_new", "softmax", "log_softmax"),
+)
+"""Those that `predict.js` has."""
 _HEADING = """\
 // A net written by mlpfit. It needs nothing else.
 //   import { predict, predictProba, predictLabels, inputs, outputs, classes } from "./this-file";
@@ -19,20 +23,30 @@ _HEADING = """\
 
 
 def write(net: Net, path: Path) -> None:
-    stored, encoding = net._document(), net._encoding
-    layers = [
-        {"activation": name_of(layer.activation), **ACTIVATIONS.arguments(layer.activation)}
-        | {"residual": layer.residual, "w": entry["w"], "b": entry["b"]}
-        for layer, entry in zip(net.layers, mlpjson.entries_of(stored), strict=True)
-    ]
-    ours = {key: part for key, part in stored.get("mlpfit", {}).items() if key != "layers"}
-    data = ours | {
+    head = head_of(net)
+    data = {
+        **stored.encode(encoding_of(net)),
         "sizes": net.sizes,
-        "layers": layers,
-        "classes": [list(each) for each in classes.classes_of(encoding, net.layers[-1])],
+        "operations": [_encode(operation, net) for operation in graph.lower(net.layers)],
+        "classes": [list(labels) for labels in head.classes],
+        "conversion": head.conversion,
         "gaps": sorted(GAPS),
     }
     # As one ASCII string with no "<", names stay data, even inside an HTML script element.
     literal = json.dumps(mlpjson.to_bytes(data).decode()).replace("<", "\\u003c")
     runtime = resources.files(__package__).joinpath("predict.js").read_text("ascii")
     write_atomically(path, f"{_HEADING}const NET = JSON.parse({literal});\n\n{runtime}".encode())
+
+
+def _encode(operation: graph.Operation, net: Net) -> dict[str, Json]:
+    """What `OPERATIONS` in `predict.js` takes."""
+    match operation:
+        case graph.Affine():
+            return {"kind": "affine", **mlpjson.stored_weights(net.weights[operation.layer])}
+        case graph.Activation() if operation.name in _ACTIVATIONS:
+            return {"kind": "activation", "name": operation.name, **operation.arguments}
+        case graph.Fork():
+            return {"kind": "fork", "layer": operation.layer}
+        case graph.Join():
+            return {"kind": "join", "layer": operation.layer}
+    raise graph.refusal(operation, net.layers, "the JavaScript module")

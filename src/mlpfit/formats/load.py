@@ -5,10 +5,10 @@ from pathlib import Path
 from mlpfit.base.errors import InputError
 from mlpfit.base.files import about, as_path, read_json
 from mlpfit.base.types import FilePath
-from mlpfit.formats import brainjs, superalgos
+from mlpfit.formats import superalgos
 from mlpfit.formats.cursor import Cursor
-from mlpfit.formats.tfjs import reading as tfjs
-from mlpfit.net import mlpjson
+from mlpfit.formats.document import Document
+from mlpfit.formats.registry import FORMATS
 from mlpfit.net.net import Net
 
 
@@ -27,20 +27,19 @@ def load_start(path: FilePath, *, seed: int | None) -> Net | superalgos.Setup:
     """A net, or all that a Superalgos tree says."""
     file = as_path(path)
     with about(file):
-        file = _model_in(file) if file.is_dir() else file
+        if file.is_dir():
+            file = _model_in(file)
         content = read_json(file)
-        if isinstance(content, dict) and not mlpjson.is_mlpjson(content):
-            data = Cursor(content)
-            if tfjs.is_tfjs(data):
-                return tfjs.read(data, file.parent)
-            if superalgos.is_superalgos(data):
-                return superalgos.read(data, seed=seed)
-            if brainjs.is_brainjs(data):
-                return brainjs.read(data)
-        return Net.from_json(content)
+        if isinstance(content, dict):
+            document = Document(Cursor(content), file.parent, seed)
+            for format in FORMATS:
+                if format.reader and format.reader.recognizes(document.data):
+                    return format.reader.read(document)
+        return Net.from_json(content)  # It says what the file lacks.
 
 
 def _model_in(folder: Path) -> Path:
-    if not (file := folder / "model.json").is_file():
+    file = folder / "model.json"
+    if not file.is_file():
         raise InputError("This is a folder, but has no model.json of TensorFlow.js's.")
     return file

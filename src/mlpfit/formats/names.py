@@ -1,33 +1,36 @@
 """Names and classes in formats that take only numbers. They travel in a note that others ignore."""
 
-from typing import Any
-
 from mlpfit.base.errors import InputError, quote
-from mlpfit.encoding import stored as encoding_json
+from mlpfit.base.types import Json
+from mlpfit.encoding import stored
+from mlpfit.encoding.columns import Columns
 from mlpfit.formats.cursor import Cursor
 from mlpfit.net import mlpjson
-from mlpfit.net.net import Net
+from mlpfit.net.net import Net, encoding_of, with_encoding, without_scaling
 
 
 def taking_numbers(net: Net, taker: str) -> Net:
     """The net with its scaling folded in. One whose columns need encoding is refused."""
-    for column in getattr(net._encoding.inputs, "columns", ()):
+    inputs = encoding_of(net).inputs
+    for column in inputs.columns if isinstance(inputs, Columns) else ():
         if column.kind in ("category", "date") or column.flag:
             what = "has a flag for gaps" if column.flag else f"is a {column.kind}"
             raise InputError(
                 f"{taker} cannot encode the column {quote(column.name)}, which {what}. "
                 "The format 'js' can."
             )
-    return net._unscaled(taker)
+    return without_scaling(net, taker)
 
 
-def note(net: Net, **more: Any) -> dict[str, Any]:
+def note(net: Net, layer_options: dict[str, Json] | None = None) -> dict[str, Json]:
     """`{"mlpfit": ...}`, or nothing if there is nothing to say."""
-    ours = encoding_json.encode(net._encoding) | {key: v for key, v in more.items() if v}
-    return {"mlpfit": {"version": mlpjson.VERSION} | ours} if ours else {}
+    ours = stored.encode(encoding_of(net))
+    if layer_options:
+        ours["layers"] = layer_options
+    return {"mlpfit": {"version": mlpjson.VERSION, **ours}} if ours else {}
 
 
 def with_note(net: Net, holder: Cursor) -> Net:
     if not holder.get("mlpfit"):
         return net
-    return net._encoded(encoding_json.decode(mlpjson.our_section(holder.value)))
+    return with_encoding(net, stored.decode(mlpjson.our_section(holder.value)))

@@ -9,15 +9,13 @@ import numpy as np
 
 from mlpfit.base.extras import require
 from mlpfit.base.files import write_atomically
-from mlpfit.base.vocabulary import Spec, name_of
 from mlpfit.formats import names
-from mlpfit.net.activations import ACTIVATIONS
+from mlpfit.net import graph
 from mlpfit.net.net import Net
 
 _OPSET, _IR_VERSION = 17, 8
 """Old enough for every runtime in use. Gelu and Mish came later, so they are spelt out."""
 _OPERATORS: dict[str, tuple[str, dict[str, Any]]] = {
-    "linear": ("Identity", {}),
     "relu": ("Relu", {}),
     "leaky_relu": ("LeakyRelu", {}),
     "elu": ("Elu", {}),
@@ -30,22 +28,22 @@ _OPERATORS: dict[str, tuple[str, dict[str, Any]]] = {
     "softmax": ("Softmax", {"axis": -1}),
     "log_softmax": ("LogSoftmax", {"axis": -1}),
 }
+_SPELT_OUT = ("relu6", "swish", "mish", "gelu", "gelu_new")
 
 
 def write(net: Net, path: Path) -> None:
-    net, onnx = names.taking_numbers(net, "ONNX"), require("onnx", extra="onnx")
-    graph, x = _Graph(onnx), "input"
-    for layer, (kernel, bias) in zip(net.layers, net.weights, strict=True):
-        activated = _activate(graph, layer.activation, graph("Gemm", x, kernel, bias))
-        x = graph("Add", x, activated) if layer.residual else activated
-    graph.nodes[-1].output[0] = "output"
+    net = names.taking_numbers(net, "ONNX")
+    onnx = require("onnx", extra="onnx")
+    nodes = _Nodes(onnx)
+    _add_layers(nodes, net, "input")
+    nodes.nodes[-1].output[0] = "output"
 
     def rows(name: str, width: int) -> list[Any]:
         return [onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["batch", width])]
 
     ends = rows("input", net.sizes[0]), rows("output", net.sizes[-1])
     model = onnx.helper.make_model(
-        onnx.helper.make_graph(graph.nodes, "net", *ends, graph.constants),
+        onnx.helper.make_graph(nodes.nodes, "net", *ends, nodes.constants),
         producer_name="mlpfit",
         ir_version=_IR_VERSION,
         opset_imports=[onnx.helper.make_opsetid("", _OPSET)],
@@ -54,7 +52,9 @@ def write(net: Net, path: Path) -> None:
     write_atomically(path, model.SerializeToString())
 
 
-class _Graph:
+class _Nodes:
+    """The nodes and constants of an ONNX graph, as it is built."""
+
     def __init__(self, onnx: Any) -> None:
         self._onnx = onnx
         self.nodes: list[Any] = []
@@ -73,8 +73,24 @@ class _Graph:
         return name
 
 
-def _activate(node: _Graph, activation: Spec, x: str) -> str:
-    match name := name_of(activation):
+def _add_layers(node: _Nodes, net: Net, x: str) -> None:
+    forked = {}
+    for operation in graph.lower(net.layers):
+        match operation:
+            case graph.Affine():
+                x = node("Gemm", x, *net.weights[operation.layer])
+            case graph.Activation() if operation.name in (*_OPERATORS, *_SPELT_OUT):
+                x = _activate(node, operation, x)
+            case graph.Fork():
+                forked[operation.layer] = x
+            case graph.Join():
+                x = node("Add", forked.pop(operation.layer), x)
+            case _:
+                raise graph.refusal(operation, net.layers, "our ONNX graph")
+
+
+def _activate(node: _Nodes, activation: graph.Activation, x: str) -> str:
+    match activation.name:
         case "relu6":
             return node("Clip", x, 0, 6)
         case "swish":
@@ -87,6 +103,6 @@ def _activate(node: _Graph, activation: Spec, x: str) -> str:
             cubic = node("Add", x, node("Mul", node("Pow", x, 3), 0.044715))
             gate = node("Tanh", node("Mul", cubic, math.sqrt(2 / math.pi)))
         case _:
-            operator, attributes = _OPERATORS[name]
-            return node(operator, x, **attributes, **ACTIVATIONS.arguments(activation))
+            operator, attributes = _OPERATORS[activation.name]
+            return node(operator, x, **attributes, **activation.arguments)
     return node("Mul", node("Mul", x, node("Add", gate, 1)), 0.5)

@@ -1,9 +1,7 @@
 const COLUMNS = NET.inputs?.columns;
-const LAYERS = NET.layers.map((layer) => ({
-  ...layer,
-  w: Float32Array.from(layer.w),
-  b: Float32Array.from(layer.b),
-}));
+const STEPS = NET.operations.map((step) =>
+  step.w ? { ...step, w: Float32Array.from(step.w), b: Float32Array.from(step.b) } : step,
+);
 
 /** The names of the columns or keys that the net reads, or null. */
 export const inputs = NET.inputs?.names ?? COLUMNS?.map((column) => column.name) ?? null;
@@ -31,7 +29,7 @@ function overRows(answer) {
 
 // The net
 
-const each = (f) => (z, layer) => z.map((value) => f(value, layer));
+const each = (f) => (z, step) => z.map((value) => f(value, step));
 const clip = (x, low, high) => Math.min(Math.max(x, low), high);
 const largest = (z) => z.reduce((a, b) => Math.max(a, b));
 const total = (z) => z.reduce((a, b) => a + b);
@@ -53,7 +51,6 @@ function normalCdf(x) {
 }
 
 const ACTIVATIONS = {
-  linear: (z) => z,
   relu: each((x) => Math.max(x, 0)),
   relu6: each((x) => clip(x, 0, 6)),
   leaky_relu: each((x, { alpha }) => (x >= 0 ? x : alpha * x)),
@@ -72,32 +69,38 @@ const ACTIVATIONS = {
   log_softmax: logSoftmax,
 };
 
-function forward(row) {
-  let x = numbersOf(row);
-  for (const layer of LAYERS) {
-    const z = Array.from(layer.b, (sum, o) => {
-      for (let i = 0, at = o * x.length; i < x.length; i++) sum += layer.w[at + i] * x[i];
+const OPERATIONS = {
+  affine: (x, { w, b }) =>
+    Array.from(b, (sum, o) => {
+      for (let i = 0, at = o * x.length; i < x.length; i++) sum += w[at + i] * x[i];
       return sum;
-    });
-    const activated = ACTIVATIONS[layer.activation](z, layer);
-    x = layer.residual ? activated.map((value, i) => value + x[i]) : activated;
-  }
-  return x;
+    }),
+  activation: (x, step) => ACTIVATIONS[step.name](x, step),
+  fork: (x, { layer }, forked) => (forked[layer] = x),
+  join: (x, { layer }, forked) => x.map((value, i) => value + forked[layer][i]),
+};
+
+function forward(row) {
+  const forked = [];
+  return STEPS.reduce((x, step) => OPERATIONS[step.kind](x, step, forked), numbersOf(row));
 }
+
+// What is left to do to the outputs of one target, to make them probabilities.
+const CONVERSIONS = {
+  sigmoid: each(sigmoid),
+  softmax,
+  share: (z) => z.map((p) => p / total(z)),
+};
 
 function probabilities(row) {
   if (!classes) throw new Error("This net has no classes. Use predict.");
   const out = forward(row);
-  const { activation } = LAYERS[LAYERS.length - 1];
+  const convert = CONVERSIONS[NET.conversion] ?? ((z) => z);
   if (out.length === 1) {
-    const second = activation === "sigmoid" ? out[0] : sigmoid(out[0]);
+    const [second] = convert(out);
     return [[1 - second, second]];
   }
-  return NET.classes.map((labels) => {
-    const z = out.splice(0, labels.length);
-    if (activation !== "sigmoid") return activation === "softmax" ? z : softmax(z);
-    return NET.outputs?.targets?.[0].classes ? z.map((p) => p / total(z)) : z;
-  });
+  return NET.classes.map((labels) => convert(out.splice(0, labels.length)));
 }
 
 // From a row to the first layer's inputs

@@ -7,12 +7,14 @@ from typing import Any
 from mlpfit.base.checks import choice, count, finite, flag, whole
 from mlpfit.base.errors import InputError, printable, quote
 from mlpfit.base.files import parse_json
-from mlpfit.encoding.columns import Column, Target
-from mlpfit.encoding.encoding import Columns, Encoding, Targets
+from mlpfit.base.vocabulary import Spec
+from mlpfit.encoding.columns import Column, Columns, Target, Targets
+from mlpfit.encoding.encoding import Encoding
 from mlpfit.formats.cursor import Cursor
+from mlpfit.formats.document import Document
 from mlpfit.net.dense import Dense, layer_from_options
 from mlpfit.net.init import init
-from mlpfit.net.net import Net
+from mlpfit.net.net import Net, encoding_of, with_encoding
 from mlpfit.tables.table import Table
 
 _WAY_TO_MODEL = {
@@ -27,25 +29,40 @@ _INSTANCES = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Setup:
+    """All that a tree says: a net, and how to train it."""
+
     net: Net
     """Freshly drawn. The formulas of the features name its inputs."""
     labels: list[str]
-    trainer_options: dict[str, Any]
-    fit_options: dict[str, Any]
+    optimizer: Spec
+    lr: float | None
+    loss: str
+    metrics: list[Spec]
+    epochs: int
+    batch_size: int
+    shuffle: bool
+    log: bool
+    scale: list[Spec | None] | None
+    """A scaler or None for each input, unless none has one."""
 
     def net_for(self, table: Table) -> Net:
         """The net, left to read columns by their order if none is named by a formula."""
         is_named = any(map(table.find, self.net.inputs or ()))
-        return self.net._encoded(Encoding(self.net._encoding.inputs if is_named else None))
+        inputs = encoding_of(self.net).inputs if is_named else None
+        return with_encoding(self.net, Encoding(inputs))
 
 
 def is_superalgos(data: Cursor) -> bool:
     return data.get("type").value in ("Workspace", "Learning System", *_WAY_TO_MODEL.values())
 
 
-def read(data: Cursor, *, seed: int | None, name: str | None = None) -> Setup:
+def read(document: Document) -> Setup:
+    return read_tree(document.data, seed=document.seed)
+
+
+def read_tree(data: Cursor, *, seed: int | None, name: str | None = None) -> Setup:
     model = _find_model(data, name)
     stack = _child(_child(model, "api", "Layers API"), "layersModel", "Sequential Model")
     entries = stack["layers"].items()
@@ -70,10 +87,22 @@ def read(data: Cursor, *, seed: int | None, name: str | None = None) -> Setup:
         Targets(tuple(map(Target, labels))) if len(labels) == net.sizes[-1] else None,
     )
     scalers = [_scaler(feature.get("featurePreprocessing")) for feature in features]
-    fit_options = _fit_options(model.get("fitDataset")) | (
-        {"scale": scalers} if any(scalers) else {}
+    compiling, fitting = model["compile"], model.get("fitDataset")
+    optimizer, lr = _optimizer(compiling["optimizer"])
+    batching = fitting.get("datasetArgs")
+    return Setup(
+        net=with_encoding(net, encoding),
+        labels=labels,
+        optimizer=optimizer,
+        lr=lr,
+        loss=_config(compiling["lossFunction"])["value"].text(),
+        metrics=_setting(compiling.get("metrics"), []).value,
+        epochs=_setting(fitting.get("epochs"), 1).read(count),
+        batch_size=_setting(batching.get("batchesPerGradientUpdate"), 32).read(whole),
+        shuffle=_setting(batching.get("shuffle"), True, "booleanValue").read(flag),
+        log=_setting(fitting.get("verbose"), 0).read(count) > 0,
+        scale=scalers if any(scalers) else None,
     )
-    return Setup(net._encoded(encoding), labels, _trainer_options(model["compile"]), fit_options)
 
 
 def _find_model(root: Cursor, name: str | None) -> Cursor:
@@ -171,7 +200,7 @@ def _formulas(nodes: list[Cursor], key: str) -> list[str]:
     return codes if len(set(codes) - {""}) == len(codes) else []
 
 
-def _scaler(preprocessing: Cursor) -> Any:
+def _scaler(preprocessing: Cursor) -> Spec | None:
     if preprocessing.get("standardScaler"):  # It comes second, so min-max before it has no effect.
         return "standard"
     if not (node := preprocessing.get("minMaxScaler")):
@@ -180,27 +209,12 @@ def _scaler(preprocessing: Cursor) -> Any:
     return {"name": "min_max"} | {k: _setting(node, v, k).read(finite) for k, v in ends.items()}
 
 
-def _trainer_options(compile_node: Cursor) -> dict[str, Any]:
-    node = compile_node["optimizer"]
+def _optimizer(node: Cursor) -> tuple[Spec, float | None]:
+    """The optimizer, and its rate if the tree gives one."""
     node = node.get("optimizerType") or node  # In the older form, the name is on the node itself.
     kind = choice(node["type"].value, node.place, ["Optimizer", "Optimizer by Name", *_INSTANCES])
     given = {key: value.value for key, value in _config(node).entries().items() if value}
     lr = given.pop("learningRate", None)
-    is_instance = kind in _INSTANCES
-    optimizer = given | {"name": _INSTANCES[kind]} if is_instance else _config(node)["value"].text()
-    return {
-        "optimizer": optimizer,
-        "lr": lr,
-        "loss": _config(compile_node["lossFunction"])["value"].text(),
-        "metrics": _setting(compile_node.get("metrics"), []).value,
-    }
-
-
-def _fit_options(fit: Cursor) -> dict[str, Any]:
-    arguments = fit.get("datasetArgs")
-    return {
-        "epochs": _setting(fit.get("epochs"), 1).read(count),
-        "batch_size": _setting(arguments.get("batchesPerGradientUpdate"), 32).read(whole),
-        "shuffle": _setting(arguments.get("shuffle"), True, "booleanValue").read(flag),
-        "log": _setting(fit.get("verbose"), 0).read(count) > 0,
-    }
+    if kind in _INSTANCES:
+        return {**given, "name": _INSTANCES[kind]}, lr
+    return _config(node)["value"].text(), lr

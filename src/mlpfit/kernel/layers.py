@@ -1,13 +1,13 @@
-"""Which layers the kernel can compute, and how they are described to it."""
+"""Which layer graphs the kernel can compute, and how they are described to it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mlpfit.base.vocabulary import name_of
-from mlpfit.net.activations import ACTIVATIONS
-from mlpfit.net.dense import Dense
+from mlpfit.net.graph import Activation, Affine, Dropout, Fork, Graph, Join, Operation
 
 ELEMENTWISE = (
     *("linear", "relu", "relu6", "leaky_relu", "elu", "selu", "sigmoid", "hard_sigmoid"),
@@ -29,18 +29,54 @@ RECORD = np.dtype(
 """`Layer` in `native/stack.h`."""
 
 
-def is_supported(layer: Dense) -> bool:
-    return name_of(layer.activation) in ELEMENTWISE
+@dataclass(frozen=True)
+class FusedLayer:
+    """What the kernel does in one go: a product, an activation, dropout, and adding the input."""
+
+    units: int
+    use_bias: bool
+    activation: str = "linear"
+    alpha: float = 0.0
+    dropout: float = 0.0
+    adds_input: bool = False
 
 
-def describe(inputs: int, layers: Sequence[Dense]) -> NDArray[np.void]:
+def fuse(operations: Graph) -> tuple[FusedLayer, ...] | None:
+    """The graph as the kernel's layers, or None if the kernel cannot compute all of it."""
+    fused = []
+    for _, of_one_layer in groupby(operations, lambda operation: operation.layer):
+        layer = _fuse_layer(of_one_layer)
+        if layer is None:
+            return None
+        fused.append(layer)
+    return tuple(fused)
+
+
+def _fuse_layer(operations: Iterable[Operation]) -> FusedLayer | None:
+    """From the outside in, as the kernel does them in this order and no other."""
+    match list(operations):
+        case [Fork(), *inner, Join()]:
+            layer = _fuse_layer(inner)
+            return layer and replace(layer, adds_input=True)
+        case [*inner, Affine() | Activation() as last, Dropout(rate=rate)]:
+            layer = _fuse_layer([*inner, last])
+            return layer and replace(layer, dropout=rate)
+        case [Affine() as affine, Activation() as activation] if activation.name in ELEMENTWISE:
+            alpha = activation.arguments.get("alpha", 0.0)
+            return FusedLayer(affine.units, affine.use_bias, activation.name, alpha)
+        case [Affine() as affine]:
+            return FusedLayer(affine.units, affine.use_bias)
+    return None
+
+
+def describe(inputs: int, layers: Sequence[FusedLayer]) -> NDArray[np.void]:
     """One record for each layer."""
     records = np.zeros(len(layers), RECORD)
     records["units"] = [layer.units for layer in layers]
     records["inputs"] = [inputs, *records["units"][:-1]]
-    records["activation"] = [ELEMENTWISE.index(name_of(layer.activation)) for layer in layers]
-    records["alpha"] = [ACTIVATIONS.arguments(layer.activation).get("alpha", 0) for layer in layers]
+    records["activation"] = [ELEMENTWISE.index(layer.activation) for layer in layers]
+    records["alpha"] = [layer.alpha for layer in layers]
     records["keep"] = [1 - layer.dropout for layer in layers]
     records["has_bias"] = [layer.use_bias for layer in layers]
-    records["is_residual"] = [layer.residual for layer in layers]
+    records["is_residual"] = [layer.adds_input for layer in layers]
     return records

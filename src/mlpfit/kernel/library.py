@@ -19,7 +19,7 @@ _loading = threading.Lock()
 
 
 class UnavailableError(Exception):
-    """The kernel cannot run here. The message says why."""
+    """The error for a kernel that cannot run here. Its message says why."""
 
 
 class Library:
@@ -67,14 +67,15 @@ class Library:
 def load() -> Library:
     """The library, which is loaded on the first call. Raises `UnavailableError`."""
     with _loading:
-        outcome = _load_once()
+        outcome = load_once()
     if isinstance(outcome, str):
         raise UnavailableError(outcome)
     return outcome
 
 
 @cache
-def _load_once() -> Library | str:
+def load_once() -> Library | str:
+    """The library, or why there is none. Unlike an exception, that is cached too."""
     # An editable install has two folders: the sources', and the built library's.
     paths = [Path(folder, _FILE_NAME) for folder in mlpfit.kernel.__path__]
     built = next(filter(Path.exists, paths), None)

@@ -11,8 +11,7 @@ from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
 from mlpfit.kernel import library
 from mlpfit.kernel.choice import Kernel
-from mlpfit.kernel.layers import describe
-from mlpfit.net.dense import Dense
+from mlpfit.kernel.layers import FusedLayer, describe
 
 Array = jax.Array
 Result = jax.ShapeDtypeStruct
@@ -32,7 +31,7 @@ class _Calls:
     """The two custom calls for one stack of layers."""
 
     kernel: Kernel
-    layers: tuple[Dense, ...]
+    layers: tuple[FusedLayer, ...]
 
     def forward(self, x: Array, key_data: Array, weights: list[Array]) -> Sequence[Array]:
         """The outputs, and the tape for `backward`."""
@@ -82,14 +81,14 @@ class _Saved:
     wants_weights: bool
 
 
-def working_bytes(layers: tuple[Dense, ...], rows: int, inputs: int) -> int:
+def working_bytes(layers: tuple[FusedLayer, ...], rows: int, inputs: int) -> int:
     """The memory that both passes need, beside their arguments and results."""
     loaded, records = library.load(), describe(inputs, layers)
     return 4 * (loaded.tape_size(records, rows) + loaded.scratch_size(records, rows))
 
 
 def apply(
-    kernel: Kernel, layers: tuple[Dense, ...], weights: list[Array], x: Array, key_data: Array
+    kernel: Kernel, layers: tuple[FusedLayer, ...], weights: list[Array], x: Array, key_data: Array
 ) -> Array:
     """Map `x` `(rows, in)` to `(rows, out)`.
 

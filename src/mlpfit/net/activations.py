@@ -6,7 +6,7 @@ import numpy as np
 
 from mlpfit.base.checks import finite
 from mlpfit.base.types import Floats
-from mlpfit.base.vocabulary import Vocabulary
+from mlpfit.base.vocabulary import Spec, Vocabulary
 
 _ZERO = np.zeros((), np.float32)  # A Python 0 would be converted anew on every call.
 
@@ -98,3 +98,7 @@ ACTIVATIONS = Vocabulary(
     checks={"alpha": finite},
     argument_aliases={"slope": "alpha", "negative_slope": "alpha", "leakyReluAlpha": "alpha"},
 )
+
+
+def activate_in_numpy(spec: Spec, x: Floats) -> Floats:
+    return ACTIVATIONS.bind(spec)(x)

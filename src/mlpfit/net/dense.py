@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, fields
 from functools import lru_cache
-from typing import Any
 
 from mlpfit.base.checks import (
     Check,
@@ -16,6 +15,8 @@ from mlpfit.base.checks import (
     whole,
 )
 from mlpfit.base.errors import InputError, quote
+from mlpfit.base.exporting import exported_from
+from mlpfit.base.types import Json
 from mlpfit.base.vocabulary import Spec, spec_to_json
 from mlpfit.net.activations import ACTIVATIONS
 from mlpfit.net.initializers import Initializer, parse_initializer
@@ -41,6 +42,7 @@ _CHECKS: dict[str, Check] = {
 }
 
 
+@exported_from("mlpfit")
 @dataclass(frozen=True, repr=False)
 class Dense:
     """A fully connected layer: `activation(x @ kernel + bias)`. It holds no weights.
@@ -79,28 +81,50 @@ class Dense:
             raise InputError("bias_constraint.axis is 1, but a bias has only axis 0.")
 
     def __repr__(self) -> str:
-        options = "".join(f", {key}={value!r}" for key, value in training_options(self).items())
-        residual = ", residual=True" if self.residual else ""
-        return f"Dense({self.units}, {self.activation!r}{residual}{options})"
+        options = "".join(f", {key}={value!r}" for key, value in keyword_options(self).items())
+        return f"Dense({self.units}, {self.activation!r}{options})"
+
+    def __getstate__(self) -> dict[str, Json]:
+        return {"units": self.units} | function_options(self) | training_options(self)
+
+    def __setstate__(self, options: dict[str, Json]) -> None:
+        Dense.__init__(self, **options)  # An option that is newer than the pickle gets its default.
 
 
-_TRAINING_DEFAULTS = {
-    field.name: field.default
-    for field in fields(Dense)
-    if field.name not in ("units", "activation", "residual")
-}
+FUNCTION_OPTIONS = ("activation", "residual")
+"""The options that change a net's predictions. `mlpfit.net.graph` says how."""
+TRAINING_OPTIONS = tuple(
+    field.name for field in fields(Dense) if field.name not in ("units", *FUNCTION_OPTIONS)
+)
 
 
-def training_options(layer: Dense) -> dict[str, Any]:
+def function_options(layer: Dense) -> dict[str, Json]:
+    """The options that prediction needs, defaults included."""
+    return {option: spec_to_json(getattr(layer, option)) for option in FUNCTION_OPTIONS}
+
+
+def training_options(layer: Dense) -> dict[str, Json]:
     """The options that prediction can do without, where they differ from the defaults."""
+    return _changed(layer, TRAINING_OPTIONS)
+
+
+def keyword_options(layer: Dense) -> dict[str, Json]:
+    """All but the units and the activation, where they differ from the defaults."""
+    options = _changed(layer, FUNCTION_OPTIONS) | training_options(layer)
+    options.pop("activation", None)
+    return options
+
+
+def _changed(layer: Dense, options: tuple[str, ...]) -> dict[str, Json]:
+    values = {option: getattr(layer, option) for option in options}
     return {
         option: spec_to_json(value)
-        for option, default in _TRAINING_DEFAULTS.items()
-        if (value := getattr(layer, option)) != default
+        for option, value in values.items()
+        if value != getattr(Dense, option)
     }
 
 
-def layer_from_options(options: Mapping[Any, Any], place: str) -> Dense:
+def layer_from_options(options: Mapping[str, object], place: str) -> Dense:
     """The layer that a dict of options describes, in either spelling."""
     known = keywords(options, place, _CHECKS)
     if "units" not in known:
@@ -120,16 +144,3 @@ def layer_label(index: int, layer: Dense) -> str:
 def plain_layer(units: int, *, last: bool) -> Dense:
     """A layer as plain MlpJson has it."""
     return Dense(units, "linear" if last else "relu")
-
-
-def check_stack(inputs: int, layers: tuple[Dense, ...]) -> None:
-    """Refuse layers that cannot follow one another."""
-    if not 1 <= len(layers) <= MAX_LAYERS:
-        raise InputError(f"A net needs from 1 to {MAX_LAYERS} layers, but has {len(layers)}.")
-    for i, layer in enumerate(layers):
-        if layer.residual and layer.units != inputs:
-            raise InputError(
-                f"layers[{i}] is residual, so its {inputs} inputs and {layer.units} units "
-                "must be equal in number."
-            )
-        inputs = layer.units

@@ -11,33 +11,37 @@ from typing import Any, Protocol
 import numpy as np
 
 from mlpfit.base.errors import InputError
-from mlpfit.base.types import Shape
+from mlpfit.base.types import AnyArray, Shape
 
 Seed = int | None
 
 
 class Source(Protocol):
-    def uniform(self, shape: Shape) -> Any:
+    """A stream of random numbers."""
+
+    def uniform(self, shape: Shape) -> AnyArray:
         """Uniform on [0, 1)."""
 
-    def normal(self, shape: Shape) -> Any:
+    def normal(self, shape: Shape) -> AnyArray:
         """Standard normal."""
 
-    def truncated(self, shape: Shape) -> Any:
+    def truncated(self, shape: Shape) -> AnyArray:
         """Standard normal, redrawn beyond 2 either way and not rescaled."""
 
 
 class NumPySource:
+    """A `Source` that draws from a NumPy generator of its own."""
+
     def __init__(self, seed: Seed) -> None:
         self._rng = np.random.default_rng(seed)
 
-    def uniform(self, shape: Shape) -> Any:
+    def uniform(self, shape: Shape) -> AnyArray:
         return self._rng.random(shape)
 
-    def normal(self, shape: Shape) -> Any:
+    def normal(self, shape: Shape) -> AnyArray:
         return self._rng.standard_normal(shape)
 
-    def truncated(self, shape: Shape) -> Any:
+    def truncated(self, shape: Shape) -> AnyArray:
         values = self._rng.standard_normal(math.prod(shape))
         outside = np.flatnonzero(np.abs(values) > 2)
         while outside.size:
@@ -46,19 +50,19 @@ class NumPySource:
         return values.reshape(shape)
 
 
-def zeros(source: Source, shape: Shape) -> Any:
+def zeros(source: Source, shape: Shape) -> AnyArray:
     return np.zeros(shape)
 
 
-def ones(source: Source, shape: Shape) -> Any:
+def ones(source: Source, shape: Shape) -> AnyArray:
     return np.ones(shape)
 
 
-def constant(source: Source, shape: Shape, *, value: float) -> Any:
+def constant(source: Source, shape: Shape, *, value: float) -> AnyArray:
     return np.full(shape, value)
 
 
-def identity(source: Source, shape: Shape, *, gain: float = 1.0) -> Any:
+def identity(source: Source, shape: Shape, *, gain: float = 1.0) -> AnyArray:
     if len(shape) != 2 or shape[0] != shape[1]:
         raise InputError(f"identity needs a square matrix, but the shape is {shape}.")
     return gain * np.eye(shape[0])
@@ -66,23 +70,23 @@ def identity(source: Source, shape: Shape, *, gain: float = 1.0) -> Any:
 
 def random_uniform(
     source: Source, shape: Shape, *, minval: float = -0.05, maxval: float = 0.05, seed: Seed = None
-) -> Any:
+) -> AnyArray:
     return minval + (maxval - minval) * source.uniform(shape)
 
 
 def random_normal(
     source: Source, shape: Shape, *, mean: float = 0.0, stddev: float = 0.05, seed: Seed = None
-) -> Any:
+) -> AnyArray:
     return mean + stddev * source.normal(shape)
 
 
 def truncated_normal(
     source: Source, shape: Shape, *, mean: float = 0.0, stddev: float = 0.05, seed: Seed = None
-) -> Any:
+) -> AnyArray:
     return mean + stddev * source.truncated(shape)
 
 
-def orthogonal(source: Source, shape: Shape, *, gain: float = 1.0, seed: Seed = None) -> Any:
+def orthogonal(source: Source, shape: Shape, *, gain: float = 1.0, seed: Seed = None) -> AnyArray:
     if len(shape) < 2:
         raise InputError(f"orthogonal needs two or more axes, but the shape is {shape}.")
     rows, columns = math.prod(shape[:-1]), shape[-1]
@@ -101,7 +105,7 @@ def variance_scaling(
     mode: str = "fan_in",
     distribution: str = "normal",
     seed: Seed = None,
-) -> Any:
+) -> AnyArray:
     fan_in, fan_out = _fans(shape)
     fan = {"fan_in": fan_in, "fan_out": fan_out, "fan_avg": (fan_in + fan_out) / 2}[mode]
     deviation = math.sqrt(scale / max(1, fan))
@@ -119,7 +123,7 @@ def _fans(shape: Shape) -> tuple[float, float]:
     return root, root
 
 
-SCALERS: dict[str, dict[str, Any]] = {
+NAMED_VARIANCES: dict[str, dict[str, Any]] = {
     f"{family}_{distribution}": {"scale": scale, "mode": mode, "distribution": distribution}
     for family, scale, mode in [
         ("glorot", 1.0, "fan_avg"),
@@ -131,8 +135,8 @@ SCALERS: dict[str, dict[str, Any]] = {
 """The settings of `variance_scaling` that have names of their own."""
 
 
-def scaler(name: str) -> Callable[..., Any]:
-    def draw(source: Source, shape: Shape, *, seed: Seed = None) -> Any:
-        return variance_scaling(source, shape, **SCALERS[name])
+def named_variance(name: str) -> Callable[..., AnyArray]:
+    def draw(source: Source, shape: Shape, *, seed: Seed = None) -> AnyArray:
+        return variance_scaling(source, shape, **NAMED_VARIANCES[name])
 
     return draw

@@ -1,50 +1,125 @@
-"""Reading a net's outputs as classes."""
+"""What a net's outputs mean. Losses, metrics, `predict_proba` and exports all read it here."""
 
-from itertools import accumulate
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mlpfit.base.types import Floats, Label
-from mlpfit.encoding.encoding import Encoding, Targets
-from mlpfit.net.activations import sigmoid, softmax
+from mlpfit.base.types import AnyArray
+from mlpfit.encoding.columns import Classes, Targets
+from mlpfit.encoding.records import Keys
+from mlpfit.net import graph
+from mlpfit.net.activations import activate_in_numpy
 from mlpfit.net.dense import Dense
 
-
-def classes_of(encoding: Encoding, last: Dense) -> list[tuple[Label, ...]]:
-    """The classes of each target. A net that is no classifier has none."""
-    if isinstance(encoding.outputs, Targets) and encoding.heads:
-        return [target.classes for target in encoding.outputs.targets]
-    if last.residual or last.activation not in ("softmax", "log_softmax", "sigmoid"):
-        return []
-    if encoding.outputs and last.units > 1:
-        return [encoding.outputs.names]
-    return [tuple(range(max(2, last.units)))]
+Link = Literal["sigmoid", "softmax"]
+"""What turns logits into probabilities: each by itself, or the classes of a target together."""
+_LINK_OF_ACTIVATION: dict[str | None, Link] = {
+    "sigmoid": "sigmoid",
+    "softmax": "softmax",
+    "log_softmax": "softmax",
+}
 
 
-def by_target(out: Any, heads: tuple[int, ...]) -> list[Any]:
-    """Cut NumPy or JAX outputs `(..., width)` into the classes of each target."""
-    ends = list(accumulate(heads))
-    return [out[..., end - size : end] for size, end in zip(heads, ends, strict=True)]
+@dataclass(frozen=True)
+class Head:
+    """The meaning of a net's outputs: plain numbers, or the logits or probabilities of classes.
+
+    A table's classes, and then the last activation, decide it. Only where neither says anything
+    may a loss read linear outputs as logits.
+    """
+
+    outputs: int
+    activation: str | None
+    """What the net applies last: see `graph.last_activation`."""
+    link: Link | None
+    """None for plain numbers."""
+    classes: Classes
+    """The outputs of several targets stand side by side. A lone one is the second class's."""
+    is_exclusive: bool
+    """Whether a row is known to have exactly one class of each target, as a table's does."""
+
+    @classmethod
+    def of(cls, layers: Sequence[Dense], names: Keys | Targets | None = None) -> "Head":
+        """The head of these layers, whose outputs may have `names`."""
+        outputs, activation = layers[-1].units, graph.last_activation(layers)
+        link = _LINK_OF_ACTIVATION.get(activation)
+        classes = names.classes if isinstance(names, Targets) else ()
+        is_exclusive = bool(classes)
+        if link is None and not classes:
+            return cls(outputs, activation, link=None, classes=(), is_exclusive=False)
+        if outputs == 1:
+            return cls(1, activation, "sigmoid", classes or ((0, 1),), is_exclusive)
+        labels = names.names if names and names.names else tuple(range(outputs))
+        return cls(outputs, activation, link or "softmax", classes or (labels,), is_exclusive)
+
+    def read_with(self, link: Link | None) -> "Head":
+        """This head as a loss with that link reads it."""
+        if self.link is None and self.activation == "linear":
+            return replace(self, link=link)
+        return self
+
+    def of_one_output(self) -> "Head":
+        """The head of a single output that has been picked from these. A softmax needs them all."""
+        link: Link | None = "sigmoid" if self.activation == "sigmoid" else None
+        return Head(1, self.activation, link, classes=(), is_exclusive=False)
+
+    @property
+    def logits_precede_activation(self) -> bool:
+        """Whether the logits go into the last activation. If not, they are the outputs."""
+        return self.link is not None and _LINK_OF_ACTIVATION.get(self.activation) == self.link
+
+    @property
+    def conversion(self) -> Link | Literal["share"] | None:
+        """What is left to do to the outputs to make them probabilities.
+
+        To "share" is to divide each by the sum over its target's classes.
+        """
+        if self.activation != self.link:
+            return self.link
+        sums_to_one = self.link == "softmax" and len(self.classes) == 1
+        if self.is_exclusive and self.outputs > 1 and not sums_to_one:
+            return "share"
+        return None
+
+    def by_target(self, values: AnyArray) -> list[AnyArray]:
+        """Cut `(..., outputs)` into the classes of each target."""
+        if len(self.classes) <= 1:
+            return [values]
+        return split_columns(values, [len(labels) for labels in self.classes])
+
+    def probabilities(
+        self, values: AnyArray, activate: Callable[[str, AnyArray], AnyArray] = activate_in_numpy
+    ) -> AnyArray:
+        """One for each output. Outputs that are plain numbers are taken to be probabilities."""
+        conversion = self.conversion
+        if conversion is None:
+            return values
+        if conversion == "share":
+            parts = [part / part.sum(-1, keepdims=True) for part in self.by_target(values)]
+        else:
+            parts = [activate(conversion, part) for part in self.by_target(values)]
+        return values.__array_namespace__().concat(parts, axis=-1)
+
+    def class_probabilities(self, values: AnyArray) -> AnyArray:
+        """One for each of `classes`, in NumPy."""
+        chances = self.probabilities(values)
+        return np.concatenate([1 - chances, chances], -1) if self.outputs == 1 else chances
+
+    def likeliest(self, chances: AnyArray) -> NDArray[np.generic]:
+        """The labels for class probabilities: `(...)`, or `(..., targets)` for several targets."""
+        types = {type(label) for labels in self.classes for label in labels}
+        dtype = object if len(types) > 1 else None  # NumPy would make them all text.
+        picks = [
+            np.array(labels, dtype)[part.argmax(-1)]
+            for labels, part in zip(self.classes, self.by_target(chances), strict=True)
+        ]
+        return picks[0] if len(picks) == 1 else np.stack(picks, axis=-1)
 
 
-def probabilities(out: Floats, encoding: Encoding, last: Dense) -> Floats:
-    if last.units == 1:
-        second = out if last.activation == "sigmoid" else sigmoid(out)
-        return np.concatenate([1 - second, second], axis=-1)
-    if last.activation == "sigmoid" and encoding.heads:
-        return np.concatenate(
-            [p / p.sum(-1)[..., None] for p in by_target(out, encoding.heads)], -1
-        )
-    if last.activation in ("softmax", "sigmoid"):
-        return out
-    return np.concatenate([softmax(z) for z in by_target(out, encoding.heads or (last.units,))], -1)
-
-
-def likeliest(chances: Floats, classes: list[tuple[Label, ...]]) -> NDArray[Any]:
-    """`(...)` for one target, and `(..., targets)` for several."""
-    parts = zip(classes, by_target(chances, tuple(map(len, classes))), strict=True)
-    is_mixed = len({type(label) for labels in classes for label in labels}) > 1
-    picks = [np.array(labels, object if is_mixed else None)[p.argmax(-1)] for labels, p in parts]
-    return picks[0] if len(picks) == 1 else np.stack(picks, axis=-1)
+def split_columns(values: AnyArray, widths: Sequence[int]) -> list[AnyArray]:
+    """Cut `(..., sum(widths))` into parts of these widths."""
+    return [values[..., start:stop] for start, stop in pairwise(accumulate(widths, initial=0))]

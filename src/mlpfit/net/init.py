@@ -1,25 +1,30 @@
 """Making a net with fresh weights."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
 from typing import Any, cast
 
 import numpy as np
 
 from mlpfit.base.checks import count, names, optional, whole
 from mlpfit.base.errors import InputError, quote
+from mlpfit.base.types import AnyArray
 from mlpfit.base.vocabulary import Spec
 from mlpfit.encoding.encoding import Encoding
 from mlpfit.encoding.records import Keys
-from mlpfit.net.dense import Dense, check_stack, layer_from_options, plain_layer
+from mlpfit.net import graph
+from mlpfit.net.dense import Dense, layer_from_options, plain_layer
 from mlpfit.net.distributions import NumPySource, Source
 from mlpfit.net.initializers import draw
-from mlpfit.net.net import Net
+from mlpfit.net.net import Net, with_encoding
 
 MAX_WEIGHTS = 2**30
+Sizes = Sequence[int | Dense | Mapping[str, Any]]
+"""The number of inputs, and then one entry for each layer."""
 
 
 def init(
-    sizes: Sequence[int | Dense | Mapping[str, Any]],
+    sizes: Sizes,
     *,
     seed: int | None = None,
     inputs: Sequence[str] | None = None,
@@ -41,21 +46,22 @@ def init(
         _layer(entry, f"sizes[{i}]", last=i == len(entries) - 1)
         for i, entry in enumerate(entries[1:], start=1)
     )
-    check_stack(width, layers)
+    graph.check_widths(width, layers)
     widths = [width, *(layer.units for layer in layers)]
-    if (size := sum(map(int.__mul__, widths, widths[1:]))) > MAX_WEIGHTS:
+    size = sum(before * after for before, after in pairwise(widths))
+    if size > MAX_WEIGHTS:
         raise InputError(f"sizes call for {quote(size)} weights; the limit is {MAX_WEIGHTS}.")
     source = NumPySource(optional(count)(seed, "seed"))
     encoding = Encoding(
         None if inputs is None else Keys(names(inputs, "inputs")),
         None if outputs is None else Keys(names(outputs, "outputs")),
     )
-    return Net(layers, list(draw_weights(width, layers, source)))._encoded(encoding)
+    return with_encoding(Net(layers, list(draw_weights(width, layers, source))), encoding)
 
 
 def draw_weights(
     inputs: int, layers: tuple[Dense, ...], source: Source
-) -> Iterator[tuple[Any, Any]]:
+) -> Iterator[tuple[AnyArray, AnyArray]]:
     """A `(kernel, bias)` for each layer, from its initializers."""
     for i, layer in enumerate(layers):
         bias_initializer = layer.bias_initializer if layer.use_bias else "zeros"
@@ -68,7 +74,7 @@ def draw_weights(
         inputs = layer.units
 
 
-def _layer(entry: Any, place: str, *, last: bool) -> Dense:
+def _layer(entry: object, place: str, *, last: bool) -> Dense:
     if isinstance(entry, Dense):
         return entry
     if isinstance(entry, Mapping):

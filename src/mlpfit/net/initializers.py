@@ -1,6 +1,6 @@
 """Initializers by name, and in TensorFlow.js's `{className, config}` form."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,22 +10,23 @@ import numpy as np
 from mlpfit.base.arrays import checked
 from mlpfit.base.checks import choice, count, finite, non_negative, optional, positive
 from mlpfit.base.errors import InputError, quote
-from mlpfit.base.types import Floats, Shape
+from mlpfit.base.exporting import exported_from
+from mlpfit.base.types import AnyArray, Floats, Shape
 from mlpfit.base.vocabulary import Spec, Vocabulary, name_of
-from mlpfit.net import distributions as d
+from mlpfit.net import distributions
 
 INITIALIZERS = Vocabulary(
     {
-        "zeros": d.zeros,
-        "ones": d.ones,
-        "constant": d.constant,
-        "identity": d.identity,
-        "random_uniform": d.random_uniform,
-        "random_normal": d.random_normal,
-        "truncated_normal": d.truncated_normal,
-        "variance_scaling": d.variance_scaling,
-        **{name: d.scaler(name) for name in d.SCALERS},
-        "orthogonal": d.orthogonal,
+        "zeros": distributions.zeros,
+        "ones": distributions.ones,
+        "constant": distributions.constant,
+        "identity": distributions.identity,
+        "random_uniform": distributions.random_uniform,
+        "random_normal": distributions.random_normal,
+        "truncated_normal": distributions.truncated_normal,
+        "variance_scaling": distributions.variance_scaling,
+        **{name: distributions.named_variance(name) for name in distributions.NAMED_VARIANCES},
+        "orthogonal": distributions.orthogonal,
     },
     checks={
         **dict.fromkeys(["value", "gain", "minval", "maxval", "mean"], finite),
@@ -39,6 +40,7 @@ INITIALIZERS = Vocabulary(
 )
 
 
+@exported_from("mlpfit")
 @dataclass(frozen=True)
 class Initializer:
     """A distribution of starting weights. Make one with `mlpfit.initializer`."""
@@ -51,16 +53,18 @@ class Initializer:
             raise InputError(f"shape is {quote(shape)}, but must be a tuple of sizes.")
         sizes = tuple(count(size, f"shape[{i}]") for i, size in enumerate(shape))
         if seed is None:
-            values = draw(self._spec, sizes, d.NumPySource(None))
+            values = draw(self._spec, sizes, distributions.NumPySource(None))
         else:
-            values = INITIALIZERS.bind(self._spec)(d.NumPySource(count(seed, "seed")), sizes)
+            values = INITIALIZERS.bind(self._spec)(
+                distributions.NumPySource(count(seed, "seed")), sizes
+            )
         return checked(np.asarray(values), "The drawn weight")
 
     def to_json(self) -> dict[str, Any]:
         """The `{"className", "config"}` that TensorFlow.js gives for this initializer."""
         name, config = name_of(self._spec), INITIALIZERS.arguments(self._spec)
-        if name in d.SCALERS:
-            name, config = "variance_scaling", d.SCALERS[name] | config
+        if name in distributions.NAMED_VARIANCES:
+            name, config = "variance_scaling", distributions.NAMED_VARIANCES[name] | config
         return {
             "className": name.title().replace("_", ""),
             "config": {
@@ -73,8 +77,12 @@ class Initializer:
     def __repr__(self) -> str:
         return f"initializer({self._spec!r})"
 
+    def __reduce__(self) -> tuple[Callable[[Spec], "Initializer"], tuple[Spec]]:
+        return initializer, (self.to_json(),)
 
-def initializer(spec: Spec | Initializer, **arguments: Any) -> Initializer:
+
+@exported_from("mlpfit")
+def initializer(spec: Spec | Initializer, **arguments: float | str | None) -> Initializer:
     """The initializer given by a name, a `{"name", ...}` or a `{"className", "config"}`.
 
     >>> draw = initializer("randomUniform", minval=0, maxval=1)
@@ -91,26 +99,29 @@ def initializer(spec: Spec | Initializer, **arguments: Any) -> Initializer:
     return Initializer(parse_initializer(named, "initializer"))
 
 
-def parse_initializer(value: Any, place: str) -> Spec:
+def parse_initializer(value: object, place: str) -> Spec:
     spec = INITIALIZERS.parse(_named(value, place), place)
     if name_of(spec) == "variance_scaling":
         settings = INITIALIZERS.arguments(spec)
         seed = settings.pop("seed")
-        for name, named_settings in d.SCALERS.items():
+        for name, named_settings in distributions.NAMED_VARIANCES.items():
             if settings == named_settings:
                 return INITIALIZERS.parse({"name": name, "seed": seed}, place)
     return spec
 
 
-def draw(spec: Spec, shape: Shape, source: d.Source) -> Any:
+def draw(spec: Spec, shape: Shape, source: distributions.Source) -> AnyArray:
     """Draw from `source`, unless the initializer has a seed of its own."""
     seed = INITIALIZERS.arguments(spec).get("seed")
-    return INITIALIZERS.bind(spec)(source if seed is None else d.NumPySource(seed), shape)
+    return INITIALIZERS.bind(spec)(
+        source if seed is None else distributions.NumPySource(seed), shape
+    )
 
 
-def _named(value: Any, place: str) -> Any:
+def _named(value: object, place: str) -> object:
+    """TensorFlow.js's form as `{"name": ..., argument: value}`. Anything else is passed on."""
     if isinstance(value, Initializer):
-        return value._spec
+        value = value.to_json()
     for key in ("className", "class_name"):
         if isinstance(value, Mapping) and key in value:
             config = value.get("config", {})

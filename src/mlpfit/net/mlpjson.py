@@ -1,34 +1,33 @@
 """MlpJson, both ways. This is the one place that knows the stored layout of weights."""
 
 import json
-import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import orjson
 
 from mlpfit.base.arrays import as_floats
-from mlpfit.base.checks import as_int_if_whole, choice, whole
+from mlpfit.base.checks import as_int_if_whole, choice, json_value, whole
 from mlpfit.base.errors import InputError, quote
-from mlpfit.base.types import Floats
-from mlpfit.base.vocabulary import spec_to_json
-from mlpfit.encoding import stored as encoding_json
+from mlpfit.base.types import Floats, Json, MlpJson
+from mlpfit.encoding import stored
 from mlpfit.encoding.encoding import Encoding
+from mlpfit.net import graph
 from mlpfit.net.dense import (
+    FUNCTION_OPTIONS,
     MAX_LAYERS,
+    TRAINING_OPTIONS,
     Dense,
+    function_options,
     layer_from_options,
-    layer_label,
     plain_layer,
     training_options,
 )
 from mlpfit.net.weights import Weights
 
 VERSION = 1
-MAX_NESTING = 100
 _TOP_KEYS = ("sizes", "layers", "dense", "mlpfit")
-_FUNCTION_KEYS = ("activation", "residual")
 
 # The shortest decimal of this one float32 (and its negative) reads back as its neighbour when it
 # is rounded twice, by way of a double, as JavaScript and Python both do.
@@ -36,6 +35,8 @@ _ROUNDED_TWICE = np.uint32(0x15AE43FD).view(np.float32)
 
 
 class Contents(NamedTuple):
+    """All that a document says of a net."""
+
     layers: tuple[Dense, ...]
     weights: tuple[Weights, ...]
     encoding: Encoding
@@ -43,14 +44,14 @@ class Contents(NamedTuple):
     """Other people's keys, as JSON text of one object for the top and one for each layer."""
 
 
-def is_mlpjson(data: Mapping[str, Any]) -> bool:
+def is_mlpjson(data: MlpJson) -> bool:
     """Whether these are our layers, whatever other keys stand beside them."""
     entries = data.get("dense", data.get("layers"))
     first = entries[0] if isinstance(entries, list) and entries else None
     return isinstance(first, Mapping) and isinstance(first.get("w"), list)
 
 
-def decode(data: Any) -> Contents:
+def decode(data: object) -> Contents:
     if not isinstance(data, Mapping):
         raise InputError(f"MlpJson is an object with 'sizes' and 'layers', not {quote(data)}.")
     ours = our_section(data)
@@ -61,7 +62,8 @@ def decode(data: Any) -> Contents:
     layers, weights = [], []
     foreign = [_foreign_keys(data, _TOP_KEYS, "")]
     for i, entry in enumerate(entries):
-        place, (n_in, n_out) = f"{form}[{i}]", sizes[i : i + 2]
+        place = f"{form}[{i}]"
+        n_in, n_out = sizes[i], sizes[i + 1]
         why = f"sizes {n_in} -> {n_out}"
         w = _numbers(entry, "w", place, n_in * n_out, why)
         b = _numbers(entry, "b", place, n_out, why)
@@ -71,8 +73,8 @@ def decode(data: Any) -> Contents:
         else:
             layer = _plain_layer(entry, n_out, place, last=i == len(entries) - 1)
         layers.append(_with_options(layer, options[i], f"mlpfit.layers[{i}]"))
-        foreign.append(_foreign_keys(entry, ("w", "b", *_FUNCTION_KEYS), f"{place}."))
-    encoding = encoding_json.decode(ours)
+        foreign.append(_foreign_keys(entry, ("w", "b", *FUNCTION_OPTIONS), f"{place}."))
+    encoding = stored.decode(ours)
     if encoding.scaling and form == "layers":
         raise InputError(
             "mlpfit.scaling changes the inputs, but readers of 'layers' would ignore it. Rename "
@@ -82,42 +84,49 @@ def decode(data: Any) -> Contents:
     return Contents(tuple(layers), tuple(weights), encoding, others)
 
 
-def encode(contents: Contents, *, plain: bool = False) -> dict[str, Any]:
-    """The document, with NumPy vectors for `w` and `b`."""
+def encode(contents: Contents, *, plain: bool = False) -> dict[str, Json]:
+    """The document, with NumPy vectors for `w` and `b`. It is plain if the net allows that."""
     layers, weights, encoding, foreign = contents
-    top, *per_layer = json.loads(foreign) if foreign else [{}] * (len(layers) + 1)
     obstacle = _obstacle_to_plain(layers, encoding)
     if plain and obstacle:
         raise InputError(f"Plain MlpJson has relu layers and a linear last one, but {obstacle}.")
+    form = "dense" if obstacle else "layers"
+    no_foreign_keys: list[dict[str, Json]] = [{}] * (len(layers) + 1)
+    foreign_at_top, *foreign_in_layers = json.loads(foreign) if foreign else no_foreign_keys
 
     entries = []
-    for layer, (kernel, bias), others in zip(layers, weights, per_layer, strict=True):
-        function = {"activation": spec_to_json(layer.activation), "residual": layer.residual}
-        entries.append(
-            {**(function if obstacle else {}), "w": kernel.T.ravel(), "b": bias} | others
-        )
+    for layer, pair, others in zip(layers, weights, foreign_in_layers, strict=True):
+        function = function_options(layer) if form == "dense" else {}
+        entries.append({**function, **stored_weights(pair), **others})
     sizes = [len(weights[0].kernel), *(layer.units for layer in layers)]
-    data: dict[str, Any] = {"sizes": sizes, "dense" if obstacle else "layers": entries}
+    data: dict[str, Json] = {"sizes": sizes, form: entries}
+
     options = [training_options(layer) for layer in layers]
-    ours = ({"layers": options} if any(options) else {}) | encoding_json.encode(encoding)
-    if obstacle or ours:
-        data["mlpfit"] = {"version": VERSION} | ours
-    return data | top
+    ours = {"layers": options} if any(options) else {}
+    ours |= stored.encode(encoding)
+    if ours or form == "dense":
+        data["mlpfit"] = {"version": VERSION, **ours}
+    return data | foreign_at_top
 
 
-def entries_of(data: Mapping[str, Any]) -> list[dict[str, Any]]:
+def stored_weights(weights: Weights) -> dict[str, Floats]:
+    """A layer's `w`, which is flat with one output's weights after another's, and its `b`."""
+    return {"w": weights.kernel.T.ravel(), "b": weights.bias}
+
+
+def entries_of(data: MlpJson) -> list[dict[str, Json]]:
     """The layers of a document, whichever form it has."""
     return data["dense" if "dense" in data else "layers"]
 
 
-def with_lists(data: dict[str, Any]) -> dict[str, Any]:
+def with_lists(data: dict[str, Json]) -> dict[str, Json]:
     """Replace the vectors of an encoded document by the lists that its file would give."""
     for entry in entries_of(data):
         entry["w"], entry["b"] = (orjson.loads(_vector_text(entry[key])) for key in "wb")
     return data
 
 
-def to_bytes(value: Any) -> bytes:
+def to_bytes(value: Json) -> bytes:
     """An encoded document as a file's content."""
     # orjson alone would refuse integers past 64 bits and lone surrogates in other people's keys.
     if isinstance(value, np.ndarray):
@@ -135,19 +144,15 @@ def _vector_text(vector: Floats) -> bytes:
 
 
 def _obstacle_to_plain(layers: tuple[Dense, ...], encoding: Encoding) -> str | None:
-    for i, layer in enumerate(layers):
-        label = layer_label(i, layer)
-        if layer.residual:
-            return f"{label} is residual"
-        if layer.activation != ("linear" if i == len(layers) - 1 else "relu"):
-            return f"{label} has activation {layer.activation!r}"
-    if encoding.scaling:
-        first = (*encoding.scaling.changed_inputs(), 0)[0]
-        return f"{encoding.input_name(first)} is offset and scaled before layers[0]"
-    return None
+    activations = ["relu"] * (len(layers) - 1) + ["linear"]
+    difference = graph.difference_from_chain(layers, activations)
+    if difference is None and encoding.scaling:
+        return f"{encoding.first_scaled_input()} is offset and scaled before layers[0]"
+    return difference
 
 
-def our_section(data: Mapping[str, Any]) -> Mapping[str, Any]:
+def our_section(data: MlpJson) -> Mapping[str, Json]:
+    """What stands under "mlpfit", once its version and its keys are known to be ours."""
     ours = data.get("mlpfit", {"version": VERSION})
     if not isinstance(ours, Mapping) or "version" not in ours:
         raise InputError(f"mlpfit is {quote(ours)}, but must be an object with a 'version'.")
@@ -156,14 +161,14 @@ def our_section(data: Mapping[str, Any]) -> Mapping[str, Any]:
             f"mlpfit.version is {quote(ours['version'])}, but this release reads up to version "
             f"{VERSION}. Upgrade mlpfit."
         )
-    known = ("version", "layers", *encoding_json.SECTIONS)
+    known = ("version", "layers", *stored.SECTIONS)
     for key in ours:
         if key not in known:
             raise InputError(f"mlpfit has the key {quote(key)}, but only has {', '.join(known)}.")
     return ours
 
 
-def _outline(data: Mapping[str, Any]) -> tuple[str, list[int], list[Mapping[str, Any]]]:
+def _outline(data: MlpJson) -> tuple[str, list[int], list[Mapping[str, Json]]]:
     if "layers" in data and "dense" in data:
         raise InputError("The net has both 'layers' and 'dense', but must have only one.")
     form = "dense" if "dense" in data else "layers"
@@ -179,14 +184,14 @@ def _outline(data: Mapping[str, Any]) -> tuple[str, list[int], list[Mapping[str,
     return form, [_whole(size, f"sizes[{i}]") for i, size in enumerate(sizes)], data[form]
 
 
-def _whole(value: Any, place: str) -> int:
+def _whole(value: Json, place: str) -> int:
     number = whole(as_int_if_whole(value), place)
     if number >= 2**31:
         raise InputError(f"{place} is {quote(value)}, but must be below {2**31}.")
     return number
 
 
-def _check_objects(entries: Any, place: str, wanted: int) -> None:
+def _check_objects(entries: object, place: str, wanted: int) -> None:
     if not isinstance(entries, list | tuple):
         raise InputError(f"{place} is {quote(entries)}, but must be a list.")
     if len(entries) != wanted:
@@ -196,7 +201,7 @@ def _check_objects(entries: Any, place: str, wanted: int) -> None:
             raise InputError(f"{place}[{i}] is {quote(entry)}, but must be an object.")
 
 
-def _numbers(entry: Mapping[str, Any], key: str, layer: str, wanted: int, why: str) -> Floats:
+def _numbers(entry: Mapping[str, Json], key: str, layer: str, wanted: int, why: str) -> Floats:
     if key not in entry:
         raise InputError(f"{layer} needs {key!r}, but its keys are {quote(list(entry))}.")
     place, values = f"{layer}.{key}", entry[key]
@@ -211,16 +216,16 @@ def _numbers(entry: Mapping[str, Any], key: str, layer: str, wanted: int, why: s
     return numbers
 
 
-def _dense_layer(entry: Mapping[str, Any], units: int, place: str) -> Dense:
+def _dense_layer(entry: Mapping[str, Json], units: int, place: str) -> Dense:
     if "activation" not in entry:
         raise InputError(f"{place} needs 'activation', but its keys are {quote(list(entry))}.")
-    function = {key: entry[key] for key in _FUNCTION_KEYS if key in entry}
+    function = {key: entry[key] for key in FUNCTION_OPTIONS if key in entry}
     return layer_from_options({"units": units, **function}, place)
 
 
-def _plain_layer(entry: Mapping[str, Any], units: int, place: str, *, last: bool) -> Dense:
+def _plain_layer(entry: Mapping[str, Json], units: int, place: str, *, last: bool) -> Dense:
     layer = plain_layer(units, last=last)
-    for key in _FUNCTION_KEYS:
+    for key in FUNCTION_OPTIONS:
         if key in entry and entry[key] != getattr(layer, key):
             raise InputError(
                 f"{place}.{key} is {quote(entry[key])}, but readers of 'layers' run it as "
@@ -229,33 +234,17 @@ def _plain_layer(entry: Mapping[str, Any], units: int, place: str, *, last: bool
     return layer
 
 
-def _with_options(layer: Dense, options: Mapping[str, Any], place: str) -> Dense:
+def _with_options(layer: Dense, options: Mapping[str, Json], place: str) -> Dense:
     if not options:
         return layer
-    function = {key: getattr(layer, key) for key in ("units", *_FUNCTION_KEYS)}
     for key in options:
-        choice(key, f"A key of {place}", [name for name in vars(layer) if name not in function])
-    return layer_from_options({**function, **options}, place)
+        choice(key, f"A key of {place}", TRAINING_OPTIONS)
+    return layer_from_options({"units": layer.units, **function_options(layer), **options}, place)
 
 
-def _foreign_keys(entry: Mapping[str, Any], ours: tuple[str, ...], prefix: str) -> dict[str, Any]:
+def _foreign_keys(entry: Mapping[str, Json], ours: tuple[str, ...], prefix: str) -> dict[str, Json]:
     return {
-        key: _as_json(value, f"{prefix}{quote(key)}")
+        key: json_value(value, f"{prefix}{quote(key)}")
         for key, value in entry.items()
         if key not in ours
     }
-
-
-def _as_json(value: Any, place: str, depth: int = 0) -> Any:
-    """`value` in JSON's own types."""
-    if depth > MAX_NESTING:
-        raise InputError(f"{place} is nested more than {MAX_NESTING} deep.")
-    if hasattr(value, "tolist"):
-        value = value.tolist()
-    if isinstance(value, Mapping) and all(isinstance(key, str | int) for key in value):
-        return {key: _as_json(inner, place, depth + 1) for key, inner in value.items()}
-    if isinstance(value, list | tuple):
-        return [_as_json(inner, place, depth + 1) for inner in value]
-    if isinstance(value, str | int | None) or (isinstance(value, float) and math.isfinite(value)):
-        return value
-    raise InputError(f"{place} holds {quote(value)}, which JSON cannot store.")

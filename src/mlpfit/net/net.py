@@ -1,34 +1,52 @@
-"""`Net`, the immutable value that is loaded, saved and shipped."""
+"""`Net`, the immutable value that is loaded, saved and shipped.
 
-from collections.abc import Callable, Mapping, Sequence
+The functions below the class are what the rest of the library may do with a net, beyond what
+users may. No other module touches its attributes.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mlpfit.base.arrays import as_array, as_floats, checked, is_shards
+from mlpfit.base.arrays import as_array, as_floats, is_shards
 from mlpfit.base.checks import flag
 from mlpfit.base.errors import InputError, quote
+from mlpfit.base.exporting import exported_from
 from mlpfit.base.files import as_path
-from mlpfit.base.types import FilePath, Floats
+from mlpfit.base.types import (
+    AnyArray,
+    ArrayLike,
+    DataLike,
+    Doubles,
+    FilePath,
+    Floats,
+    Json,
+    MlpJson,
+    PyTree,
+)
 from mlpfit.encoding import records
-from mlpfit.encoding.encoding import NO_ENCODING, Columns, Encoding, by_names
-from mlpfit.net import head as classes
-from mlpfit.net import mlpjson
-from mlpfit.net.activations import ACTIVATIONS
-from mlpfit.net.dense import Dense, check_stack, plain_layer
+from mlpfit.encoding.columns import Columns
+from mlpfit.encoding.encoding import NO_ENCODING, Encoding, by_names
+from mlpfit.encoding.scaling import scaled_inputs
+from mlpfit.net import flax_params, graph, mlpjson
+from mlpfit.net.dense import Dense
+from mlpfit.net.forward import Forward, Values
+from mlpfit.net.head import Head
 from mlpfit.net.summary import Summary, summarize
-from mlpfit.net.weights import Weights, bias_of, checked_weights, dense_entries
+from mlpfit.net.weights import Weights, checked_weights
 from mlpfit.tables.sources import as_table, is_labelled_row, is_one_row, is_table
 
 if TYPE_CHECKING:
-    from mlpfit.core.model import Model
+    import mlpfit
 
 _BLOCK_ROWS = 4096
 """Rows predicted at a time, so that memory does not grow with the data."""
 
 
+@exported_from("mlpfit")
 class Net:
     """Dense layers and their float32 weights. It never changes and does not need JAX.
 
@@ -40,21 +58,19 @@ class Net:
     array([321.], dtype=float32)
     """
 
-    __slots__ = ("__weakref__", "_activations", "_encoding", "_foreign", "_layers", "_weights")
-    _layers: tuple[Dense, ...]
-    _weights: tuple[Weights, ...]
-    _encoding: Encoding
-    _foreign: str
-    _activations: tuple[Callable[[Floats], Floats], ...]
+    __slots__ = ("__weakref__", "_encoding", "_foreign", "_forward", "_layers", "_weights")
 
-    def __init__(self, layers: Sequence[Dense], weights: Sequence[tuple[Any, Any]]) -> None:
+    def __init__(
+        self, layers: Sequence[Dense], weights: Sequence[tuple[ArrayLike, ArrayLike]]
+    ) -> None:
         if not isinstance(layers, list | tuple) or {type(layer) for layer in layers} != {Dense}:
             raise InputError(f"layers is {quote(layers)}, but must be a list of Dense.")
-        self._layers = tuple(layers)
-        self._weights = checked_weights(self._layers, weights)
-        check_stack(self.sizes[0], self._layers)
-        self._encoding, self._foreign = NO_ENCODING, ""
-        self._activations = tuple(ACTIVATIONS.bind(layer.activation) for layer in layers)
+        self._layers: tuple[Dense, ...] = tuple(layers)
+        self._weights: tuple[Weights, ...] = checked_weights(self._layers, weights)
+        graph.check_widths(self.sizes[0], self._layers)
+        self._forward = Forward(self._layers)
+        self._encoding: Encoding = NO_ENCODING
+        self._foreign = ""
 
     @property
     def layers(self) -> tuple[Dense, ...]:
@@ -86,10 +102,12 @@ class Net:
 
         A net that ends in softmax or sigmoid has its output names, or 0, 1, 2 and so on.
         """
-        each = [list(labels) for labels in classes.classes_of(self._encoding, self._layers[-1])]
-        return each[0] if len(each) == 1 else each or None
+        each = [list(labels) for labels in head_of(self).classes]
+        if not each:
+            return None
+        return each[0] if len(each) == 1 else each
 
-    def predict(self, x: Any) -> Floats:
+    def predict(self, x: DataLike) -> Floats:
         """Map `(..., in)` to `(..., out)` in NumPy. A list of matrices is read as shards.
 
         A net with named inputs also takes a frame, dict rows, one dict or the path of a table.
@@ -97,9 +115,10 @@ class Net:
         """
         if type(x) is np.ndarray:
             return self._predict(x, "x")
-        x, names = records.inputs_of(x), self._encoding.inputs
+        x = records.inputs_of(x)
         if is_shards(x):
             return np.concatenate([self._predict(shard, f"x[{i}]") for i, shard in enumerate(x)])
+        names = self._encoding.inputs
         if names is not None and is_labelled_row(x):
             x = dict(x.items())
         if isinstance(names, Columns) and is_table(x):
@@ -108,21 +127,21 @@ class Net:
             out = self._predict(as_array(by_names(names, x, "x"), "x"), "x")
         return out[0] if is_one_row(x) else out
 
-    def predict_proba(self, x: Any) -> Floats:
+    def predict_proba(self, x: DataLike) -> Floats:
         """The probability of each of `classes`. Those of several targets stand side by side."""
-        if self.classes is None:
+        head = head_of(self)
+        if not head.classes:
             raise InputError(
                 "This net has no classes: it is not a classifier from fit_table, and does not end "
                 "in softmax or sigmoid. Use predict."
             )
-        return classes.probabilities(self.predict(x), self._encoding, self._layers[-1])
+        return head.class_probabilities(self.predict(x))
 
-    def predict_labels(self, x: Any) -> NDArray[Any]:
+    def predict_labels(self, x: DataLike) -> NDArray[Any]:
         """The likeliest class of each row: `(rows,)`, or `(rows, targets)` for several targets."""
-        each = classes.classes_of(self._encoding, self._layers[-1])
-        return classes.likeliest(self.predict_proba(x), each)
+        return head_of(self).likeliest(self.predict_proba(x))
 
-    def predict_records(self, rows: Any) -> Any:
+    def predict_records(self, rows: DataLike) -> Any:
         """One dict a row, from each output's name to its value, or from each target to its label.
 
         A net without output names gives lists. `rows` is what `predict` takes. A single row gives
@@ -130,36 +149,38 @@ class Net:
         """
         if isinstance(rows, list | tuple) and not rows:
             return []
-        values = self.predict_labels(rows) if self._encoding.heads else self.predict(rows)
-        if (names := self.outputs) is None:
+        names, labelled_targets = self.outputs, len(self._encoding.classes)
+        values = np.asarray(self.predict_labels(rows) if labelled_targets else self.predict(rows))
+        if names is None:
             return values.tolist()
-        values = np.asarray(values)
-        is_single = values.ndim == (0 if len(self._encoding.heads) == 1 else 1)
-        found = [dict(zip(names, v, strict=True)) for v in values.reshape(-1, len(names)).tolist()]
-        return found[0] if is_single else found
+        if labelled_targets == 1:
+            values = values[..., None]
+        table = values.reshape(-1, len(names)).tolist()
+        answers = [dict(zip(names, row, strict=True)) for row in table]
+        return answers[0] if values.ndim == 1 else answers
 
     def with_weights(self, other: "Net") -> "Net":
         """These layers and names, with the numbers of another net of the same sizes."""
         if not isinstance(other, Net) or other.sizes != self.sizes:
             raise InputError(f"other is {quote(other)}, but must be a Net of sizes {self.sizes}.")
-        net = self._holding(checked_weights(self._layers, other._weights))
-        return net._encoded(replace(self._encoding, scaling=other._encoding.scaling))
+        net = with_trusted_weights(self, checked_weights(self._layers, other._weights))
+        return with_encoding(net, replace(self._encoding, scaling=other._encoding.scaling))
 
     def summary(self) -> Summary:
         """A table of the layers and their parameter counts, as text."""
         return summarize(self.sizes[0], self._layers, self._encoding)
 
     @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> "Net":
+    def from_json(cls, data: MlpJson) -> "Net":
         """Read MlpJson, as `json.load` gives it. Keys that are not ours are kept for `to_json`."""
-        layers, weights, encoding, foreign = mlpjson.decode(data)
-        net = cls(layers, weights)._encoded(encoding)
-        net._foreign = foreign
+        contents = mlpjson.decode(data)
+        net = with_encoding(cls(contents.layers, contents.weights), contents.encoding)
+        net._foreign = contents.foreign
         return net
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, Json]:
         """MlpJson in dicts and lists, exactly as `json.load` would read the saved file."""
-        return mlpjson.with_lists(self._document())
+        return mlpjson.with_lists(document_of(self))
 
     def save(self, path: FilePath, *, format: str | None = None, plain: bool = False) -> None:
         """Write the net, replacing `path` atomically.
@@ -173,14 +194,14 @@ class Net:
 
         save(self, as_path(path), format, plain=flag(plain, "plain"))
 
-    def to_flax(self) -> "Model":
+    def to_flax(self) -> "mlpfit.Model":
         """The same function as a stack of `flax.linen.Dense`, on JAX's default device."""
         from mlpfit.core.model import to_device
 
-        return to_device(self._unscaled("A Model"))
+        return to_device(without_scaling(self, "A Model"))
 
     @classmethod
-    def from_flax(cls, model: Any, *, layers: Sequence[Dense] | None = None) -> "Net":
+    def from_flax(cls, model: PyTree, *, layers: Sequence[Dense] | None = None) -> "Net":
         """The net of a `Model`, or of the variables of your own stack of Dense layers.
 
         Variables are ordered by the numbers that end their names (`Dense_2`, `Dense_10`), or can
@@ -188,22 +209,12 @@ class Net:
         assumed unless you give `layers`.
         """
         if hasattr(model, "params") and hasattr(model, "layers"):
-            model, layers = model.params, layers or model.layers
-        stacks = model if isinstance(model, list | tuple) else [model]
-        entries = [entry for stack in stacks for entry in dense_entries(stack)]
-        for i, entry in enumerate(entries):
-            if len(shape := np.shape(entry["kernel"])) != 2:
-                raise InputError(f"layers[{i}].kernel has shape {shape}, but must be (in, out).")
-        weights = [(entry["kernel"], bias_of(entry)) for entry in entries]
+            layers = layers or model.layers
+            model = model.params
+        entries = flax_params.find_layers(model)
         if layers is None:
-            layers = [
-                replace(
-                    plain_layer(np.shape(e["kernel"])[1], last=i == len(entries) - 1),
-                    use_bias="bias" in e,
-                )
-                for i, e in enumerate(entries)
-            ]
-        return cls(layers, weights)
+            layers = flax_params.plain_layers(entries)
+        return cls(layers, flax_params.to_weights(entries))
 
     def __eq__(self, other: object) -> bool:
         return self._identity() == other._identity() if isinstance(other, Net) else NotImplemented
@@ -211,9 +222,9 @@ class Net:
     def __hash__(self) -> int:
         return hash(self._identity())
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[Callable[[MlpJson], "Net"], tuple[MlpJson]]:
         # By way of the file format, so that pickles last as long as files do.
-        return Net.from_json, (self._document(),)
+        return Net.from_json, (document_of(self),)
 
     def __repr__(self) -> str:
         return f"<Net {'-'.join(map(str, self.sizes))}>"
@@ -221,88 +232,101 @@ class Net:
     def _repr_html_(self) -> str:
         return self.summary()._repr_html_()
 
-    def _identity(self) -> tuple[Any, ...]:
+    def _identity(self) -> tuple[object, ...]:
         numbers = tuple(array.tobytes() for pair in self._weights for array in pair)
         return self._layers, self._encoding, self._foreign, numbers
 
-    def _document(self, *, plain: bool = False) -> dict[str, Any]:
-        contents = mlpjson.Contents(self._layers, self._weights, self._encoding, self._foreign)
-        return mlpjson.encode(contents, plain=plain)
-
-    def _holding(self, weights: tuple[Weights, ...]) -> "Net":
-        """This net with other weights, which are trusted to be finite, fitting and read-only."""
-        net = object.__new__(Net)
-        net._layers, net._activations = self._layers, self._activations
-        net._encoding, net._foreign, net._weights = self._encoding, self._foreign, weights
-        return net
-
-    def _encoded(self, encoding: Encoding) -> "Net":
-        encoding.check_sizes(self.sizes)
-        net = self._holding(self._weights)
-        net._encoding = encoding
-        return net
-
-    def _with_layer(self, index: int, kernel: Any, bias: Any) -> "Net":
-        """This net with new weights in one layer, which gains a bias if it needs one."""
-        layers, weights = list(self._layers), [*self._weights]
-        weights[index] = Weights(kernel, bias)
-        if bias.any():
-            layers[index] = replace(layers[index], use_bias=True)
-        net = self._holding(checked_weights(tuple(layers), weights))
-        net._layers = tuple(layers)
-        return net
-
-    def _folded(self) -> "Net":
-        """The same function, with as much of its scaling as can be in the first layer."""
-        if self._encoding.scaling is None or self._layers[0].residual:
-            return self
-        kernel, bias, rest = self._encoding.scaling.fold(*self._weights[0])
-        return self._with_layer(0, kernel, bias)._encoded(replace(self._encoding, scaling=rest))
-
-    def _unscaled(self, taker: str) -> "Net":
-        """The same function with no scaling left, for what has no place to keep one."""
-        net = self._folded()
-        if scaling := net._encoding.scaling:
-            name = net._encoding.input_name((*scaling.changed_inputs(), 0)[0])
-            raise InputError(
-                f"{taker} has no place for the offset and scale of {name}, which cannot be "
-                "folded into the first layer's float32 weights."
-            )
-        return net
-
-    def _predict(self, x: Any, name: str) -> Floats:
-        inputs = len(self._weights[0].kernel)
+    def _predict(self, x: AnyArray, name: str) -> Floats:
+        inputs, scaling = len(self._weights[0].kernel), self._encoding.scaling
         if x.shape[-1:] != (inputs,):
             hint = " Pass a table to have its columns encoded." if self._encoding.inputs else ""
             raise InputError(
                 f"{name} has shape {x.shape}, but the net takes (..., {inputs}).{hint}"
             )
-        if x.ndim <= 2 and x.size <= _BLOCK_ROWS * inputs and self._encoding.scaling is None:
-            return self._forward(as_floats(x, name))
+        if x.ndim <= 2 and x.size <= _BLOCK_ROWS * inputs and scaling is None:
+            return self._forward.run(self._weights, as_floats(x, name))
         rows = as_array(x, name).reshape(-1, inputs)
         out = np.empty((len(rows), self._layers[-1].units), np.float32)
         for start in range(0, len(rows), _BLOCK_ROWS):
             block = slice(start, start + _BLOCK_ROWS)
-            numbers = range(start, len(rows))
-            out[block] = self._forward(checked(rows[block], name, self._encoding.rule, numbers))
+            scaled = scaled_inputs(rows[block], scaling, name, range(start, len(rows)))
+            out[block] = self._forward.run(self._weights, scaled)
         return out.reshape(*x.shape[:-1], out.shape[1])
 
-    def _forward(self, x: Floats) -> Floats:
-        if x.ndim == 1 or len(x) == 1:
-            return self._apply_layers(x)
-        # For some shapes of several rows, OpenBLAS reports an invalid value in vector lanes that it
-        # discards. So NumPy gets to report one, in a second pass, only if the outputs hold a NaN.
-        with np.errstate(invalid="ignore"):
-            outputs = self._apply_layers(x)
-        if np.isnan(outputs).any():
-            with np.errstate(over="ignore"):  # The first pass has reported that.
-                self._apply_layers(x)
-        return outputs
 
-    def _apply_layers(self, x: Floats) -> Floats:
-        # `strict` would cost a tenth of a one-row prediction.
-        for layer, (kernel, bias), activate in zip(self._layers, self._weights, self._activations):  # noqa: B905
-            z = x.dot(kernel)
-            z += bias
-            x = x + activate(z) if layer.residual else activate(z)
-        return x
+def encoding_of(net: Net) -> Encoding:
+    return net._encoding
+
+
+def head_of(net: Net) -> Head:
+    return Head.of(net._layers, net._encoding.outputs)
+
+
+def document_of(net: Net, *, plain: bool = False) -> dict[str, Json]:
+    """The net's MlpJson, with NumPy vectors for `w` and `b`."""
+    contents = mlpjson.Contents(net._layers, net._weights, net._encoding, net._foreign)
+    return mlpjson.encode(contents, plain=plain)
+
+
+def apply_layers(net: Net, x: Values) -> Values:
+    """The outputs for rows that have been encoded, scaled and checked, in their own precision."""
+    return net._forward.run(net._weights, x)
+
+
+def predict_in_doubles(net: Net, x: Doubles) -> Doubles:
+    """`predict` for checked rows, in float64, where no answer depends on the rows beside it."""
+    scaling = net._encoding.scaling
+    blocks = np.array_split(scaling.apply(x) if scaling else x, len(x) // _BLOCK_ROWS + 1)
+    return np.concatenate([apply_layers(net, block) for block in blocks])
+
+
+def with_trusted_weights(net: Net, weights: tuple[Weights, ...]) -> Net:
+    """The net with weights that are known to be finite, fitting and read-only. None is copied."""
+    new = object.__new__(Net)
+    new._layers = net._layers
+    new._weights = weights
+    new._forward = net._forward
+    new._encoding = net._encoding
+    new._foreign = net._foreign
+    return new
+
+
+def with_encoding(net: Net, encoding: Encoding) -> Net:
+    encoding.check_sizes(net.sizes)
+    new = with_trusted_weights(net, net._weights)
+    new._encoding = encoding
+    return new
+
+
+def with_layer_weights(net: Net, index: int, kernel: AnyArray, bias: AnyArray) -> Net:
+    """The net with new weights in one layer, which gains a bias if it needs one."""
+    layers, weights = list(net._layers), list(net._weights)
+    weights[index] = Weights(kernel, bias)
+    if bias.any():
+        layers[index] = replace(layers[index], use_bias=True)
+    new = Net(layers, weights)
+    new._encoding = net._encoding
+    new._foreign = net._foreign
+    return new
+
+
+def folded(net: Net) -> Net:
+    """The same function, with as much of its scaling as can be in the first layer."""
+    scaling = net._encoding.scaling
+    if scaling is None or not graph.starts_with_affine(net._layers):
+        return net
+    kernel, bias, rest = scaling.fold(*net._weights[0])
+    net = with_layer_weights(net, 0, kernel, bias)
+    return with_encoding(net, replace(net._encoding, scaling=rest))
+
+
+def without_scaling(net: Net, taker: str) -> Net:
+    """The same function with all of its scaling folded in, for a `taker` that can keep none."""
+    net = folded(net)
+    if net._encoding.scaling:
+        raise InputError(
+            f"{taker} has no place for the offset and scale of "
+            f"{net._encoding.first_scaled_input()}, which cannot be folded into the first layer's "
+            "float32 weights."
+        )
+    return net

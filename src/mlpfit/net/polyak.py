@@ -1,20 +1,21 @@
 """Moving a target network toward the one being trained."""
 
 import sys
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 import numpy as np
 
 from mlpfit.base.arrays import read_only
 from mlpfit.base.checks import proportion
 from mlpfit.base.errors import InputError, quote
-from mlpfit.net.net import Net
+from mlpfit.base.types import AnyArray, PyTree
+from mlpfit.net.net import Net, encoding_of, with_trusted_weights
 from mlpfit.net.weights import Weights
 
 Tree = TypeVar("Tree")
 
 
-def polyak(target: Tree, online: Tree, *, tau: Any) -> Tree:
+def polyak(target: Tree, online: Tree, *, tau: float | AnyArray) -> Tree:
     """`(1 - tau) * target + tau * online`, over nets, models, arrays or trees of them.
 
     On models it can run under `jit`, with a traced `tau`. Neither argument is changed.
@@ -23,42 +24,62 @@ def polyak(target: Tree, online: Tree, *, tau: Any) -> Tree:
     {'v': array([0.25, 0.25])}
     """
     jax = sys.modules.get("jax")  # No argument can be JAX's unless it has been imported.
-    if not (jax and isinstance(tau, jax.core.Tracer)):
+    is_traced = jax is not None and isinstance(tau, jax.core.Tracer)
+    if not is_traced:
         tau = proportion(tau, "tau")
     return cast(Tree, _mix(target, online, tau, ""))
 
 
-def _mix(target: Any, online: Any, tau: Any, place: str) -> Any:
-    if isinstance(target, Net) and isinstance(online, Net) and target.sizes == online.sizes:
-        if target._encoding.scaling != online._encoding.scaling:
-            raise InputError(f"target{place} and online{place} scale their inputs differently.")
-        pairs = _mix(target.weights, online.weights, tau, place)
-        mixed = target._holding(tuple(Weights(*map(read_only, pair)) for pair in pairs))
-        has_every_bias = all(layer.use_bias for layer in target.layers)
-        return mixed if has_every_bias else target.with_weights(mixed)
-    if _is_numeric(target) and _is_numeric(online) and np.shape(target) == np.shape(online):
-        return (1 - tau) * target + tau * online
-    if type(target) is type(online) and not isinstance(target, Net) and not _is_numeric(target):
-        if target is None:
-            return None
-        if type(target) is dict and target.keys() == online.keys():
-            return {k: _mix(v, online[k], tau, f"{place}[{k!r}]") for k, v in target.items()}
-        if isinstance(target, list | tuple) and len(target) == len(online):
-            items = [_mix(v, online[i], tau, f"{place}[{i}]") for i, v in enumerate(target)]
-            return getattr(type(target), "_make", type(target))(items)
-        if (jax := sys.modules.get("jax")) and not jax.tree_util.all_leaves([target]):
-            leaves, structure = jax.tree.flatten(target)
-            if structure == jax.tree.structure(online):
-                return structure.unflatten(_mix(leaves, jax.tree.leaves(online), tau, place))
-    raise InputError(
+def _mix(target: PyTree, online: PyTree, tau: float, place: str) -> PyTree:
+    if isinstance(target, Net):
+        if isinstance(online, Net) and target.sizes == online.sizes:
+            return _mix_nets(target, online, tau, place)
+    elif _is_numeric(target):
+        if _is_numeric(online) and np.shape(target) == np.shape(online):
+            return (1 - tau) * target + tau * online
+    elif type(target) is type(online):
+        return _mix_containers(target, online, tau, place)
+    raise _mismatch(target, online, place)
+
+
+def _mix_nets(target: Net, online: Net, tau: float, place: str) -> Net:
+    if encoding_of(target).scaling != encoding_of(online).scaling:
+        raise InputError(f"target{place} and online{place} scale their inputs differently.")
+    pairs = _mix(target.weights, online.weights, tau, place)
+    weights = tuple(Weights(read_only(kernel), read_only(bias)) for kernel, bias in pairs)
+    mixed = with_trusted_weights(target, weights)
+    if all(layer.use_bias for layer in target.layers):
+        return mixed
+    return target.with_weights(mixed)  # This refuses a bias that `online` has brought in.
+
+
+def _mix_containers(target: PyTree, online: PyTree, tau: float, place: str) -> PyTree:
+    if target is None:
+        return None
+    if type(target) is dict and target.keys() == online.keys():
+        return {key: _mix(target[key], online[key], tau, f"{place}[{key!r}]") for key in target}
+    if isinstance(target, list | tuple) and len(target) == len(online):
+        items = [_mix(item, online[i], tau, f"{place}[{i}]") for i, item in enumerate(target)]
+        rebuild = getattr(type(target), "_make", type(target))  # A named tuple has `_make`.
+        return rebuild(items)
+    jax = sys.modules.get("jax")
+    if jax and not jax.tree_util.all_leaves([target]):
+        leaves, structure = jax.tree.flatten(target)
+        if structure == jax.tree.structure(online):
+            return structure.unflatten(_mix(leaves, jax.tree.leaves(online), tau, place))
+    raise _mismatch(target, online, place)
+
+
+def _mismatch(target: PyTree, online: PyTree, place: str) -> InputError:
+    return InputError(
         f"target{place} is {_describe(target)} and online{place} is {_describe(online)}, "
         "but they must be nets, models or arrays of the same shape."
     )
 
 
-def _is_numeric(value: Any) -> bool:
+def _is_numeric(value: object) -> bool:
     return hasattr(value, "dtype") or isinstance(value, int | float)
 
 
-def _describe(value: Any) -> str:
+def _describe(value: PyTree) -> str:
     return f"an array of shape {np.shape(value)}" if _is_numeric(value) else quote(value)

@@ -1,13 +1,12 @@
 """The table that `Net.summary` gives."""
 
 from collections.abc import Sequence
-from typing import Any
 
-from mlpfit.base import text as views
+from mlpfit.base import text
 from mlpfit.base.errors import printable
-from mlpfit.encoding.columns import Column, Target
-from mlpfit.encoding.encoding import Encoding
-from mlpfit.net.dense import Dense, training_options
+from mlpfit.encoding.columns import Column, Columns, Target, Targets
+from mlpfit.encoding.encoding import Encoding, Side
+from mlpfit.net.dense import Dense, keyword_options
 
 _MOST_NAMES = 12
 
@@ -17,6 +16,11 @@ class Summary(str):
 
     _html: str
 
+    def __new__(cls, plain: str, html: str = "") -> "Summary":
+        summary = super().__new__(cls, plain)
+        summary._html = html
+        return summary
+
     def __repr__(self) -> str:
         return str(self)
 
@@ -25,44 +29,52 @@ class Summary(str):
 
 
 def summarize(inputs: int, layers: tuple[Dense, ...], encoding: Encoding) -> Summary:
-    rows: list[Sequence[Any]] = [("layer", "shape", "activation", "parameters", "options")]
+    rows: list[Sequence[object]] = [("layer", "shape", "activation", "parameters", "options")]
     total = trainable = 0
     for i, layer in enumerate(layers):
-        size = (inputs + layer.use_bias) * layer.units
+        size = inputs * layer.units + (layer.units if layer.use_bias else 0)
         total += size
-        trainable += size * layer.trainable
-        options = training_options(layer) | ({"residual": True} if layer.residual else {})
+        if layer.trainable:
+            trainable += size
+        options = keyword_options(layer)
         name = options.pop("name", i)
         listed = ", ".join(f"{key}={value}" for key, value in options.items())
         rows.append((name, f"{inputs} -> {layer.units}", layer.activation, f"{size:,}", listed))
         inputs = layer.units
     lines = [f"{total:,} parameters, {trainable:,} trainable", *_describe(encoding)]
-    summary = Summary("\n".join([views.as_text(rows), *lines]))
-    summary._html = views.as_html(rows, lines)
-    return summary
+    return Summary("\n".join([text.as_text(rows), *lines]), text.as_html(rows, lines))
 
 
 def _describe(encoding: Encoding) -> list[str]:
     lines = []
-    for title, side in ("inputs", encoding.inputs), ("outputs", encoding.outputs):
-        if side is not None:
-            parts = getattr(side, "columns", None) or getattr(side, "targets", side.names)
-            lines.append(f"{title}: {_listed([_part(part) for part in parts])}")
+    if encoding.inputs:
+        lines.append(f"inputs: {_listed(_describe_side(encoding.inputs))}")
+    if encoding.outputs:
+        lines.append(f"outputs: {_listed(_describe_side(encoding.outputs))}")
     if encoding.scaling:
         scaled = [encoding.input_name(i) for i in encoding.scaling.changed_inputs()]
         lines.append(f"scaled before the first layer: {_listed(scaled)}")
     return lines
 
 
-def _part(part: str | Column | Target) -> str:
-    if isinstance(part, str):
-        return printable(part)
-    if isinstance(part, Target):
-        detail = _listed([printable(str(label)) for label in part.classes])
-    else:
-        kinds = {"number": "", "category": f"{len(part.levels)} levels"}
-        detail = kinds.get(part.kind, part.kind)
-    return printable(part.name) + (f" ({detail})" if detail else "")
+def _describe_side(side: Side) -> list[str]:
+    if isinstance(side, Columns):
+        return [_describe_column(column) for column in side.columns]
+    if isinstance(side, Targets):
+        return [_describe_target(target) for target in side.targets]
+    return [printable(name) for name in side.names]
+
+
+def _describe_column(column: Column) -> str:
+    name = printable(column.name)
+    if column.kind == "category":
+        return f"{name} ({len(column.levels)} levels)"
+    return name if column.kind == "number" else f"{name} ({column.kind})"
+
+
+def _describe_target(target: Target) -> str:
+    name, labels = printable(target.name), [printable(str(label)) for label in target.classes]
+    return f"{name} ({_listed(labels)})" if labels else name
 
 
 def _listed(names: list[str]) -> str:

@@ -2,36 +2,35 @@
 
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
-from mlpfit.base.checks import function, optional
 from mlpfit.base.errors import InputError
-from mlpfit.core.learning import Schedule
+from mlpfit.base.types import FilePath, Names, TableLike
 from mlpfit.core.losses import Loss
-from mlpfit.core.optimizers import Optimizer
+from mlpfit.core.optimizers import Optimizer, Schedule
+from mlpfit.data.placement import Devices
 from mlpfit.formats.load import load_start
 from mlpfit.formats.superalgos import Setup
 from mlpfit.net.dense import Dense
 from mlpfit.net.net import Net
-from mlpfit.recipe import recipe, scores
-from mlpfit.recipe.problem import Problem
+from mlpfit.recipe import fitting, scores
+from mlpfit.recipe.choices import ColumnChoices, TrainingChoices
+from mlpfit.recipe.reading import read_problem
 from mlpfit.recipe.table_result import TableResult
 from mlpfit.tables.sources import as_table
 from mlpfit.tables.table import ReadOptions
 from mlpfit.training import trees
-from mlpfit.training.history import Status
-
-Names = str | Sequence[str]
+from mlpfit.training.fit_options import Callback, Logger
+from mlpfit.training.trees import NetLike
 
 
 def fit_table(
-    table: Any,
+    table: TableLike,
     target: Names | None = None,
     *,
     task: str | None = None,
-    net: Any = None,
+    net: NetLike | FilePath | None = None,
     seed: int | None = None,
     inputs: Names | None = None,
     ignore: Names = (),
@@ -48,10 +47,10 @@ def fit_table(
     validation_split: float | None = None,
     patience: int | None = None,
     timeout: float | None = None,
-    callback: Callable[[Status], object] | None = None,
-    log: bool | Callable[[str], object] | None = None,
+    callback: Callback | None = None,
+    log: bool | Logger | None = None,
     progress: bool | None = None,
-    devices: Any = None,
+    devices: Devices = None,
     precision: str = "highest",
     sep: str | None = None,
     decimal: str | None = None,
@@ -88,9 +87,7 @@ def fit_table(
 
     The other options are those of `Trainer` and its `fit`.
     """
-    if net is not None and hidden is not None:
-        raise InputError("Give net or hidden, not both: a net has its own layers.")
-    read = ReadOptions(
+    reading = ReadOptions(
         sep=sep,
         decimal=decimal,
         header=header,
@@ -99,56 +96,73 @@ def fit_table(
         dayfirst=dayfirst,
         missing=missing,
     )
-    net = load_start(net, seed=seed) if isinstance(net, str | os.PathLike) else net
-    if isinstance(net, Setup):
-        table = as_table(table, read)
-        start: Net | None = net.net_for(table)
-        target = target or net.labels or None
+    columns = ColumnChoices(
+        target=target, task=task, inputs=inputs, ignore=ignore, categorical=categorical
+    )
+    training = TrainingChoices(
+        hidden=hidden,
+        seed=seed,
+        validation_split=validation_split,
+        optimizer=optimizer,
+        lr=lr,
+        loss=loss,
+        metrics=metrics,
+        clip_norm=clip_norm,
+        devices=devices,
+        precision=precision,
+        epochs=epochs,
+        batch_size=batch_size,
+        shuffle=shuffle,
+        patience=patience,
+        timeout=timeout,
+        callback=callback,
+        log=log,
+        progress=progress,
+    )
+    return read_fit_and_score(table, net, reading, columns, training)
+
+
+def read_fit_and_score(
+    table: TableLike,
+    net: NetLike | FilePath | None,
+    reading: ReadOptions,
+    columns: ColumnChoices,
+    training: TrainingChoices,
+) -> TableResult:
+    """`fit_table`, with its options as records."""
+    if net is not None and training.hidden is not None:
+        raise InputError("Give net or hidden, not both: a net has its own layers.")
+    origin = _origin(net, training.seed)
+    if isinstance(origin, Setup):
+        table = as_table(table, reading)
+        columns = replace(columns, target=columns.target or origin.labels or None)
+        problem = read_problem(table, reading, columns, origin.net_for(table))
     else:
-        start = None if net is None else trees.as_net(net)
-    problem = Problem.read(table, read, target, task, start, inputs, ignore, categorical)
+        problem = read_problem(table, reading, columns, origin)
     for message in problem.warnings:
-        warnings.warn(message, stacklevel=2)
-
-    x, y, heads = problem.x, problem.y, problem.targets.heads
-    training, held_out = recipe.split(y, heads, validation_split, seed)
-    if start is None:
-        plan = recipe.fresh(x, y, heads, training, hidden, seed)
-    elif isinstance(net, Setup):
-        plan = recipe.described(x, y, heads, training, net)
-    else:
-        plan = recipe.continuing(x, y, heads, training, start)
-
+        warnings.warn(message, stacklevel=3)
     notes = [*problem.notes, *problem.warnings]
-    if start is not None and start.inputs and not isinstance(net, Setup):
+    if isinstance(origin, Net) and origin.inputs:
         notes.append("If the net has seen this table, give the same seed, for the same split.")
 
-    def finish(inner: Net) -> Net:
-        return problem.finish(plan.standardizer.raw(inner), training, is_fresh=start is None)
-
-    def report(status: Status) -> object:
-        return callback and callback(replace(status, net=finish(status.net)))
-
-    trainer = plan.train(
-        training,
-        held_out,
-        {"epochs": epochs, "batch_size": batch_size, "patience": patience, "timeout": timeout}
-        | {"callback": optional(function)(callback, "callback") and report}
-        | {"shuffle": shuffle, "log": log, "progress": progress},
-        {"optimizer": optimizer, "lr": lr, "loss": loss, "metrics": metrics, "seed": seed}
-        | {"clip_norm": clip_norm, "devices": devices, "precision": precision},
-    )
-    fitted, scored = finish(trainer.net), held_out if len(held_out) else training
-    predicted = scores.predictions(fitted, problem.targets, x[scored])
-    figures = scores.score(problem.targets, predicted, y[scored], y[training].mean(0))
+    fit = fitting.fit(problem, origin, training)
+    scored = fit.held_out if len(fit.held_out) else fit.training
+    actual, guess = problem.y[scored], problem.y[fit.training].mean(0)
+    predicted = scores.predictions(fit.net, problem.targets, problem.x[scored])
     return TableResult(
-        fitted,
-        trainer.history,
-        figures,
-        "classification" if heads else "regression",
-        notes,
-        problem.rows[held_out],
+        net=fit.net,
+        history=fit.history,
+        scores=scores.score(problem.targets, predicted, actual, guess),
+        task="classification" if problem.targets.classes else "regression",
+        notes=notes,
+        validation_rows=problem.rows[fit.held_out],
         _targets=problem.targets,
         _predicted=predicted,
-        _actual=y[scored],
+        _actual=actual,
     )
+
+
+def _origin(net: NetLike | FilePath | None, seed: int | None) -> Net | Setup | None:
+    if isinstance(net, str | os.PathLike):
+        return load_start(net, seed=seed)
+    return None if net is None else trees.as_net(net)

@@ -3,14 +3,14 @@
 import re
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
+from msgspec.structs import replace
 
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import Doubles, Label
-from mlpfit.encoding.columns import Column, Target
-from mlpfit.encoding.encoding import Columns, Targets
+from mlpfit.encoding.columns import Column, Columns, Target, Targets
 from mlpfit.tables import numerals
 from mlpfit.tables.cells import Cells, label_key
 from mlpfit.tables.table import Table

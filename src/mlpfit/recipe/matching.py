@@ -1,49 +1,51 @@
 """Which columns of a table an existing net reads and predicts."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from mlpfit.base.errors import InputError, quote
-from mlpfit.encoding.columns import Column, Target
-from mlpfit.encoding.encoding import Columns, Targets
+from mlpfit.encoding.columns import Column, Columns, Target, Targets
 from mlpfit.encoding.records import Keys
-from mlpfit.net.net import Net
+from mlpfit.net.net import Net, encoding_of, head_of
 from mlpfit.recipe.inference import Inference
 from mlpfit.tables.table import Table
 
 
 def input_columns(net: Net, table: Table, names: Sequence[str]) -> Keys | Columns:
     """The net's own, or if it has none the columns of `names`, taken in order as numbers."""
-    if net._encoding.inputs is not None:
-        return net._encoding.inputs
+    own = encoding_of(net).inputs
+    if own is not None:
+        return own
     if len(names) != net.sizes[0]:
         raise InputError(
             f"The net has {net.sizes[0]} inputs with no names, so it needs as many columns, but "
             f"there are {len(names)}: {quote(list(names))}."
         )
-    found = [table[name] for name in names]
-    return Columns(tuple(Column(c.name, "boolean" if c.are_truths() else "number") for c in found))
+    columns = []
+    for name in names:
+        cells = table[name]
+        columns.append(Column(cells.name, "boolean" if cells.are_truths() else "number"))
+    return Columns(tuple(columns))
 
 
 def target_columns(
     net: Net, inference: Inference, names: Sequence[str], task: str | None
 ) -> Targets:
     """The net's own, or if it has none the columns of `names`, read to suit its last layer."""
-    own, width = net._encoding.outputs, net.sizes[-1]
+    own, width = encoding_of(net).outputs, net.sizes[-1]
     if isinstance(own, Targets):
         found = [inference.table.find(name) for name in own.names]
         if names and set(names) != set(found):
             raise InputError(
                 f"target is {quote(list(names))}, but the net's is {quote(own.names)}."
             )
-        if task not in (None, "classification" if own.heads else "regression"):
+        if task not in (None, "classification" if own.classes else "regression"):
             raise InputError(f"task is {task!r}, but the net was fitted for the other one.")
         return own
     if own is not None and (not names or set(names) == set(own.names)):
         names = own.names
     if not names:
         raise InputError("The net does not name its outputs, so give target.")
-    is_binary = width == 1 and net.classes is not None
+    is_binary = width == 1 and bool(head_of(net).classes)
     if task is None and width != len(names):
         task = "classification"
     elif task is None and not is_binary:
@@ -52,13 +54,14 @@ def target_columns(
         targets = inference.targets(list(names), task)
     except InputError as error:
         raise InputError(f"{error} The net has {width} outputs to find targets for.") from None
-    if is_binary and targets.heads == (2,):
+    if is_binary and targets.class_counts == (2,):
         return targets
     if task == "classification" and len(names) == 1:
         labels = targets.targets[0].classes
         # Class numbers stand for outputs, even if this table happens to lack some.
-        if set(labels) <= set(known := net.classes or range(width)):
-            targets = replace(targets, targets=(Target(names[0], tuple(known)),))
+        known = tuple(net.classes or range(width))
+        if set(labels) <= set(known):
+            targets = Targets((Target(names[0], known),))
     if targets.width != width:
         raise InputError(
             f"The net has {width} outputs, but {quote(list(names))} needs {targets.width}: one for "

@@ -5,34 +5,39 @@ architecture into the optimizer, so that the net is a plain one at every step.
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
+from jaxtyping import Array
 
-from mlpfit.core.losses import Loss, row_losses
+from mlpfit.base.types import PyTree
+from mlpfit.core.losses import Batched, Loss, PerRow, mean_over_targets, row_losses
 from mlpfit.core.outputs import Outputs
-from mlpfit.net.head import by_target
-from mlpfit.net.weights import flax_name
+from mlpfit.encoding.scaling import TargetScaling
+from mlpfit.net.dense import Dense
+from mlpfit.net.flax_params import Params, flax_name
+from mlpfit.net.head import Head
 
-Array = jax.Array
 _BIAS_RATE, _WEIGHT_DECAY = 0.1, 0.1
 _WARM_UP = 0.1
 _SMOOTHING = 0.1
 
 
 class GainState(NamedTuple):
+    """The state of `adam_with_gains`."""
+
     gains: Array
     """One for each input. The first kernel is trained as if it were `gains[:, None] * base`."""
-    adam: Any
+    adam: PyTree
 
 
 def adam_with_gains(lr: Array) -> optax.GradientTransformation:
     """Adam, with steps of `lr / sqrt(fan-in)`, slower biases, and a learned gain on each input."""
     adam, first = optax.scale_by_adam(b2=0.95), flax_name(0)
 
-    def init(params: Any) -> GainState:
+    def init(params: Params) -> GainState:
         gains = jnp.ones(len(params[first]["kernel"]))
         return GainState(gains, adam.init((params, gains)))
 
@@ -41,11 +46,13 @@ def adam_with_gains(lr: Array) -> optax.GradientTransformation:
             return -lr * _BIAS_RATE * direction
         return -lr * (direction / len(w) ** 0.5 + _WEIGHT_DECAY * w)
 
-    def update(grads: Any, state: GainState, params: Any) -> tuple[Any, GainState]:
-        kernel, of_kernel = params[first]["kernel"], grads[first]["kernel"]
-        of_log_gains = (of_kernel * kernel).sum(1)
-        (directions, toward), moments = adam.update((grads, of_log_gains), state.adam)
-        growth = jnp.exp(-lr * toward)
+    def update(grads: Params, state: GainState, params: Params) -> tuple[Params, GainState]:
+        kernel = params[first]["kernel"]
+        log_gain_grads = (grads[first]["kernel"] * kernel).sum(1)
+        (directions, log_gain_directions), moments = adam.update(
+            (grads, log_gain_grads), state.adam
+        )
+        growth = jnp.exp(-lr * log_gain_directions)
         directions[first]["kernel"] *= state.gains[:, None]
         updates = jax.tree.map(change, directions, params)
         updates[first]["kernel"] = growth[:, None] * (kernel + updates[first]["kernel"]) - kernel
@@ -61,17 +68,16 @@ def warm_cosine(step: Array, peak: Array, steps: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class CrossEntropy:
-    """The mean over targets, whose logits and one-hot labels stand side by side."""
+class SmoothedCrossEntropy:
+    """A loss of logits and smoothed one-hot labels, as the mean over a head's targets."""
 
-    heads: tuple[int, ...]
+    head: Head
 
-    def __call__(self, y: Array, logits: Array) -> Array:
-        pairs = zip(by_target(logits, self.heads), by_target(y, self.heads), strict=True)
-        each = [
-            optax.softmax_cross_entropy(z, optax.smooth_labels(hot, _SMOOTHING)) for z, hot in pairs
-        ]
-        return jnp.stack(each).mean(0)
+    def __call__(self, y: Batched, logits: Batched) -> PerRow:
+        def of_target(hot: Array, logits: Array) -> Array:
+            return optax.softmax_cross_entropy(logits, optax.smooth_labels(hot, _SMOOTHING))
+
+        return mean_over_targets(of_target, y, logits, self.head)
 
 
 @dataclass(frozen=True)
@@ -84,6 +90,7 @@ class InRawUnits:
     __name__: str
     """Its key in a history."""
 
-    def __call__(self, y: Array, predicted: Array) -> Array:
-        y, p = (v * jnp.array([self.deviation]) + jnp.array([self.mean]) for v in (y, predicted))
-        return row_losses(self.loss, y, Outputs(p, p, "linear"))
+    def __call__(self, y: Batched, predicted: Batched) -> PerRow:
+        scaling = TargetScaling(jnp.array([self.mean]), jnp.array([self.deviation]))
+        head = Head.of([Dense(len(self.mean))])
+        return row_losses(self.loss, scaling.undo(y), Outputs(scaling.undo(predicted)), head)

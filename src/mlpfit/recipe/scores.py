@@ -1,12 +1,11 @@
 """How well a net predicts a table's targets, in their own units and beside a trivial guess."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
+from mlpfit.base.text import Grid
 from mlpfit.base.types import Doubles
-from mlpfit.encoding.encoding import Encoding, Targets
-from mlpfit.net.head import by_target, probabilities
+from mlpfit.encoding.columns import Targets
+from mlpfit.net.head import Head, split_columns
 from mlpfit.net.net import Net
 
 _LEAST_PROBABILITY = 1e-15
@@ -15,8 +14,8 @@ _LEAST_PROBABILITY = 1e-15
 def predictions(net: Net, targets: Targets, x: Doubles) -> Doubles:
     """What `score` takes: values, or for classes their probabilities."""
     out = net.predict(x)
-    if targets.heads:
-        out = probabilities(out, Encoding(outputs=targets), net.layers[-1])
+    if targets.classes:
+        out = Head.of(net.layers, targets).class_probabilities(out)
     return out.astype(np.float64)
 
 
@@ -25,34 +24,46 @@ def score(targets: Targets, predicted: Doubles, y: Doubles, guess: Doubles) -> d
 
     With several targets, each key starts with a target's name and a slash.
     """
+    widths = targets.class_counts or (1,) * targets.width
+    figures = _of_classes if targets.classes else _of_numbers
+    each_target = zip(
+        targets.names,
+        split_columns(predicted, widths),
+        split_columns(np.broadcast_to(guess, y.shape), widths),
+        split_columns(y, widths),
+        strict=True,
+    )
     scores: dict[str, float] = {"rows": len(y)}
-    heads = targets.heads or (1,) * targets.width
-    figures = _of_classes if targets.heads else _of_numbers
-    parts = (by_target(array, heads) for array in (predicted, y, np.broadcast_to(guess, y.shape)))
-    for name, ours, truth, trivial in zip(targets.names, *parts, strict=True):
-        prefix = f"{name}/" if len(heads) > 1 else ""
-        scores |= {prefix + key: value for key, value in figures(ours, truth)}
-        scores |= {f"{prefix}baseline_{key}": value for key, value in figures(trivial, truth)}
+    for name, ours, guessed, actual in each_target:
+        prefix = f"{name}/" if len(widths) > 1 else ""
+        for key, value in figures(ours, actual).items():
+            scores[prefix + key] = value
+        for key, value in figures(guessed, actual).items():
+            scores[f"{prefix}baseline_{key}"] = value
     return scores
 
 
-def _of_numbers(predicted: Doubles, y: Doubles) -> Iterator[tuple[str, float]]:
-    error, variance = float(np.mean((predicted - y) ** 2)), float(y.var())
-    yield "rmse", error**0.5
-    yield "mae", float(np.abs(predicted - y).mean())
-    yield "r2", 1 - error / variance if np.ptp(y) else float(error == 0)
-
-
-def _of_classes(chances: Doubles, y: Doubles) -> Iterator[tuple[str, float]]:
-    yield "accuracy", float((chances.argmax(1) == y.argmax(1)).mean())
-    yield "log_loss", float(-np.log((chances * y).sum(1).clip(_LEAST_PROBABILITY, 1)).mean())
-
-
-def as_rows(scores: dict[str, float]) -> list[tuple[str, float | str, float | str]]:
+def as_grid(scores: dict[str, float]) -> Grid:
     """A table of each figure beside its baseline."""
     rows: list[tuple[str, float | str, float | str]] = [("", "net", "baseline")]
     for key, value in scores.items():
         target, slash, figure = key.rpartition("/")
-        if (baseline := scores.get(f"{target}{slash}baseline_{figure}")) is not None:
+        baseline = scores.get(f"{target}{slash}baseline_{figure}")
+        if baseline is not None:
             rows.append((key, value, baseline))
     return rows
+
+
+def _of_numbers(predicted: Doubles, y: Doubles) -> dict[str, float]:
+    error = float(np.mean((predicted - y) ** 2))
+    # As in scikit-learn, a constant target scores 1 if it is met exactly and 0 if not.
+    r2 = 1 - error / float(y.var()) if np.ptp(y) else float(error == 0)
+    return {"rmse": error**0.5, "mae": float(np.abs(predicted - y).mean()), "r2": r2}
+
+
+def _of_classes(chances: Doubles, y: Doubles) -> dict[str, float]:
+    of_right_class = (chances * y).sum(1).clip(_LEAST_PROBABILITY, 1)
+    return {
+        "accuracy": float((chances.argmax(1) == y.argmax(1)).mean()),
+        "log_loss": float(-np.log(of_right_class).mean()),
+    }

@@ -1,19 +1,24 @@
 """Which members `fit_many` trains: the product of rates, seeds and folds."""
 
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
 
 from mlpfit.base.checks import count
 from mlpfit.base.errors import InputError, quote
-from mlpfit.net.init import init
-from mlpfit.net.net import Net
+from mlpfit.base.types import ArrayLike, DataLike, PyTree
+from mlpfit.encoding.records import is_records
+from mlpfit.net.init import Sizes, init
+from mlpfit.net.net import Net, encoding_of
 from mlpfit.training import trees
+from mlpfit.training.trees import NetLike
+
+StartingNets: TypeAlias = Sizes | NetLike | Sequence[NetLike] | PyTree
+"""The option `net` of `fit_many`: sizes to draw from, one net or tree for all, or a list."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,61 +26,78 @@ class Start:
     """Where the members of one rate and one seed begin. There is one member for each fold."""
 
     setting: int
+    """The number of the rate."""
     seed: int
-    nets: Any
+    nets: PyTree
     data_set: int
 
 
-def listed(value: Any, name: str) -> list[Any]:
+class GivenData(NamedTuple):
+    """One data set, as the caller gave it."""
+
+    x: DataLike
+    y: DataLike
+    action: ArrayLike
+    sample_weight: ArrayLike
+
+
+def listed(value: object, name: str) -> list[Any]:
     """The values of an option that takes one or several."""
     if not isinstance(value, Iterable) or isinstance(value, str) or getattr(value, "ndim", 1) == 0:
         return [value]
-    if not (values := list(value)):
+    values = list(value)
+    if not values:
         raise InputError(f"{name} is empty.")
     return values
 
 
-def own_data(x: Any, others: Mapping[str, Any]) -> list[tuple[Any, dict[str, Any]]] | None:
-    """`x` and the other fields of each data set, if `x` lists data sets and not rows."""
+def own_data(given: GivenData) -> list[GivenData] | None:
+    """Each data set, if `x` lists data sets and not rows."""
+    x = given.x
     is_list = isinstance(x, list | tuple) or getattr(x, "ndim", 0) == 3
-    if not (is_list and len(x) and _is_data_set(x[0])):
+    if not (is_list and len(x) and _is_data_set(x[0])) or is_records(x):
         return None
-    for name, values in others.items():
+    for name, values in given._asdict().items():
         if values is not None and (not hasattr(values, "__len__") or len(values) != len(x)):
             raise InputError(f"x lists {len(x)} data sets, so {name} must have one entry for each.")
     return [
-        (part, {name: None if values is None else values[i] for name, values in others.items()})
-        for i, part in enumerate(x)
+        GivenData(*(None if values is None else values[i] for values in given))
+        for i in range(len(x))
     ]
 
 
 def starts(
-    net: Any, settings: int, seeds: Any, seed: Any, data_sets: int, *, is_tree: bool
+    net: StartingNets,
+    *,
+    settings: int,
+    seeds: Iterable[int] | None,
+    seed: int | None,
+    data_sets: int,
+    is_tree: bool,
 ) -> list[Start]:
+    """`data_sets` is 0 if all members share one."""
     given = _given_nets(net, is_tree=is_tree)
-    lengths = {"nets": len(given or ()), "data sets": data_sets}
-    if given and not isinstance(net, list | tuple):
-        lengths["nets"] = 0
-    each = _seeds(seeds, seed, max(1, *lengths.values()))
-    for what, length in lengths.items():
-        if length not in (0, len(each), settings * len(each)):
+    listed_nets = len(given) if isinstance(net, list | tuple) else 0
+    each_seed = _seeds(seeds, seed, default_count=max(1, listed_nets, data_sets))
+    for what, length in ("nets", listed_nets), ("data sets", data_sets):
+        if length not in (0, len(each_seed), settings * len(each_seed)):
             raise InputError(
-                f"There are {length} {what}, but {len(each)} seeds and {settings} rates. Give one "
-                "for each seed, or one for each pair of a rate and a seed."
+                f"There are {length} {what}, but {len(each_seed)} seeds and {settings} rates. Give "
+                "one for each seed, or one for each pair of a rate and a seed."
             )
-    fresh = cache(lambda seed: init(net, seed=seed))
+    nets = given or [init(net, seed=seed) for seed in each_seed]  # type: ignore[arg-type]
     return [
         Start(
-            i // len(each),
-            seed,
-            given[i % len(given)] if given else fresh(seed),
-            i % (data_sets or 1),
+            setting=i // len(each_seed),
+            seed=seed,
+            nets=nets[i % len(nets)],
+            data_set=i % max(1, data_sets),
         )
-        for i, seed in enumerate(each * settings)
+        for i, seed in enumerate(each_seed * settings)
     ]
 
 
-def _seeds(seeds: Any, seed: Any, default_count: int) -> list[int]:
+def _seeds(seeds: Iterable[int] | None, seed: int | None, default_count: int) -> list[int]:
     if seeds is None:
         if seed is not None:
             return [count(seed, "seed")] * default_count
@@ -87,25 +109,27 @@ def _seeds(seeds: Any, seed: Any, default_count: int) -> list[int]:
     return [count(value, f"seeds[{i}]") for i, value in enumerate(listed(seeds, "seeds"))]
 
 
-def _given_nets(net: Any, *, is_tree: bool) -> list[Any] | None:
-    """None if `net` is sizes, from which each seed draws its own."""
-    is_list = isinstance(net, list | tuple | np.ndarray)
-    if is_list and not (len(net) and (trees.is_net(net[0]) or isinstance(net[0], Mapping))):
-        return None
-    parts = {f"net[{i}]": part for i, part in enumerate(net)} if is_list else {"net": net}
-    nets = [trees.as_nets(v) if is_tree else trees.as_net(v, name) for name, v in parts.items()]
-    shapes = [jax.tree.map(_architecture, tree) for tree in nets]
-    for name, shape in zip(parts, shapes, strict=True):
-        if shape != shapes[0]:
+def _given_nets(net: PyTree, *, is_tree: bool) -> list[PyTree]:
+    """There are none if `net` is sizes, from which each seed draws its own."""
+    by_name = {"net": net}
+    if isinstance(net, list | tuple | np.ndarray):
+        lists_nets = len(net) > 0 and (trees.is_net(net[0]) or isinstance(net[0], Mapping))
+        if not lists_nets:
+            return []
+        by_name = {f"net[{i}]": part for i, part in enumerate(net)}
+    nets = [trees.as_trained(part, is_tree=is_tree, name=name) for name, part in by_name.items()]
+    architectures = [jax.tree.map(_architecture, tree) for tree in nets]
+    for name, architecture in zip(by_name, architectures, strict=True):
+        if architecture != architectures[0]:
             raise InputError(f"{name} and net[0] differ in sizes, layers or names, but must not.")
     return nets
 
 
-def _architecture(leaf: Any) -> Any:
-    return (leaf.sizes, leaf.layers, leaf._encoding) if isinstance(leaf, Net) else leaf.shape
+def _architecture(leaf: Net | ArrayLike) -> object:
+    return (leaf.sizes, leaf.layers, encoding_of(leaf)) if isinstance(leaf, Net) else leaf.shape
 
 
-def _is_data_set(value: Any) -> bool:
+def _is_data_set(value: object) -> bool:
     if isinstance(value, list | tuple):
         return len(value) > 0 and hasattr(value[0], "__len__") and not isinstance(value[0], str)
     return isinstance(value, Mapping) or getattr(value, "ndim", 0) == 2

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
-from mlpfit.base import text as views
+from mlpfit.base import text
 from mlpfit.base.checks import choice
 from mlpfit.base.errors import DivergedError, InputError
-from mlpfit.base.types import Floats
-from mlpfit.data.splits import Fold
+from mlpfit.base.exporting import exported_from
+from mlpfit.base.types import DataLike, Floats, Indices, PyTree
 from mlpfit.display import plots
 from mlpfit.net.net import Net
 from mlpfit.sweep import ensemble
@@ -22,16 +22,20 @@ from mlpfit.training.history import History
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+Fold = tuple[Indices, Indices]
+"""The rows that were trained on, and the rows that were validated on."""
+
 
 @dataclass(frozen=True)
 class Trial:
-    """One trained member."""
+    """One trained member. Pickles hold its fields by name."""
 
     setting: int
+    """The number of its rate."""
     lr: Any
     seed: int
     fold: int | None
-    net: Any
+    net: PyTree
     history: History
     figures: dict[str, float]
     """Those of the epoch that the net is from."""
@@ -41,6 +45,7 @@ class Trial:
         return self.history.stop_reason == "diverged"
 
 
+@exported_from("mlpfit")
 class Sweep(Sequence[Any]):
     """The members of `fit_many`, in order: rates, seeds, and folds, the last varying fastest.
 
@@ -50,7 +55,9 @@ class Sweep(Sequence[Any]):
     def __init__(
         self, trials: Sequence[Trial], folds: Sequence[Fold], out_of_fold: Floats | None = None
     ) -> None:
-        self._trials, self._folds, self._out_of_fold = tuple(trials), tuple(folds), out_of_fold
+        self._trials = tuple(trials)
+        self._folds = tuple(folds)
+        self._out_of_fold = out_of_fold
 
     @property
     def nets(self) -> list[Any]:
@@ -81,10 +88,10 @@ class Sweep(Sequence[Any]):
             for trial in self._trials
         ]
 
-    def predict(self, x: Any) -> Floats:
+    def predict(self, x: DataLike) -> Floats:
         """Every member's predictions, `(members, rows, out)`."""
         with np.errstate(over="ignore", invalid="ignore"):  # Diverged members have huge weights.
-            return np.stack([net.predict(x) for net in self._only_nets("predict")])
+            return np.stack([net.predict(x) for net in _only_nets(self._trials, "predict")])
 
     def best(self) -> "Sweep":
         """The members of the setting with the lowest mean validation loss.
@@ -95,7 +102,7 @@ class Sweep(Sequence[Any]):
 
     def out_of_fold(self) -> Floats:
         """`(rows, out)`: each row, predicted by the best setting's members that held it out."""
-        self.best()
+        best_trials(self._trials)  # It raises if there is no best setting.
         if self._out_of_fold is None:
             raise InputError(
                 "Out-of-fold predictions need one net a member, one data set, and folds that hold "
@@ -105,7 +112,7 @@ class Sweep(Sequence[Any]):
 
     def ensemble(self) -> Net:
         """One `Net` that gives the mean of the best setting's members."""
-        return ensemble.average(self.best()._only_nets("ensemble"))
+        return ensemble.average(_only_nets(best_trials(self._trials), "ensemble"))
 
     def plot(self, figure: str | None = None, *, ax: "Axes | None" = None) -> "Axes":
         """Draw every member's curve, coloured by rate. By default `val_loss`, or else `loss`."""
@@ -129,7 +136,8 @@ class Sweep(Sequence[Any]):
 
     def __repr__(self) -> str:
         diverged = sum(trial.diverged for trial in self._trials)
-        return f"<Sweep of {len(self)} members{f', {diverged} diverged' if diverged else ''}>"
+        ending = f", {diverged} diverged" if diverged else ""
+        return f"<Sweep of {len(self)} members{ending}>"
 
     def _repr_html_(self) -> str:
         keys = list(dict.fromkeys(key for trial in self._trials for key in trial.figures))
@@ -138,12 +146,20 @@ class Sweep(Sequence[Any]):
             sound = [trial for trial in trials if not trial.diverged]
             means = [fmean(t.figures[key] for t in sound) if sound else None for key in keys]
             rows.append((_label(trials), len(trials), len(trials) - len(sound), *means))
-        return views.as_html(rows, ["Means over each setting's members."])
+        return text.as_html(rows, ["Means over each setting's members."])
 
-    def _only_nets(self, method: str) -> list[Net]:
-        if not isinstance(self[0], Net):
-            raise InputError(f"{method} needs one net a member, but these members are trees.")
-        return self.nets
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_trials": [vars(trial) for trial in self._trials]}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        trials = [Trial(**fields) for fields in state["_trials"]]
+        vars(self).update(state, _trials=tuple(trials))
+
+
+def _only_nets(trials: Sequence[Trial], method: str) -> list[Net]:
+    if not isinstance(trials[0].net, Net):
+        raise InputError(f"{method} needs one net a member, but these members are trees.")
+    return [trial.net for trial in trials]
 
 
 def _by_setting(trials: Sequence[Trial]) -> list[list[Trial]]:
@@ -156,6 +172,7 @@ def _label(setting: Sequence[Trial]) -> str:
 
 
 def best_trials(trials: Sequence[Trial]) -> list[Trial]:
+    """The sound members of the best setting: by fewest divergences, and then by `val_loss`."""
     settings = _by_setting(trials)
     sound = [trial for trial in trials if not trial.diverged]
     if not sound:

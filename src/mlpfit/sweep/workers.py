@@ -7,27 +7,28 @@ so each core trains one member after another.
 import math
 import threading
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from queue import Empty, SimpleQueue
-from typing import Any
+from typing import TypeVar
 
 import jax
 
-from mlpfit.core.learning import Learner
-from mlpfit.core.objectives import Supervised
+from mlpfit.base.types import AnyArray, PyTree
+from mlpfit.core.update import UpdateRule
 from mlpfit.data.feeds import Resident
-from mlpfit.data.placement import Placement, cores, memory_advice, place
+from mlpfit.data.placement import Device, Placement, cores, memory_advice, place
 from mlpfit.display.progress import Progress
-from mlpfit.engine.engine import Engine
+from mlpfit.engine.engine import Engine, MemberStart
 from mlpfit.net.net import Net
 from mlpfit.training import interrupts, trees
 from mlpfit.training.fit_options import FitOptions
 from mlpfit.training.member import Member
 from mlpfit.training.run import Run
 
+Argument = TypeVar("Argument")
 _GROUP_SHARE = 0.25
 """Of the free device memory. The data may take as much again, and a chunk of batches some more."""
 
@@ -36,40 +37,56 @@ _GROUP_SHARE = 0.25
 class Job:
     """One member, with what it takes to train it."""
 
-    learner: Learner
-    nets: Any
+    rule: UpdateRule
+    nets: PyTree
     """At first the starting net, and in the end the trained one."""
-    key: Any
+    key_data: AnyArray
     member: Member
 
 
 def is_stacked(placement: Placement, options: FitOptions) -> bool:
+    """Whether members are trained in groups, each by one vectorised program."""
     # Members that took turns would not share a time limit fairly, so then a CPU stacks them too.
     return placement.accelerated or options.timeout is not None
 
 
 def train(
-    jobs: Sequence[Job], placement: Placement, options: FitOptions, context: Any, started: float
+    jobs: Sequence[Job], placement: Placement, options: FitOptions, context: PyTree, started: float
 ) -> None:
-    stacked = is_stacked(placement, options)
-    devices = placement.devices
-    # A spare thread gets the next member ready while the others train.
-    workers = len(devices) if placement.accelerated else max(len(devices), cores() + (not stacked))
+    """Train every job, on threads that each take one group after another."""
+    stacked, devices = is_stacked(placement, options), placement.devices
+    workers = _most_workers(placement, stacked=stacked)
     waiting: SimpleQueue[Sequence[Job]] = SimpleQueue()
     for group in _groups(jobs, placement, workers) if stacked else ([job] for job in jobs):
         waiting.put(group)
     workers = min(workers, waiting.qsize())
-    quiet = _one_at_a_time(replace(options, progress=False))
+    kernel_threads = max(1, cores() // workers)
+    workers_options = _for_workers(options)
     stop = threading.Event()
-    threads = max(1, cores() // workers)
 
-    def work(device: Any) -> None:
+    def work(device: Device) -> None:
         interrupts.stop_request.set(stop)
         resident = Resident(place(device))
         with suppress(Empty), memory_advice():
             while not stop.is_set():
-                group = waiting.get_nowait()
-                _train_group(group, stacked, threads, resident, quiet, context, started)
+                train_group(waiting.get_nowait(), resident)
+
+    def train_group(group: Sequence[Job], resident: Resident) -> None:
+        starts = [MemberStart(job.rule, trees.as_models(job.nets), job.key_data) for job in group]
+        engine = Engine(starts, resident.placement, stacked=stacked, threads=kernel_threads)
+        Run(
+            engine=engine,
+            members=[job.member for job in group],
+            options=workers_options,
+            context=context,
+            resident=resident,
+            started=started,
+            net_of=lambda i: _nets_of(group[i], i, engine.fetch(engine.state.model)),
+        ).train()
+        trained = engine.fetch(engine.state.model)
+        for i, job in enumerate(group):
+            job.nets = _nets_of(job, i, trained)
+            job.member.batching.forget_order()
 
     with (
         interrupts.deferred() as interrupt,
@@ -88,68 +105,71 @@ def train(
             stop.set()
 
 
-def _train_group(
-    jobs: Sequence[Job],
-    stacked: bool,
-    threads: int,
-    resident: Resident,
-    options: FitOptions,
-    context: Any,
-    started: float,
-) -> None:
-    starts = [(job.learner, trees.as_models(job.nets), job.key) for job in jobs]
-    engine = Engine(starts, resident.placement, stacked=stacked, threads=threads)
+def _most_workers(placement: Placement, *, stacked: bool) -> int:
+    if placement.accelerated:
+        return len(placement.devices)
+    spare = 0 if stacked else 1  # It gets the next member ready while the others train.
+    return max(len(placement.devices), cores() + spare)
 
-    def net_of(i: int, models: Any = None) -> Any:
-        models = engine.fetch(engine.state.model) if models is None else models
-        return trees.snapshot(jobs[i].nets, jax.tree.map(lambda leaf: leaf[i, ...], models))
 
-    Run(engine, [job.member for job in jobs], options, context, resident, started, net_of)()
-    trained = engine.fetch(engine.state.model)
-    for i, job in enumerate(jobs):
-        job.nets = net_of(i, trained)
-        job.member.plan.forget_order()
+def _nets_of(job: Job, index: int, stacked_models: PyTree) -> PyTree:
+    return trees.snapshot(job.nets, jax.tree.map(lambda leaf: leaf[index, ...], stacked_models))
 
 
 def _groups(jobs: Sequence[Job], placement: Placement, workers: int) -> Iterator[Sequence[Job]]:
     """Members that can share a program, in even groups that fit a device."""
-    alike = defaultdict(list)
+    by_program = defaultdict(list)
     for job in jobs:
-        member = job.member
-        # An objective's short batches are not padded, so they have to be equally short.
-        lengths = len(member.plan.data.rows), member.validation and len(member.validation.rows)
-        is_padded = isinstance(job.learner._objective, Supervised)
-        alike[jax.tree.structure(job.learner), member.plan.width, is_padded or lengths].append(job)
-    for members in alike.values():
-        most = max(1, int(_GROUP_SHARE * placement.free_bytes() / _bytes_needed(members[0])))
-        groups = workers * math.ceil(len(members) / (most * workers))
-        size = math.ceil(len(members) / groups)
-        yield from (members[i : i + size] for i in range(0, len(members), size))
+        by_program[_program_of(job)].append(job)
+    for alike in by_program.values():
+        most = max(1, int(_GROUP_SHARE * placement.free_bytes() / _bytes_needed(alike[0])))
+        rounds = math.ceil(len(alike) / (most * workers))
+        size = math.ceil(len(alike) / (rounds * workers))
+        yield from (alike[i : i + size] for i in range(0, len(alike), size))
+
+
+def _program_of(job: Job) -> Hashable:
+    """What members must have in common to be stacked."""
+    batching, validation = job.member.batching, job.member.validation
+    shared = jax.tree.structure(job.rule), batching.width
+    if job.rule.objective.allows_padding:
+        return shared
+    # Short batches are not padded, so they have to be equally short.
+    return shared, len(batching.data.rows), len(validation.rows) if validation else 0
 
 
 def _bytes_needed(job: Job) -> int:
     """A generous guess: three states and a gradient, and each layer's values both ways."""
     weights = sum(leaf.size for leaf in jax.tree.leaves(trees.as_models(job.nets)))
     units = sum(sum(net.sizes) for net in jax.tree.leaves(job.nets) if isinstance(net, Net))
-    return 4 * (16 * weights + 4 * max(256, job.member.plan.width) * units)
+    rows = max(256, job.member.batching.width)
+    floats = 16 * weights + 4 * rows * units
+    return 4 * floats
 
 
-def _one_at_a_time(options: FitOptions) -> FitOptions:
-    """The options, with the user's functions kept from running in two threads at once."""
+def _for_workers(options: FitOptions) -> FitOptions:
+    """With no bar, and with the user's functions kept from running in two threads at once."""
     lock = threading.Lock()
 
-    def locked(function: Any) -> Any:
-        def call(argument: Any) -> Any:
+    def locked(function: Callable[[Argument], object]) -> Callable[[Argument], object]:
+        def call(argument: Argument) -> object:
             with lock:
                 return function(argument)
 
-        return function and call
+        return call
 
-    return replace(options, callback=locked(options.callback), log=locked(options.log))
+    return replace(
+        options,
+        callback=locked(options.callback) if options.callback else None,
+        log=locked(options.logger) if options.logger else False,
+        progress=False,
+    )
 
 
 def _show(progress: Progress, members: Sequence[Member], epochs: int) -> None:
-    shares = [1 if m.stop_reason else m.steps / (m.plan.steps_per_epoch * epochs) for m in members]
-    last = all(member.stop_reason for member in members)
-    where = f"{shares.count(1)}/{len(members)} nets"
-    progress.show(sum(shares) / len(members), where, sum(m.rows for m in members), last=last)
+    running = [member for member in members if member.stop_reason is None]
+    finished = len(members) - len(running)
+    begun = sum(member.steps / (member.batching.steps_per_epoch * epochs) for member in running)
+    rows = sum(member.rows for member in members)
+    where = f"{finished}/{len(members)} nets"
+    progress.show((finished + begun) / len(members), where, rows, last=not running)

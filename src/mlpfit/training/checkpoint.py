@@ -15,35 +15,34 @@ import safetensors.numpy
 from mlpfit.base.checks import count, optional
 from mlpfit.base.errors import InputError, printable, quote
 from mlpfit.base.files import as_path, parse_json
-from mlpfit.base.types import FilePath
-from mlpfit.base.vocabulary import spec_to_json
-from mlpfit.core.learning import Learner, State, lr_of
-from mlpfit.core.objectives import Custom
+from mlpfit.base.types import AnyArray, FilePath, Json, PyTree
 from mlpfit.core.packing import is_key
+from mlpfit.core.update import State, UpdateRule
 from mlpfit.data.shuffling import Shuffler
 from mlpfit.net import mlpjson
-from mlpfit.net.net import Net
+from mlpfit.net.net import Net, document_of
 from mlpfit.training import trees
 from mlpfit.training.history import History
 
 VERSION = 1
 _CONTAINERS = {"dict": dict, "list": list, "tuple": tuple}
-Arrays = dict[str, Any]
+Arrays = dict[str, AnyArray]
 
 
 def encode(
-    nets: Any, learner: Learner, state: State, shuffler: Shuffler, history: History
+    nets: PyTree, rule: UpdateRule, state: State, shuffler: Shuffler, history: History
 ) -> bytes:
     nets = trees.snapshot(nets, state.model)
     arrays: Arrays = {"step": state.step, "key": state.key}
     arrays["shuffle"] = np.array(shuffler.seed, np.uint32)
     arrays |= {f"history/{i}": np.array(history[key], float) for i, key in enumerate(history)}
     arrays |= _optimizer_vectors(state.opt_state)
-    options, functions = _options(learner)
+    leaves = [_store(leaf, f"net/{i}", arrays) for i, leaf in enumerate(jax.tree.leaves(nets))]
+    options, functions = _options(rule)
     description = json.dumps(
         {
             "version": VERSION,
-            "leaves": [_store(v, f"net/{i}", arrays) for i, v in enumerate(jax.tree.leaves(nets))],
+            "leaves": leaves,
             "tree": _skeleton(nets),
             "options": options,
             "functions": functions,
@@ -63,8 +62,11 @@ def encode(
 
 @dataclass(frozen=True)
 class Checkpoint:
-    nets: Any
+    """What a checkpoint file holds, ready to make a trainer of."""
+
+    nets: PyTree
     options: dict[str, Any]
+    """Those of `Trainer`: the stored ones, overridden by the caller's."""
     shuffler: Shuffler
     history: History
     arrays: Arrays
@@ -79,7 +81,8 @@ class Checkpoint:
                 f"{_kinds(wanted)}. Pass the optimizer that it was saved with."
             )
 
-        def take(like: Any) -> Any:
+        def take(like: AnyArray) -> AnyArray:
+            """Cut the next leaf off the front of its dtype's vector."""
             if is_key(like):
                 data = take(jax.random.key_data(like))
                 return jax.random.wrap_key_data(data, impl=jax.random.key_impl(like))
@@ -99,7 +102,8 @@ def read(path: FilePath, given: Mapping[str, Any]) -> Checkpoint:
             if "mlpfit" not in header:
                 raise InputError("This is a safetensors file, but not a checkpoint of mlpfit's.")
             description = parse_json(header["mlpfit"])
-            if (version := description["version"]) != VERSION:
+            version = description["version"]
+            if version != VERSION:
                 raise InputError(
                     f"The checkpoint has version {quote(version)}, but this release reads up to "
                     f"version {VERSION}. Upgrade mlpfit."
@@ -115,10 +119,11 @@ def read(path: FilePath, given: Mapping[str, Any]) -> Checkpoint:
     raise InputError(f"{printable(str(file))}: {problem}")
 
 
-def _decode(description: dict[str, Any], arrays: Arrays, given: dict[str, Any]) -> Checkpoint:
+def _decode(description: dict[str, Json], arrays: Arrays, given: dict[str, Any]) -> Checkpoint:
     if "seed" in given:
         raise InputError("A checkpoint carries on its own random state, so it takes no seed.")
-    if missing := [name for name in description["functions"] if name not in given]:
+    missing = [name for name in description["functions"] if name not in given]
+    if missing:
         again = ", ".join(f"{name}=..." for name in missing)
         raise InputError(f"Functions are not stored. Pass them again: Trainer.load(path, {again}).")
     leaves = [_restore(v, f"net/{i}", arrays) for i, v in enumerate(description["leaves"])]
@@ -137,40 +142,30 @@ def _decode(description: dict[str, Any], arrays: Arrays, given: dict[str, Any]) 
     )
 
 
-def _options(learner: Learner) -> tuple[dict[str, Any], list[str]]:
+def _options(rule: UpdateRule) -> tuple[dict[str, Json], list[str]]:
     """The constructor's options that are data, and the names of those that are code."""
-    options: dict[str, Any] = {
-        "optimizer": spec_to_json(learner._optimizer),
-        "lr": lr_of(learner),
-        "clip_norm": learner._clip_norm,
-        "precision": learner._precision,
-    }
-    objective = learner._objective
-    if isinstance(objective, Custom):
-        options["objective"] = objective.function
-    else:
-        options["loss"] = spec_to_json(objective.loss)
-        options["metrics"] = [spec_to_json(metric.as_typed) for metric in objective.metrics]
-    functions = [
-        name
-        for name, value in options.items()
-        if any(map(callable, value if isinstance(value, list | tuple) else [value]))
-    ]
-    return {name: v for name, v in options.items() if name not in functions}, functions
+    options, functions = {}, []
+    for name, value in rule.options().items():
+        parts = value if isinstance(value, list | tuple) else [value]
+        if any(map(callable, parts)):
+            functions.append(name)
+        else:
+            options[name] = value
+    return options, functions
 
 
-def _store(leaf: Any, name: str, arrays: Arrays) -> dict[str, Any] | None:
+def _store(leaf: Net | AnyArray, name: str, arrays: Arrays) -> dict[str, Json] | None:
     """Move a leaf's numbers into `arrays`, and give what is left of its MlpJson."""
     if not isinstance(leaf, Net):
         arrays[name] = leaf
         return None
-    document = leaf._document()
+    document = document_of(leaf)
     for i, entry in enumerate(mlpjson.entries_of(document)):
         arrays |= {f"{name}/{i}/{key}": entry.pop(key) for key in "wb"}
     return document
 
 
-def _restore(document: dict[str, Any] | None, name: str, arrays: Arrays) -> Any:
+def _restore(document: dict[str, Json] | None, name: str, arrays: Arrays) -> Net | AnyArray:
     if document is None:
         return arrays[name]
     for i, entry in enumerate(mlpjson.entries_of(document)):
@@ -178,16 +173,18 @@ def _restore(document: dict[str, Any] | None, name: str, arrays: Arrays) -> Any:
     return Net.from_json(document)
 
 
-def _skeleton(tree: Any) -> Any:
+def _skeleton(tree: PyTree) -> Json:
     """The containers of a tree, as JSON. A leaf is "leaf", and what JSON cannot name "other"."""
     if type(tree) is dict and all(type(key) in (str, int) for key in tree):
         return {"dict": [[key, _skeleton(value)] for key, value in tree.items()]}
     if type(tree) in (list, tuple):
         return {type(tree).__name__: [_skeleton(value) for value in tree]}
-    return None if tree is None else "leaf" if isinstance(tree, Net | np.ndarray) else "other"
+    if tree is None:
+        return None
+    return "leaf" if isinstance(tree, Net | np.ndarray) else "other"
 
 
-def _from_skeleton(skeleton: Any) -> Any:
+def _from_skeleton(skeleton: Json) -> PyTree:
     if skeleton == "other":
         raise InputError(
             "The tree has containers that are code. Pass one of the same structure: "
@@ -201,7 +198,7 @@ def _from_skeleton(skeleton: Any) -> Any:
     return _CONTAINERS[kind](map(_from_skeleton, items))
 
 
-def _optimizer_vectors(opt_state: Any) -> Arrays:
+def _optimizer_vectors(opt_state: PyTree) -> Arrays:
     """One vector a dtype, which is the same whether the state is kept by layer or flat."""
     parts = defaultdict(list)
     for leaf in jax.tree.leaves(opt_state):

@@ -1,9 +1,10 @@
 """One call from a net to a fitted net."""
 
 from collections.abc import Mapping
-from typing import Any, overload
+from typing import overload
 
 from mlpfit.base.checks import non_negative
+from mlpfit.base.types import DataLike, Json, MlpJson
 from mlpfit.net.net import Net
 from mlpfit.training.trainer import Trainer
 
@@ -11,8 +12,8 @@ from mlpfit.training.trainer import Trainer
 @overload
 def fit_net(
     net: Net,
-    xs: Any,
-    ys: Any,
+    xs: DataLike,
+    ys: DataLike,
     *,
     lr: float,
     epochs: int,
@@ -22,27 +23,27 @@ def fit_net(
 ) -> Net: ...
 @overload
 def fit_net(
-    net: Mapping[str, Any],
-    xs: Any,
-    ys: Any,
+    net: MlpJson,
+    xs: DataLike,
+    ys: DataLike,
     *,
     lr: float,
     epochs: int,
     batch_size: int = ...,
     shuffle: bool = ...,
     seed: int | None = ...,
-) -> dict[str, Any]: ...
+) -> dict[str, Json]: ...
 def fit_net(
-    net: Net | Mapping[str, Any],
-    xs: Any,
-    ys: Any,
+    net: Net | MlpJson,
+    xs: DataLike,
+    ys: DataLike,
     *,
     lr: float,
     epochs: int,
     batch_size: int = 256,
     shuffle: bool = True,
     seed: int | None = None,
-) -> Net | dict[str, Any]:
+) -> Net | dict[str, Json]:
     """Fit a net with a fresh Adam and mean squared error, and return the result.
 
     MlpJson in gives MlpJson out, and a `Net` gives a `Net`. The arguments are left untouched and

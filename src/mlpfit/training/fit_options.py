@@ -1,22 +1,22 @@
 """The options that steer a run, checked."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from mlpfit.base.checks import Check, count, finite, flag, function, optional, positive, whole
-from mlpfit.base.errors import InputError
 from mlpfit.training.history import Status
 
-
-def _log(value: Any, name: str) -> Callable[[str], object] | None:
-    if callable(value):
-        return value
-    return print if flag(value, f"{name}, unless it is a function,") else None
+Callback = Callable[[Status], object]
+Logger = Callable[[str], object]
 
 
-def _timeout(value: Any, name: str) -> float | None:
-    is_endless = isinstance(value, float) and value == float("inf")
+def _log(value: object, name: str) -> object:
+    return value if callable(value) else flag(value, f"{name}, unless it is a function,")
+
+
+def _timeout(value: object, name: str) -> float | None:
+    is_endless = isinstance(value, float) and value == math.inf
     return None if value is None or is_endless else positive(value, name)
 
 
@@ -38,6 +38,11 @@ _CHECKS: dict[str, Check] = {
 
 @dataclass(frozen=True, kw_only=True)
 class FitOptions:
+    """The options of `Trainer.fit` and `fit_many` that are not data.
+
+    None has a default, so that a caller who forgets to pass one on is found out.
+    """
+
     epochs: int
     batch_size: int
     shuffle: bool
@@ -45,17 +50,18 @@ class FitOptions:
     patience: int | None
     target_loss: float | None
     timeout: float | None
-    callback: Callable[[Status], object] | None
+    callback: Callback | None
     callback_every: int
-    log: Callable[[str], object] | None
+    log: bool | Logger
     log_every: int
     progress: bool | None
 
-    @classmethod
-    def pick(cls, arguments: dict[str, Any]) -> "FitOptions":
-        """Check the options among a call's arguments."""
-        return cls(**{name: check(arguments[name], name) for name, check in _CHECKS.items()})
+    def __post_init__(self) -> None:
+        for option, check in _CHECKS.items():
+            object.__setattr__(self, option, check(getattr(self, option), option))
 
-    def check_validation(self, *, validates: bool) -> None:
-        if self.patience is not None and not validates:
-            raise InputError("patience watches val_loss: give validation_data or validation_split.")
+    @property
+    def logger(self) -> Logger | None:
+        if callable(self.log):
+            return self.log
+        return print if self.log else None

@@ -6,15 +6,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mlpfit.base import text as views
+from mlpfit.base import text
 from mlpfit.base.checks import choice
 from mlpfit.base.errors import printable
+from mlpfit.base.exporting import exported_from
 from mlpfit.display import plots
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
+@exported_from("mlpfit")
 class History(Mapping[str, list[float]]):
     """One figure for each whole epoch of a run, under `"loss"`, `"val_loss"` and the metrics.
 
@@ -72,13 +74,15 @@ class History(Mapping[str, list[float]]):
 
     def _repr_html_(self) -> str:
         shown = set(np.linspace(1, self.epochs, min(self.epochs, 6), dtype=int).tolist())
-        shown |= {self._best_epoch} if self._best_epoch else set()
+        ending = f"{self.epochs} epochs, stopped by {self._stop_reason}."
+        if self._best_epoch:
+            shown.add(self._best_epoch)
+            ending += f" The best was {self._best_epoch}."
         rows = [(n, *(values[n - 1] for values in self._figures.values())) for n in sorted(shown)]
-        best = f" The best was {self._best_epoch}." if self._best_epoch else ""
-        ending = f"{self.epochs} epochs, stopped by {self._stop_reason}.{best}"
-        return views.as_html([("epoch", *self._figures), *rows], [ending])
+        return text.as_html([("epoch", *self._figures), *rows], [ending])
 
 
+@exported_from("mlpfit")
 @dataclass(frozen=True)
 class Status:
     """What a callback is given. It stays as it is while training goes on."""

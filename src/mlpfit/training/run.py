@@ -5,77 +5,77 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any
 
 import numpy as np
 
+from mlpfit.base.types import Indices, Mask, PyTree
 from mlpfit.data import hosts
-from mlpfit.data.feeds import Feed, Load, Resident
+from mlpfit.data.feeds import Chunk, Feed, Resident
 from mlpfit.data.placement import memory_advice
 from mlpfit.display.progress import Progress
-from mlpfit.engine.engine import Engine, finite_steps, first_steps
-from mlpfit.engine.programs import Outcome
+from mlpfit.engine.engine import Engine, finite_steps
+from mlpfit.engine.programs import ChunkResult
 from mlpfit.engine.scoring import Scorer
 from mlpfit.training import interrupts
 from mlpfit.training.fit_options import FitOptions
 from mlpfit.training.history import Status, describe
 from mlpfit.training.member import Member
 
-_OUTSIDE_REASONS = (None, "timeout", "interrupted")
 
-
-@dataclass
+@dataclass(kw_only=True)
 class Run:
+    """One call's training of an engine's members, from its first chunk to its last."""
+
     engine: Engine
     members: Sequence[Member]
     """All train on rows of the same fields, and likewise validate."""
     options: FitOptions
-    context: Any
+    context: PyTree
     resident: Resident
     started: float
     """When the user's call began, on the clock of `time.monotonic`."""
-    net_of: Callable[[int], Any]
+    net_of: Callable[[int], PyTree]
     """A member's net as it is now."""
     has_called_back: bool = False
 
-    def __call__(self) -> None:
+    def train(self) -> None:
         """Train until every member has a reason to stop."""
-        wanted = self.options.progress if hosts.is_first(self.engine.placement) else False
+        wants_bar = self.options.progress if hosts.is_first(self.engine.placement) else False
         try:
             with (
                 interrupts.deferred() as interrupt,
-                closing(Progress(wanted, self.options.timeout)) as progress,
+                closing(Progress(wants_bar, self.options.timeout)) as progress,
                 memory_advice(),
             ):
                 if self.options.epochs:
-                    self._train(interrupt.is_set, progress)
+                    self._train_chunks(interrupt.is_set, progress)
         finally:
             for member in self.members:
                 member.stop("interrupted")
 
-    def _train(self, is_interrupted: Callable[[], bool], progress: Progress) -> None:
+    def _train_chunks(self, is_interrupted: Callable[[], bool], progress: Progress) -> None:
         engine, members, options = self.engine, self.members, self.options
-        plans = [member.plan for member in members]
+        batchings = [member.batching for member in members]
         held_out = [member.validation for member in members if member.validation]
-        pause_every = 1 if held_out else options.callback_every if options.callback else None
-        capacity = engine.capacity(plans, min(options.epochs, pause_every or options.epochs))
-        feed = Feed(plans[0].data.fields, engine.placement, self.resident, stacked=engine.stacked)
-        validate = Scorer(engine, held_out, options.batch_size, self.resident) if held_out else None
-        chunks = [plan.chunks(options.epochs, capacity, pause_every) for plan in plans]
+        pause_every = self._epochs_between_pauses(validates=bool(held_out))
+        capacity = engine.capacity(batchings, pause_every)
+        fields = batchings[0].data.fields
+        feed = Feed(fields, engine.placement, self.resident, stacked=engine.stacked)
+        scorer = Scorer(engine, held_out, options.batch_size, self.resident) if held_out else None
+        indexes = [batching.chunks(options.epochs, capacity, pause_every) for batching in batchings]
         best = engine.state
 
-        for load, outcome in feed.overlap(chunks, self._start):
-            earlier = [member.epochs for member in members]
-            self._settle(self._of_running(load), outcome)
-            ended = [i for i, member in enumerate(members) if member.epochs > earlier[i]]
-            if validate and ended:
-                figures, improved = validate(self.context), np.zeros(len(members), bool)
-                improved[ended] = [members[i].record_validation(figures[i]) for i in ended]
+        for chunk, result in feed.overlap(indexes, self._start):
+            epochs_before = [member.epochs for member in members]
+            self._settle(chunk.for_members(self._running()), result)
+            ended = [i for i, member in enumerate(members) if member.epochs > epochs_before[i]]
+            if scorer and ended:
+                improved = self._validate(scorer, ended)
                 if options.patience is not None:
                     best = engine.select(improved, engine.state, best)
             for i in ended:
-                self._report(i, since=earlier[i])
-            self._check_clock(is_interrupted())
+                self._report(i, since=epochs_before[i])
+            self._check_outside_reasons(interrupted=is_interrupted())
             is_over = all(member.stop_reason for member in members)
             if progress.is_due(last=is_over):
                 self._show(progress, last=is_over)
@@ -84,75 +84,105 @@ class Run:
         rewound = np.array([member.go_back_to_best() for member in members])
         engine.state = engine.select(rewound, best, engine.state)
 
-    def _of_running(self, load: Load) -> Load:
-        running = np.array([member.stop_reason is None for member in self.members])
-        return load._replace(rows=load.rows * running[:, None])
+    def _epochs_between_pauses(self, *, validates: bool) -> int:
+        """Validation and callbacks need the net as it is at the end of an epoch."""
+        if validates:
+            return 1
+        if self.options.callback:
+            return min(self.options.callback_every, self.options.epochs)
+        return self.options.epochs
 
-    def _start(self, load: Load) -> Outcome:
-        return self.engine.train(self._of_running(load), self.context)
+    def _running(self) -> Mask:
+        return np.array([member.stop_reason is None for member in self.members])
 
-    def _settle(self, load: Load, outcome: Outcome) -> None:
-        """Adopt a chunk's outcome, replaying less of it if a member should have stopped inside."""
+    def _start(self, chunk: Chunk) -> ChunkResult:
+        return self.engine.train(chunk.for_members(self._running()), self.context)
+
+    def _settle(self, chunk: Chunk, result: ChunkResult) -> None:
+        """Adopt a chunk's result, replaying less of it if a member should have stopped inside."""
         engine = self.engine
 
-        def replay(steps: Any) -> Outcome:
-            return engine.train(first_steps(load, steps), self.context)
+        def replay(steps: Indices) -> ChunkResult:
+            return engine.train(chunk.first_steps(steps), self.context)
 
-        (tallies, _), finite = engine.fetch(outcome.results)
-        planned = sound = np.count_nonzero(load.rows, axis=1)
+        def stays_finite(steps: Indices) -> Mask:
+            _, finite = engine.fetch(replay(steps).measured)
+            return finite
+
+        stats, finite = engine.fetch(result.measured)
+        planned = sound = chunk.steps
         if not finite.all():
-            sound = finite_steps(lambda n: engine.fetch(replay(n).results)[1], planned, finite)
-            load = first_steps(load, sound)
-        kept = np.array([m.record(tallies, i, load.rows[i]) for i, m in enumerate(self.members)])
-        for i in np.flatnonzero(sound < planned).tolist():
-            if self.members[i].stop_reason is None:
-                self.members[i].diverge()
-        engine.adopt(outcome if (kept == planned).all() else replay(kept))
+            sound = finite_steps(stays_finite, planned, finite)
+            chunk = chunk.first_steps(sound)
+        kept = np.zeros_like(planned)
+        for i, member in enumerate(self.members):
+            kept[i] = member.record(stats.tallies, i, chunk.rows[i])
+            if sound[i] < planned[i] and member.stop_reason is None:
+                member.diverge_on_next_step()
+        engine.adopt(result if (kept == planned).all() else replay(kept))
+
+    def _validate(self, scorer: Scorer, ended: list[int]) -> Mask:
+        """Validate the members that have just ended an epoch, and say which are at their best."""
+        figures = scorer.score(self.context)
+        improved = np.zeros(len(self.members), bool)
+        for i in ended:
+            improved[i] = self.members[i].record_validation(figures[i])
+        return improved
 
     def _report(self, i: int, since: int) -> None:
         """Log the epochs that a member has just ended, and call back."""
-        member, options, placement = self.members[i], self.options, self.engine.placement
+        member, placement = self.members[i], self.engine.placement
         if member.stop_reason == "diverged":
             return
-        verdict: object = False
         with hosts.together(placement):
-            if options.log and hosts.is_first(placement):
-                first = since - since % options.log_every + options.log_every
-                for epoch in range(first, member.epochs + 1, options.log_every):
-                    figures = describe(member.figures_at(epoch))
-                    who = "" if member.number is None else f"member {member.number}  "
-                    options.log(f"{who}epoch {epoch}/{options.epochs}  {figures}")
-            if (
-                options.callback
-                and member.steps % (options.callback_every * member.plan.steps_per_epoch) == 0
-            ):
-                now = MappingProxyType(member.figures_at(member.epochs))
-                self.has_called_back = True
-                verdict = options.callback(
-                    Status(member.epochs, now, self.net_of(i), member.number)
-                )
-        # Only True stops the run: `lambda status: file.write(...)` returns a number.
-        is_true = isinstance(verdict, bool) or getattr(verdict, "dtype", None) == np.bool_
-        if hosts.greatest(placement, is_true and bool(verdict)):
+            if hosts.is_first(placement):
+                self._log(member, since)
+            wants_to_stop = self._call_back(i)
+        if any(hosts.on_any_host(placement, wants_to_stop)):
             member.stop("callback")
-        if member.epochs == options.epochs:
+        if member.epochs == self.options.epochs:
             member.stop("epochs")
 
-    def _check_clock(self, interrupted: bool) -> None:
+    def _log(self, member: Member, since: int) -> None:
+        logger, every = self.options.logger, self.options.log_every
+        if logger is None:
+            return
+        who = "" if member.number is None else f"member {member.number}  "
+        next_logged = (since // every + 1) * every
+        for epoch in range(next_logged, member.epochs + 1, every):
+            figures = describe(member.figures_at(epoch))
+            logger(f"{who}epoch {epoch}/{self.options.epochs}  {figures}")
+
+    def _call_back(self, i: int) -> bool:
+        """Call the callback if it is due, and say whether it asks to stop."""
+        member, callback = self.members[i], self.options.callback
+        steps_between_calls = self.options.callback_every * member.batching.steps_per_epoch
+        if callback is None or member.steps % steps_between_calls:
+            return False
+        figures = MappingProxyType(member.figures_at(member.epochs))
+        self.has_called_back = True
+        verdict = callback(Status(member.epochs, figures, self.net_of(i), member.number))
+        # Only True stops the run: `lambda status: file.write(...)` returns a number.
+        is_boolean = isinstance(verdict, bool) or getattr(verdict, "dtype", None) == np.bool_
+        return is_boolean and bool(verdict)
+
+    def _check_outside_reasons(self, *, interrupted: bool) -> None:
         timeout = self.options.timeout
-        is_late = timeout is not None and time.monotonic() - self.started >= timeout
-        reason = _OUTSIDE_REASONS[hosts.greatest(self.engine.placement, 2 * interrupted or is_late)]
-        if reason is not None:
+        late = timeout is not None and time.monotonic() - self.started >= timeout
+        any_interrupted, any_late = hosts.on_any_host(self.engine.placement, interrupted, late)
+        if any_interrupted or any_late:
             for member in self.members:
-                member.stop(reason)
-        if reason == "interrupted" and not interrupted:
+                member.stop("interrupted" if any_interrupted else "timeout")
+        if any_interrupted and not interrupted:
             raise KeyboardInterrupt("Another host was interrupted.")
 
     def _show(self, progress: Progress, *, last: bool) -> None:
         member = max(self.members, key=lambda member: member.steps)
-        each, epochs = member.plan.steps_per_epoch, self.options.epochs
-        epoch, batch = divmod(max(0, member.steps - 1), each)
-        is_whole = member.steps == member.epochs * each > 0
-        loss = member.figures_at(member.epochs)["loss"] if is_whole else member.latest_loss
-        where = f"epoch {epoch + 1}/{epochs}  batch {batch + 1}/{each}  loss {loss:.4g}"
-        progress.show(member.steps / (each * epochs), where, member.rows, last=last)
+        steps_per_epoch, epochs = member.batching.steps_per_epoch, self.options.epochs
+        epoch, batch = divmod(max(0, member.steps - 1), steps_per_epoch)
+        has_just_ended_epoch = member.epochs > 0 and member.steps == member.epochs * steps_per_epoch
+        loss = member.latest_loss
+        if has_just_ended_epoch:
+            loss = member.figures_at(member.epochs)["loss"]
+        where = f"epoch {epoch + 1}/{epochs}  batch {batch + 1}/{steps_per_epoch}  loss {loss:.4g}"
+        progress.show(member.steps / (steps_per_epoch * epochs), where, member.rows, last=last)

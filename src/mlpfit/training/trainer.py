@@ -2,43 +2,66 @@
 
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Generic, NoReturn, TypedDict, Unpack, overload
 
 import jax
 import numpy as np
+from typing_extensions import TypeVar
 
-from mlpfit.base import forks as backend
+from mlpfit.base import forks
 from mlpfit.base.checks import whole
 from mlpfit.base.errors import DivergedError, InputError
+from mlpfit.base.exporting import exported_from
 from mlpfit.base.files import write_atomically
-from mlpfit.base.types import FilePath, Floats
-from mlpfit.core import learning
-from mlpfit.core.learning import Info, Schedule
+from mlpfit.base.types import ArrayLike, DataLike, FilePath, Floats, MlpJson, PyTree
+from mlpfit.core.learning import Info
 from mlpfit.core.losses import Loss
-from mlpfit.core.optimizers import Optimizer
+from mlpfit.core.model import Model
+from mlpfit.core.objectives import ObjectiveFunction
+from mlpfit.core.optimizers import Optimizer, Schedule
+from mlpfit.core.update import UpdateRule
 from mlpfit.data import hosts
-from mlpfit.data.datasets import Dataset, hold_out, weigh_classes
+from mlpfit.data.class_weights import ClassWeights
 from mlpfit.data.feeds import Resident
-from mlpfit.data.placement import cores, memory_advice, place
-from mlpfit.data.schema import Schema
+from mlpfit.data.placement import Devices, cores, memory_advice, place
+from mlpfit.data.schema import Given, Schema
 from mlpfit.data.shuffling import Shuffler
+from mlpfit.data.validation import Division, Validation, divide
+from mlpfit.encoding.scaling import Scalers
 from mlpfit.engine import predicting, stepping
-from mlpfit.engine.engine import Engine
+from mlpfit.engine.engine import Engine, MemberStart
 from mlpfit.engine.programs import PackedState
 from mlpfit.engine.scoring import Scorer
-from mlpfit.net.net import Net
+from mlpfit.net.net import Net, with_encoding
 from mlpfit.net.summary import Summary
 from mlpfit.training import checkpoint, interrupts, trees
-from mlpfit.training.fit_options import FitOptions
-from mlpfit.training.history import History, Status
+from mlpfit.training.fit_options import Callback, FitOptions, Logger
+from mlpfit.training.history import History
 from mlpfit.training.member import Member
 from mlpfit.training.run import Run
-from mlpfit.training.seeds import streams
+from mlpfit.training.seeds import Streams
+
+Nets = TypeVar("Nets", default=Net)
+"""What `Trainer.net` gives: a `Net`, or with an objective a tree of nets and arrays."""
 
 
-class Trainer:
-    """Trains a net, and carries on from where it was at every call.
+class TrainerOptions(TypedDict, total=False):
+    """The options of `Trainer`, other than `objective`, for the signatures that pass them on."""
+
+    optimizer: Optimizer
+    lr: float | Schedule | None
+    loss: Loss
+    metrics: Sequence[Loss]
+    clip_norm: float | None
+    seed: int | None
+    devices: Devices
+    precision: str
+
+
+@exported_from("mlpfit")
+class Trainer(Generic[Nets]):
+    """A net in training, with its optimizer and random state. Each call carries on from the last.
 
     >>> import mlpfit
     >>> trainer = Trainer(mlpfit.init([2, 16, 1], seed=0), lr=0.01, seed=0)
@@ -61,23 +84,49 @@ class Trainer:
         precision: `"highest"`, or for faster training on accelerators `"tf32"` or `"bfloat16"`.
     """
 
+    @overload
+    def __init__(
+        self: "Trainer[Net]",
+        net: Net | Model,
+        *,
+        objective: ObjectiveFunction | None = None,
+        **options: Unpack[TrainerOptions],
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: "Trainer[Net]",
+        net: MlpJson,
+        *,
+        objective: None = None,
+        **options: Unpack[TrainerOptions],
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: "Trainer[PyTree]",
+        net: PyTree,
+        *,
+        objective: ObjectiveFunction,
+        **options: Unpack[TrainerOptions],
+    ) -> None: ...
     def __init__(
         self,
-        net: Any,
+        net: Nets | PyTree,
         *,
         optimizer: Optimizer = "adam",
         lr: float | Schedule | None = None,
         loss: Loss = "mse",
         metrics: Sequence[Loss] = (),
-        objective: Callable[..., Any] | None = None,
+        objective: ObjectiveFunction | None = None,
         clip_norm: float | None = None,
         seed: int | None = None,
-        devices: Any = None,
+        devices: Devices = None,
         precision: str = "highest",
     ) -> None:
         placement = place(devices)
         with hosts.together(placement):
-            learner = learning.learner(
+            nets = trees.as_trained(net, is_tree=objective is not None)
+            encoding = trees.encoding_of_tree(nets)
+            rule = UpdateRule.of(
                 optimizer=optimizer,
                 lr=lr,
                 loss=loss,
@@ -85,39 +134,43 @@ class Trainer:
                 objective=objective,
                 clip_norm=clip_norm,
                 precision=precision,
+                class_counts=encoding.class_counts,
             )
-            self._nets = trees.as_net(net) if objective is None else trees.as_nets(net)
-            key, shuffle_seed = streams(seed)
-        models = trees.as_models(self._nets)
+            streams = Streams.of(seed)
+        models = trees.as_models(nets)
         hosts.require_same(placement, weights=sum(leaf.size for leaf in jax.tree.leaves(models)))
-        models, key, shuffle_seed = hosts.from_first(placement, (models, key, shuffle_seed))
+        models, streams = hosts.from_first(placement, (models, streams))
+        start = MemberStart(rule, models, streams.key_data)
         with memory_advice():
-            self._engine = Engine(
-                [(learner, models, key)], placement, stacked=False, threads=cores()
-            )
-        self._schema = Schema(learner._objective, models, placement, trees.encoding_of(self._nets))
-        self._shuffler = Shuffler(shuffle_seed.tolist())
+            self._engine = Engine([start], placement, stacked=False, threads=cores())
+        self._nets = nets
+        """The nets as they were given. They lend their layers and names to each snapshot."""
+        self._schema = Schema(rule.objective, models, placement, encoding)
+        self._shuffler = Shuffler(streams.shuffle_seed.tolist())
         self._history = History({"loss": []}, None)
         self._running: Member | None = None
-        self._snapshot: tuple[PackedState | None, Any] = (None, None)
+        self._snapshot: tuple[PackedState | None, PyTree] = (None, None)
+        """The latest state that was read, and its nets. They are one value, for other threads."""
         self._training = _Exclusive()
 
     @property
-    def net(self) -> Any:
+    def net(self) -> Nets:
         """The `Net` as it is now, or the tree of nets and arrays. Training does not change it."""
         state, nets = self._snapshot
         if state is not self._engine.state:
             state = self._engine.state
             nets = trees.snapshot(self._nets, state.model.fetch())
             self._snapshot = state, nets
-        return nets if isinstance(nets, Net) else jax.tree.map(lambda leaf: leaf, nets)
+        if type(nets) is not Net:  # The caller gets containers of its own.
+            nets = jax.tree.map(lambda leaf: leaf, nets)
+        return nets
 
     @property
-    def model(self) -> Any:
+    def model(self) -> PyTree:
         """The `Model` as it is now, or the tree of models and arrays, on the trainer's devices."""
         if self._schema.encoding.scaling:
-            return self.net.to_flax()
-        return self._engine.programs.unpack(self._engine.state.model)
+            return self._only_net("to_flax").to_flax()
+        return self._engine.models_on_device()
 
     @property
     def kernel(self) -> str:
@@ -138,34 +191,34 @@ class Trainer:
     @property
     def lr(self) -> float | Schedule | None:
         """The learning rate or its schedule. Setting a new number compiles nothing."""
-        return learning.lr_of(self._engine.learner)
+        return self._engine.rule.lr_as_given
 
     @lr.setter
     def lr(self, lr: float | Schedule) -> None:
-        self._engine.use(learning.with_lr(self._engine.learner, lr))
+        self._engine.use(self._engine.rule.with_lr(lr))
 
     def fit(
         self,
-        x: Any,
-        y: Any = None,
+        x: DataLike,
+        y: DataLike = None,
         *,
         epochs: int,
         batch_size: int = 256,
         shuffle: bool = True,
         drop_last: bool | None = None,
-        sample_weight: Any = None,
-        class_weight: Mapping[Any, float] | Sequence[float] | None = None,
-        action: Any = None,
-        context: Any = None,
-        scale: Any = None,
-        validation_data: Any = None,
+        sample_weight: ArrayLike = None,
+        class_weight: ClassWeights | None = None,
+        action: ArrayLike = None,
+        context: PyTree = None,
+        scale: Scalers | None = None,
+        validation_data: DataLike = None,
         validation_split: float | None = None,
         patience: int | None = None,
         target_loss: float | None = None,
         timeout: float | None = None,
-        callback: Callable[[Status], object] | None = None,
+        callback: Callback | None = None,
         callback_every: int = 1,
-        log: bool | Callable[[str], object] = False,
+        log: bool | Logger = False,
         log_every: int = 1,
         progress: bool | None = None,
     ) -> History:
@@ -193,81 +246,90 @@ class Trainer:
             log: Print a line every `log_every` epochs, or pass it to this function.
             progress: Show a bar. By default only on an interactive run of over a second.
         """
-        arguments, started = dict(locals()), time.monotonic()
-        engine, placement = self._engine, self._engine.placement
+        started, placement = time.monotonic(), self._engine.placement
         with self._training:
             with hosts.together(placement):
-                options = FitOptions.pick(arguments)
+                options = FitOptions(
+                    epochs=epochs,
+                    batch_size=batch_size,
+                    shuffle=shuffle,
+                    drop_last=drop_last,
+                    patience=patience,
+                    target_loss=target_loss,
+                    timeout=timeout,
+                    callback=callback,
+                    callback_every=callback_every,
+                    log=log,
+                    log_every=log_every,
+                    progress=progress,
+                )
+                validation = Validation(data=validation_data, split=validation_split)
                 schema = self._schema.with_keys_of(x)
                 given = schema.name_fields(x, y, action=action, sample_weight=sample_weight)
-                data = Dataset.whole(schema.fields(given))
-                if scale is not None and schema.encoding.scaling is None:
-                    rows = hold_out(schema, data, None, validation_split)[0].rows
-                    schema = schema.with_scaling(scale, given.get("x"), len(rows))
-                    data = Dataset.whole(schema.fields(given))
-                data, validation = hold_out(schema, data, validation_data, validation_split)
-                data = Dataset(weigh_classes(schema, data.fields, class_weight), data.rows)
+                schema, data = _read(schema, given, scale, validation, class_weight)
                 context = schema.context(context)
                 member = Member(
-                    schema.objective,
-                    data,
-                    validation,
-                    self._shuffler,
-                    options,
-                    len(placement.devices),
+                    schema.objective, data, self._shuffler, options, devices=len(placement.devices)
                 )
             hosts.require_same(
                 placement,
-                rows=len(data.rows),
-                validation_rows=len(validation.rows) if validation else 0,
+                rows=len(data.training.rows),
+                validation_rows=len(data.validation.rows) if data.validation else 0,
                 epochs=options.epochs,
                 batch_size=options.batch_size,
                 callback_every=options.callback_every if options.callback else 0,
             )
-            resident = Resident(placement)
-            run = Run(engine, [member], options, context, resident, started, lambda _: self.net)
+            run = Run(
+                engine=self._engine,
+                members=[member],
+                options=options,
+                context=context,
+                resident=Resident(placement),
+                started=started,
+                net_of=lambda _: self.net,
+            )
             self._run(run, schema)
         if member.divergence:
             raise DivergedError(f"{member.divergence}. {stepping.ADVICE}")
         return self._history
 
-    async def fit_async(self, x: Any, y: Any = None, **options: Any) -> History:
+    async def fit_async(self, x: DataLike, y: DataLike = None, **options: Any) -> History:
         """`fit` in a thread, where its callback runs too. Cancelling keeps the updates made."""
         return await interrupts.in_thread(lambda: self.fit(x, y, **options))
 
     def step(
         self,
-        x: Any,
-        y: Any = None,
+        x: DataLike,
+        y: DataLike = None,
         *,
-        action: Any = None,
-        sample_weight: Any = None,
-        context: Any = None,
+        action: ArrayLike = None,
+        sample_weight: ArrayLike = None,
+        context: PyTree = None,
     ) -> Info:
         """Make one update on one batch, given as to `fit`.
 
         The result has `loss`, `metrics` and `residuals`, all from before the update.
         """
         given = self._schema.name_fields(x, y, action=action, sample_weight=sample_weight)
-        return self._update(stepping.step, given, context)
+        return self._update(given, context, many=False)
 
     def step_many(
         self,
-        xs: Any,
-        ys: Any = None,
+        xs: DataLike,
+        ys: DataLike = None,
         *,
-        action: Any = None,
-        sample_weight: Any = None,
-        context: Any = None,
+        action: ArrayLike = None,
+        sample_weight: ArrayLike = None,
+        context: PyTree = None,
     ) -> Info:
         """Make one update for each of K batches `(K, rows, ...)` in one compiled call.
 
         The result is `step`'s, with a first axis of K.
         """
         given = self._schema.name_fields(xs, ys, action=action, sample_weight=sample_weight)
-        return self._update(stepping.step_many, given, context)
+        return self._update(given, context, many=True)
 
-    def predict(self, x: Any) -> Floats:
+    def predict(self, x: DataLike) -> Floats:
         """`self.net.predict(x)`, but on the device when the batch is large."""
         state, net = self._snapshot
         if state is not self._engine.state or type(net) is not Net:  # Spares an RL loop two calls.
@@ -278,12 +340,12 @@ class Trainer:
 
     def evaluate(
         self,
-        x: Any,
-        y: Any = None,
+        x: DataLike,
+        y: DataLike = None,
         *,
-        action: Any = None,
-        sample_weight: Any = None,
-        context: Any = None,
+        action: ArrayLike = None,
+        sample_weight: ArrayLike = None,
+        context: PyTree = None,
         batch_size: int = 256,
     ) -> dict[str, float]:
         """The `loss`, the number of `rows` and the metrics, with `correct` beside an accuracy.
@@ -291,21 +353,24 @@ class Trainer:
         Every row counts. Dropout and penalties are left out. `batch_size` matters only to an
         objective, which sees the data in batches of that size.
         """
-        backend.claim()
+        forks.claim_jax()
         schema, placement = self._schema, self._engine.placement
         with hosts.together(placement):
             given = schema.name_fields(x, y, action=action, sample_weight=sample_weight)
-            data, context = Dataset.whole(schema.fields(given)), schema.context(context)
+            data = schema.dataset(given)
+            context = schema.context(context)
             batch_size = whole(batch_size, "batch_size")
-        hosts.require_same(placement, rows=(rows := len(data.rows)), batch_size=batch_size)
+        rows = len(data.rows)
+        hosts.require_same(placement, rows=rows, batch_size=batch_size)
         with memory_advice():
-            (figures,) = Scorer(self._engine, [data], batch_size, Resident(placement))(context)
+            scorer = Scorer(self._engine, [data], batch_size, Resident(placement))
+            (figures,) = scorer.score(context)
         figures = {"loss": figures["loss"], "rows": rows, **figures}
-        for metric in getattr(schema.objective, "metrics", ()):
-            if metric.is_accuracy:
-                correct = figures[metric.key] * rows  # A row of several labels can be half right.
-                is_whole = abs(correct - round(correct)) < 1e-3
-                figures.setdefault("correct", round(correct) if is_whole else correct)
+        accuracies = [metric.key for metric in schema.objective.metrics if metric.is_accuracy]
+        if accuracies:
+            correct = figures[accuracies[0]] * rows  # A row of several labels can be half right.
+            is_whole = abs(correct - round(correct)) < 1e-3
+            figures["correct"] = round(correct) if is_whole else correct
         return figures
 
     def summary(self) -> Summary:
@@ -317,12 +382,12 @@ class Trainer:
         with hosts.together(engine.placement):
             if hosts.is_first(engine.placement):
                 content = checkpoint.encode(
-                    self._nets, engine.learner, engine.read_state(), self._shuffler, self.history
+                    self._nets, engine.rule, engine.read_state(), self._shuffler, self.history
                 )
                 write_atomically(path, content)
 
     @classmethod
-    def load(cls, path: FilePath, **options: Any) -> "Trainer":
+    def load(cls, path: FilePath, **options: Any) -> "Trainer[PyTree]":
         """Resume from a checkpoint. It holds no code, so functions are passed again.
 
         `options` are the constructor's, such as `objective=`, `lr=` for a schedule or `devices=`,
@@ -332,59 +397,87 @@ class Trainer:
         with hosts.together(place(options.get("devices"))):
             saved = checkpoint.read(path, options)
         trainer = cls(saved.nets, **saved.options)
-        trainer._engine.write_state(saved.fill(trainer._engine.read_state()))
-        trainer._shuffler, trainer._history = saved.shuffler, saved.history
+        trainer._resume(saved)
         return trainer
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> NoReturn:
         raise TypeError("A Trainer cannot be pickled or copied. Use its save, or pickle its net.")
 
     def __repr__(self) -> str:
         return f"<Trainer of {self._nets!r} after {self._engine.read_state().step} updates>"
 
+    def _resume(self, saved: checkpoint.Checkpoint) -> None:
+        self._engine.write_state(saved.fill(self._engine.read_state()))
+        self._shuffler = saved.shuffler
+        self._history = saved.history
+
     def _use(self, schema: Schema) -> None:
+        """Take on the names or the scaling that a fit has learnt."""
         if schema is not self._schema:
-            self._schema, self._nets = schema, self._nets._encoded(schema.encoding)
+            self._schema = schema
+            self._nets = with_encoding(self._nets, schema.encoding)
             self._snapshot = None, None
 
     def _run(self, run: Run, schema: Schema) -> None:
-        before, old_schema = (self._engine.state, self._shuffler.epoch, self._history), self._schema
+        old_state, old_epoch, old_schema = self._engine.state, self._shuffler.epoch, self._schema
         self._use(schema)
         (self._running,) = run.members
         try:
-            run()
+            run.train()
         except InputError:
             # Large data is checked as it is read, so its faults can turn up after some updates.
+            # They are undone, unless a callback has seen them.
             if not run.has_called_back:
                 self._running = None
-                self._engine.state, self._shuffler.epoch, self._history = before
+                self._engine.state = old_state
+                self._shuffler.epoch = old_epoch
                 self._use(old_schema)
             raise
         finally:
-            self._history, self._running = self.history, None
+            self._history = self.history
+            self._running = None
 
-    def _update(self, update: Callable[..., Info], given: dict[str, Any], context: Any) -> Info:
+    def _update(self, given: Given, context: PyTree, *, many: bool) -> Info:
         schema, placement = self._schema, self._engine.placement
         with self._training, memory_advice():
             with hosts.together(placement):
-                batch = schema.batch(given, stacked=update is stepping.step_many)
+                batch = schema.batch(given, stacked=many)
                 context = schema.context(context)
+            update = stepping.step_many if many else stepping.step
             return update(self._engine, batch, context)
 
     def _only_net(self, method: str) -> Net:
-        if not isinstance(net := self.net, Net):
+        net = self.net
+        if not isinstance(net, Net):
             raise InputError(f"This trainer holds a tree. Pick a net: trainer.net[...].{method}.")
         return net
 
 
+def _read(
+    schema: Schema,
+    given: Given,
+    scale: Scalers | None,
+    validation: Validation,
+    class_weight: ClassWeights | None,
+) -> tuple[Schema, Division]:
+    """A fit's data, and the schema with any scaling that has been learnt from its training rows."""
+    data = schema.dataset(given)
+    if scale is not None and schema.encoding.scaling is None:
+        (split,) = validation.splits_of(len(data.rows))
+        schema = schema.with_scaling(scale, given, len(split.training))
+        data = schema.dataset(given)
+    ((division,),) = divide(schema, [data], validation, class_weight)
+    return schema, division
+
+
 class _Exclusive:
-    """Held for the length of a training call."""
+    """A lock that is held for the length of a training call, and raises where it would wait."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
 
     def __enter__(self) -> None:
-        backend.claim()
+        forks.claim_jax()
         if not self._lock.acquire(blocking=False):
             raise RuntimeError("This trainer is already training. Wait for that call to end.")
 

@@ -6,6 +6,7 @@ from mlpfit.base.files import write_atomically
 from mlpfit.formats import names
 from mlpfit.formats.brainjs import feed_forward, neural_network
 from mlpfit.formats.cursor import Cursor
+from mlpfit.formats.document import Document
 from mlpfit.net import mlpjson
 from mlpfit.net.net import Net
 
@@ -17,7 +18,8 @@ def is_brainjs(data: Cursor) -> bool:
     return bool(first) and ("weights" in first or all(node == {} for node in first.values()))
 
 
-def read(data: Cursor) -> Net:
+def read(document: Document) -> Net:
+    data = document.data
     kind = data.get("type", "NeuralNetwork")
     if kind.value == "FeedForward":
         net = feed_forward.read(data)

@@ -2,14 +2,13 @@
 
 from typing import Any
 
-import numpy as np
-
 from mlpfit.base.checks import count, whole
 from mlpfit.base.errors import InputError, printable
 from mlpfit.base.types import Floats
 from mlpfit.formats.chain import Chain
 from mlpfit.formats.cursor import Cursor
-from mlpfit.net.dense import Dense, layer_label
+from mlpfit.net import graph
+from mlpfit.net.dense import Dense
 from mlpfit.net.net import Net
 
 _ACTIVATIONS = {"Sigmoid": "sigmoid", "Tanh": "tanh", "Relu": "relu", "LeakyRelu": "leaky_relu"}
@@ -71,19 +70,23 @@ def encode(net: Net) -> dict[str, Any]:
 
     kinds: dict[Any, str] = {activation: kind for kind, activation in _ACTIVATIONS.items()}
     value = add("Input", net.sizes[0])
-    for i, (layer, (kernel, bias)) in enumerate(zip(net.layers, net.weights, strict=True)):
-        if layer.residual or layer.activation not in ("linear", *kinds):
-            what = "is residual" if layer.residual else f"has activation {layer.activation!r}"
-            raise InputError(
-                f"{layer_label(i, layer)} {what}, but a brain.js net is one chain of linear, "
-                "sigmoid, tanh, relu and leaky_relu, of slope 0.01 unless all layers share it."
-            )
-        units = layer.units
-        value = add("Multiply", units, add("Random", units, weights=kernel.T), value)
-        if layer.use_bias:
-            value = add("Add", units, value, add("Random", units, weights=np.c_[bias]))
-        if layer.activation != "linear":
-            value = add(kinds[layer.activation], units, value)
+    width = net.sizes[0]
+    for operation in graph.lower(net.layers):
+        match operation:
+            case graph.Affine():
+                kernel, bias = net.weights[operation.layer]
+                width = operation.units
+                value = add("Multiply", width, add("Random", width, weights=kernel.T), value)
+                if operation.use_bias:
+                    value = add("Add", width, value, add("Random", width, weights=bias[:, None]))
+            case graph.Activation() if operation.spec in kinds:
+                value = add(kinds[operation.spec], width, value)
+            case _:
+                refusal = graph.refusal(operation, net.layers, "brain.js")
+                raise InputError(
+                    f"{refusal} Its nets are one chain of linear, sigmoid, tanh, relu and "
+                    "leaky_relu, of slope 0.01 unless all layers share it."
+                )
     ends = {"inputLayerIndex": 0, "outputLayerIndex": add("Target", net.sizes[-1], value)}
     return {"type": "FeedForward", "sizes": [*net.sizes, net.sizes[-1]], **ends, "layers": nodes}
 

@@ -10,9 +10,10 @@ from mlpfit.encoding.encoding import Encoding
 from mlpfit.encoding.records import Keys
 from mlpfit.formats.chain import Chain
 from mlpfit.formats.cursor import Cursor
+from mlpfit.net import graph
 from mlpfit.net.activations import ACTIVATIONS
 from mlpfit.net.dense import Dense
-from mlpfit.net.net import Net
+from mlpfit.net.net import Net, encoding_of, with_encoding
 
 _ACTIVATIONS = ("sigmoid", "tanh", "relu", "leaky_relu")
 _SLOPE = 0.01
@@ -29,7 +30,7 @@ def read(data: Cursor) -> Net:
         matrix = layer["weights"].floats(units, chain.width)
         chain.add(Dense(units, activation), matrix.T, layer["biases"].floats(units))
     keys = _keys(data.get("inputLookup")), _keys(data.get("outputLookup"))
-    return chain.net()._encoded(Encoding(*keys))
+    return with_encoding(chain.net(), Encoding(*keys))
 
 
 def read_version_1(data: Cursor) -> Net:
@@ -49,13 +50,13 @@ def read_version_1(data: Cursor) -> Net:
         return Keys(tuple(names)) if data.get(flag).value or not _is_numbered(names) else None
 
     encoding = Encoding(keys(nodes[0], "inputLookup"), keys(nodes[-1], "outputLookup"))
-    return chain.net()._encoded(encoding)
+    return with_encoding(chain.net(), encoding)
 
 
 def fits(net: Net) -> bool:
     shared = net.layers[0].activation
     is_known = name_of(shared) in _ACTIVATIONS and 0 < _slope(shared) < 1
-    return is_known and all(x.activation == shared and not x.residual for x in net.layers)
+    return is_known and not graph.difference_from_chain(net.layers, [shared] * len(net.layers))
 
 
 def encode(net: Net) -> dict[str, Any]:
@@ -65,7 +66,8 @@ def encode(net: Net) -> dict[str, Any]:
         "sizes": net.sizes,
         "layers": [{"weights": [], "biases": []}, *layers],
     }
-    for side, names in ("input", net._encoding.inputs), ("output", net._encoding.outputs):
+    encoding = encoding_of(net)
+    for side, names in ("input", encoding.inputs), ("output", encoding.outputs):
         # A table's columns get no lookup: brain.js would take an absent one for 0.
         lookup = {key: i for i, key in enumerate(names.names)} if isinstance(names, Keys) else None
         data |= {f"{side}Lookup": lookup, f"{side}LookupLength": len(lookup or ())}

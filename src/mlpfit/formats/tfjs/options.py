@@ -15,6 +15,11 @@ from mlpfit.net.regularization import CONSTRAINTS, REGULARIZERS
 ROLES = ("kernel", "bias")
 
 
+def roles_of(layer: Dense) -> tuple[str, ...]:
+    """The weights that the layer has."""
+    return ROLES if layer.use_bias else ("kernel",)
+
+
 def read_options(config: Cursor) -> dict[str, Any]:
     """Keyword arguments of `Dense`, apart from the activation."""
     options = {key: config.get(key).value for key in ("units", "use_bias", "trainable", "name")}

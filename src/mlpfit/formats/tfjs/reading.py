@@ -4,7 +4,6 @@ import re
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from mlpfit.base.checks import below_one, finite, whole
@@ -13,7 +12,8 @@ from mlpfit.base.vocabulary import Spec
 from mlpfit.formats import names
 from mlpfit.formats.chain import Chain
 from mlpfit.formats.cursor import Cursor
-from mlpfit.formats.tfjs.options import ROLES, as_loaded, read_options
+from mlpfit.formats.document import Document
+from mlpfit.formats.tfjs.options import as_loaded, read_options, roles_of
 from mlpfit.formats.tfjs.tensors import Tensors
 from mlpfit.net.activations import ACTIVATIONS
 from mlpfit.net.dense import layer_from_options
@@ -35,12 +35,13 @@ def is_tfjs(data: Cursor) -> bool:
     return bool(data.get("modelTopology") or data.get("weightsManifest"))
 
 
-def read(data: Cursor, folder: Path) -> Net:
+def read(document: Document) -> Net:
+    data = document.data
     if (form := data.get("format", "layers-model")).value != "layers-model":
         raise form.fault("but only a layers model can be read")
     topology = data["modelTopology"]
     steps = list(_steps(topology.get("model_config") or topology))
-    tensors = Tensors(data["weightsManifest"], folder)
+    tensors = Tensors(data["weightsManifest"], document.folder)
     metadata = data.get("userDefinedMetadata")
     own_options = metadata.get("mlpfit").get("layers")
     is_keras_3 = _is_keras_3(data, steps[0])
@@ -137,7 +138,7 @@ def _add_dense(chain: Chain, config: Cursor, tensors: Tensors, ours: Cursor) -> 
     layer = layer_from_options(options, config.place)
     found = []
     shapes = (chain.width, layer.units), (layer.units,)
-    for role, shape in zip(ROLES[: 1 + layer.use_bias], shapes, strict=False):
+    for role, shape in zip(roles_of(layer), shapes, strict=False):
         stored = tensors.take(f"{layer.name}/{role}", shape)
         found.append(as_loaded(layer, role, stored))
         if found[-1] is not stored:

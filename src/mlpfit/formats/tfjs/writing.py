@@ -4,22 +4,26 @@ import json
 import re
 import uuid
 import warnings
-from collections.abc import Iterator
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mlpfit.base.errors import InputError
 from mlpfit.base.files import write_atomically
-from mlpfit.base.vocabulary import name_of
+from mlpfit.base.types import Floats, Json
 from mlpfit.formats import names
-from mlpfit.formats.tfjs.options import ROLES, as_loaded, write_options
-from mlpfit.net.activations import ACTIVATIONS
+from mlpfit.formats.tfjs.options import as_loaded, roles_of, write_options
+from mlpfit.net import graph
 from mlpfit.net.dense import Dense, layer_label, training_options
 from mlpfit.net.net import Net
 from mlpfit.net.weights import Weights
 
 _MODEL, _WEIGHTS = "model.json", "weights.bin"
+_LOADABLE = (
+    *("relu", "relu6", "elu", "selu", "sigmoid", "hard_sigmoid", "tanh", "softplus", "softsign"),
+    *("swish", "mish", "gelu", "softmax", "log_softmax"),
+)
+"""The activations that TensorFlow.js can load as a Dense layer's own."""
 _VALID_NAME = re.compile(r"[A-Za-z0-9][-A-Za-z0-9._]*")
 
 
@@ -43,58 +47,76 @@ def write(net: Net, path: Path) -> None:
     (folder / interim).unlink(missing_ok=True)
 
 
-def _encode(net: Net) -> tuple[dict[str, Any], dict[str, Any]]:
-    steps: list[dict[str, Any]] = []
-    tensors, left_out = dict[str, Any](), dict[str, Any]()
-    given = [layer.name for layer in net.layers]
-    for i, (layer, weights) in enumerate(zip(net.layers, net.weights, strict=True)):
-        name = layer.name or ""
-        if not _VALID_NAME.fullmatch(name) or given.count(name) > 1:
-            name = _unused(f"dense_{i + 1}", given)
-        told = _expressible(replace(layer, name=name), weights, layer_label(i, layer))
-        steps += _steps(told, given)
-        tensors |= {f"{name}/{r}": getattr(weights, r) for r in ROLES[: 1 + layer.use_bias]}
-        ours = {"name": None} | training_options(layer)
-        left_out[name] = {key: v for key, v in ours.items() if getattr(told, key) != v}
+def _encode(net: Net) -> tuple[dict[str, Json], dict[str, Floats]]:
+    """`model.json` without its manifest, and the tensors by name."""
+    taken = [layer.name for layer in net.layers]
+    steps: list[dict[str, Json]] = []
+    tensors: dict[str, Floats] = {}
+    left_out: dict[str, Json] = {}
+    for operation in graph.lower(net.layers, training=True):
+        match operation:
+            case graph.Affine(layer=i):
+                layer, weights = net.layers[i], net.weights[i]
+                name = _name(i, layer, taken)
+                told = _expressible(replace(layer, name=name), weights, layer_label(i, layer))
+                steps.append(_step("Dense", name, {"activation": "linear", **write_options(told)}))
+                for role, array in zip(roles_of(layer), weights, strict=False):
+                    tensors[f"{name}/{role}"] = array
+                ours = {"name": None, **training_options(layer)}
+                kept = {key: value for key, value in ours.items() if getattr(told, key) != value}
+                if kept:
+                    left_out[name] = kept
+            case graph.Activation(name="leaky_relu") if steps:
+                leaky_name = _unused(f"{name}_leaky", taken)
+                steps.append(_step("LeakyReLU", leaky_name, operation.arguments))
+            case graph.Activation() if _can_join(steps, operation):
+                steps[-1]["config"]["activation"] = operation.name
+            case graph.Dropout() if steps:
+                dropout_name = _unused(f"{name}_dropout", taken)
+                steps.append(_step("Dropout", dropout_name, {"rate": operation.rate}))
+            case _:
+                raise graph.refusal(operation, net.layers, "a sequential TensorFlow.js model")
     steps[0]["config"] |= {"batch_input_shape": [None, net.sizes[0]], "dtype": "float32"}
     topology = {"class_name": "Sequential", "config": {"name": "sequential", "layers": steps}}
-    model = {
+    model: dict[str, Json] = {
         "format": "layers-model",
         "generatedBy": "mlpfit",
         "convertedBy": None,
         "modelTopology": topology | {"keras_version": "tfjs-layers", "backend": "tensor_flow.js"},
     }
-    note = names.note(net, layers={name: kept for name, kept in left_out.items() if kept})
-    return model | ({"userDefinedMetadata": note} if note else {}), tensors
+    note = names.note(net, left_out)
+    if note:
+        model["userDefinedMetadata"] = note
+    return model, tensors
+
+
+def _name(index: int, layer: Dense, taken: list[str | None]) -> str:
+    """The layer's own name, if TensorFlow.js takes it and no other layer has it."""
+    if layer.name and _VALID_NAME.fullmatch(layer.name) and taken.count(layer.name) == 1:
+        return layer.name
+    return _unused(f"dense_{index + 1}", taken)
+
+
+def _step(kind: str, name: str, config: Mapping[str, Json]) -> dict[str, Json]:
+    return {"class_name": kind, "config": {"name": name, **config}}
+
+
+def _can_join(steps: list[dict[str, Json]], activation: graph.Activation) -> bool:
+    """Whether the last step is a Dense that has no activation yet, and can load this one."""
+    is_free = bool(steps) and steps[-1]["config"].get("activation") == "linear"
+    return is_free and activation.name in _LOADABLE
 
 
 def _expressible(layer: Dense, weights: Weights, label: str) -> Dense:
     """The layer without the training options that TensorFlow.js lacks or would misapply."""
-    if layer.residual or layer.activation == "gelu_new":
-        what = "is residual" if layer.residual else "has activation 'gelu_new'"
-        raise InputError(f"{label} {what}, which a sequential TensorFlow.js model cannot load.")
     without: dict[str, Any] = {"lr_scale": 1.0} if layer.lr_scale != 1 else {}
-    for role, array in zip(ROLES[: 1 + layer.use_bias], weights, strict=False):
+    for role, array in zip(roles_of(layer), weights, strict=False):
         if as_loaded(layer, role, array) is not array:  # Loading would change the predictions.
             without[f"{role}_constraint"] = None
     if without:
         message = f"TensorFlow.js will train {label} without its {' and '.join(without)}."
         warnings.warn(message, stacklevel=2)
     return replace(layer, **without)
-
-
-def _steps(layer: Dense, taken: list[str | None]) -> Iterator[dict[str, Any]]:
-    def step(kind: str, name: Any, **config: Any) -> dict[str, Any]:
-        return {"class_name": kind, "config": {"name": name, **config}}
-
-    is_leaky = name_of(layer.activation) == "leaky_relu"
-    activation = "linear" if is_leaky else layer.activation
-    yield step("Dense", layer.name, activation=activation, **write_options(layer))
-    if is_leaky:
-        arguments = ACTIVATIONS.arguments(layer.activation)
-        yield step("LeakyReLU", _unused(f"{layer.name}_leaky", taken), **arguments)
-    if layer.dropout:
-        yield step("Dropout", _unused(f"{layer.name}_dropout", taken), rate=layer.dropout)
 
 
 def _unused(name: str, taken: list[str | None]) -> str:

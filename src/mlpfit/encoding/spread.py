@@ -1,0 +1,47 @@
+"""Measuring how each column of some rows is spread, a block at a time."""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from mlpfit.base.types import Doubles, Indices
+
+_BLOCK_CELLS = 2**22
+
+
+class Spread(NamedTuple):
+    """The mean, standard deviation and range of each column."""
+
+    mean: Doubles
+    deviation: Doubles
+    """Exactly 0 for a column that never varies."""
+    low: Doubles
+    high: Doubles
+
+    @classmethod
+    def measure(cls, blocks: Callable[[], Iterable[Doubles]]) -> "Spread":
+        """`blocks()` gives the rows in pieces, so that a file is never in memory whole."""
+        rows, sums, lows, highs = 0, [], [], []
+        for block in blocks():
+            rows += len(block)
+            sums.append(block.sum(0, np.float64))
+            lows.append(block.min(0))
+            highs.append(block.max(0))
+        mean = np.sum(sums, 0) / rows
+        low, high = np.min(lows, 0), np.max(highs, 0)
+        squares = sum(np.square(block - mean).sum(0) for block in blocks())
+        return cls(mean, np.where(low < high, np.sqrt(squares / rows), 0), low, high)
+
+    @classmethod
+    def of_rows(cls, values: Doubles, rows: Indices) -> "Spread":
+        return cls.measure(lambda: (values[block] for block in in_blocks(rows, values.shape[1])))
+
+    def of_column(self, index: int) -> "Spread":
+        return Spread(*(figures[index] for figures in self))
+
+
+def in_blocks(rows: Indices, width: int) -> list[Indices]:
+    """Row numbers in pieces, so that no more than one piece of the rows is ever copied."""
+    pieces = len(rows) * width // _BLOCK_CELLS + 1
+    return np.array_split(rows, min(len(rows), pieces))

@@ -1,0 +1,109 @@
+"""How the recipe trains where the caller does not say: batches, epochs, rate and loss."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from mlpfit.base.checks import non_negative
+from mlpfit.base.errors import InputError
+from mlpfit.core.losses import BINARY, CATEGORICAL, SPARSE, Loss, loss_name, parse_loss
+from mlpfit.core.metrics import Metric, parse_metrics
+from mlpfit.core.optimizers import Optimizer, Schedule, Scheduled
+from mlpfit.encoding.scaling import TargetScaling
+from mlpfit.net.head import Head
+from mlpfit.net.net import Net, head_of
+from mlpfit.recipe import optimizing
+from mlpfit.recipe.choices import TrainingChoices
+from mlpfit.recipe.starting import Standardized
+from mlpfit.training.trainer import Trainer
+
+_BATCH_SIZES = {1024: 32, 8192: 128, 2**19: 256, math.inf: 1024}
+"""For fewer than so many rows. They are few, so that tables of like length share compiled code."""
+_STEPS, _MOST_STEPS = 4000, 100_000
+_FEWEST_EPOCHS, _MOST_EPOCHS = 40, 256
+_LR, _LR_BATCH = 0.05, 256
+"""Smaller batches are noisier, so their rate falls with the root of their size."""
+_STEADY_SHARE = 0.25
+"""Of the peak rate, for training that has no planned end."""
+_DISTANCES = ("mean_squared_error", "mean_absolute_error", "huber", "logcosh")
+"""The losses that still make sense of standardized targets."""
+
+
+def batch_size_for(rows: int) -> int:
+    return next(size for limit, size in _BATCH_SIZES.items() if rows < limit)
+
+
+def epochs_for(steps_per_epoch: int) -> int:
+    wanted = int(np.clip(math.ceil(_STEPS / steps_per_epoch), _FEWEST_EPOCHS, _MOST_EPOCHS))
+    return max(2, min(wanted, _MOST_STEPS // steps_per_epoch))
+
+
+def trainer_for(
+    start: Standardized, choices: TrainingChoices, batch_size: int, steps: int | None
+) -> Trainer[Net]:
+    """A trainer for a run of that many steps, or with None for one that has no planned end."""
+    optimizer, lr = _optimizer_and_rate(choices, batch_size, steps)
+    loss, metrics = _loss_and_metrics(start, choices)
+    return Trainer(
+        start.net,
+        optimizer=optimizer,
+        lr=lr,
+        loss=loss,
+        metrics=metrics,
+        clip_norm=choices.clip_norm,
+        seed=choices.seed,
+        devices=choices.devices,
+        precision="highest" if choices.precision is None else choices.precision,
+    )
+
+
+def _optimizer_and_rate(
+    choices: TrainingChoices, batch_size: int, steps: int | None
+) -> tuple[Optimizer, float | Schedule | None]:
+    if choices.optimizer is not None:
+        return choices.optimizer, choices.lr
+    if callable(choices.lr):
+        return optimizing.adam_with_gains, choices.lr
+    if choices.lr is None:
+        peak = _LR * min(1, batch_size / _LR_BATCH) ** 0.5
+    else:
+        peak = non_negative(choices.lr, "lr")
+    if not steps:
+        return optimizing.adam_with_gains, peak * _STEADY_SHARE
+    return optimizing.adam_with_gains, Scheduled(optimizing.warm_cosine, (peak, steps))
+
+
+def _loss_and_metrics(start: Standardized, choices: TrainingChoices) -> tuple[Loss, Sequence[Loss]]:
+    head = head_of(start.net)
+    loss = _loss_for(head) if choices.loss is None else choices.loss
+    metrics = () if choices.metrics is None else choices.metrics
+    name = loss_name(parse_loss(loss))
+    if head.is_exclusive and name == SPARSE:
+        loss = CATEGORICAL  # The same loss, for the one-hot labels that a problem holds.
+    scaling = start.standardizer.targets
+    if scaling is None:
+        return loss, metrics
+    if name not in _DISTANCES:
+        loss = _in_raw_units(parse_metrics(loss)[0], scaling)
+    return loss, [_in_raw_units(metric, scaling) for metric in parse_metrics(metrics)]
+
+
+def _loss_for(head: Head) -> Loss:
+    if not head.is_exclusive:
+        return "mse"
+    if head.link == "sigmoid" and head.activation in ("sigmoid", "linear"):
+        return BINARY
+    if head.activation == "linear":
+        return optimizing.SmoothedCrossEntropy(head)
+    if head.logits_precede_activation and len(head.classes) == 1:
+        return CATEGORICAL
+    ending = head.activation or "a step after its activation"
+    raise InputError(f"A last layer with {ending} cannot give these classes' chances.")
+
+
+def _in_raw_units(metric: Metric, scaling: TargetScaling) -> Loss:
+    if not metric.is_loss:
+        return metric.as_typed
+    mean, deviation = tuple(scaling.mean), tuple(scaling.deviation)
+    return optimizing.InRawUnits(metric.spec, mean, deviation, metric.key)

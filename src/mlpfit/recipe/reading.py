@@ -1,0 +1,162 @@
+"""From a table and its user's choices to a `Problem`."""
+
+import numpy as np
+
+from mlpfit.base.arrays import as_array, checked
+from mlpfit.base.checks import choice, names
+from mlpfit.base.errors import InputError, quote
+from mlpfit.base.types import DataLike, Doubles, Indices, Names, TableLike
+from mlpfit.encoding import records
+from mlpfit.encoding.columns import Columns, Target, Targets
+from mlpfit.encoding.encoding import NO_ENCODING, Encoding, Side, by_names
+from mlpfit.encoding.records import Keys, Records
+from mlpfit.net.net import Net, encoding_of
+from mlpfit.recipe import matching
+from mlpfit.recipe.choices import ColumnChoices
+from mlpfit.recipe.inference import Inference
+from mlpfit.recipe.problem import Problem
+from mlpfit.tables.table import ReadOptions, Table
+
+MAX_INPUT_CELLS = 2**31
+_COARSE_TARGET = 2**17
+"""A mean of this many deviations leaves a float32 prediction steps of a hundredth of one."""
+
+
+def read_problem(
+    given: TableLike, options: ReadOptions, choices: ColumnChoices, net: Net | None
+) -> Problem:
+    """With a `net`, the columns are read as it reads them. Otherwise their kinds are inferred."""
+    task = choices.task
+    if task is not None:
+        task = choice(task, "task", ["regression", "classification"])
+    table = records.table_or_records(given, options)
+    if isinstance(table, Table):
+        return _of_table(table, choices, task, net)
+    picks_columns = choices.target not in (None, "output") or choices.inputs or choices.ignore
+    if picks_columns or task == "classification":
+        raise InputError("Records name their own inputs and numeric outputs.")
+    return _of_records(table, net)
+
+
+def _of_table(table: Table, choices: ColumnChoices, task: str | None, net: Net | None) -> Problem:
+    if not table.length:
+        raise InputError("The table has no rows.")
+    inference = Inference(table, _columns(table, choices.categorical, "categorical"))
+    targets = _targets(inference, choices, task, net)
+    source = _inputs(inference, choices, targets, net)
+    if table.length * source.width > MAX_INPUT_CELLS:
+        raise InputError(
+            f"{table.length:,} rows of {source.width:,} inputs are too many to hold. "
+            "Trainer.fit streams arrays of any size."
+        )
+    values = targets.read(table)
+    rows = _rows_with_targets(inference, targets, values)
+    x, y = source.encode(table, "table"), targets.expand(values[rows])
+    if len(rows) < table.length:
+        x = x[rows]
+
+    notes = [f"Read with {table.layout}."] if table.layout else []
+    notes += [_describe(target) for target in targets.targets]
+    if net is not None and net.inputs is None:
+        notes.append(f"The net's inputs are, in order, {quote(list(source.names))}.")
+    return Problem(
+        x=x,
+        y=y,
+        rows=rows,
+        encoding=Encoding(source, targets),
+        targets=targets,
+        notes=notes,
+        warnings=[*inference.warnings, *_coarse_targets(targets, y)],
+    )
+
+
+def _columns(table: Table, given: Names, option: str) -> list[str]:
+    """The table's own spellings of the columns that an option names, each once."""
+    return list(dict.fromkeys(table[name].name for name in names(given, option)))
+
+
+def _targets(
+    inference: Inference, choices: ColumnChoices, task: str | None, net: Net | None
+) -> Targets:
+    table = inference.table
+    wanted = [] if choices.target is None else _columns(table, choices.target, "target")
+    if net is not None:
+        return matching.target_columns(net, inference, wanted, task)
+    if not wanted:
+        raise InputError(f"Give target, the column to predict: {quote(list(table.columns))}.")
+    return inference.targets(wanted, task)
+
+
+def _inputs(
+    inference: Inference, choices: ColumnChoices, targets: Targets, net: Net | None
+) -> Keys | Columns:
+    table = inference.table
+    barred = {*_columns(table, targets.names, "target"), *_columns(table, choices.ignore, "ignore")}
+    if choices.inputs is None:
+        chosen = [name for name in table.columns if name not in barred]
+    else:
+        chosen = _columns(table, choices.inputs, "inputs")
+        both = barred.intersection(chosen)
+        if both:
+            raise InputError(f"{quote(min(both))} is in inputs, but is a target or ignored.")
+    if net is None:
+        return inference.inputs(chosen, are_chosen=choices.inputs is not None)
+    if net.inputs and (choices.inputs or choices.categorical or barred.intersection(net.inputs)):
+        raise InputError(f"The net keeps its own inputs, {quote(net.inputs)}.")
+    source = matching.input_columns(net, table, chosen)
+    _columns(table, source.names, "inputs")  # It refuses an absent one, which keys read as zeros.
+    return source
+
+
+def _rows_with_targets(inference: Inference, targets: Targets, values: Doubles) -> Indices:
+    table, lacks_target = inference.table, np.isnan(values).any(1)
+    if lacks_target.all():
+        raise InputError(f"No row has a value for {quote(list(targets.names))}.")
+    if lacks_target.any():
+        inference.warnings.append(
+            f"{lacks_target.sum():,} of {table.length:,} rows have no target and are left out. "
+            f"The first: {table.where(int(lacks_target.argmax()))}."
+        )
+    return np.flatnonzero(~lacks_target)
+
+
+def _of_records(given: Records, net: Net | None) -> Problem:
+    inputs, outputs = records.sides(given)
+    encoding = (encoding_of(net) if net else NO_ENCODING).with_keys_of(inputs, outputs)
+    x = _matrix_of(inputs, encoding.inputs, "input")
+    y = _matrix_of(outputs, encoding.outputs, "output")
+    if net and (x.shape[1], y.shape[1]) != (net.sizes[0], net.sizes[-1]):
+        raise InputError(f"The records map {x.shape[1]} to {y.shape[1]}, unlike {net}.")
+    output_names = encoding.outputs.names if encoding.outputs else map(str, range(y.shape[1]))
+    return Problem(
+        x=x,
+        y=y,
+        rows=np.arange(len(x)),
+        encoding=encoding,
+        targets=Targets(tuple(map(Target, output_names))),
+        notes=["Regression of records."],
+    )
+
+
+def _matrix_of(rows: list[DataLike], side: Side | None, name: str) -> Doubles:
+    matrix = as_array(by_names(side, rows, name), name).astype(float).reshape(len(rows), -1)
+    checked(matrix, name)
+    return matrix
+
+
+def _describe(target: Target) -> str:
+    if target.classes:
+        return f"Classification of {quote(target.name)} into {quote(list(target.classes))}."
+    return f"Regression of {quote(target.name)}."
+
+
+def _coarse_targets(targets: Targets, y: Doubles) -> list[str]:
+    if targets.classes:
+        return []
+    is_coarse = (np.abs(y.mean(0)) > _COARSE_TARGET * y.std(0)) & (np.ptp(y, axis=0) > 0)
+    return [
+        f"The target {quote(name)} varies too little beside its size for float32 predictions. "
+        "Subtract a round number from it."
+        for name, coarse in zip(targets.names, is_coarse, strict=True)
+        if coarse
+    ]
