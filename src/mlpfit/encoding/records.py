@@ -10,8 +10,9 @@ from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import DataLike, Doubles, TableLike
 from mlpfit.encoding.columns import GAP
 from mlpfit.encoding.part import Part
+from mlpfit.tables.options import ReadOptions
 from mlpfit.tables.sources import as_table, is_dict_rows, is_one_row
-from mlpfit.tables.table import ReadOptions, Table
+from mlpfit.tables.table import Table
 
 Records = Sequence[Mapping[str, DataLike]]
 _ROW_TYPES = (Mapping, list, tuple, np.ndarray)

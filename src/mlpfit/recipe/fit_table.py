@@ -18,8 +18,8 @@ from mlpfit.recipe import fitting, scores
 from mlpfit.recipe.choices import ColumnChoices, TrainingChoices
 from mlpfit.recipe.reading import read_problem
 from mlpfit.recipe.table_result import TableResult
+from mlpfit.tables.options import ReadOptions
 from mlpfit.tables.sources import as_table
-from mlpfit.tables.table import ReadOptions
 from mlpfit.training import trees
 from mlpfit.training.fit_options import Callback, Logger
 from mlpfit.training.trees import NetLike

@@ -15,7 +15,8 @@ from mlpfit.recipe import matching
 from mlpfit.recipe.choices import ColumnChoices
 from mlpfit.recipe.inference import Inference
 from mlpfit.recipe.problem import Problem
-from mlpfit.tables.table import ReadOptions, Table
+from mlpfit.tables.options import ReadOptions
+from mlpfit.tables.table import Table
 
 MAX_INPUT_CELLS = 2**31
 _COARSE_TARGET = 2**17

@@ -23,7 +23,8 @@ from mlpfit.base.errors import InputError, printable, quote
 from mlpfit.base.extras import require
 from mlpfit.base.files import MAX_FILE_BYTES
 from mlpfit.tables import numerals
-from mlpfit.tables.table import ReadOptions, Table, by_name
+from mlpfit.tables.options import ReadOptions
+from mlpfit.tables.table import Table, by_name
 
 _SEPARATORS = "\t;|,"
 """Commas come last, as they also stand inside numbers and titles."""

@@ -14,7 +14,8 @@ from mlpfit.base.errors import InputError, quote
 from mlpfit.base.extras import require
 from mlpfit.base.files import about, parse_json, read_text
 from mlpfit.tables import sheets
-from mlpfit.tables.table import ReadOptions, Table, by_name
+from mlpfit.tables.options import ReadOptions
+from mlpfit.tables.table import Table, by_name
 
 MAX_CELLS = 10**9
 _DEFAULTS = ReadOptions()

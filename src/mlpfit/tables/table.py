@@ -2,46 +2,17 @@
 
 import difflib
 import unicodedata
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from numpy.typing import NDArray
 
-from mlpfit.base.checks import flag, names, optional, text, whole
 from mlpfit.base.errors import InputError, quote
 from mlpfit.tables import numerals
 from mlpfit.tables.cells import GAPS, Cells
-
-
-@dataclass(frozen=True, kw_only=True)
-class ReadOptions:
-    """What a caller may say about a table. What is None is worked out."""
-
-    sep: str | None = None
-    decimal: str | None = None
-    header: int | None = None
-    """The line that holds the names, counted from 1, or 0 if none does."""
-    encoding: str | None = None
-    sheet: str | None = None
-    dayfirst: bool | None = None
-    missing: Sequence[str] = ()
-    """More spellings of an empty cell."""
-
-    def __post_init__(self) -> None:
-        for name in ("sep", "decimal", "encoding", "sheet"):
-            optional(text)(getattr(self, name), name)
-        optional(flag)(self.dayfirst, "dayfirst")
-        if self.header is not None:
-            whole(self.header, "header, the number of its line,", least=0)
-        if self.sep in ("\\t", "tab"):
-            object.__setattr__(self, "sep", "\t")
-        if self.sep is not None and (len(self.sep) != 1 or self.sep in '\r\n"'):
-            raise InputError(f"sep is {quote(self.sep)}, but must be one character, such as ';'.")
-        if self.decimal not in (None, ".", ","):
-            raise InputError(f"decimal is {quote(self.decimal)}, but must be '.' or ','.")
-        object.__setattr__(self, "missing", names(self.missing, "missing"))
+from mlpfit.tables.options import ReadOptions
 
 
 def fold_name(name: str) -> str:

@@ -1,0 +1,41 @@
+"""`ReadOptions`: what a caller may say about how a table is written."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from mlpfit.base.checks import flag, names, optional, text, whole
+from mlpfit.base.errors import InputError, quote
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadOptions:
+    """Options for reading a table. Those that are None are worked out from the table itself."""
+
+    sep: str | None = None
+    """The separator, such as ";" or "tab"."""
+    decimal: str | None = None
+    """The decimal mark, "." or ","."""
+    header: int | None = None
+    """The line that holds the names, counted from 1, or 0 if none does."""
+    encoding: str | None = None
+    """The text encoding, such as cp1251."""
+    sheet: str | None = None
+    """The sheet of a workbook."""
+    dayfirst: bool | None = None
+    """Whether 01/02/2024 is in February."""
+    missing: Sequence[str] = ()
+    """Another spelling of an empty cell. Repeat it for more."""
+
+    def __post_init__(self) -> None:
+        for name in ("sep", "decimal", "encoding", "sheet"):
+            optional(text)(getattr(self, name), name)
+        optional(flag)(self.dayfirst, "dayfirst")
+        if self.header is not None:
+            whole(self.header, "header, the number of its line,", least=0)
+        if self.sep in ("\\t", "tab"):  # A real tab is hard to type in a shell.
+            object.__setattr__(self, "sep", "\t")
+        if self.sep is not None and (len(self.sep) != 1 or self.sep in '\r\n"'):
+            raise InputError(f"sep is {quote(self.sep)}, but must be one character, such as ';'.")
+        if self.decimal not in (None, ".", ","):
+            raise InputError(f"decimal is {quote(self.decimal)}, but must be '.' or ','.")
+        object.__setattr__(self, "missing", names(self.missing, "missing"))
