@@ -95,10 +95,9 @@ class Cells:
     def as_days(self) -> Doubles:
         """Each of `values` as days since 1970, or NaN."""
         given = self.table.options.dayfirst
-        day, month = (
-            np.array([dates.days(value, dayfirst=first) for value in self.values], float)
-            for first in ((True, False) if given is None else (given, given))
-        )
+        day, month = np.fromiter(map(dates.days, self.values), (float, 2), len(self.values)).T
+        if given is not None:
+            return day if given else month
         lead = np.isfinite(day).sum() - np.isfinite(month).sum()
         if lead == 0 and (differs := np.abs(day - month) > 0).any():
             raise self.fault(

@@ -1,58 +1,155 @@
-"""Dates and times, as days since 1970. One with a time zone is counted in UTC."""
+"""Dates and times, as days since 1970. One with a time zone is counted in UTC.
 
+Patterns only tell which form a text has, so that a column of words is dismissed quickly.
+`datetime` does the reading.
+"""
+
+import math
 import re
 from datetime import UTC, date, datetime, time, timedelta
-from typing import Any
+from typing import NamedTuple
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_MONTHS = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"]
-_MONTH = rf"(?P<name>{'|'.join(_MONTHS)})[a-z]{{0,6}}\.?"
-_YEAR = r"(?P<year>\d{4}|\d\d)"
-_TIME = (
-    r"(?:(?:T|,? )(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d(?:\.\d+)?))?"
-    r" ?(?P<half>[ap]m)? ?(?:Z|UTC|(?P<zone>[-+]\d\d(?::?\d\d)?))?)?"
+_DAY = timedelta(days=1)
+
+# strptime's %b and %B follow the process's locale, so a name is swapped for its number first.
+# After each English name come those of other languages that share its abbreviation.
+_MONTH_NAMES = (
+    "january januari janeiro janvier",
+    "february februari februarie febrero febbraio",
+    "march mars marts martie marzo marca marzec maret",
+    "april aprile aprilie",
+    "may mayo",
+    "june junio junho",
+    "july julio julho",
+    "august augusti augustus",
+    "september septembre",
+    "october octobre octubre octombrie",
+    "november novembre novembro noviembre",
+    "december decembre decembrie",
 )
-_FORMS = [
-    re.compile(day + _TIME, re.IGNORECASE)
-    for day in (
-        r"(?P<year>\d{4})([-/.])(?P<month>\d\d?)\2(?P<day>\d\d?)",
-        r"(?P<day>\d\d?)\.(?P<month>\d\d?)\.(?P<year>\d{4})",
-        r"(?P<day>\d\d)\.(?P<month>\d\d)\.(?P<year>\d\d)",
-        rf"(?P<first>\d\d?)([-/])(?P<other>\d\d?)\2{_YEAR}",
-        rf"(?P<day>\d\d?)[- ]{_MONTH}[- ]{_YEAR}",
-        rf"{_MONTH} (?P<day>\d\d?),? {_YEAR}",
-    )
-]
+_MONTH_NUMBERS = {
+    name[:length]: str(number)
+    for number, names in enumerate(_MONTH_NAMES, start=1)
+    for name in names.split()
+    for length in range(3, len(name) + 1)
+}
+"""A name may be cut anywhere after its third letter: Sep, Sept or September."""
+
+# strptime keeps five formats compiled, and a sixth makes it drop them all. These are enough
+# because it is given the fields without their punctuation.
+_YMD = "%Y %m %d"
+_DMY = "%d %m %Y"
+_MDY = "%m %d %Y"
+_DMY_SHORT = "%d %m %y"
+_MDY_SHORT = "%m %d %y"
 
 
-def days(value: Any, *, dayfirst: bool) -> float | None:
-    """None if `value` is no date. `dayfirst` says how to read 01/02/2024."""
-    if isinstance(value, time) or (isinstance(value, str) and re.match(r"\d\d?:", value)):
-        value = f"1970-01-01 {value}"  # A time of day is a share of the first day.
+class _Form:
+    """One way to write a date: its shape, and strptime's format for its three fields.
+
+    A shape that does not show whether the day or the month comes first has a format for each.
+    """
+
+    def __init__(self, shape: str, *formats: str) -> None:
+        self.shape = re.compile(rf"{shape}(?!\d)")
+        self.formats = formats
+
+
+_FORMS = (
+    _Form(r"\d{4}([-/.])\d\d?\1\d\d?", _YMD),  # 2024-12-31
+    _Form(r"\d\d?\.\d\d?\.\d{4}", _DMY),  # 31.12.2024
+    _Form(r"\d\d\.\d\d\.\d\d", _DMY_SHORT),  # 31.12.24, but not a version such as 1.2.10
+    _Form(r"\d\d?([-/])\d\d?\1\d{4}", _DMY, _MDY),  # 31/12/2024 or 12/31/2024
+    _Form(r"\d\d?([-/])\d\d?\1\d\d", _DMY_SHORT, _MDY_SHORT),  # 31/12/24 or 12/31/24
+    _Form(r"\d\d?[- ][a-z]{3,9}\.?[- ]\d{4}", _DMY),  # 31 Dec 2024
+    _Form(r"\d\d?[- ][a-z]{3,9}\.?[- ]\d\d", _DMY_SHORT),  # 31-Dec-24
+    _Form(r"[a-z]{3,9}\.? \d\d?,? \d{4}", _MDY),  # December 31, 2024
+    _Form(r"[a-z]{3,9}\.? \d\d?,? \d\d", _MDY_SHORT),  # Dec. 31 24
+)
+_FIELD = re.compile(r"\d+|[a-z]+")
+_CLOCK = re.compile(
+    r"(?P<hour>\d\d?):(?P<minute>\d\d)"
+    r"(?::(?P<seconds>(?:[0-5]\d|60)(?:\.\d+)?))?"  # 60 is a leap second.
+    r" ?(?P<half>am|pm)?"
+    r" ?(?:z|utc|(?P<offset>[-+]\d\d(?::?\d\d)?))?"
+)
+_CLOCK_AFTER_DATE = re.compile(rf"(?:t|,? ){_CLOCK.pattern}")
+
+
+class Days(NamedTuple):
+    """Days since 1970 under each way to read 01/02/2024, or NaN where that gives no date."""
+
+    day_first: float
+    month_first: float
+
+
+_NO_DATE = Days(math.nan, math.nan)
+
+
+def days(value: object) -> Days:
+    """Read text, a `date`, a `datetime` or a `time`. A time alone is a share of the first day."""
     if isinstance(value, str):
-        value = _parse(value, dayfirst)
+        return _from_text(value)
+    if isinstance(value, time):
+        return _from_text(value.isoformat())
     if isinstance(value, datetime):
         moment = value if value.tzinfo else value.replace(tzinfo=UTC)
-        return (moment - _EPOCH) / timedelta(days=1)
-    return float((value - _EPOCH.date()).days) if isinstance(value, date) else None
+        count = (moment - _EPOCH) / _DAY
+    elif isinstance(value, date):
+        count = (value - _EPOCH.date()) / _DAY
+    else:
+        return _NO_DATE
+    return Days(count, count)
 
 
-def _parse(text: str, dayfirst: bool) -> datetime | None:
-    if not (match := next(filter(None, (form.fullmatch(text) for form in _FORMS)), None)):
+def _from_text(text: str) -> Days:
+    text = text.lower()
+    if not text.isascii():  # strptime knows no other digits, such as Arabic or full-width ones.
+        text = re.sub(r"\d", lambda digit: str(int(digit[0])), text)
+    for form in _FORMS:
+        written = form.shape.match(text)
+        if written:
+            return _from_date(written[0], text[written.end() :], form)
+    clock = _time_of_day(_CLOCK.fullmatch(text))
+    if clock is None:
+        return _NO_DATE
+    return Days(clock / _DAY, clock / _DAY)
+
+
+def _from_date(written: str, rest: str, form: _Form) -> Days:
+    """Read a date that is `written` in that form. The `rest` of its cell may only be a time."""
+    clock = _time_of_day(_CLOCK_AFTER_DATE.fullmatch(rest)) if rest else timedelta(0)
+    if clock is None:
+        return _NO_DATE
+    fields = " ".join([_MONTH_NUMBERS.get(field, field) for field in _FIELD.findall(written)])
+    counts = []
+    for date_format in form.formats:
+        try:
+            day = datetime.strptime(fields, date_format).date()
+        except ValueError:
+            counts.append(math.nan)
+        else:
+            counts.append((day - _EPOCH.date() + clock) / _DAY)
+    return Days(day_first=counts[0], month_first=counts[-1])
+
+
+def _time_of_day(clock: re.Match[str] | None) -> timedelta | None:
+    """The time since midnight in UTC, or None if there is no such time."""
+    if clock is None:
         return None
-    parts = {key: part for key, part in match.groupdict().items() if part}
-    if "first" in parts:
-        pair = parts["first"], parts["other"]
-        parts["day"], parts["month"] = pair if dayfirst else pair[::-1]
-    month = _MONTHS.index(parts["name"].lower()) + 1 if "name" in parts else int(parts["month"])
-    year, hour = int(parts["year"]), int(parts.get("hour", 0))
-    if len(parts["year"]) == 2:
-        year += 1900 if year >= 69 else 2000  # As POSIX has it.
-    if "half" in parts:
-        hour = hour % 12 + 12 * (parts["half"].lower() == "pm")
+    hour = int(clock["hour"])
+    # strptime's %p follows the locale too, and many locales have no am or pm.
+    if clock["half"] == "pm" and hour < 12:
+        hour += 12
+    elif clock["half"] == "am" and hour == 12:
+        hour = 0
+    elif clock["half"] == "am" and hour > 12:
+        return None
+    offset = clock["offset"] or "Z"
     try:
-        moment = datetime(year, month, int(parts["day"]), hour, int(parts.get("minute", 0)))
-        moment = datetime.fromisoformat(moment.isoformat() + parts.get("zone", "Z"))
-        return moment + timedelta(seconds=float(parts.get("second", 0)))
-    except (ValueError, OverflowError):
+        moment = datetime.fromisoformat(f"1970-01-01T{hour:02}:{clock['minute']}{offset}")
+    except ValueError:
         return None
+    # fromisoformat would refuse a leap second, and cut a long fraction short of rounding it.
+    return moment - _EPOCH + timedelta(seconds=float(clock["seconds"] or 0))
