@@ -12,45 +12,73 @@ from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import Doubles, Label
 from mlpfit.encoding.columns import Column, Columns, Target, Targets
 from mlpfit.tables import numerals
-from mlpfit.tables.cells import Cells, label_key
+from mlpfit.tables.cells import GAP, Cells, label_key
 from mlpfit.tables.table import Table
 
 MAX_LEVELS = 256
 MAX_CLASSES = 1000
 FEW = 12
 """Up to this many distinct values may be codes, not amounts."""
+_NEARLY_ALL = 0.9
+"""As a share of the rows that are not gaps."""
+_ROWS_PER_CODE = 5
+"""Whole numbers are codes only if each stands in so many rows, on average."""
+_FEWEST_IDENTIFIERS = 5
+"""Fewer whole numbers than this may well all differ by chance."""
+_EXACT_INTEGERS = 2**53
+"""From here on, a float no longer tells whole numbers apart."""
+
+# A stray is a value that does not parse, in a column where others do. The shares are of its rows.
+_MARKER_WORDS = 3
+"""Up to so many distinct strays among many amounts are markers, such as "unknown"."""
+_TYPO_ROWS = 2
+_TYPO_SHARE = 0.1
+"""Strays in no more rows than either of these are mistakes, so long as they are a minority."""
+_MINORITY = 0.5
+_MIXED_SHARE = 0.7
+"""With fewer strays than this, a column of categories may not have been meant as one."""
+
 _PERIODS = (365.2425, 7.0, 1.0)
-_KEY_NAME = re.compile(
-    r"(?i:(^|[\W_])(id|idx|uuid|guid|key|index)([\W_]|$))|[a-z]I[dD]$"
+"""The year, the week and the day, in days."""
+_SAME_PHASE = 1e-4
+"""Moments this close in a cycle, in days, are at one point of it. It is about nine seconds."""
+
+_IDENTIFIER_NAME = re.compile(
+    r"(?i:(^|[\W_])(id|idx|uuid|guid|key|index)([\W_]|$))"  # user_id
+    r"|[a-z]I[dD]$"  # userId
     r"|(?i:^(row|record|serial|no|nr|#|unnamed: \d+|column 1|_*index_level_\d+_*)$)"
 )
 _AXIS_NAME = re.compile(r"(?i)year|month|week|day|date|hour|time|step|epoch|age|^[a-z]\d?$")
-_STRAY_ADVICE = "Correct it, or list it in missing, or list the column in categorical"
+"""Names of columns that count up and still mean something, such as year, t or x1."""
+_LEADING_ZERO = re.compile(r"0\d")
+_KINDS_BY_DTYPE = {"b": "boolean", "M": "date"}
 
 
 @dataclass
 class Inference:
-    """`warnings` collects the decisions that a user may want to overrule."""
+    """The judge of one table's columns: what kind each is, and how a net should encode it."""
 
     table: Table
     categorical: Collection[str]
+    """The columns that the caller says are categories."""
     warnings: list[str] = field(default_factory=list)
+    """The decisions so far that a user may want to overrule."""
 
     def inputs(self, names: list[str], *, are_chosen: bool) -> Columns:
-        """Columns that the caller has chosen are never taken for identifiers."""
+        """The encoding of those columns. Identifiers are left out, unless the caller chose them."""
         columns = []
         for name in names:
             cells = self.table[name]
             column = self._column(cells)
-            may_leave = not are_chosen and name not in self.categorical
-            if may_leave and _is_identifier(cells, column, is_alone=len(names) == 1):
+            may_leave_out = not are_chosen and name not in self.categorical
+            if may_leave_out and _is_identifier(cells, column, is_alone=len(names) == 1):
                 self.warnings.append(
                     f"The column {quote(name)} looks like an identifier, so it is left out. "
                     "To use it, list it in inputs."
                 )
                 continue
             columns.append(replace(column, missing=self._missing))
-            if len(column.levels) == MAX_LEVELS < len(cells.values):
+            if len(column.levels) == MAX_LEVELS and len(cells.values) > MAX_LEVELS:
                 self.warnings.append(
                     f"Only the {MAX_LEVELS} commonest values of {quote(name)} are told apart."
                 )
@@ -59,88 +87,100 @@ class Inference:
         return Columns(tuple(columns))
 
     def targets(self, names: list[str], task: str | None) -> Targets:
-        cells = [self.table[name].as_labels() for name in names]
-        for column in cells:
-            if (column.codes < 0).all() if column.array.dtype == object else _is_empty(column):
-                raise InputError(f"The target {quote(column.name)} has no values.")
-        kinds = [self._kind(column) if task is None else "" for column in cells]
-        if "date" in kinds:
-            raise InputError(f"The target {quote(names[kinds.index('date')])} must not be a date.")
-        amounts = [
-            column.name
-            for column, kind in zip(cells, kinds, strict=True)
-            if kind == "number" and not _are_codes(column.numbers())
-        ]
-        if amounts and "category" in kinds:
-            raise InputError(
-                f"The target {quote(amounts[0])} holds numbers and "
-                f"{quote(names[kinds.index('category')])} labels. Fit one net for each kind."
-            )
-        if task == "regression" or amounts:
+        """Those columns as outputs, all numbers or all classes. Without `task`, cells decide."""
+        columns = [self.table[name].as_labels() for name in names]
+        for cells in columns:
+            if _is_empty(cells):
+                raise InputError(f"The target {quote(cells.name)} has no values.")
+        is_regression = self._are_amounts(columns) if task is None else task == "regression"
+        if is_regression:
             return Targets(tuple(Target(name, missing=self._missing) for name in names))
-        return Targets(tuple(Target(c.name, self._classes(c), self._missing) for c in cells))
+        return Targets(
+            tuple(Target(cells.name, self._classes(cells), self._missing) for cells in columns)
+        )
 
     @property
     def _missing(self) -> tuple[str, ...]:
         return tuple(self.table.options.missing)
 
+    def _are_amounts(self, targets: list[Cells]) -> bool:
+        """Whether these call for a regression. Beside an amount, codes are numbers too."""
+        by_kind: dict[str, list[Cells]] = {}
+        for cells in targets:
+            by_kind.setdefault(self._kind(cells), []).append(cells)
+        if "date" in by_kind:
+            raise InputError(f"The target {quote(by_kind['date'][0].name)} must not be a date.")
+        amounts = [cells for cells in by_kind.get("number", []) if not _are_codes(cells.numbers())]
+        if amounts and "category" in by_kind:
+            raise InputError(
+                f"The target {quote(amounts[0].name)} holds numbers and "
+                f"{quote(by_kind['category'][0].name)} labels. Fit one net for each kind."
+            )
+        return bool(amounts)
+
     def _column(self, cells: Cells) -> Column:
         kind = self._kind(cells)
-        if kind == "category" and cells.values:
-            levels = self._commonest(cells)[:MAX_LEVELS]
-            is_gapped = bool((cells.codes < 0).any())
-            return Column(cells.name, kind, flag=is_gapped, levels=_in_order(cells, levels))
-        kind = "number" if kind == "category" else kind
+        if kind == "category":
+            if cells.values:
+                levels = self._labels(cells, self._commonest(cells)[:MAX_LEVELS])
+                has_gaps = bool((cells.codes == GAP).any())
+                return Column(cells.name, kind, flag=has_gaps, levels=levels)
+            kind = "number"  # A category needs a level, while an empty number is just a constant.
         values = Column(cells.name, kind, fill=0).read(cells)
         known = values[~np.isnan(values)]
-        fill = float(np.median(known)) if len(known) else 0.0
-        periods = _periods(known) if kind == "date" else ()
-        return Column(cells.name, kind, fill, 0 < len(known) < len(values), periods=periods)
+        if not len(known):
+            return Column(cells.name, kind, fill=0.0)
+        return Column(
+            cells.name,
+            kind,
+            fill=float(np.median(known)),
+            flag=len(known) < len(values),
+            periods=_periods(known) if kind == "date" else (),
+        )
 
     def _kind(self, cells: Cells) -> str:
         if cells.name in self.categorical or cells.name in self.table.categorical:
             return "category"
         if cells.array.dtype != object:
-            return {"b": "boolean", "M": "date"}.get(cells.array.dtype.kind, "number")
+            return _KINDS_BY_DTYPE.get(cells.array.dtype.kind, "number")
         if cells.are_truths():
             return "boolean"
-        if self._holds(cells, cells.as_numbers, "a number"):
+        if self._all_parsed(cells, cells.as_numbers, "a number"):
             return "number"
-        if self._holds(cells, cells.as_days, "a date"):
+        if self._all_parsed(cells, cells.as_days, "a date"):
             return "date"
-        measures = np.array([isinstance(v, str) and numerals.has_unit(v) for v in cells.values])
-        amounts = cells.counts[measures | ~np.isnan(cells.as_numbers)].sum()
-        if measures.sum() > FEW and amounts > 0.9 * cells.counts.sum():
-            raise cells.fault(
-                int(measures.argmax()),
-                "a number with a unit, like the rest of its column. Move the unit to the header, "
-                "or list the column in categorical",
-            )
+        _refuse_units(cells)
         return "category"
 
-    def _holds(self, cells: Cells, parsed: Doubles, what: str) -> bool:
-        """Whether all cells parsed. If most did, the others are faults, not categories."""
-        strays = np.isnan(parsed)
-        share = cells.counts[strays].sum() / max(1, cells.counts.sum())
-        if not strays.any():
+    def _all_parsed(self, cells: Cells, parsed: Doubles, what: str) -> bool:
+        """Whether all values parsed. If most did, the others are faults, not categories."""
+        is_stray = np.isnan(parsed)
+        if not is_stray.any():
             return True
-        is_marker = strays.sum() <= 3 and (~strays).sum() > FEW
-        if is_marker or (share < 0.5 and (share <= 0.1 or cells.counts[strays].sum() <= 2)):
-            problem = f"but most of the column is {what} of one kind. {_STRAY_ADVICE}"
-            raise cells.fault(int(strays.argmax()), problem)
-        if share < 0.7:
-            mixed = cells.fault(int(strays.argmax()), f"not {what}, so the column is categories")
+        first_stray = int(is_stray.argmax())
+        stray_rows = cells.counts[is_stray].sum()
+        share = stray_rows / cells.counts.sum()
+        are_markers = is_stray.sum() <= _MARKER_WORDS and (~is_stray).sum() > FEW
+        are_typos = share < _MINORITY and (share <= _TYPO_SHARE or stray_rows <= _TYPO_ROWS)
+        if are_markers or are_typos:
+            raise cells.fault(
+                first_stray,
+                f"but most of the column is {what} of one kind. Correct it, or list it in "
+                "missing, or list the column in categorical",
+            )
+        if share < _MIXED_SHARE:
+            mixed = cells.fault(first_stray, f"not {what}, so the column is categories")
             self.warnings.append(str(mixed))
         return False
 
     def _classes(self, cells: Cells) -> tuple[Label, ...]:
-        labels = _in_order(cells, self._commonest(cells))
+        labels = self._labels(cells, self._commonest(cells))
         if len(labels) < 2:
             raise InputError(
                 f"The target {quote(cells.name)} is always {quote(labels[0])}, but a classifier "
                 "needs two classes or more."
             )
-        if len(labels) > MAX_CLASSES or len(labels) > max(FEW, 0.9 * cells.counts.sum()):
+        if len(labels) > MAX_CLASSES or _hardly_repeat(len(labels), cells):
             raise InputError(
                 f"The target {quote(cells.name)} has {len(labels):,} different labels in "
                 f"{cells.counts.sum():,} rows. Classes must repeat, and be {MAX_CLASSES} at most."
@@ -151,62 +191,106 @@ class Inference:
 
     def _commonest(self, cells: Cells) -> list[int]:
         """For each label, the place in `values` of its usual spelling. The commonest come first."""
-        totals, usual, twins = Counter[str](), dict[str, int](), None
+        rows_by_key = Counter[str]()
+        usual: dict[str, int] = {}
+        twins = ""
         for code in np.argsort(-cells.counts, kind="stable").tolist():
             key = label_key(cells.values[code])
-            totals[key] += int(cells.counts[code])
-            if usual.setdefault(key, code) != code and not twins:
-                twins = " and ".join(quote(cells.values[c]) for c in (usual[key], code))
+            rows_by_key[key] += int(cells.counts[code])
+            if key not in usual:
+                usual[key] = code
+            elif not twins:
+                twins = f"{quote(cells.values[usual[key]])} and {quote(cells.values[code])}"
         if twins:
             self.warnings.append(
                 f"In {quote(cells.name)}, spellings such as {twins} are one label."
             )
-        cases = Counter(key.lower() for key in usual)
-        if apart := [key for key in usual if cases[key.lower()] > 1]:
+        casings = Counter(key.lower() for key in usual)
+        apart = [key for key in usual if casings[key.lower()] > 1]
+        if apart:
             self.warnings.append(f"In {quote(cells.name)}, letter case tells {quote(apart)} apart.")
-        return [usual[key] for key in sorted(totals, key=lambda key: (-totals[key], key))]
+        return [usual[key] for key in sorted(usual, key=lambda key: (-rows_by_key[key], key))]
+
+    def _labels(self, cells: Cells, codes: list[int]) -> tuple[Label, ...]:
+        """The values with those codes, sorted and in the types that a net's file stores."""
+        values = [cells.values[code] for code in codes]
+        if all(isinstance(value, bool) for value in values):
+            return tuple(sorted(values))
+        # A delimited file has only text for its numbers, and a sheet may have. Anywhere else,
+        # text is meant as text.
+        text_may_be_numbers = bool(self.table.layout)
+        if text_may_be_numbers or not any(isinstance(value, str) for value in values):
+            numbers = cells.as_numbers[codes]
+            if _lose_nothing(numbers, values):
+                ordered = np.unique(numbers).tolist()
+                are_whole = (numbers % 1 == 0).all()
+                return tuple(map(int, ordered)) if are_whole else tuple(ordered)
+        labels = (value if isinstance(value, str | int) else label_key(value) for value in values)
+        return tuple(sorted(labels, key=label_key))
 
 
 def _is_empty(cells: Cells) -> bool:
+    if cells.array.dtype == object:
+        return not cells.values
+    # Only NaN and NaT differ from themselves. This saves finding the distinct values.
     return bool((cells.array != cells.array).all())
 
 
-def _in_order(cells: Cells, codes: list[int]) -> tuple[Label, ...]:
-    """The labels as a file stores them. Text becomes numbers, unless like 007, or 1.1 and 1.10."""
-    values = [cells.values[code] for code in codes]
-    if all(isinstance(value, bool) for value in values):
-        return tuple(sorted(values))
-    is_numeric = not any(isinstance(value, str) for value in values) or cells.table.layout
-    numbers = cells.as_numbers[codes] if is_numeric else np.array([np.nan])
-    is_code = len(set(numbers)) < len(values) or any(re.match(r"0\d", str(v)) for v in values)
-    if (np.abs(numbers) < 2**53).all() and not is_code:
-        return tuple(int(n) if (numbers % 1 == 0).all() else n for n in np.unique(numbers).tolist())
-    texts = (value if isinstance(value, str | int) else label_key(value) for value in values)
-    return tuple(sorted(texts, key=label_key))
+def _refuse_units(cells: Cells) -> None:
+    """Amounts such as 5 kg would otherwise pass for categories, and lose their order."""
+    has_unit = np.array(
+        [isinstance(value, str) and numerals.has_unit(value) for value in cells.values]
+    )
+    is_amount = has_unit | ~np.isnan(cells.as_numbers)
+    if has_unit.sum() > FEW and cells.counts[is_amount].sum() > _NEARLY_ALL * cells.counts.sum():
+        raise cells.fault(
+            int(has_unit.argmax()),
+            "a number with a unit, like the rest of its column. Move the unit to the header, "
+            "or list the column in categorical",
+        )
+
+
+def _lose_nothing(numbers: Doubles, values: list[object]) -> bool:
+    """Whether the numbers can stand for the values. They cannot for 007, or for 1.1 and 1.10."""
+    are_exact = bool((np.abs(numbers) < _EXACT_INTEGERS).all())  # False if any is NaN.
+    are_distinct = len(set(numbers)) == len(values)
+    has_leading_zero = any(_LEADING_ZERO.match(str(value)) for value in values)
+    return are_exact and are_distinct and not has_leading_zero
 
 
 def _are_codes(values: Doubles) -> bool:
+    """Whether these are two whole numbers, or a few that each come again and again."""
     known = values[~np.isnan(values)]
     distinct = np.unique(known)
-    is_whole = bool((distinct % 1 == 0).all())
-    return is_whole and 2 <= len(distinct) <= max(2, min(FEW, len(known) / 5))
+    if len(distinct) < 2 or (distinct % 1).any():
+        return False
+    return len(distinct) == 2 or len(distinct) <= min(FEW, len(known) / _ROWS_PER_CODE)
 
 
 def _periods(days: Doubles) -> tuple[float, ...]:
     """The cycles that the dates go through, at more than one point."""
-    return tuple(p for p in _PERIODS if len(days) and np.ptp(days) >= p and np.ptp(days % p) > 1e-4)
+    span = np.ptp(days)
+    return tuple(
+        period for period in _PERIODS if span >= period and np.ptp(days % period) > _SAME_PHASE
+    )
+
+
+def _hardly_repeat(distinct: int, cells: Cells) -> bool:
+    """Whether so many distinct labels are nearly one a row."""
+    return distinct > max(FEW, _NEARLY_ALL * cells.counts.sum())
 
 
 def _is_identifier(cells: Cells, column: Column, *, is_alone: bool) -> bool:
+    """Whether the column only tells rows apart. A lone column that counts up is an axis."""
     if column.kind == "category":
-        return len(cells.values) > max(FEW, 0.9 * cells.counts.sum())
+        return _hardly_repeat(len(cells.values), cells)
     if column.kind != "number":
         return False
     values = cells.numbers()
-    values = values[~np.isnan(values)]
-    if len(values) < 5 or (values % 1).any():
+    known = values[~np.isnan(values)]
+    if len(known) < _FEWEST_IDENTIFIERS or (known % 1).any():
         return False
-    if _KEY_NAME.search(cells.name):
-        return len(np.unique(values)) > 0.9 * len(values)
-    counts_up = len(values) > FEW and bool((np.diff(np.sort(values)) == 1).all())
+    if _IDENTIFIER_NAME.search(cells.name):
+        return len(np.unique(known)) > _NEARLY_ALL * len(known)
+    counts_up = len(known) > FEW and bool((np.diff(np.sort(known)) == 1).all())
     return counts_up and not is_alone and not _AXIS_NAME.search(cells.name)

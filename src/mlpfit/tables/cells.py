@@ -6,9 +6,8 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from datetime import timedelta
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,202 +16,257 @@ from mlpfit.base.checks import FLOAT32_MAX, as_int_if_whole
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import Doubles, Indices, Label
 from mlpfit.tables import dates, numerals
+from mlpfit.tables.gaps import Gaps
+from mlpfit.tables.options import ReadOptions
 
-if TYPE_CHECKING:
-    from mlpfit.tables.table import Table
+CellArray: TypeAlias = NDArray[Any]
+"""Cells as they were given: numbers, booleans, `datetime64`, or objects of any kind."""
+
+GAP = -1
+"""The code, or the position, of an empty cell."""
+UNKNOWN = -2
+"""The position of a value that is none of the labels."""
 
 GAPS = frozenset(
     {"", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "-nan", "nat", "null", "\\n", "?", "."}
     | {"-", "--", "\N{EN DASH}", "\N{EM DASH}", "none", "nil", "missing"}
 )
-GAPS_OR_WORDS = frozenset({"none", "nil", "missing", "-"})
+"""The usual spellings of an empty cell."""
+_GAPS_OR_CLASSES = frozenset({"none", "nil", "missing", "-"})
 """Gaps that are classes when they stand in a target: none, mild and severe, or + and -."""
-_WORD = re.compile(r"[^\W\d_]+")
-TRUTH = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
+_TRUTH_WORDS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
+_LETTERS = re.compile(r"[^\W\d_]+")
+_SHORTEST_WORD = 3
+"""Shorter text is taken for a code."""
 
 
-def label_key(label: Any) -> str:
+def label_key(label: object) -> str:
     """What two labels share if they are the same. Case counts in codes, such as Aa, AA and hId."""
-    text = " ".join(unicodedata.normalize("NFC", str(as_int_if_whole(label))).split())
-    is_word = all(part.isupper() or part[1:] == part[1:].lower() for part in _WORD.findall(text))
-    return text.lower() if (len(text) > 2 and is_word) or text.lower() in TRUTH else text
+    text = unicodedata.normalize("NFC", str(as_int_if_whole(label)))
+    text = " ".join(text.split())
+    is_words = len(text) >= _SHORTEST_WORD and all(map(_is_cased_as_word, _LETTERS.findall(text)))
+    if is_words or text.lower() in _TRUTH_WORDS:
+        return text.lower()
+    return text
+
+
+def _is_cased_as_word(letters: str) -> bool:
+    """True of paris, Paris and PARIS."""
+    return letters.isupper() or letters[1:] == letters[1:].lower()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Context:
+    """What the reading of one column depends on, beyond its own cells."""
+
+    options: ReadOptions
+    where: Callable[[int], str]
+    """How a message names a row."""
+    separator: str | None
+    """That of a delimited file."""
+    find_decimal: Callable[[], str | None]
+    """Gives the decimal mark that the whole table shows. Its first call scans every column."""
+
+
+class _Factorized(NamedTuple):
+    """A column as its distinct values, and each row's place among them."""
+
+    values: list[Any]
+    codes: Indices
 
 
 @dataclass(frozen=True, eq=False)
 class Cells:
+    """One column of a table, and the ways to read it.
+
+    Each distinct value is parsed once. So `counts`, `as_numbers` and `as_days` have an entry for
+    each of `values`, while `numbers`, `booleans`, `days` and `positions` give one for each row.
+    """
+
     name: str
-    array: NDArray[Any]
-    """Numbers, booleans, `datetime64`, or objects of any kind."""
-    table: "Table"
-    gaps: frozenset[str]
-    """The spellings of an empty cell, in lower case. A number stands for all of its spellings."""
+    array: CellArray
+    gaps: Gaps
+    context: Context
 
     def with_gaps(self, spellings: Sequence[str]) -> "Cells":
-        more = {spelling.strip().lower() for spelling in spellings} - self.gaps
-        return replace(self, gaps=self.gaps | more) if more else self
+        """The same cells, with more spellings of a gap."""
+        gaps = self.gaps.adding(spellings)
+        # A copy would have to parse the column again.
+        return self if gaps == self.gaps else replace(self, gaps=gaps)
 
     def as_labels(self) -> "Cells":
         """The cells of a target, where "none" is a class unless the others are numbers."""
-        if self.array.dtype != object or (self.values and not np.isnan(self.as_numbers).any()):
+        if self.array.dtype != object:
             return self
-        return replace(self, gaps=self.gaps - GAPS_OR_WORDS).with_gaps(self.table.options.missing)
+        if self.values and not np.isnan(self.as_numbers).any():
+            return self
+        fewer = Gaps(self.gaps.spellings - _GAPS_OR_CLASSES)
+        return replace(self, gaps=fewer.adding(self.context.options.missing))
 
     @property
     def values(self) -> list[Any]:
         """The distinct values that are not gaps, in order of appearance."""
-        return self._factorized[0]
+        return self._factorized.values
 
     @property
     def codes(self) -> Indices:
-        """Each row's place in `values`, or -1 for a gap."""
-        return self._factorized[1]
+        """Each row's place in `values`, or `GAP`."""
+        return self._factorized.codes
 
     @cached_property
     def counts(self) -> Indices:
-        return np.bincount(self.codes + 1, minlength=len(self.values) + 1)[1:]
+        """How many rows hold each of `values`."""
+        return np.bincount(self.codes[self.codes != GAP], minlength=len(self.values))
 
     def texts(self) -> Iterator[str]:
+        """Those of `values` that are text."""
         values = self.values if self.array.dtype == object else ()
         return (value for value in values if isinstance(value, str))
 
-    def spread(self, each: Any, gap: float = math.nan) -> NDArray[Any]:
-        """One entry a row, from one for each of `values`."""
+    def spread(self, each: Doubles | Sequence[float], gap: float = math.nan) -> NDArray[Any]:
+        """One entry a row, from one for each of `values`. They take the type of `gap`."""
+        # As an index, `GAP` picks the last entry.
         return np.append(np.asarray(each, type(gap)), gap)[self.codes]
 
     @cached_property
     def as_numbers(self) -> Doubles:
         """Each of `values` as a number, or NaN. One with another unit than most is no number."""
-        decimal = self._decimal()
-        found = [_numeral(value, decimal) for value in self.values]
-        units = Counter[str]()
-        for numeral, times in zip(found, self.counts.tolist(), strict=True):
+        decimal = self._decimal_mark()
+        parsed = [numerals.from_cell(value, decimal) for value in self.values]
+        rows_by_unit = Counter[str]()
+        for numeral, count in zip(parsed, self.counts.tolist(), strict=True):
             if numeral:
-                units[numeral.unit] += times
-        unit = max(units, key=units.__getitem__, default="")
-        return np.array([n.value if n and n.unit == unit else math.nan for n in found], float)
+                rows_by_unit[numeral.unit] += count
+        unit = max(rows_by_unit, key=lambda unit: rows_by_unit[unit], default="")
+        numbers = [
+            numeral.value if numeral and numeral.unit == unit else math.nan for numeral in parsed
+        ]
+        return np.array(numbers, float)
 
     @cached_property
     def as_days(self) -> Doubles:
-        """Each of `values` as days since 1970, or NaN."""
-        given = self.table.options.dayfirst
-        day, month = np.fromiter(map(dates.days, self.values), (float, 2), len(self.values)).T
-        if given is not None:
-            return day if given else month
-        lead = np.isfinite(day).sum() - np.isfinite(month).sum()
-        if lead == 0 and (differs := np.abs(day - month) > 0).any():
+        """Each of `values` as days since 1970, or NaN. All are read in one order."""
+        readings = np.fromiter(map(dates.days, self.values), (float, 2), len(self.values))
+        day_first, month_first = readings.T
+        dayfirst = self.context.options.dayfirst
+        if dayfirst is None:
+            dayfirst = self._is_day_first(day_first, month_first)
+        return day_first if dayfirst else month_first
+
+    def numbers(self) -> Doubles:
+        """Each row's number. Any other value, or one too large for float32, is an error."""
+        if self.array.dtype.kind in "fiub":
+            numbers = self.array.astype(np.float64)
+            numbers[np.isin(numbers, list(self.gaps.numbers))] = np.nan
+        else:
+            numbers = self._spread_or_refuse(self.as_numbers, "a number like the others")
+        is_huge = np.abs(numbers) > FLOAT32_MAX
+        if is_huge.any():
+            raise self.fault(self.codes[is_huge.argmax()], "but must be a finite float32 number")
+        return numbers
+
+    def are_truths(self) -> bool:
+        """Whether there are values, and all are spellings of true and false."""
+        if not self.values:
+            return False
+        return all(label_key(value).lower() in _TRUTH_WORDS for value in self.values)
+
+    def booleans(self) -> Doubles:
+        """Each row's 1 for true or 0 for false. Any other value is an error."""
+        spellings = _TRUTH_WORDS | {"1": 1.0, "0": 0.0}
+        parsed = [spellings.get(label_key(value).lower(), math.nan) for value in self.values]
+        return self._spread_or_refuse(np.array(parsed, float), "true or false")
+
+    def days(self) -> Doubles:
+        """Each row's days since 1970. A value that is no date or time is an error."""
+        if self.array.dtype.kind == "M":
+            return (self.array - np.datetime64(0, "D")) / np.timedelta64(1, "D")
+        return self._spread_or_refuse(self.as_days, "a date such as 2024-12-31")
+
+    def positions(self, labels: tuple[Label, ...]) -> Indices:
+        """Each row's place among `labels`, or else `GAP` or `UNKNOWN`."""
+        by_key = {label_key(label): place for place, label in enumerate(labels)}
+        places = [by_key.get(label_key(value), UNKNOWN) for value in self.values]
+        if UNKNOWN in places:
+            places = self._match_as_numbers(places, labels)
+        return self.spread(places, GAP)
+
+    def fault(self, code: int, problem: str) -> InputError:
+        """The error for the first cell that holds `values[code]`, or for the first `GAP`."""
+        row = int((self.codes == code).argmax())
+        found = "empty" if code == GAP else quote(self.values[code])
+        return InputError(f"{self._place(row)} is {found}, {problem}.")
+
+    def _place(self, row: int) -> str:
+        return f"{self.context.where(row)}, column {quote(self.name)}"
+
+    def _spread_or_refuse(self, each: Doubles, wanted: str) -> Doubles:
+        is_stray = np.isnan(each)
+        if is_stray.any():
+            raise self.fault(int(is_stray.argmax()), f"but must be {wanted}, or empty")
+        return self.spread(each)
+
+    def _match_as_numbers(self, places: list[int], labels: tuple[Label, ...]) -> list[int]:
+        """Fill in unknown places, as one reader gives 7 or 2.5 where another gave 007 or 2,50."""
+        decimal = self.context.options.decimal or self.context.find_decimal() or "."
+        by_number = {numerals.from_cell(label, decimal): i for i, label in enumerate(labels)}
+        by_number.pop(None, None)  # Two texts do not match merely because neither is a number.
+        return [
+            by_number.get(numerals.from_cell(value, decimal), UNKNOWN)
+            if place == UNKNOWN
+            else place
+            for value, place in zip(self.values, places, strict=True)
+        ]
+
+    def _is_day_first(self, day_first: Doubles, month_first: Doubles) -> bool:
+        """The order that makes more of the values dates wins. A tie is an error if it matters."""
+        lead = np.isfinite(day_first).sum() - np.isfinite(month_first).sum()
+        differs = np.abs(day_first - month_first) > 0  # Unlike !=, this is false beside a NaN.
+        if lead == 0 and differs.any():
             raise self.fault(
                 int(differs.argmax()),
                 "which may have the day or the month first. Write it as 2024-12-31, or give "
                 "dayfirst",
             )
-        return day if lead > 0 else month
+        return bool(lead > 0)
 
-    def numbers(self) -> Doubles:
-        if self.array.dtype.kind in "fiub":
-            numbers = self.array.astype(np.float64)
-            numbers[np.isin(numbers, list(self._gap_numbers))] = np.nan
-        else:
-            numbers = self._all(self.as_numbers, "a number like the others")
-        if (huge := np.abs(numbers) > FLOAT32_MAX).any():
-            raise self.fault(self.codes[huge.argmax()], "but must be a finite float32 number")
-        return numbers
-
-    def are_truths(self) -> bool:
-        """Whether all are spellings of true and false."""
-        return bool(self.values) and all(label_key(value).lower() in TRUTH for value in self.values)
-
-    def booleans(self) -> Doubles:
-        spellings = TRUTH | {"1": 1.0, "0": 0.0}
-        found = [spellings.get(label_key(value).lower(), math.nan) for value in self.values]
-        return self._all(np.array(found, float), "true or false")
-
-    def days(self) -> Doubles:
-        if self.array.dtype.kind == "M":
-            return (self.array - np.datetime64(0, "D")) / np.timedelta64(1, "D")
-        return self._all(self.as_days, "a date such as 2024-12-31")
-
-    def positions(self, labels: tuple[Label, ...]) -> Indices:
-        """Each row's place among `labels`: -1 for a gap, and -2 for any other value."""
-        places = {label_key(label): i for i, label in enumerate(labels)}
-        found = [places.get(label_key(value), -2) for value in self.values]
-        if -2 in found:  # One reader gives 7 or 2.5 where another gave "007" or "2,50".
-            decimal = self.table.options.decimal or self.table.decimal or "."
-            by_number = {_numeral(label, decimal): i for i, label in enumerate(labels)} | {None: -2}
-            found = [
-                by_number.get(_numeral(value, decimal), -2) if place == -2 else place
-                for value, place in zip(self.values, found, strict=True)
-            ]
-        return self.spread(found, -1)
-
-    def fault(self, code: int, problem: str) -> InputError:
-        """The error for the first cell that holds `values[code]`."""
-        row = int((self.codes == code).argmax())
-        found = "empty" if code < 0 else quote(self.values[code])
-        return InputError(
-            f"{self.table.where(row)}, column {quote(self.name)} is {found}, {problem}."
+    def _decimal_mark(self) -> str:
+        """The caller's, or else the one that this column shows, or else the whole table's."""
+        mark = (
+            self.context.options.decimal
+            or numerals.commonest_mark(numerals.decimal_marks(self.texts()))
+            or self.context.find_decimal()
         )
-
-    def _all(self, each: Doubles, wanted: str) -> Doubles:
-        if (strays := np.isnan(each)).any():
-            raise self.fault(int(strays.argmax()), f"but must be {wanted}, or empty")
-        return self.spread(each)
-
-    def _decimal(self) -> str:
-        if given := self.table.options.decimal:
-            return given
-        if marks := numerals.decimal_marks(self.texts()):
-            return max(".,", key=marks.count)
-        for code, value in enumerate(self.values):
-            if isinstance(value, str) and numerals.is_ambiguous(value):
-                if self.table.decimal is None and ("," in value or self.table.separator == ";"):
-                    raise self.fault(code, "and nothing shows which mark is decimal. Give decimal")
-                break
-        return self.table.decimal or "."
+        if mark:
+            return mark
+        ambiguous = next(filter(numerals.is_ambiguous, self.texts()), None)
+        # 1.234 is taken at face value, except among semicolons, which go with decimal commas.
+        if ambiguous and ("," in ambiguous or self.context.separator == ";"):
+            problem = "and nothing shows which mark is decimal. Give decimal"
+            raise self.fault(self.values.index(ambiguous), problem)
+        return "."
 
     @cached_property
-    def _gap_numbers(self) -> set[float]:
-        return {number.value for gap in self.gaps - GAPS if (number := _numeral(gap, "."))}
+    def _factorized(self) -> _Factorized:
+        # Cleaning is slow, so it is done once for each distinct cell. Some of those then merge.
+        raw = self._factorize_raw()
+        codes: dict[object, int] = {}
+        recoded = [
+            GAP if value is None else codes.setdefault(value, len(codes))
+            for value in map(self.gaps.clean, raw.values)
+        ]
+        return _Factorized(list(codes), np.array(recoded, np.intp)[raw.codes])
 
-    def _is_gap_number(self, cell: Any) -> bool:
-        readings = [number.value for mark in ".," if (number := _numeral(cell, mark))]
-        return bool(readings) and self._gap_numbers.issuperset(readings)
-
-    @cached_property
-    def _factorized(self) -> tuple[list[Any], Indices]:
-        array = self.array.astype("M8[us]") if self.array.dtype.kind == "M" else self.array
-        raw: dict[Any, int] = {}
-        number: Callable[[Any, int], int] = raw.setdefault
+    def _factorize_raw(self) -> _Factorized:
+        array = self.array
+        if array.dtype.kind == "M":
+            array = array.astype("M8[us]")  # In any finer unit, `tolist` would give integers.
+        codes: dict[object, int] = {}
         try:
-            codes = np.array([number(cell, len(raw)) for cell in array.tolist()], np.intp)
+            by_row = [codes.setdefault(cell, len(codes)) for cell in array.tolist()]
         except TypeError:
             row = next(i for i, cell in enumerate(array) if type(cell).__hash__ is None)
             raise InputError(
-                f"{self.table.where(row)}, column {quote(self.name)} is {quote(array[row])}, "
-                "but a cell must hold one value."
+                f"{self._place(row)} is {quote(array[row])}, but a cell must hold one value."
             ) from None
-        clean: dict[Any, int] = {}
-        cells = (_clean(cell, self.gaps) for cell in raw)
-        if self._gap_numbers:
-            cells = (None if self._is_gap_number(cell) else cell for cell in cells)
-        merged = [-1 if cell is None else clean.setdefault(cell, len(clean)) for cell in cells]
-        return list(clean), np.array(merged, np.intp)[codes]
-
-
-def _clean(cell: Any, gaps: frozenset[str]) -> Any:
-    """The cell as a plain Python value, or None for a gap."""
-    if isinstance(cell, str):
-        return None if (text := cell.strip()).lower() in gaps else text
-    if isinstance(cell, np.datetime64 | np.timedelta64):
-        cell = cell.astype(f"{cell.dtype.char}8[us]")
-    cell = cell.item() if isinstance(cell, np.generic) else cell
-    return cell if (cell == cell) is True else None  # NaN, and pandas's NaT and NA, are not.
-
-
-def _numeral(value: Any, decimal: str) -> numerals.Numeral | None:
-    if isinstance(value, str):
-        return numerals.parse(value, decimal)
-    if isinstance(value, timedelta):
-        value = value.total_seconds()
-    if isinstance(value, int) and value.bit_length() > 1000:
-        value = math.inf
-    return numerals.Numeral(float(value), "") if hasattr(value, "__float__") else None
+        return _Factorized(list(codes), np.array(by_row, np.intp))

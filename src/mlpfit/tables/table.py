@@ -2,49 +2,62 @@
 
 import difflib
 import unicodedata
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any
+from functools import cache, cached_property, partial
+from pathlib import Path
 
-from numpy.typing import NDArray
-
-from mlpfit.base.errors import InputError, quote
+from mlpfit.base.errors import InputError, printable, quote
+from mlpfit.base.types import Indices
 from mlpfit.tables import numerals
-from mlpfit.tables.cells import GAPS, Cells
+from mlpfit.tables.cells import GAPS, CellArray, Cells, Context
+from mlpfit.tables.gaps import Gaps
 from mlpfit.tables.options import ReadOptions
+
+_NAMES_LISTED = 20
+"""How many of a table's columns a message names."""
+_LETTERS_COMPARED = 100
+"""difflib is quadratic, so only the start of a long name is used to find the nearest."""
 
 
 def fold_name(name: str) -> str:
     """What two spellings of a header share."""
-    return "".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
+    folded = unicodedata.normalize("NFKC", name).casefold()
+    return "".join(folded.replace("_", " ").split())
 
 
-def _row(index: int) -> str:
-    return f"Row {index}"
+def locator(path: Path, unit: str, numbers: Sequence[int] | Indices) -> Callable[[int], str]:
+    """A `Table.where` that names each row by its place in a file: "houses.csv, line 7"."""
+    return lambda row: f"{printable(path.name)}, {unit} {numbers[row]}"
+
+
+def _by_index(row: int) -> str:
+    return f"Row {row}"
 
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    columns: Mapping[str, NDArray[Any]]
+    """Named columns of equal length, with their cells as given. `table[name]` reads one."""
+
+    columns: Mapping[str, CellArray]
     length: int
     options: ReadOptions
-    where: Callable[[int], str] = _row
+    where: Callable[[int], str] = _by_index
     """How a message names a row."""
     categorical: frozenset[str] = frozenset()
     """The columns that a frame declares to be categories."""
     absent: Mapping[str, int] = field(default_factory=dict)
-    """Of dict rows, the first that lacks each key."""
+    """For each key that some dict rows lack, the first such row."""
     separator: str | None = None
+    """That of a delimited file."""
     layout: str = ""
-    """What was decided about a file, in words."""
+    """What was decided about a delimited file or a workbook, in words."""
     _cells: dict[str, Cells] = field(default_factory=dict, init=False)
 
-    @cached_property
+    @property
     def decimal(self) -> str | None:
         """The decimal mark that the table's text shows, if it shows one."""
-        marks = [m for name in self.columns for m in numerals.decimal_marks(self[name].texts())]
-        return max(".,", key=marks.count) if marks else None
+        return self._context.find_decimal()
 
     def find(self, name: str) -> str | None:
         """The column of that name, whatever its letter case and spacing."""
@@ -56,16 +69,33 @@ class Table:
         return matches[0] if matches else None
 
     def __getitem__(self, name: str) -> Cells:
-        if (found := self.find(name)) is None:
-            nearest = difflib.get_close_matches(name[:100], self.columns, n=1)
-            hint = f" Is it {quote(nearest[0])}?" if nearest else ""
-            listed = ", ".join(map(quote, list(self.columns)[:20]))
-            more = ", ..." if len(self.columns) > 20 else ""
-            raise InputError(f"There is no column {quote(name)}.{hint} Found: {listed}{more}.")
+        found = self.find(name)
+        if found is None:
+            raise self._no_such_column(name)
         if found not in self._cells:
-            cells = Cells(found, self.columns[found], self, GAPS)
-            self._cells[found] = cells.with_gaps(self.options.missing)
+            self._cells[found] = Cells(found, self.columns[found], self._gaps, self._context)
         return self._cells[found]
+
+    def _no_such_column(self, name: str) -> InputError:
+        nearest = difflib.get_close_matches(name[:_LETTERS_COMPARED], self.columns, n=1)
+        hint = f" Is it {quote(nearest[0])}?" if nearest else ""
+        listed = ", ".join(map(quote, list(self.columns)[:_NAMES_LISTED]))
+        if len(self.columns) > _NAMES_LISTED:
+            listed += ", ..."
+        return InputError(f"There is no column {quote(name)}.{hint} Found: {listed}.")
+
+    @cached_property
+    def _gaps(self) -> Gaps:
+        return Gaps(GAPS).adding(self.options.missing)
+
+    @cached_property
+    def _context(self) -> Context:
+        return Context(
+            options=self.options,
+            where=self.where,
+            separator=self.separator,
+            find_decimal=cache(partial(_shown_decimal, self.columns, self._gaps)),
+        )
 
     @cached_property
     def _by_folded_name(self) -> dict[str, list[str]]:
@@ -75,10 +105,32 @@ class Table:
         return groups
 
 
-def by_name(headers: Iterable[Any], arrays: Iterable[NDArray[Any]]) -> dict[str, NDArray[Any]]:
-    columns: dict[str, NDArray[Any]] = {}
+def by_name(headers: Iterable[object], arrays: Iterable[CellArray]) -> dict[str, CellArray]:
+    """A table's `columns`. Headers become text, and must then differ."""
+    columns: dict[str, CellArray] = {}
     for header, array in zip(headers, arrays, strict=True):
-        if (name := str(header).strip()) in columns:
+        name = str(header).strip()
+        if name in columns:
             raise InputError(f"Two columns are called {quote(name)}. Rename one.")
         columns[name] = array
     return columns
+
+
+def _shown_decimal(columns: Mapping[str, CellArray], gaps: Gaps) -> str | None:
+    marks = []
+    for array in columns.values():
+        if array.dtype == object:
+            marks += numerals.decimal_marks(_marked_texts(array, gaps))
+    return numerals.commonest_mark(marks)
+
+
+def _marked_texts(array: CellArray, gaps: Gaps) -> Iterator[str]:
+    """The distinct texts with a point or a comma. Lazy, as the first few usually settle it."""
+    seen = set()
+    for cell in array:
+        if isinstance(cell, str) and numerals.has_mark(cell):
+            text = cell.strip()
+            if text not in seen:
+                seen.add(text)
+                if gaps.clean(text) is not None:
+                    yield text

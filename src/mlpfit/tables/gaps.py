@@ -1,0 +1,52 @@
+"""`Gaps`: which cells count as empty."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from mlpfit.tables import numerals
+
+
+@dataclass(frozen=True)
+class Gaps:
+    """The spellings of an empty cell. None, NaN and the like are always empty."""
+
+    spellings: frozenset[str]
+    """In lower case. A number stands for all of its spellings: -999 also for -999.0."""
+
+    def adding(self, spellings: Iterable[str]) -> "Gaps":
+        return Gaps(self.spellings | {spelling.strip().lower() for spelling in spellings})
+
+    @cached_property
+    def numbers(self) -> frozenset[float]:
+        """The values of the spellings that are numbers."""
+        parsed = (numerals.parse(spelling, ".") for spelling in self.spellings)
+        return frozenset(numeral.value for numeral in parsed if numeral)
+
+    def clean(self, cell: object) -> object:
+        """The cell as a plain Python value with no space around it, or None if it is a gap."""
+        if isinstance(cell, str):
+            value: object = cell.strip()
+            is_gap = cell.strip().lower() in self.spellings
+        else:
+            value = _as_python(cell)
+            # NaN and NaT differ from themselves, and pandas's NA answers with NA.
+            is_gap = (value == value) is not True
+        if is_gap or (self.numbers and self._is_listed_number(value)):
+            return None
+        return value
+
+    def _is_listed_number(self, value: object) -> bool:
+        """The decimal mark is not known yet, so each reading of the value has to be listed."""
+        parsed = (numerals.from_cell(value, mark) for mark in numerals.MARKS)
+        readings = {numeral.value for numeral in parsed if numeral}
+        return bool(readings) and readings <= self.numbers
+
+
+def _as_python(cell: object) -> object:
+    if isinstance(cell, np.datetime64 | np.timedelta64):
+        # In any finer unit than microseconds, `item` would give an integer.
+        return cell.astype(f"{cell.dtype.char}8[us]").item()
+    return cell.item() if isinstance(cell, np.generic) else cell
