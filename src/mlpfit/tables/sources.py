@@ -2,47 +2,59 @@
 
 import io
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.extras import require
 from mlpfit.base.files import about, parse_json, read_text
-from mlpfit.tables import sheets
+from mlpfit.base.types import DataLike, TableLike
+from mlpfit.tables.cells import CellArray
+from mlpfit.tables.delimited import read_delimited
+from mlpfit.tables.excel import read_excel
 from mlpfit.tables.options import ReadOptions
-from mlpfit.tables.table import Table, by_name
+from mlpfit.tables.table import Table, by_name, locator
+
+if TYPE_CHECKING:
+    import narwhals
+
+_Frame: TypeAlias = Any
+"""A data frame of any library that narwhals knows, such as pandas, polars or Arrow."""
 
 MAX_CELLS = 10**9
+"""Dict rows that share few keys make a table far larger than themselves."""
 _DEFAULTS = ReadOptions()
 
 
-def is_table(value: Any) -> bool:
+def is_table(value: object) -> bool:
+    """Whether this is meant as a table, and not as an array of numbers."""
     if isinstance(value, list | tuple):
         return is_dict_rows(value)
     return isinstance(value, Table | Mapping | str | os.PathLike) or _is_frame(value)
 
 
-def is_dict_rows(value: Any) -> bool:
+def is_dict_rows(value: object) -> bool:
+    """Whether this is a list of dicts, going by its first item."""
     return isinstance(value, list | tuple) and len(value) > 0 and isinstance(value[0], Mapping)
 
 
-def is_one_row(value: Any) -> bool:
+def is_one_row(value: object) -> bool:
     """Whether this is a dict of single values, not of columns."""
     return isinstance(value, Mapping) and not any(map(_is_column, value.values()))
 
 
-def is_labelled_row(value: Any) -> bool:
+def is_labelled_row(value: DataLike) -> bool:
     """Whether this is a pandas Series with names for its values, as a frame's row is."""
     is_series = getattr(value, "ndim", 0) == 1 and hasattr(value, "items")
     return is_series and any(isinstance(label, str) for label in value.index)
 
 
-def as_table(value: Any, options: ReadOptions = _DEFAULTS) -> Table:
+def as_table(value: TableLike, options: ReadOptions = _DEFAULTS) -> Table:
+    """Read or wrap `value`. A `Table` is passed through, and keeps its own options."""
     if isinstance(value, Table):
         return value
     if isinstance(value, str | os.PathLike):
@@ -51,7 +63,7 @@ def as_table(value: Any, options: ReadOptions = _DEFAULTS) -> Table:
     if _is_frame(value):
         return _from_frame(value, options)
     if is_one_row(value):
-        value = [value]
+        return _from_rows([value], options)
     if isinstance(value, Mapping):
         return _from_columns(value, options)
     if isinstance(value, list | tuple):
@@ -62,21 +74,23 @@ def as_table(value: Any, options: ReadOptions = _DEFAULTS) -> Table:
     )
 
 
-def _is_frame(value: Any) -> bool:
+def _is_frame(value: object) -> bool:
+    # The class is asked, because a lazy frame works out its schema to give its own `columns`.
     return hasattr(type(value), "columns")
 
 
-def _is_column(value: Any) -> bool:
+def _is_column(value: object) -> bool:
     is_single = isinstance(value, str | bytes) or getattr(value, "ndim", 1) == 0
     return hasattr(value, "__len__") and not is_single
 
 
-def _objects(cells: Sequence[Any]) -> NDArray[Any]:
+def _objects(cells: Sequence[object]) -> CellArray:
+    """One dimension, even if the cells are lists, which `np.array` would take for a second."""
     return np.fromiter(cells, object, len(cells))
 
 
-def _from_rows(rows: Sequence[Any], options: ReadOptions) -> Table:
-    keys: dict[Any, None] = {}
+def _from_rows(rows: Sequence[DataLike], options: ReadOptions) -> Table:
+    keys: dict[object, None] = {}  # A set that keeps the order of appearance.
     for i, row in enumerate(rows):
         if not isinstance(row, Mapping):
             raise InputError(f"Row {i} is {quote(row)}, but must be a dict of cells.")
@@ -86,77 +100,101 @@ def _from_rows(rows: Sequence[Any], options: ReadOptions) -> Table:
     absent: dict[str, int] = {}
     for i, row in enumerate(rows):
         if len(row) < len(keys):
-            absent = {str(key).strip(): i for key in keys.keys() - row.keys()} | absent
-    columns = by_name(keys, (_objects([row.get(key) for row in rows]) for key in keys))
-    return Table(columns, len(rows), options, absent=absent)
+            for key in keys.keys() - row.keys():
+                absent.setdefault(str(key).strip(), i)
+    arrays = (_objects([row.get(key) for row in rows]) for key in keys)
+    return Table(by_name(keys, arrays), len(rows), options, absent=absent)
 
 
-def _from_columns(given: Mapping[Any, Any], options: ReadOptions) -> Table:
-    lengths = {name: len(cells) if _is_column(cells) else None for name, cells in given.items()}
-    first = next(name for name, length in lengths.items() if length is not None)
-    for name, length in lengths.items():
-        if length != lengths[first]:
-            found = "is a single value" if length is None else f"has {length} rows"
-            raise InputError(f"{quote(name)} {found}, but {quote(first)} has {lengths[first]}.")
-    arrays = (
-        cells
-        if type(cells) is np.ndarray and cells.ndim == 1 and cells.dtype.kind in "fiubM"
-        else _objects(list(cells))
-        for cells in given.values()
-    )
-    return Table(by_name(given, arrays), len(given[first]), options)
+def _from_columns(given: Mapping[object, Collection[object]], options: ReadOptions) -> Table:
+    first = next(name for name, cells in given.items() if _is_column(cells))
+    length = len(given[first])
+    for name, cells in given.items():
+        if not _is_column(cells):
+            raise InputError(f"{quote(name)} is a single value, but {quote(first)} has {length}.")
+        if len(cells) != length:
+            raise InputError(
+                f"{quote(name)} has {len(cells)} rows, but {quote(first)} has {length}."
+            )
+    return Table(by_name(given, map(_column_cells, given.values())), length, options)
 
 
-def _from_frame(native: Any, options: ReadOptions) -> Table:
+def _column_cells(cells: Collection[object]) -> CellArray:
+    # A subclass, such as a masked array, may mean something other than its bare numbers.
+    if type(cells) is np.ndarray and cells.ndim == 1 and cells.dtype.kind in "fiubM":
+        return cells
+    return _objects(list(cells))
+
+
+def _from_frame(native: _Frame, options: ReadOptions) -> Table:
     nw = require("narwhals", extra="table")
     try:
         frame = nw.from_native(native)
     except (TypeError, nw.exceptions.DuplicateError) as error:
-        raise InputError(f"The frame cannot be read. {' '.join(str(error).split())}") from None
-    frame = frame.collect() if isinstance(frame, nw.LazyFrame) else frame
-    series = [frame.get_column(name) for name in frame.columns]
+        reason = " ".join(str(error).split())
+        raise InputError(f"The frame cannot be read. {reason}") from None
+    if isinstance(frame, nw.LazyFrame):
+        frame = frame.collect()
+    all_series = [frame.get_column(name) for name in frame.columns]
+    categorical = frozenset(
+        str(series.name).strip()
+        for series in all_series
+        if series.dtype in (nw.Categorical, nw.Enum)
+    )
+    columns = by_name(frame.columns, map(_series_cells, all_series))
+    return Table(columns, len(frame), options, categorical=categorical)
 
-    def cells(column: Any) -> NDArray[Any]:
-        is_plain = column.dtype.is_numeric() or column.dtype in (nw.Boolean, nw.Datetime, nw.Date)
-        is_plain &= not (column.dtype.is_integer() and column.null_count())  # Floats would round.
-        array = column.to_numpy() if is_plain else None
-        return array if array is not None and array.dtype != object else _objects(column.to_list())
 
-    declared = (str(s.name).strip() for s in series if s.dtype in (nw.Categorical, nw.Enum))
-    columns = by_name(frame.columns, map(cells, series))
-    return Table(columns, len(frame), options, categorical=frozenset(declared))
+def _series_cells(series: "narwhals.Series[Any]") -> CellArray:
+    """An array of the series' own type if NumPy has one, and of Python objects if not."""
+    nw = require("narwhals", extra="table")
+    has_numpy_type = series.dtype.is_numeric() or series.dtype in (nw.Boolean, nw.Datetime, nw.Date)
+    # Integers with gaps would come as floats, which round the large ones.
+    would_round = series.dtype.is_integer() and series.null_count() > 0
+    if has_numpy_type and not would_round:
+        array = series.to_numpy()
+        if array.dtype != object:
+            return array
+    return _objects(series.to_list())
 
 
 def _from_file(path: Path, options: ReadOptions) -> Table:
     suffix = path.suffix.lower()
     if suffix in (".parquet", ".pq"):
-        arrow, parquet = (require(name, extra="table") for name in ("pyarrow", "pyarrow.parquet"))
-        with path.open("rb") as file:
-            try:
-                return _from_frame(parquet.read_table(file), options)
-            except (arrow.ArrowException, OSError) as error:
-                raise InputError(f"This is not a Parquet file, or it is damaged: {error}") from None
+        return _from_parquet(path, options)
     if suffix in (".xlsx", ".xlsm"):
-        return sheets.read_excel(path, options)
+        return read_excel(path, options)
     content, encoding = read_text(path, options.encoding)
     if suffix in (".jsonl", ".ndjson", ".json"):
         return _from_json(content, path, options)
-    table = sheets.read_delimited(content, path, options)
+    table = read_delimited(content, path, options)
     return replace(table, layout=f"encoding {encoding}, {table.layout}")
+
+
+def _from_parquet(path: Path, options: ReadOptions) -> Table:
+    arrow = require("pyarrow", extra="table")
+    parquet = require("pyarrow.parquet", extra="table")
+    with path.open("rb") as file:
+        try:
+            return _from_frame(parquet.read_table(file), options)
+        except (arrow.ArrowException, OSError) as error:
+            raise InputError(f"This is not a Parquet file, or it is damaged: {error}") from None
 
 
 def _from_json(content: str, path: Path, options: ReadOptions) -> Table:
     """JSON Lines, or one list of objects. A key that a row leaves out is a gap."""
     if content.lstrip().startswith("["):
         return replace(_from_rows(parse_json(content), options), absent={})
-    rows = {}
+    rows_by_line = {}
     for number, line in enumerate(io.StringIO(content, newline=None), start=1):
-        if line.strip():
-            try:
-                rows[number] = parse_json(line)
-            except InputError as error:
-                raise InputError(f"Line {number}: {error}") from None
-            if not isinstance(rows[number], dict):
-                raise InputError(f"Line {number} is {quote(rows[number])}, but must be an object.")
-    table = _from_rows(list(rows.values()), options)
-    return replace(table, absent={}, where=sheets.locator(path, "line", list(rows)))
+        if not line.strip():
+            continue
+        try:
+            row = parse_json(line)
+        except InputError as error:
+            raise InputError(f"Line {number}: {error}") from None
+        if not isinstance(row, dict):
+            raise InputError(f"Line {number} is {quote(row)}, but must be an object.")
+        rows_by_line[number] = row
+    table = _from_rows(list(rows_by_line.values()), options)
+    return replace(table, absent={}, where=locator(path, "line", list(rows_by_line)))
