@@ -1,6 +1,7 @@
 import os
 from importlib.metadata import version
 from pathlib import Path
+from typing import NamedTuple
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ["MPLBACKEND"] = "agg"
@@ -19,6 +20,7 @@ import pytest
 from hypothesis import settings
 
 from mlpfit.data import placement
+from mlpfit.engine.engine import Engine
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -38,6 +40,35 @@ def compilations():
     """Gains an entry whenever XLA compiles."""
     _compilations.clear()
     return _compilations
+
+
+class Call(NamedTuple):
+    engine: Engine
+    batches: dict
+    steps: int
+    members: int
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """Gains a `Call` whenever an engine starts on some training."""
+    found = []
+
+    def spy_on_chunks(method):
+        def spy(engine, chunk, context):
+            found.append(Call(engine, chunk.batches, chunk.steps.max(), len(chunk.rows)))
+            return method(engine, chunk, context)
+
+        return spy
+
+    def spy_on_step(engine, batch, rows, context, step=Engine.step):
+        found.append(Call(engine, batch, steps=1, members=1))
+        return step(engine, batch, rows, context)
+
+    monkeypatch.setattr(Engine, "train", spy_on_chunks(Engine.train))
+    monkeypatch.setattr(Engine, "steps", spy_on_chunks(Engine.steps))
+    monkeypatch.setattr(Engine, "step", spy_on_step)
+    return found
 
 
 @pytest.fixture

@@ -6,10 +6,13 @@ import re
 import shlex
 import shutil
 from contextlib import redirect_stdout
+from html.parser import HTMLParser
+from urllib.parse import unquote, urlsplit
 
 import matplotlib.pyplot as plt
 import pandas as pd
 import pytest
+from markdown_it import MarkdownIt
 
 import mlpfit
 import mlpfit.sklearn
@@ -68,14 +71,74 @@ def test_snippets_run_in_order(page, tmp_path, monkeypatch):
     plt.close("all")
 
 
+class Rendered(HTMLParser):
+    """A page as a browser gets it, so that a link is found however it was written."""
+
+    def __init__(self, page):
+        super().__init__()
+        self.links, self.anchors, self._heading = [], set(), None
+        self.feed(MarkdownIt().enable("table").render(page.read_text("utf-8")))
+
+    def handle_starttag(self, tag, attributes):
+        self.links += [value for name, value in attributes if name in ("href", "src")]
+        if re.fullmatch(r"h\d", tag):
+            self._heading = ""
+
+    def handle_data(self, text):
+        if self._heading is not None:
+            self._heading += text
+
+    def handle_endtag(self, tag):
+        if re.fullmatch(r"h\d", tag):
+            self.anchors.add(re.sub(r"[^-\w ]", "", self._heading.lower()).replace(" ", "-"))
+            self._heading = None
+
+
+def broken_links(page):
+    for link in Rendered(page).links:
+        address = urlsplit(link)
+        if address.scheme == "https":
+            continue
+        target = page.parent / unquote(address.path) if address.path else page
+        is_there = not address.scheme and target.exists()
+        anchor = unquote(address.fragment)
+        if not is_there or (anchor and anchor not in Rendered(target).anchors):
+            yield link
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\(([-\w./]*)#?([-\w]*)\)", page.read_text("utf-8")):
-        target = page.parent / path if path else page
-        assert target.exists(), path
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+    assert list(broken_links(page)) == []
+
+
+@pytest.mark.parametrize(
+    "link",
+    [
+        "[a](gone.md)",
+        "[a](page.md#gone)",
+        "[a](#mlpfit.core)",
+        '[a](gone.md "title")',
+        "[a](<gone page.md>)",
+        "[a](gone%20page.md?raw=1)",
+        "[a][b]\n\n[b]: gone.md",
+        "![a](gone+chart.svg)",
+        '<img src="gone.svg">',
+        "| a |\n|---|\n| [a](gone.md) |",
+        "[a](htps://example.org)",
+    ],
+)
+def test_a_broken_link_is_found_however_it_is_written(tmp_path, link):
+    page = tmp_path / "page.md"
+    page.write_text(f"# `mlpfit.core`\n\n[sound](page.md#mlpfitcore)\n\n{link}\n")
+    assert len(list(broken_links(page))) == 1
+
+
+def test_the_files_that_the_architecture_names_are_there():
+    page = (ROOT / "docs" / "architecture.md").read_text("utf-8")
+    paths = re.findall(r"`([\w.]+/[\w./]*\.(?:py|js|cc|h|md))`", page)
+    assert len(paths) > 20
+    roots = ROOT, ROOT / "src" / "mlpfit"
+    assert [path for path in paths if not any((root / path).exists() for root in roots)] == []
 
 
 def test_every_accepted_name_is_listed():

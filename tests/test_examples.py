@@ -67,5 +67,6 @@ def kinds_of_output(notebook):
 def test_notebooks_run_and_are_stored_with_small_outputs(path):
     stored, fresh = kinds_of_output(nbformat.read(path, 4)), kinds_of_output(execute(path))
     assert fresh.count("image/png") == stored.count("image/png") > 0
+    assert "stderr" not in fresh
     assert "stderr" not in stored
     assert path.stat().st_size < 150_000

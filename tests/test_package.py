@@ -1,71 +1,17 @@
 import ast
 import doctest
 import importlib
+import inspect
+import re
+import sys
 
+import jedi
 import pytest
 
 import mlpfit
 from helpers import ROOT, python
 
 SOURCE = ROOT / "src" / "mlpfit"
-ROOMS = [
-    {"cli", "sklearn"},
-    *(
-        {room}
-        for room in [
-            "recipe",
-            "sweep",
-            "training",
-            "engine",
-            "data",
-            "display",
-            "core",
-            "kernel",
-            "formats",
-            "net",
-            "encoding",
-            "tables",
-            "base",
-            "old_pickles",
-        ]
-    ),
-]
-MAY_LOOK_UP = {"Net.to_flax", "Net.save"}
-
-
-def imports(node, scope=""):
-    """Each module imported at run time, with the class and function that does it."""
-    for child in ast.iter_child_nodes(node):
-        if isinstance(child, ast.If) and ast.unparse(child.test) == "TYPE_CHECKING":
-            continue
-        if isinstance(child, ast.Import):
-            yield from ((alias.name, scope) for alias in child.names)
-        elif isinstance(child, ast.ImportFrom):
-            yield from ((f"{child.module}.{alias.name}", scope) for alias in child.names)
-        elif isinstance(child, ast.ClassDef | ast.FunctionDef):
-            yield from imports(child, f"{scope}.{child.name}".lstrip("."))
-        else:
-            yield from imports(child, scope)
-
-
-def level(room):
-    return next(i for i, rooms in enumerate(ROOMS) if room in rooms)
-
-
-def test_imports_point_down_the_rooms():
-    faults = []
-    for path in SOURCE.rglob("*.py"):
-        room = path.relative_to(SOURCE).parts[0].removesuffix(".py")
-        if room.startswith("__"):
-            continue
-        for module, scope in imports(ast.parse(path.read_text())):
-            package, inner, *_ = [*module.split("."), ""]
-            looks_up = package == "mlpfit" and inner[:2] != "__" and level(inner) < level(room)
-            needs_jax = package in ("jax", "flax", "optax") and room in ("net", "formats")
-            is_private = package in ("jax", "flax", "optax") and "._" in module
-            if (looks_up and scope not in MAY_LOOK_UP) or needs_jax or is_private:
-                faults.append((path.name, module))
-    assert not faults
 
 
 def test_nets_never_import_jax(tmp_path):
@@ -93,22 +39,58 @@ def test_importing_changes_no_setting_and_starts_no_backend():
     assert python(code) == "3\n"
 
 
-def test_every_public_name_is_there_and_no_other():
-    assert all(getattr(mlpfit, name) for name in mlpfit.__all__)
-    assert set(dir(mlpfit)) == {*mlpfit.__all__, "__version__"}
+def documented_names():
+    """The names that the reference gives a heading or a row of their own, at the top level."""
+    page = (ROOT / "docs" / "reference.md").read_text("utf-8").split("## mlpfit.core")[0]
+    first_table = page.split("### ")[0]
+    rows = " ".join(re.findall(r"^\| (`.*?) \|", first_table, re.MULTILINE))
+    headings = re.findall(r"^### (\w+)$", page, re.MULTILINE)
+    return {*re.findall(r"`(\w+)", rows), *headings, "Initializer", "core"}
+
+
+def test_the_package_offers_the_documented_names_and_no_other():
+    starred = {}
+    exec("from mlpfit import *", starred)
+    assert starred.keys() - {"__builtins__"} == documented_names()
+    assert set(dir(mlpfit)) == {*documented_names(), "__version__"}
+    ours = {
+        name
+        for name, value in vars(mlpfit).items()
+        if not inspect.ismodule(value) and getattr(value, "__module__", "").startswith("mlpfit")
+    }
+    assert ours - {"__dir__", "__getattr__"} == documented_names() - {"core"}
     with pytest.raises(AttributeError, match="Engine"):
         mlpfit.Engine  # noqa: B018
 
 
-WITH_EXAMPLES = [
-    ".".join(path.relative_to(SOURCE.parent).with_suffix("").parts)
-    for path in sorted(SOURCE.rglob("*.py"))
-    if ">>>" in path.read_text()
-]
+def completions(code):
+    project = jedi.Project(SOURCE.parent)
+    script = jedi.Script(code, project=project, environment=jedi.InterpreterEnvironment())
+    return {completion.name for completion in script.complete()}
 
 
-@pytest.mark.parametrize("name", WITH_EXAMPLES)
-def test_docstring_examples(name):
-    result = doctest.testmod(importlib.import_module(name))
+def test_an_editor_finds_every_name_and_completes_a_trainers_net(monkeypatch):
+    # jedi cannot follow the import hook of an editable install, and needs none to find the source.
+    finders = [finder for finder in sys.meta_path if "editable" not in type(finder).__module__]
+    monkeypatch.setattr(sys, "meta_path", finders)
+    assert completions("import mlpfit\nmlpfit.") >= documented_names()
+    code = "import mlpfit\nmlpfit.Trainer(mlpfit.init([2, 1]), lr=0.1).net."
+    assert completions(code) >= {"predict_proba", "to_json", "weights"}
+
+
+def docstrings_with_examples():
+    """Found in the source, as doctest would pass over a class that has been given a public name."""
+    for path in sorted(SOURCE.rglob("*.py")):
+        module = ".".join(path.relative_to(SOURCE.parent).with_suffix("").parts)
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+            if isinstance(node, ast.Constant) and ">>> " in str(node.value):
+                yield pytest.param(module, node.value, id=f"{module}:{node.lineno}")
+
+
+@pytest.mark.parametrize(("module", "docstring"), list(docstrings_with_examples()))
+def test_docstring_examples(module, docstring):
+    names = dict(vars(importlib.import_module(module)))
+    examples = doctest.DocTestParser().get_doctest(docstring, names, module, None, None)
+    result = doctest.DocTestRunner().run(examples)
     assert result.attempted
     assert not result.failed

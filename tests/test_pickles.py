@@ -1,15 +1,21 @@
-"""Pickles as released versions wrote them. Neither they nor what they gave may ever change."""
+"""Pickles as released versions wrote them, and as this one does.
 
+Neither the stored ones nor what they gave may ever change.
+"""
+
+import io
 import json
 import pickle
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
 from matplotlib.figure import Figure
 
 import mlpfit
-from helpers import DATA, close, numbers
+from helpers import DATA, close, numbers, python
+from mlpfit import old_pickles
 from mlpfit.sklearn import MLPClassifier, MLPRegressor
 
 PICKLES = DATA / "stored" / "pickles-0.1.0"
@@ -19,6 +25,9 @@ HOUSES = [
     {"area": 80.5, "town": "Köln", "lift": True, "sold": "2023-05-17", "age": 12, "price": 900.0},
     {"area": 1500, "town": "Nice", "lift": False, "sold": "2022-02-01", "age": None, "price": 6e3},
 ]
+
+UNNAMED_RESULTS = {("mlpfit.net.summary", "Summary"), ("mlpfit.net.weights", "Weights")}
+"""Classes with no public name, of which a caller can pickle an object by itself."""
 
 # scikit-learn warns of any pickle from another of its versions, whole or not.
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
@@ -99,7 +108,47 @@ def view_classifier(classifier):
     return view | view_estimator(classifier, ["ash", "elm", "oak", "ash"])
 
 
+def view_layers(parts):
+    """Things that hold a name with arguments, such as an activation with a slope."""
+    estimator, error = parts["estimator"], parts["error"]
+    return {
+        "layer": repr(parts["layer"]),
+        "is hashable": parts["layer"] in {estimator.hidden_layer_sizes[0]},
+        "initializer": parts["initializer"]((2, 2)),
+        "weights": list(parts["weights"]._asdict().values()),
+        "summary": [str(parts["summary"]), parts["summary"]._repr_html_()],
+        "error": [isinstance(error, mlpfit.InputError), str(error)],
+        "predict": estimator.predict(X),
+        "after partial_fit": numbers(estimator.partial_fit(X, X[:, :2]).net_),
+    }
+
+
+def view_core(parts):
+    batch = {"x": X, "y": X[:, 0]}
+    state, info = jax.jit(parts["learner"].step)(parts["state"], batch)
+    scheduled, _ = parts["scheduled"].step(parts["state"], batch)
+    return {
+        "after a scheduled step": numbers(mlpfit.Net.from_flax(scheduled.model)),
+        "model": np.asarray(parts["model"](X)),
+        "info": np.array([parts["info"].loss, info.loss, info.metrics["mae"]]),
+        "after a step": numbers(mlpfit.Net.from_flax(state.model)),
+    }
+
+
+def view_classification(result):
+    axes = result.plot("town", ax=Figure().subplots())
+    return {
+        "net": view_table_net(result.net),
+        "scores": result.scores,
+        "plotted": axes.images[0].get_array().tolist(),
+        "labels": [label.get_text() for label in axes.get_xticklabels()],
+    }
+
+
 VIEWS = {
+    "layers": (dict, view_layers),
+    "core": (dict, view_core),
+    "classification": (mlpfit.TableResult, view_classification),
     "net": (mlpfit.Net, view_net),
     "table-net": (mlpfit.Net, view_table_net),
     "history": (mlpfit.History, view_history),
@@ -133,3 +182,47 @@ def test_pickles_open_whole(name):
     expected = json.loads((PICKLES / f"{name}.json").read_text("utf-8"))
     assert type(opened) is cls
     assert_holds(view(opened), expected, name)
+
+
+class Recording(pickle.Unpickler):
+    """Notes each class and function that a pickle names."""
+
+    def __init__(self, content):
+        super().__init__(io.BytesIO(content))
+        self.named = set()
+
+    def find_class(self, module, name):
+        self.named.add((module, name))
+        return super().find_class(module, name)
+
+
+def names_of_ours(content):
+    unpickler = Recording(content)
+    unpickler.load()
+    return {(module, name) for module, name in unpickler.named if module.startswith("mlpfit")}
+
+
+@pytest.mark.parametrize("name", VIEWS)
+def test_new_pickles_name_only_what_is_public_and_open_whole(name):
+    opened = pickle.loads((PICKLES / f"{name}.pkl").read_bytes())
+    content = pickle.dumps(opened)
+    public = {
+        (module.__name__, name)
+        for module in (mlpfit, mlpfit.core, mlpfit.sklearn)
+        for name in module.__all__
+    }
+    assert names_of_ours(content) - public == (UNNAMED_RESULTS if name == "layers" else set())
+    expected = json.loads((PICKLES / f"{name}.json").read_text("utf-8"))
+    assert_holds(VIEWS[name][1](pickle.loads(content)), expected, name)
+
+
+def test_every_entry_of_the_map_is_there_for_a_stored_pickle():
+    named = set().union(*(names_of_ours(path.read_bytes()) for path in PICKLES.glob("*.pkl")))
+    mapped = {(module, name) for module, names in old_pickles.MOVED.items() for name in names}
+    assert mapped - named == {("mlpfit.net.errors", "DivergedError")}
+
+
+@pytest.mark.parametrize("name", ["regressor", "sweep", "table-result"])
+def test_an_old_pickle_opens_before_anything_has_imported_mlpfit(name):
+    code = "import pickle, sys; print(type(pickle.load(open(sys.argv[1], 'rb'))).__name__)"
+    assert python(code, PICKLES / f"{name}.pkl").strip() == VIEWS[name][0].__name__

@@ -98,3 +98,35 @@ def test_the_fixed_loop_lowers_for_accelerators(platform, precision, marker):
     assert any(marker in line for line in products)
     assert precision != "highest" or all(marker in line for line in products)
     assert "stablehlo.case" not in text  # A branch would make a GPU wait for its host.
+
+
+@pytest.mark.parametrize(("fixed", "loop"), [(True, "scan"), (False, "while")])
+def test_the_loop_has_the_length_it_claims_and_finiteness_is_checked_after_it(fixed, loop):
+    train, arguments = looped(fixed, [10] * 4)
+    (call,) = jax.make_jaxpr(train)(*arguments).eqns
+    steps = {step.primitive.name: step for step in call.params["jaxpr"].eqns}
+    assert steps.keys() & {"scan", "while"} == {loop}
+    assert "is_finite" not in str(steps[loop])
+    assert "is_finite" in str(call)
+
+
+def operations_in_a_step(layer, **options):
+    sgd = learner(optimizer="sgd", **options)
+    state = sgd.init(mlpfit.init([3, Dense(3, **layer), 1], seed=0).to_flax(), KEY)
+    return jax.jit(sgd.step).lower(state, {"x": X, "y": Y}).as_text().count("stablehlo.")
+
+
+@pytest.mark.parametrize(
+    ("layer", "options"),
+    [
+        ({"dropout": 0.1}, {}),
+        ({"residual": True}, {}),
+        ({"lr_scale": 0.5}, {}),
+        ({"kernel_regularizer": "l2"}, {}),
+        ({"bias_constraint": "non_neg"}, {}),
+        ({}, {"clip_norm": 1.0}),
+    ],
+    ids=str,
+)
+def test_an_option_adds_to_the_step_only_if_it_is_used(layer, options):
+    assert operations_in_a_step({}) < operations_in_a_step(layer, **options)

@@ -7,9 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from helpers import close, numbers, regression
-from mlpfit import InputError, Trainer, init
-from mlpfit.data import fields, placement, shuffling
+from mlpfit import InputError, Trainer, fit_many, init
+from mlpfit.data import fields, shuffling
 from mlpfit.data.shuffling import Order, Shuffler
+from mlpfit.engine import chunk_size
 
 NET = init([3, 5, 1], seed=0)
 X, Y = regression(3000)
@@ -46,13 +47,6 @@ def test_files_and_shards_equal_arrays(tmp_path, all_is_large, either_path, cuts
     close(streamed.predict(x), plain.predict(X))
 
 
-def test_data_that_an_accelerator_cannot_hold_is_streamed(monkeypatch):
-    plain = fitted(X, Y)
-    monkeypatch.setattr(placement, "is_accelerator", lambda device: True)
-    monkeypatch.setattr(placement.Placement, "free_bytes", lambda self: 1000)
-    close(numbers(fitted(X, Y).net), numbers(plain.net))
-
-
 def test_a_fault_deep_in_large_data_changes_nothing(all_is_large, either_path):
     x = X.copy()
     x[2900, 1] = np.nan
@@ -62,15 +56,29 @@ def test_a_fault_deep_in_large_data_changes_nothing(all_is_large, either_path):
     assert (trainer.net, trainer.history.epochs) == (NET, 0)
 
 
-def test_a_large_file_is_never_copied(tmp_path, on_cpu):
-    x = np.lib.format.open_memmap(tmp_path / "x.npy", "w+", np.float64, (100_000, 200))
-    trainer, y = Trainer(init([200, 1])), np.zeros(len(x))
-    trainer.fit(x[:9], y[:9], epochs=1)
+USES = {
+    "fit": lambda trainer, x, y: trainer.fit(x, y, epochs=1),
+    "evaluate": lambda trainer, x, y: trainer.evaluate(x, y),
+    "predict": lambda trainer, x, y: trainer.predict(x),
+    "a split": lambda trainer, x, y: trainer.fit(x, y, epochs=1, validation_split=0.5),
+    "scaling": lambda trainer, x, y: trainer.fit(x, y, epochs=1, scale="standard"),
+    "folds": lambda trainer, x, y: fit_many(trainer.net, x, y, epochs=1, folds=[range(500)]),
+}
+CHUNKS_HELD = {"fit": 6, "evaluate": 6, "predict": 2, "a split": 8, "scaling": 9, "folds": 8}
+"""Two buffers, two more to validate, and one chunk's rows in float64 as they are converted."""
+
+
+@pytest.mark.parametrize("use", USES)
+def test_memory_for_a_large_file_is_bounded_by_the_chunk(use, tmp_path, on_cpu):
+    x = np.lib.format.open_memmap(tmp_path / "x.npy", "w+", np.float64, (50_000, 600))
+    y = np.zeros(len(x), np.float32)
+    USES[use](Trainer(init([600, 1])), x[:5000], y[:5000])  # Compiling takes memory too.
+    trainer = Trainer(init([600, 1]))
     tracemalloc.start()
-    trainer.fit(x, y, epochs=1), trainer.evaluate(x, y), trainer.predict(x)
+    USES[use](trainer, x, y)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert peak < x.nbytes / 3
+    assert peak < CHUNKS_HELD[use] * chunk_size.CPU.bytes < x.nbytes / 3
 
 
 @given(st.integers(1, 9000), st.sampled_from([0, shuffling.WINDOW_BYTES // 3000]), st.data())

@@ -1,3 +1,5 @@
+import threading
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +9,8 @@ import pytest
 from helpers import classification, close, numbers, regression
 from mlpfit import Dense, DivergedError, InputError, Net, Trainer, fit_many, init
 from mlpfit.data import placement
+from mlpfit.sweep import workers
+from mlpfit.training.run import Run
 
 SIZES = [3, Dense(6, "relu", dropout=0.1), 1]
 X, Y = regression(70)
@@ -87,11 +91,31 @@ def test_class_weights_leave_validation_alone(either_path):
     same(many, [trainer])
 
 
-def test_groups_that_fit_the_memory_of_several_devices(monkeypatch):
+@pytest.mark.parametrize(
+    ("free_bytes", "groups"), [(2**30, [3, 4]), (400_000, [1, 2, 2, 2]), (1000, [1] * 7)]
+)
+def test_groups_that_fit_the_memory_of_several_devices(free_bytes, groups, monkeypatch, calls):
     monkeypatch.setattr(placement, "is_accelerator", lambda device: True)
-    monkeypatch.setattr(placement.Placement, "free_bytes", lambda self: 400_000)
-    many = fit_many(SIZES, X, Y, seeds=range(7), devices=jax.devices("cpu")[:2], **FIT)
+    monkeypatch.setattr(placement.Placement, "free_bytes", lambda self: free_bytes)
+    devices = jax.devices("cpu")[:2]
+    many = fit_many(SIZES, X, Y, seeds=range(7), devices=devices, **FIT)
+    members = {call.engine: call.members for call in calls}
+    assert sorted(members.values()) == groups
+    assert all(engine.stacked and engine.placement.devices[0] in devices for engine in members)
     same(many, [lone(seed) for seed in range(7)])
+
+
+def test_a_cpu_trains_one_member_on_each_core_at_once(monkeypatch, calls, on_cpu):
+    monkeypatch.setattr(workers, "cores", lambda: 3)
+    together, train = threading.Barrier(3, timeout=60), Run.train
+
+    def train_once_all_have_begun(run):
+        together.wait()
+        train(run)
+
+    monkeypatch.setattr(Run, "train", train_once_all_have_begun)
+    fit_many(SIZES, X, Y, seeds=range(3), **FIT)
+    assert [(call.members, call.engine.stacked) for call in calls] == [(1, False)] * 3
 
 
 def test_a_sweep_compiles_no_more_than_one_fit(compilations, on_cpu):

@@ -22,7 +22,6 @@ class Reading(ReadOptions):
     missing: Annotated[list[str], Parameter(allow_leading_hyphen=True)] = field(
         default_factory=list
     )
-    """Another spelling of an empty cell. Repeat it for more."""
 
 
 AUTOMATIC = Reading()

@@ -24,7 +24,7 @@ from mlpfit.recipe import matching, scores
 from mlpfit.recipe.choices import ColumnChoices, TrainingChoices
 from mlpfit.recipe.reading import read_problem
 from mlpfit.tables import numerals
-from mlpfit.tables.cells import Cells
+from mlpfit.tables.cells import GAP, Cells
 from mlpfit.tables.sources import as_table
 from mlpfit.tables.table import Table
 
@@ -189,8 +189,10 @@ def _in_order(net: Net, table: Table, skipped: set[str]) -> DataLike:
 
 def _as_given(cells: Cells) -> AnyArray:
     """Text as it was written, and nothing for a frame's NaN or NaT."""
-    pairs = zip(cells.array, cells.codes, strict=True)
-    return np.array([v if code >= 0 or isinstance(v, str) else None for v, code in pairs], object)
+    is_text = np.array([isinstance(cell, str) for cell in cells.array], bool)
+    shown = np.array(list(cells.array), object)
+    shown[(cells.codes == GAP) & ~is_text] = None
+    return shown
 
 
 def _answers(net: Net, x: DataLike, *, proba: bool) -> list[tuple[str, AnyArray]]:

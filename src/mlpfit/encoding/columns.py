@@ -10,7 +10,7 @@ from mlpfit.base.checks import FLOAT32_MAX
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import Doubles, Label, TableLike
 from mlpfit.encoding.part import Part
-from mlpfit.tables.cells import Cells
+from mlpfit.tables.cells import GAP, UNKNOWN, Cells
 from mlpfit.tables.sources import as_table
 from mlpfit.tables.table import Table
 
@@ -18,7 +18,6 @@ KINDS = ("number", "boolean", "date", "category")
 Classes = tuple[tuple[Label, ...], ...]
 """The labels of each target's classes."""
 _BLOCK_CELLS = 2**22
-GAP, UNKNOWN = -1, -2
 
 
 class Column(Part, frozen=True):

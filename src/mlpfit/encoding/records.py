@@ -8,8 +8,8 @@ import numpy as np
 from mlpfit.base.checks import finite
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import DataLike, Doubles, TableLike
-from mlpfit.encoding.columns import GAP
 from mlpfit.encoding.part import Part
+from mlpfit.tables.cells import GAP
 from mlpfit.tables.options import ReadOptions
 from mlpfit.tables.sources import as_table, is_dict_rows, is_one_row
 from mlpfit.tables.table import Table

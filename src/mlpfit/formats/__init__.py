@@ -1,1 +1,1 @@
-"""Reading files into nets. Nothing here imports JAX."""
+"""Reading and writing nets in each format. Nothing here imports JAX."""

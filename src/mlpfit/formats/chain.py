@@ -1,11 +1,11 @@
 """Building a net from a format in which activations and dropout are steps of their own."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from mlpfit.base.errors import InputError
+from mlpfit.base.types import AnyArray
 from mlpfit.base.vocabulary import Spec, name_of
 from mlpfit.net.dense import MAX_LAYERS, Dense
 from mlpfit.net.net import Net
@@ -15,15 +15,18 @@ _COMMUTE_WITH_DROPOUT = ("relu", "leaky_relu")
 
 
 class Chain:
-    """A step joins the layer before it if it can, and else gets a frozen identity layer."""
+    """A net as it is built, one step at a time.
+
+    A step joins the layer before it if it can, and else gets a frozen identity layer.
+    """
 
     def __init__(self, inputs: int) -> None:
         self.width = inputs
         self._layers: list[Dense] = []
-        self._weights: list[tuple[Any, Any]] = []
+        self._weights: list[tuple[AnyArray, AnyArray]] = []
         self._identity_weights = 0
 
-    def add(self, layer: Dense, kernel: Any, bias: Any = None) -> None:
+    def add(self, layer: Dense, kernel: AnyArray, bias: AnyArray | None = None) -> None:
         if len(self._layers) == MAX_LAYERS:
             raise InputError(f"The model has more than {MAX_LAYERS} layers.")
         self._layers.append(replace(layer, use_bias=bias is not None))
@@ -44,11 +47,12 @@ class Chain:
             self._weights[-1] = kernel.astype(float) * gain, bias.astype(float) * gain
 
     def drop(self, rate: float, place: str) -> None:
-        if rate and not self._layers:
+        if not rate:
+            return
+        if not self._layers:
             self._add_identity(place)
-        if rate:
-            earlier = self._layers[-1].dropout
-            self._layers[-1] = replace(self._layers[-1], dropout=earlier + rate - earlier * rate)
+        earlier = self._layers[-1].dropout
+        self._layers[-1] = replace(self._layers[-1], dropout=earlier + rate - earlier * rate)
 
     def net(self) -> Net:
         if not self._layers:

@@ -2,19 +2,20 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from types import UnionType
 from typing import Any
 
 from mlpfit.base.arrays import as_floats
 from mlpfit.base.checks import Check, as_int_if_whole, text
 from mlpfit.base.errors import InputError, printable, quote
-from mlpfit.base.types import Floats
+from mlpfit.base.types import Floats, Json
 
 
 @dataclass(frozen=True)
 class Cursor:
-    """A value and its place. A key whose value is null counts as absent."""
+    """A value in a JSON document, and its place there. A key whose value is null counts as absent."""
 
-    value: Any
+    value: Json
     place: str = ""
 
     def __post_init__(self) -> None:
@@ -24,11 +25,12 @@ class Cursor:
         return self.value is not None
 
     def __getitem__(self, key: str) -> "Cursor":
-        if not (found := self.get(key)):
+        found = self.get(key)
+        if not found:
             raise InputError(f"{self.place or 'The file'} needs {quote(key)}, but has none.")
         return found
 
-    def get(self, key: str, default: Any = None) -> "Cursor":
+    def get(self, key: str, default: Json = None) -> "Cursor":
         """What is absent has only absent keys, so calls can be chained."""
         value = self._as(Mapping, "an object", {}).get(key)
         place = f"{self.place}.{printable(key[:60])}".lstrip(".")
@@ -59,7 +61,7 @@ class Cursor:
     def fault(self, problem: str) -> InputError:
         return InputError(f"{self.place or 'The file'} is {quote(self.value)}, {problem}.")
 
-    def _as(self, kind: Any, wanted: str, if_absent: Any) -> Any:
+    def _as(self, kind: type | UnionType, wanted: str, if_absent: Json) -> Json:
         if self and not isinstance(self.value, kind):
             raise self.fault(f"but must be {wanted}")
         return self.value if self else if_absent

@@ -3,12 +3,14 @@
 import json
 import math
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from mlpfit.base.extras import require
 from mlpfit.base.files import write_atomically
+from mlpfit.base.types import ArrayLike
 from mlpfit.formats import names
 from mlpfit.net import graph
 from mlpfit.net.net import Net
@@ -55,19 +57,19 @@ def write(net: Net, path: Path) -> None:
 class _Nodes:
     """The nodes and constants of an ONNX graph, as it is built."""
 
-    def __init__(self, onnx: Any) -> None:
+    def __init__(self, onnx: ModuleType) -> None:
         self._onnx = onnx
         self.nodes: list[Any] = []
         self.constants: list[Any] = []
 
-    def __call__(self, operator: str, *inputs: Any, **attributes: Any) -> str:
+    def __call__(self, operator: str, *inputs: str | ArrayLike, **attributes: float) -> str:
         """Add a node, and give the name of its result. Inputs are names or constants."""
         named = [value if isinstance(value, str) else self._constant(value) for value in inputs]
         result = f"{operator}_{len(self.nodes)}"
         self.nodes.append(self._onnx.helper.make_node(operator, named, [result], **attributes))
         return result
 
-    def _constant(self, value: Any) -> str:
+    def _constant(self, value: ArrayLike) -> str:
         name = f"constant_{len(self.constants)}"
         self.constants.append(self._onnx.numpy_helper.from_array(np.float32(value), name))
         return name

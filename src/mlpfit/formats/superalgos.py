@@ -2,11 +2,11 @@
 
 import warnings
 from dataclasses import dataclass
-from typing import Any
 
 from mlpfit.base.checks import choice, count, finite, flag, whole
 from mlpfit.base.errors import InputError, printable, quote
 from mlpfit.base.files import parse_json
+from mlpfit.base.types import Json
 from mlpfit.base.vocabulary import Spec
 from mlpfit.encoding.columns import Column, Columns, Target, Targets
 from mlpfit.encoding.encoding import Encoding
@@ -66,13 +66,14 @@ def read_tree(data: Cursor, *, seed: int | None, name: str | None = None) -> Set
     model = _find_model(data, name)
     stack = _child(_child(model, "api", "Layers API"), "layersModel", "Sequential Model")
     entries = stack["layers"].items()
-    layers = {entry.place: layer for entry in entries if (layer := _layer(entry))}
-    if not layers:
+    layers = [_layer(entry) for entry in entries]
+    if not any(layers):
         raise InputError(f"{stack.place} has no Dense Layer.")
-    _check_reference(stack["inputLayer"], next(e for e in entries if e.place in layers))
+    first = next(entry for entry, layer in zip(entries, layers, strict=True) if layer)
+    _check_reference(stack["inputLayer"], first)
 
     features = stack["inputLayer"].get("inputFeatures").get("dataFeatures").items()
-    net = init([_input_size(stack["inputLayer"], len(features)), *layers.values()], seed=seed)
+    net = init([_input_size(stack["inputLayer"], len(features)), *filter(None, layers)], seed=seed)
     if features and len(features) != net.sizes[0]:
         warnings.warn(
             f"The Input Shape is {net.sizes[0]}, but there are {len(features)} Data Features, so "
@@ -148,7 +149,7 @@ def _config(node: Cursor) -> Cursor:
         raise InputError(f"{config.place}: {error}") from None
 
 
-def _setting(node: Cursor, default: Any = None, key: str = "value") -> Cursor:
+def _setting(node: Cursor, default: Json = None, key: str = "value") -> Cursor:
     found = _config(node).get(key, default)
     return Cursor(default, found.place) if found.value == "" else found
 
@@ -156,15 +157,17 @@ def _setting(node: Cursor, default: Any = None, key: str = "value") -> Cursor:
 def _layer(entry: Cursor) -> Dense | None:
     entry = _named(entry)
     group = entry.get("typeOfLayer")
-    if not (node := group.get("layer")):
+    if not group.get("layer"):
         if group and group.get("type").value != "Basic Layers":
             raise InputError(f"{entry.place} holds {_named(group).place}, not a Dense Layer.")
         warnings.warn(f"{entry.place} is empty, so it is left out.", stacklevel=2)
         return None
     node = _child(group.called(entry.place), "layer", "Dense Layer").called(entry.place)
-    if (dtype := _setting(node.get("dtype"), "float32")).value != "float32":
+    dtype = _setting(node.get("dtype"), "float32")
+    if dtype.value != "float32":
         raise dtype.fault("but a net computes in float32")
-    if tensor := _setting(node.get("weights").get("tensor")):
+    tensor = _setting(node.get("weights").get("tensor"))
+    if tensor:
         raise tensor.fault("but a tree cannot hold weights")
     settings = {
         "units": _setting(node.get("dimensionalityUnits"), 1),
@@ -187,9 +190,11 @@ def _check_reference(input_layer: Cursor, first: Cursor) -> None:
 
 
 def _input_size(input_layer: Cursor, features: int) -> int:
-    if not (shape := _setting(input_layer.get("inputShape"))):
+    shape = _setting(input_layer.get("inputShape"))
+    if not shape:
         return whole(features, "With no Input Shape, the number of Data Features")
-    if len(sizes := shape.items()) != 1:
+    sizes = shape.items()
+    if len(sizes) != 1:
         raise shape.fault("but a net takes flat rows, [inputs]")
     return sizes[0].read(whole)
 
@@ -203,10 +208,14 @@ def _formulas(nodes: list[Cursor], key: str) -> list[str]:
 def _scaler(preprocessing: Cursor) -> Spec | None:
     if preprocessing.get("standardScaler"):  # It comes second, so min-max before it has no effect.
         return "standard"
-    if not (node := preprocessing.get("minMaxScaler")):
+    node = preprocessing.get("minMaxScaler")
+    if not node:
         return None
-    ends = {"minimum": 0, "maximum": 1}
-    return {"name": "min_max"} | {k: _setting(node, v, k).read(finite) for k, v in ends.items()}
+    return {
+        "name": "min_max",
+        "minimum": _setting(node, 0, "minimum").read(finite),
+        "maximum": _setting(node, 1, "maximum").read(finite),
+    }
 
 
 def _optimizer(node: Cursor) -> tuple[Spec, float | None]:

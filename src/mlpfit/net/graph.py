@@ -96,11 +96,12 @@ def lower(layers: Sequence[Dense], *, training: bool = False) -> Graph:
     return tuple(
         operation
         for i, layer in enumerate(layers)
-        for operation in _lower_layer(i, layer, training=training)
+        for operation in lower_layer(i, layer, training=training)
     )
 
 
-def _lower_layer(i: int, layer: Dense, *, training: bool) -> Iterator[Operation]:
+def lower_layer(i: int, layer: Dense, *, training: bool) -> Iterator[Operation]:
+    """The operations of the layer with number `i`."""
     if layer.residual:
         yield Fork(i)
     yield Affine(i, layer.units, layer.use_bias)
@@ -159,7 +160,7 @@ def difference_from_chain(layers: Sequence[Dense], activations: Sequence[Spec]) 
         wanted: list[Operation] = [Affine(i, layer.units, layer.use_bias)]
         if activation != "linear":
             wanted.append(Activation(i, activation))
-        for found, expected in zip_longest(_lower_layer(i, layer, training=False), wanted):
+        for found, expected in zip_longest(lower_layer(i, layer, training=False), wanted):
             if found != expected:
                 return _blame(found or Activation(i, "linear"), layers)
     return None

@@ -12,8 +12,12 @@ from mlpfit.net.dense import Dense
 from mlpfit.net.net import Net
 
 _ACTIVATIONS = {"Sigmoid": "sigmoid", "Tanh": "tanh", "Relu": "relu", "LeakyRelu": "leaky_relu"}
-_KINDS = ("Random", "Multiply", "Add", *_ACTIVATIONS, "Target")
-_ONE_LINK, _TWO_LINKS = ("inputLayerIndex",), ("inputLayer1Index", "inputLayer2Index")
+_LINKS: dict[str, tuple[str, ...]] = {
+    "Random": (),
+    **dict.fromkeys(["Multiply", "Add"], ("inputLayer1Index", "inputLayer2Index")),
+    **dict.fromkeys([*_ACTIVATIONS, "Target"], ("inputLayerIndex",)),
+}
+"""Each type of node after the Input, with its keys for the nodes that it reads."""
 
 
 def read(data: Cursor) -> Net:
@@ -21,7 +25,8 @@ def read(data: Cursor) -> Net:
     if not nodes or nodes[0]["type"].value != "Input" or nodes[0].get("width", 1).value != 1:
         raise InputError("layers[0] must be an Input of width 1, a column.")
     chain = Chain(nodes[0]["height"].read(whole))
-    current, unused = 0, set[int]()
+    current = 0  # The node that holds the value so far.
+    unused: set[int] = set()  # Random nodes, which hold weights, that nothing has read yet.
     product: Floats | None = None  # A matrix that a bias may still follow.
 
     def take(links: list[int], label: str) -> Cursor:
@@ -64,7 +69,7 @@ def encode(net: Net) -> dict[str, Any]:
     def add(kind: str, height: int, *links: int, weights: Floats | None = None) -> int:
         width = 1 if weights is None else weights.shape[1]
         node = {"type": kind, "width": width, "height": height, "depth": 0, "weights": weights}
-        linked = zip(_ONE_LINK if len(links) == 1 else _TWO_LINKS, links, strict=False)
+        linked = zip(_LINKS.get(kind, ()), links, strict=True)
         nodes.append(node | {"praxisOpts": None} | dict(linked))
         return len(nodes) - 1
 
@@ -95,10 +100,9 @@ def _describe(node: Cursor, index: int) -> tuple[str, str, list[int]]:
     """A node's type, what a message calls it, and the nodes that it reads."""
     kind = node["type"].text()
     label = f"{node.place} ({printable(kind[:60])})"
-    if kind not in _KINDS:
-        raise InputError(f"{label} is not part of a dense net, which has {', '.join(_KINDS)}.")
-    keys = () if kind == "Random" else _TWO_LINKS if kind in ("Multiply", "Add") else _ONE_LINK
-    links = [node[key].read(count) for key in keys]
+    if kind not in _LINKS:
+        raise InputError(f"{label} is not part of a dense net, which has {', '.join(_LINKS)}.")
+    links = [node[key].read(count) for key in _LINKS[kind]]
     if any(link >= index for link in links):
         raise InputError(f"{label} reads a node that does not come before it: a cycle, or a gap.")
     return kind, label, links

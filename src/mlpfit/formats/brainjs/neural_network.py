@@ -37,7 +37,9 @@ def read_version_1(data: Cursor) -> Net:
     """Its layers are objects of named nodes, and its "leaky-relu" is `0.01 * relu`."""
     sizes, layers = _outline(data)
     activation = _activation(data)
-    activation, gain = ("relu", _SLOPE) if activation == "leaky_relu" else (activation, 1)
+    gain = 1.0
+    if activation == "leaky_relu":
+        activation, gain = "relu", _SLOPE
     nodes = [_node_names(layer, size) for layer, size in zip(layers, sizes, strict=True)]
     chain = Chain(sizes[0])
     for layer, before, own in zip(layers[1:], nodes, nodes[1:], strict=False):
@@ -54,6 +56,7 @@ def read_version_1(data: Cursor) -> Net:
 
 
 def fits(net: Net) -> bool:
+    """Whether all layers share one of the activations that this form has, and do nothing else."""
     shared = net.layers[0].activation
     is_known = name_of(shared) in _ACTIVATIONS and 0 < _slope(shared) < 1
     return is_known and not graph.difference_from_chain(net.layers, [shared] * len(net.layers))
@@ -70,7 +73,8 @@ def encode(net: Net) -> dict[str, Any]:
     for side, names in ("input", encoding.inputs), ("output", encoding.outputs):
         # A table's columns get no lookup: brain.js would take an absent one for 0.
         lookup = {key: i for i, key in enumerate(names.names)} if isinstance(names, Keys) else None
-        data |= {f"{side}Lookup": lookup, f"{side}LookupLength": len(lookup or ())}
+        data[f"{side}Lookup"] = lookup
+        data[f"{side}LookupLength"] = len(lookup or ())
     shared = net.layers[0].activation
     activation = {"activation": name_of(shared).replace("_", "-"), "leakyReluAlpha": _slope(shared)}
     inputs, *hidden, outputs = net.sizes

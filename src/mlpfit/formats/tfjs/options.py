@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from mlpfit.base.errors import InputError
+from mlpfit.base.types import AnyArray, Floats
 from mlpfit.base.vocabulary import Spec, name_of
 from mlpfit.formats.cursor import Cursor
 from mlpfit.net.dense import Dense
@@ -35,22 +36,30 @@ def write_options(layer: Dense) -> dict[str, Any]:
     for role in ROLES:
         start = Initializer(getattr(layer, f"{role}_initializer")).to_json()
         config[f"{role}_initializer"] = _object(start["className"], start["config"])
-        penalty, bound = getattr(layer, f"{role}_regularizer"), getattr(layer, f"{role}_constraint")
-        config[f"{role}_regularizer"] = penalty and _object(
-            "L1L2", {"l1": 0, "l2": 0} | REGULARIZERS.arguments(penalty)
-        )
-        config[f"{role}_constraint"] = bound and _object(
-            name_of(bound).title().replace("_", ""), CONSTRAINTS.arguments(bound)
-        )
+        config[f"{role}_regularizer"] = _written_regularizer(getattr(layer, f"{role}_regularizer"))
+        config[f"{role}_constraint"] = _written_constraint(getattr(layer, f"{role}_constraint"))
     return config
 
 
-def as_loaded(layer: Dense, role: str, weights: Any) -> Any:
+def as_loaded(layer: Dense, role: str, weights: Floats) -> AnyArray:
     """TensorFlow.js applies a constraint when it loads weights. Those that meet it are kept."""
-    if (constraint := getattr(layer, f"{role}_constraint")) is None:
+    constraint = getattr(layer, f"{role}_constraint")
+    if constraint is None:
         return weights
     projected = CONSTRAINTS.bind(constraint)(weights.astype(float))
     return weights if np.allclose(projected, weights, rtol=2e-6, atol=1e-7) else projected
+
+
+def _written_regularizer(spec: Spec | None) -> dict[str, Any] | None:
+    if spec is None:
+        return None
+    return _object("L1L2", {"l1": 0, "l2": 0, **REGULARIZERS.arguments(spec)})
+
+
+def _written_constraint(spec: Spec | None) -> dict[str, Any] | None:
+    if spec is None:
+        return None
+    return _object(name_of(spec).title().replace("_", ""), CONSTRAINTS.arguments(spec))
 
 
 def _object(kind: str, config: dict[str, Any]) -> dict[str, Any]:
@@ -88,7 +97,10 @@ def _constraint(node: Cursor, role: str) -> Spec | None:
         return None
     named = _named(node)
     axis = named.get("axis")
-    axis = axis[0] if isinstance(axis, list) and len(axis) == 1 else axis
+    if isinstance(axis, list) and len(axis) == 1:
+        (axis,) = axis
+    if axis == -1:  # The last axis, of a kernel's two or a bias's one.
+        axis = 1 if role == "kernel" else 0
     if axis is not None:
-        named["axis"] = int(role == "kernel") if axis == -1 else axis
+        named["axis"] = axis
     return CONSTRAINTS.parse(named, node.place)

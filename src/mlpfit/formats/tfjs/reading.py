@@ -26,6 +26,8 @@ _UNSUPPORTED_OPTIONS = ("activity_regularizer", "noise_shape", "lora_rank", "qua
 
 @dataclass(frozen=True)
 class _Step:
+    """One layer of the model, of any class."""
+
     kind: str
     config: Cursor
     """Its place is the layer's name."""
@@ -37,7 +39,8 @@ def is_tfjs(data: Cursor) -> bool:
 
 def read(document: Document) -> Net:
     data = document.data
-    if (form := data.get("format", "layers-model")).value != "layers-model":
+    form = data.get("format", "layers-model")
+    if form.value != "layers-model":
         raise form.fault("but only a layers model can be read")
     topology = data["modelTopology"]
     steps = list(_steps(topology.get("model_config") or topology))
@@ -66,7 +69,8 @@ def _steps(model: Cursor) -> Iterator[_Step]:
     kind, config = model["class_name"], model["config"]
     if kind.value not in ("Sequential", "Model", "Functional"):
         raise kind.fault("but must be Sequential, or a functional model that is one chain")
-    layers = (config if isinstance(config.value, list) else config["layers"]).items()
+    is_functional = kind.value != "Sequential"
+    layers = config.items() if isinstance(config.value, list) else config["layers"].items()
     if not layers:
         raise InputError("The model has no layers.")
     before: list[str] = []
@@ -74,14 +78,15 @@ def _steps(model: Cursor) -> Iterator[_Step]:
         name = (layer.get("name") or layer["config"].get("name", str(i))).text()
         step = _Step(layer["class_name"].text(), layer["config"].called(f"Layer {quote(name)}"))
         _check_supported(step, is_first=i == 0)
-        if kind.value != "Sequential" and (sources := _sources(layer)) != before:
+        sources = _sources(layer) if is_functional else before
+        if sources != before:
             raise InputError(
                 f"{step.config.place} reads {quote(sources)}, not just the layer before it, but a "
                 "net has no branches."
             )
         before = [name]
         yield step
-    if kind.value != "Sequential":
+    if is_functional:
         ends = config["output_layers"]
         if ends.value not in ([[*before, 0, 0]], [*before, 0, 0]):
             raise ends.fault(f"but must be just the last layer, {quote(before[0])}")
@@ -98,7 +103,8 @@ def _check_supported(step: _Step, *, is_first: bool) -> None:
         if config.get(option):
             raise config[option].fault("which a net has no place for")
     dtype = config.get("dtype", "float32")
-    dtype = dtype if isinstance(dtype.value, str) else dtype["config"]["name"]
+    if not isinstance(dtype.value, str):  # Keras 3 has a policy object in place of the name.
+        dtype = dtype["config"]["name"]
     if dtype.value not in ("float32", "float64"):
         raise dtype.fault("but a net computes in float32")
 
@@ -117,7 +123,8 @@ def _sources(layer: Cursor) -> list[Any]:
 
 def _is_keras_3(data: Cursor, first: _Step) -> bool:
     version = data["modelTopology"].get("keras_version") or data.get("generatedBy", "")
-    if major := re.match(r"(?:keras v)?(\d{1,3})\.", version.text()):
+    major = re.match(r"(?:keras v)?(\d{1,3})\.", version.text())
+    if major:
         return int(major[1]) >= 3
     return bool(first.config.get("batch_shape"))
 
@@ -128,20 +135,23 @@ def _input_width(topology: Cursor, first: _Step) -> int:
         config = (topology.get("model_config") or topology)["config"]
         built = None if isinstance(config.value, list) else config.get("build_input_shape")
         shape = built or first.config["batch_input_shape"]
-    if len(sizes := shape.items()) != 2:
+    sizes = shape.items()
+    if len(sizes) != 2:
         raise shape.fault("but a net takes flat rows, [null, inputs]")
     return sizes[1].read(whole)
 
 
 def _add_dense(chain: Chain, config: Cursor, tensors: Tensors, ours: Cursor) -> None:
+    """`ours` has the options that our writer could tell only in its note."""
     options = read_options(config)
     layer = layer_from_options(options, config.place)
     found = []
     shapes = (chain.width, layer.units), (layer.units,)
     for role, shape in zip(roles_of(layer), shapes, strict=False):
         stored = tensors.take(f"{layer.name}/{role}", shape)
-        found.append(as_loaded(layer, role, stored))
-        if found[-1] is not stored:
+        loaded = as_loaded(layer, role, stored)
+        found.append(loaded)
+        if loaded is not stored:
             warnings.warn(
                 f"{config.place} breaks its {role}_constraint, which is applied now, as "
                 "TensorFlow.js does on loading.",
@@ -165,8 +175,10 @@ def _activation(step: _Step) -> Spec:
         return "softmax"
     if step.kind == "ReLU" and not number("threshold", 0):
         slope, top = number("negative_slope", 0), config.get("max_value").value
-        if top is None or (top == 6 and not slope):
-            return "relu6" if top else _leaky(slope) if slope else "relu"
+        if top is None:
+            return _leaky(slope) if slope else "relu"
+        if top == 6 and not slope:
+            return "relu6"
     if step.kind not in ("Dense", "Activation"):
         raise config.fault(f"a {step.kind} with settings that no activation of ours has")
     given = config.get("activation", "linear")

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -11,19 +10,20 @@ from mlpfit.base.arrays import MAX_RANK, checked
 from mlpfit.base.checks import choice, count, finite
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.files import MAX_FILE_BYTES
-from mlpfit.base.types import Floats
+from mlpfit.base.types import AnyArray, DType, Floats, Shape
 from mlpfit.formats.cursor import Cursor
 
 _STORED = {"float32": "<f4", "int32": "<i4", "float16": "<f2", "uint8": "u1", "uint16": "<u2"}
 
 
 class Tensors:
-    """Each can be taken once, so that what is left over shows."""
+    """A model's weights by name. Each can be taken once, so that what is left over shows."""
 
     def __init__(self, manifest: Cursor, folder: Path) -> None:
         self._left: dict[str, Floats] = {}
         self._by_ending: dict[str, list[str]] = {}
-        self._folder, self._bytes = folder.resolve(), 0
+        self._folder = folder.resolve()
+        self._bytes = 0
         for group in manifest.items():
             for name, tensor in self._read_group(group):
                 if name in self._left:
@@ -32,11 +32,12 @@ class Tensors:
                 # Keras 3 puts the model's name in front: sequential/dense/kernel.
                 self._by_ending.setdefault("/".join(name.split("/")[-2:]), []).append(name)
 
-    def take(self, name: str, shape: tuple[int, ...]) -> Floats:
+    def take(self, name: str, shape: Shape) -> Floats:
         matches = [name] if name in self._left else self._by_ending.get(name, [])
         if len(matches) != 1 or matches[0] not in self._left:
             raise InputError(f"weightsManifest must list {quote(name)} once, for one layer.")
-        if (tensor := self._left.pop(matches[0])).shape != shape:
+        tensor = self._left.pop(matches[0])
+        if tensor.shape != shape:
             raise InputError(f"{quote(name)} has shape {tensor.shape}, but its layer is {shape}.")
         return tensor
 
@@ -48,7 +49,8 @@ class Tensors:
         entries = [(entry, *_layout(entry)) for entry in group["weights"].items()]
         files = [self._file(path) for path in group["paths"].items()]
         wanted = sum(math.prod(shape) * dtype.itemsize for _, shape, dtype in entries)
-        if (found := sum(file.stat().st_size for file in files)) != wanted:
+        found = sum(file.stat().st_size for file in files)
+        if found != wanted:
             raise InputError(
                 f"The files {quote(group['paths'].value)} hold {found:,} bytes, but the weights "
                 f"that {group.place} lists take {quote(wanted)}."
@@ -56,13 +58,14 @@ class Tensors:
         self._bytes += wanted
         if self._bytes > MAX_FILE_BYTES:
             raise InputError(f"The weights take more than the limit, {MAX_FILE_BYTES:,} bytes.")
-        content, start = b"".join(file.read_bytes() for file in files), 0
+        content = b"".join(file.read_bytes() for file in files)
+        start = 0
         for entry, shape, dtype in entries:
             values = np.frombuffer(content, dtype, math.prod(shape), start)
             start += values.nbytes
             if entry.get("group").value != "optimizer":
                 name = entry["name"].text().removesuffix(":0")
-                yield name, checked(_restored(values, entry).reshape(shape), quote(name))
+                yield name, checked(_dequantized(values, entry).reshape(shape), quote(name))
 
     def _file(self, path: Cursor) -> Path:
         try:
@@ -77,7 +80,7 @@ class Tensors:
         return file
 
 
-def _layout(entry: Cursor) -> tuple[tuple[int, ...], np.dtype[Any]]:
+def _layout(entry: Cursor) -> tuple[Shape, DType]:
     sizes = entry["shape"].items()
     shape = tuple(size.read(count) for size in sizes[:MAX_RANK])
     if len(sizes) > MAX_RANK or not all(0 < size < 2**31 for size in shape):
@@ -86,7 +89,7 @@ def _layout(entry: Cursor) -> tuple[tuple[int, ...], np.dtype[Any]]:
     return shape, np.dtype(_STORED[choice(stored.value, stored.place, _STORED)])
 
 
-def _restored(values: Any, entry: Cursor) -> Any:
+def _dequantized(values: AnyArray, entry: Cursor) -> AnyArray:
     if values.dtype.kind != "u":
         return values
     scale, least = (entry["quantization"][key].read(finite) for key in ("scale", "min"))

@@ -109,7 +109,9 @@ def _can_join(steps: list[dict[str, Json]], activation: graph.Activation) -> boo
 
 def _expressible(layer: Dense, weights: Weights, label: str) -> Dense:
     """The layer without the training options that TensorFlow.js lacks or would misapply."""
-    without: dict[str, Any] = {"lr_scale": 1.0} if layer.lr_scale != 1 else {}
+    without: dict[str, Any] = {}
+    if layer.lr_scale != 1:
+        without["lr_scale"] = 1.0
     for role, array in zip(roles_of(layer), weights, strict=False):
         if as_loaded(layer, role, array) is not array:  # Loading would change the predictions.
             without[f"{role}_constraint"] = None
