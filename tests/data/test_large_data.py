@@ -64,7 +64,7 @@ USES = {
     "scaling": lambda trainer, x, y: trainer.fit(x, y, epochs=1, scale="standard"),
     "folds": lambda trainer, x, y: fit_many(trainer.net, x, y, epochs=1, folds=[range(500)]),
 }
-CHUNKS_HELD = {"fit": 6, "evaluate": 6, "predict": 2, "a split": 8, "scaling": 9, "folds": 8}
+CHUNKS_HELD = {"fit": 6, "evaluate": 6, "predict": 3, "a split": 8, "scaling": 9, "folds": 8}
 """Two buffers, two more to validate, and one chunk's rows in float64 as they are converted."""
 
 

@@ -13,7 +13,7 @@ from mlpfit.base.types import Floats, Json
 
 @dataclass(frozen=True)
 class Cursor:
-    """A value in a JSON document, and its place there. A key whose value is null counts as absent."""
+    """A value in a JSON document, and its place. A key whose value is null counts as absent."""
 
     value: Json
     place: str = ""
