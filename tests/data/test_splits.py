@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from sklearn.model_selection import train_test_split
 
@@ -8,6 +8,7 @@ from mlpfit import InputError
 from mlpfit.data import splits
 
 
+@example([0] * 700 + [1] * 200 + [2] * 100, 0.3, 0)
 @given(
     st.lists(st.integers(0, 4), min_size=6, max_size=200), st.floats(0.01, 0.9), st.integers(0, 9)
 )

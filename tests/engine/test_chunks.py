@@ -72,6 +72,19 @@ def test_a_fixed_loop_has_one_of_few_lengths_and_the_cpus_has_one(calls, either_
     assert lengths == ({4, 32, 128} if calls[0].engine.placement.accelerated else {1024})
 
 
+def test_only_an_accelerator_runs_a_loop_of_fixed_length(calls, either_path, monkeypatch):
+    traced = []
+
+    def spy_on(name, loop):
+        monkeypatch.setattr(jax.lax, name, lambda *given: traced.append(name) or loop(*given))
+
+    spy_on("scan", jax.lax.scan)
+    spy_on("fori_loop", jax.lax.fori_loop)
+    # A loss of its own, so that no other test has traced this.
+    Trainer(NET, loss=lambda y, predicted: (y - predicted) ** 2).fit(X, Y, epochs=1)
+    assert traced == ["scan" if calls[0].engine.placement.accelerated else "fori_loop"]
+
+
 def test_acting_compiles_nothing_and_a_large_batch_does(compilations):
     trainer, (x, _) = Trainer(init([210, 300, 2], seed=0)), regression(2000, 210)
     compilations.clear()

@@ -1,7 +1,7 @@
 """One call from a net to a fitted net."""
 
 from collections.abc import Mapping
-from typing import overload
+from typing import assert_type, overload
 
 from mlpfit.base.checks import non_negative
 from mlpfit.base.types import DataLike, Json, MlpJson
@@ -57,4 +57,5 @@ def fit_net(
     """
     trainer = Trainer(net, lr=lr if callable(lr) else non_negative(lr, "lr"), seed=seed)
     trainer.fit(xs, ys, epochs=epochs, batch_size=batch_size, shuffle=shuffle, progress=False)
-    return trainer.net.to_json() if isinstance(net, Mapping) else trainer.net
+    fitted = assert_type(trainer.net, Net)  # mypy holds `Trainer` to what editors complete.
+    return fitted.to_json() if isinstance(net, Mapping) else fitted
