@@ -99,8 +99,8 @@ TRAINING_OPTIONS = tuple(
 
 
 def function_options(layer: Dense) -> dict[str, Json]:
-    """The options that prediction needs, defaults included."""
-    return {option: spec_to_json(getattr(layer, option)) for option in FUNCTION_OPTIONS}
+    """The options that prediction needs, where they differ from the defaults."""
+    return _changed(layer, FUNCTION_OPTIONS)
 
 
 def training_options(layer: Dense) -> dict[str, Json]:
@@ -110,7 +110,7 @@ def training_options(layer: Dense) -> dict[str, Json]:
 
 def keyword_options(layer: Dense) -> dict[str, Json]:
     """All but the units and the activation, where they differ from the defaults."""
-    options = _changed(layer, FUNCTION_OPTIONS) | training_options(layer)
+    options = function_options(layer) | training_options(layer)
     options.pop("activation", None)
     return options
 

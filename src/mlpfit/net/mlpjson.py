@@ -27,6 +27,8 @@ from mlpfit.net.dense import (
 from mlpfit.net.weights import Weights
 
 VERSION = 1
+_ALWAYS_WRITTEN = {"activation": "linear", "residual": False}
+"""The dense form spells these options out even at their defaults."""
 _TOP_KEYS = ("sizes", "layers", "dense", "mlpfit")
 
 # The shortest decimal of this one float32 (and its negative) reads back as its neighbour when it
@@ -96,7 +98,7 @@ def encode(contents: Contents, *, plain: bool = False) -> dict[str, Json]:
 
     entries = []
     for layer, pair, others in zip(layers, weights, foreign_in_layers, strict=True):
-        function = function_options(layer) if form == "dense" else {}
+        function = _ALWAYS_WRITTEN | function_options(layer) if form == "dense" else {}
         entries.append({**function, **stored_weights(pair), **others})
     sizes = [len(weights[0].kernel), *(layer.units for layer in layers)]
     data: dict[str, Json] = {"sizes": sizes, form: entries}

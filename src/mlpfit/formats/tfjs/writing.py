@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from mlpfit.base.files import write_atomically
 from mlpfit.base.types import Floats, Json
@@ -109,9 +108,9 @@ def _can_join(steps: list[dict[str, Json]], activation: graph.Activation) -> boo
 
 def _expressible(layer: Dense, weights: Weights, label: str) -> Dense:
     """The layer without the training options that TensorFlow.js lacks or would misapply."""
-    without: dict[str, Any] = {}
-    if layer.lr_scale != 1:
-        without["lr_scale"] = 1.0
+    known = {"name", "dropout", *write_options(layer)}
+    lacking = [option for option in training_options(layer) if option not in known]
+    without = {option: getattr(Dense, option) for option in lacking}  # Which is its default.
     for role, array in zip(roles_of(layer), weights, strict=False):
         if as_loaded(layer, role, array) is not array:  # Loading would change the predictions.
             without[f"{role}_constraint"] = None
