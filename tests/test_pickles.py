@@ -145,7 +145,13 @@ def view_classification(result):
     }
 
 
+def view_functions(functions):
+    """As a queue of jobs may hold them."""
+    return {name: function is getattr(mlpfit, name) for name, function in functions.items()}
+
+
 VIEWS = {
+    "functions": (dict, view_functions),
     "layers": (dict, view_layers),
     "core": (dict, view_core),
     "classification": (mlpfit.TableResult, view_classification),
@@ -226,3 +232,9 @@ def test_every_entry_of_the_map_is_there_for_a_stored_pickle():
 def test_an_old_pickle_opens_before_anything_has_imported_mlpfit(name):
     code = "import pickle, sys; print(type(pickle.load(open(sys.argv[1], 'rb'))).__name__)"
     assert python(code, PICKLES / f"{name}.pkl").strip() == VIEWS[name][0].__name__
+
+
+def test_learners_that_vmap_has_stacked_can_be_pickled():
+    stacked = jax.vmap(lambda lr: mlpfit.core.learner(lr=lr, clip_norm=2 * lr))(np.float32([1, 3]))
+    leaves, structure = jax.tree.flatten(pickle.loads(pickle.dumps(stacked)))
+    assert (np.array(leaves).tolist(), structure) == ([[1, 3], [2, 6]], jax.tree.structure(stacked))

@@ -63,3 +63,11 @@ def test_partial_fit_on_single_rows_keeps_what_fit_learnt():
     assert model.score(x, y) > before - 0.1 > 0.8
     net = model.net_
     assert model.set_params(lr=0).partial_fit(x, y).net_ == net
+
+
+def test_later_batches_leave_a_shared_random_state_alone():
+    (x, y), shared = regression(), np.random.RandomState(0)
+    model = MLPRegressor(**SMALL, random_state=shared).partial_fit(x, y)
+    untouched = pickle.loads(pickle.dumps(shared))
+    model.partial_fit(x, y)
+    assert shared.rand() == untouched.rand() != np.random.RandomState(0).rand()

@@ -37,6 +37,8 @@ MOVED = {
     },
     "mlpfit.net.scaling": {"Scaling": _RECORD},
     "mlpfit.net.vocabulary": {"WithArguments": "mlpfit.base.vocabulary:WithArguments"},
+    "mlpfit.training.fit_many": {"fit_many": "mlpfit:fit_many"},
+    "mlpfit.training.fit_table": {"fit_table": "mlpfit:fit_table"},
     "mlpfit.training.recipe": {"Recipe": _RECORD},
     "mlpfit.training.standardizing": {"Standardizer": _RECORD},
     "mlpfit.training.sweep": {"Sweep": "mlpfit:Sweep", "Trial": _RECORD},

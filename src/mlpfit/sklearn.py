@@ -20,7 +20,7 @@ from mlpfit.net.net import Net, predict_in_doubles
 from mlpfit.recipe import fitting
 from mlpfit.recipe.choices import TrainingChoices
 from mlpfit.recipe.problem import Problem
-from mlpfit.recipe.starting import HIDDEN, Standardized
+from mlpfit.recipe.starting import HIDDEN, ScaledNet
 
 require("sklearn", extra="sklearn")
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin  # noqa: E402
@@ -63,22 +63,22 @@ class _MLP(BaseEstimator):  # type: ignore[misc]
         # A trainer does not pickle, so `partial_fit` goes on from the net, with a fresh optimizer.
         stream = state.pop("_stream", None)
         if stream is not None:
-            state["_plan"] = stream.standardized.to_state()
+            state["_plan"] = stream.scaled_net.to_state()
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
         if "_plan" in state:
-            state["_stream"] = fitting.Stream(Standardized.from_state(state.pop("_plan")))
+            state["_stream"] = fitting.Stream(ScaledNet.from_state(state.pop("_plan")))
         super().__setstate__(state)
 
     def _fit(self, problem: Problem) -> Self:
-        fit = fitting.fit(problem, None, self._choices())
-        return self._keep(fit, fitting.Stream(fit.standardized))
+        fit = fitting.fit(problem, None, self._choices(self._seed()))
+        return self._keep(fit, fitting.Stream(fit.scaled_net))
 
     def _partial_fit(self, problem: Problem) -> Self:
         stream = self._stream if hasattr(self, "net_") else fitting.Stream()
-        return self._keep(stream.fit(problem, self._choices()), stream)
+        return self._keep(stream.fit(problem, self._choices(seed=None), self._seed), stream)
 
     def _keep(self, fit: fitting.Fit, stream: fitting.Stream) -> Self:
         self._stream: fitting.Stream = stream
@@ -94,10 +94,10 @@ class _MLP(BaseEstimator):  # type: ignore[misc]
         encoding = Encoding(inputs, named)
         return Problem(x=x, y=y, rows=np.arange(len(x)), encoding=encoding, targets=targets)
 
-    def _choices(self) -> TrainingChoices:
+    def _choices(self, seed: int | None) -> TrainingChoices:
         return TrainingChoices(
             hidden=self.hidden_layer_sizes,
-            seed=self._seed(),
+            seed=seed,
             validation_split=self.validation_split,
             optimizer=self.optimizer,
             lr=self.lr,

@@ -1,5 +1,8 @@
 """The encoding under a file's "mlpfit" key."""
 
+from decimal import Decimal
+from enum import StrEnum
+
 import numpy as np
 import pytest
 
@@ -19,7 +22,10 @@ def columns(**changes):
 def test_numpy_numbers_and_other_spellings_are_read_and_defaults_are_left_out():
     given = read(
         inputs={
-            "columns": ({"Name": "a", "kind": "Date", "fill": 3}, {"name": "b", "flag": False})
+            "columns": (
+                {"Name": StrEnum("Names", ["a"]).a, "kind": "Date", "fill": Decimal(3)},
+                {"name": "b", "flag": False},
+            )
         },
         scaling={"offset": list(np.array([1.0, 2.0])), "scale": np.float32([2, 4])},
     )
@@ -40,23 +46,24 @@ def test_labels_keep_their_types(labels):
 @pytest.mark.parametrize(
     ("sections", "message"),
     [
-        (columns(fill="0"), r"mlpfit.inputs.columns\[1\].fill: .*float.*str"),
+        (columns(fill="0"), r"mlpfit.inputs.columns\[1\].fill is '0'. Expected float"),
         (columns(fill=True), r"columns\[1\].fill"),
         (columns(fill=1e39), r"columns\[1\].fill"),
         (columns(name=3), r"columns\[1\].name"),
         (columns(fil=0), r"columns\[1\] is 'fil'.*Did you mean 'fill'"),
         (columns(kind="categorical"), "Did you mean 'category'"),
-        (columns(kind="date", periods=[7, 0]), r"columns\[1\].periods\[1\]"),
+        (columns(kind="date", periods=[7, 0]), r"columns\[1\].periods\[1\] is 0"),
         (columns(kind="category"), "'b' is of kind category"),
         (columns(periods=[7]), "'b' is of kind number"),
         (columns(kind="category", levels=["Nice", "NICE"]), r"\[1\].levels lists a label twice"),
         (columns(kind="category", levels=[None]), r"columns\[1\].levels\[0\]"),
         (columns(name="a"), "Two of the inputs are called 'a'"),
-        ({"inputs": {"columns": [{}]}}, r"columns\[0\]: .*name"),
-        ({"inputs": ["a", "b"]}, "mlpfit.inputs: .*object"),
+        ({"inputs": {"columns": [{}]}}, r"columns\[0\] is {}. .*name"),
+        ({"inputs": ["a", "b"]}, r"mlpfit.inputs is \[.*object"),
         ({"inputs": {"names": ["a", "b"], "columns": []}}, "'names'"),
-        ({"scaling": {"offset": [0, 0]}}, "mlpfit.scaling: .*scale"),
-        ({"scaling": {"offset": [0, 0], "scale": [1, float("nan")]}}, "mlpfit.scaling holds nan"),
+        ({"scaling": {"offset": [0, 0]}}, "mlpfit.scaling is .*required field scale"),
+        ({"scaling": {"offset": [0, 0], "scale": [1, float("nan")]}}, r"scaling.scale\[1\] is nan"),
+        ({"scaling": {"offset": [0, "\ud800"], "scale": [1, 1]}}, "mlpfit.scaling"),
         ({"scaling": {"offset": [0, 0], "scale": [1, 1], "clip": 3}}, "'clip'"),
         ({"outputs": {"targets": [{"name": "a", "classes": [1]}, {"name": "b"}]}}, "and without"),
     ],

@@ -60,6 +60,12 @@ def test_other_days(text, expected):
     assert days(text) == (expected, expected)
 
 
+@pytest.mark.parametrize(("name", "month"), [("Marec", 3), ("Junij", 6), ("Septembar", 9)])
+def test_months_of_other_languages_that_start_as_in_english(name, month):
+    assert days(f"12 {name} 2020") == days(f"2020-{month}-12")
+    assert np.isfinite(days(f"2020-{month}-12")).all()
+
+
 def test_every_month_by_name():
     names = "January February March April May June July August September October November December"
     starts = [0, 31, 59, 90, 120, 151, 181, 212, 243, 273, 304, 334]

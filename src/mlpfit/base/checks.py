@@ -5,11 +5,11 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, SupportsFloat
 
 import numpy as np
 
-from mlpfit.base.errors import InputError, quote
+from mlpfit.base.errors import InputError, printable, quote
 from mlpfit.base.types import Json
 
 Check = Callable[[Any, str], Any]
@@ -87,19 +87,27 @@ def function(value: object, name: str) -> Callable[..., Any]:
     raise InputError(f"{name} is {quote(value)}, but must be a function.")
 
 
-def json_value(value: object, name: str, depth: int = 0) -> Json:
-    """`value` in JSON's own types. NumPy's numbers and arrays become those."""
-    if depth > MAX_NESTING:
+def json_value(value: object, name: str, path: tuple[str | int, ...] = ()) -> Json:
+    """`value` in exactly JSON's own types. Other kinds of number, text and list become those."""
+    if len(path) > MAX_NESTING:
         raise InputError(f"{name} is nested more than {MAX_NESTING} deep.")
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, Mapping) and all(isinstance(key, str | int) for key in value):
-        return {key: json_value(inner, name, depth + 1) for key, inner in value.items()}
+        return {key: json_value(inner, name, (*path, key)) for key, inner in value.items()}
     if isinstance(value, list | tuple):
-        return [json_value(inner, name, depth + 1) for inner in value]
-    if isinstance(value, str | int | None) or (isinstance(value, float) and math.isfinite(value)):
+        return [json_value(inner, name, (*path, i)) for i, inner in enumerate(value)]
+    if value is None or isinstance(value, bool):
         return value
-    raise InputError(f"{name} holds {quote(value)}, which JSON cannot store.")
+    if isinstance(value, str):
+        return str.__str__(value)  # A subclass, such as an enum, may show itself otherwise.
+    if isinstance(value, int):
+        return int(value)
+    with suppress(TypeError, ValueError, OverflowError):
+        if isinstance(value, SupportsFloat) and math.isfinite(value):
+            return float(value)
+    steps = (f"[{step}]" if isinstance(step, int) else f".{printable(step[:60])}" for step in path)
+    raise InputError(f"{name}{''.join(steps)} is {quote(value)}, which JSON cannot store.")
 
 
 def optional(check: Check) -> Check:

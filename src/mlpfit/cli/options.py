@@ -16,12 +16,13 @@ Sizes = Annotated[list[str] | None, Parameter(consume_multiple=True)]
 @Parameter(name="*", group="Reading the table (worked out unless given)")
 @dataclass(frozen=True, kw_only=True)
 class Reading(ReadOptions):
-    """The options for reading a table, of which two need more than their types to be flags."""
+    """`ReadOptions` as flags. Two fields are declared again, to say how they are typed."""
 
     dayfirst: Annotated[bool | None, Parameter(negative="--monthfirst")] = None
     missing: Annotated[list[str], Parameter(allow_leading_hyphen=True)] = field(
         default_factory=list
     )
+    """Another spelling of an empty cell. Repeat it for more."""
 
 
 AUTOMATIC = Reading()

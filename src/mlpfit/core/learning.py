@@ -1,7 +1,7 @@
 """`Learner`: the update step as a pure pair of `init` and `step`, for a caller's own loop."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -69,13 +69,20 @@ class Learner:
         metrics = {name: values[0] for name, values in figures.items() if name != "loss"}
         return state, Info(tallies["loss"], residuals, metrics, is_finite(state, tallies["loss"]))
 
-    def __reduce__(self) -> tuple[Callable[[], "Learner"], tuple[()]]:
-        return partial(learner, **self._rule.options()), ()
+    def __reduce__(self) -> tuple[Callable[[], "Learner"], tuple[()], dict[str, Any]]:
+        # `learner` would refuse numbers that `vmap` has stacked, so they are put in afterwards.
+        options = self._rule.options()
+        numbers = {
+            name: options.pop(name) for name in ("lr", "clip_norm") if not callable(options[name])
+        }
+        return partial(learner, **options), (), numbers
 
-    def __setstate__(self, old: dict[str, Any]) -> None:
-        """Only a pickle of 0.1.0's has a state, which is the fields of the rule."""
-        fields = {name.removeprefix("_"): value for name, value in old.items()}
-        object.__setattr__(self, "_rule", UpdateRule(**fields))
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if hasattr(self, "_rule"):
+            rule = replace(self._rule, **state)
+        else:  # A pickle of 0.1.0's has every field of the rule, under a private name.
+            rule = UpdateRule(**{name.removeprefix("_"): value for name, value in state.items()})
+        object.__setattr__(self, "_rule", rule)
 
 
 @exported_from("mlpfit.core")

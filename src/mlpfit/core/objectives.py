@@ -1,12 +1,12 @@
 """What is minimised: a loss between a model's outputs and targets, or the caller's own function.
 
-The two differ in what data they take. Each says so through the members of `Objective`, and no
-other module asks which of them it has.
+The two differ in what data they take. Each says so through the members of `Objective`, so no
+other module tests their types.
 """
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -33,6 +33,8 @@ RowCount = int | Shaped[Array, ""]
 """How many of a batch's rows are real. Those after them are padding."""
 ObjectiveFunction = Callable[[Any, Any, Any, Any], Any]
 """A caller's `(models, batch, context, key)`, which gives a loss, or a loss and metrics."""
+DataOption = Literal["scale", "class_weight", "context"]
+"""The options of a fit that only one kind of objective has a use for."""
 FIELDS = ("x", "y", "action", "sample_weight")
 
 
@@ -70,8 +72,8 @@ class Objective(Protocol):
     def rule_for(self, models: PyTree, field: str, dtype: DType) -> Rule:
         """What the values of a field must be, if they are given in this dtype."""
 
-    def check_option(self, option: str) -> None:
-        """Refuse `scale`, `class_weight` or `context`, if there is no use for it."""
+    def check_option(self, option: DataOption) -> None:
+        """Refuse an option that this objective has no use for."""
 
     def options(self) -> dict[str, object]:
         """The options of `Trainer` that give this objective."""
@@ -159,7 +161,7 @@ class Supervised:
             return rules.PROBABILITY
         return rules.FINITE
 
-    def check_option(self, option: str) -> None:
+    def check_option(self, option: DataOption) -> None:
         if option == "context":
             raise InputError("context is for an objective, but this trainer has a loss.")
 
@@ -228,7 +230,7 @@ class Custom:
             return rules.within(jax.dtypes.canonicalize_dtype(dtype))
         return rules.FINITE_OR_MASK
 
-    def check_option(self, option: str) -> None:
+    def check_option(self, option: DataOption) -> None:
         if option == "scale":
             raise InputError("scale is for a net with a loss. An objective scales its own fields.")
         if option == "class_weight":

@@ -54,7 +54,8 @@ def divide(
 ) -> list[list[Division]]:
     """The divisions of each data set. Class weights apply only to the rows that are trained on."""
     given = None if validation.data is None else _read_validation_data(schema, validation.data)
-    weighted: dict[int, Fields] = {}  # Joined data sets share their fields, and must go on to.
+    # Data sets that `join` has given the same fields must also get the same weighted fields.
+    weighted: dict[int, Fields] = {}
 
     def divisions_of(data: Dataset) -> list[Division]:
         if id(data.fields) not in weighted:

@@ -135,7 +135,7 @@ class TargetScaling:
         return scaled * self.deviation + self.mean
 
     def keeping_constants(self) -> "TargetScaling":
-        """This scaling, but a target that never varied can still be predicted to."""
+        """This scaling, with a deviation of 1 for targets that never varied, so that they may."""
         return TargetScaling(self.mean, np.where(self.deviation == 0, 1, self.deviation))
 
     def fold(self, kernel: Floats, bias: Floats) -> tuple[Doubles, Doubles]:

@@ -1,6 +1,7 @@
 """An `Encoding` as it stands under `"mlpfit"` in a file."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
@@ -69,8 +70,17 @@ def _read(data: Json, kind: type[AnyPart], place: str) -> AnyPart:
     try:
         return msgspec.convert(data, kind)
     except msgspec.ValidationError as error:
-        problem, _, path = str(error).partition(" - at `$")
-        raise InputError(f"{place}{path.removesuffix('`')}: {problem}.") from None
+        raise _placed(error, data, place) from None
+    except UnicodeError:  # msgspec tried text that is not Unicode for a number.
+        raise InputError(f"{place} is {quote(data)}, which has text for a number.") from None
+
+
+def _placed(error: msgspec.ValidationError, data: Json, place: str) -> InputError:
+    """msgspec's error, with the place in the whole file and what was found there."""
+    wanted, _, path = str(error).removesuffix("`").partition(" - at `$")
+    for key, index in re.findall(r"\.(\w+)|\[(\d+)\]", path):
+        data = data[key] if key else data[int(index)]
+    return InputError(f"{place}{path} is {quote(data)}. {wanted.replace('`', '')}.")
 
 
 def _check_columns(inputs: Columns) -> None:

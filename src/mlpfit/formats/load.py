@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from mlpfit.base.errors import InputError
+from mlpfit.base.exporting import exported_from
 from mlpfit.base.files import about, as_path, read_json
 from mlpfit.base.types import FilePath
 from mlpfit.formats import superalgos
@@ -12,6 +13,7 @@ from mlpfit.formats.registry import FORMATS
 from mlpfit.net.net import Net
 
 
+@exported_from("mlpfit")
 def load(path: FilePath) -> Net:
     """Read MlpJson, a brain.js network, or a TensorFlow.js `model.json` or its folder.
 

@@ -102,7 +102,7 @@ class Head:
             parts = [part / part.sum(-1, keepdims=True) for part in self.by_target(values)]
         else:
             parts = [activate(conversion, part) for part in self.by_target(values)]
-        return values.__array_namespace__().concat(parts, axis=-1)
+        return parts[0] if len(parts) == 1 else values.__array_namespace__().concat(parts, axis=-1)
 
     def class_probabilities(self, values: AnyArray) -> AnyArray:
         """One for each of `classes`, in NumPy."""

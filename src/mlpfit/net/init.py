@@ -8,6 +8,7 @@ import numpy as np
 
 from mlpfit.base.checks import count, names, optional, whole
 from mlpfit.base.errors import InputError, quote
+from mlpfit.base.exporting import exported_from
 from mlpfit.base.types import AnyArray
 from mlpfit.base.vocabulary import Spec
 from mlpfit.encoding.encoding import Encoding
@@ -23,6 +24,7 @@ Sizes = Sequence[int | Dense | Mapping[str, Any]]
 """The number of inputs, and then one entry for each layer."""
 
 
+@exported_from("mlpfit")
 def init(
     sizes: Sizes,
     *,

@@ -58,7 +58,7 @@ class Net:
     array([321.], dtype=float32)
     """
 
-    __slots__ = ("__weakref__", "_encoding", "_foreign", "_forward", "_layers", "_weights")
+    __slots__ = ("__weakref__", "_encoding", "_foreign", "_forward", "_head", "_layers", "_weights")
 
     def __init__(
         self, layers: Sequence[Dense], weights: Sequence[tuple[ArrayLike, ArrayLike]]
@@ -71,6 +71,7 @@ class Net:
         self._forward = Forward(self._layers)
         self._encoding: Encoding = NO_ENCODING
         self._foreign = ""
+        self._head: Head | None = None
 
     @property
     def layers(self) -> tuple[Dense, ...]:
@@ -255,11 +256,15 @@ class Net:
 
 
 def encoding_of(net: Net) -> Encoding:
+    """The net's names, columns, classes and scaling."""
     return net._encoding
 
 
 def head_of(net: Net) -> Head:
-    return Head.of(net._layers, net._encoding.outputs)
+    """What the net's outputs mean. It is worked out once, as a bot may ask at every move."""
+    if net._head is None:
+        net._head = Head.of(net._layers, net._encoding.outputs)
+    return net._head
 
 
 def document_of(net: Net, *, plain: bool = False) -> dict[str, Json]:
@@ -288,13 +293,16 @@ def with_trusted_weights(net: Net, weights: tuple[Weights, ...]) -> Net:
     new._forward = net._forward
     new._encoding = net._encoding
     new._foreign = net._foreign
+    new._head = net._head
     return new
 
 
 def with_encoding(net: Net, encoding: Encoding) -> Net:
+    """The same layers and weights under other names and scaling, which must fit their sizes."""
     encoding.check_sizes(net.sizes)
     new = with_trusted_weights(net, net._weights)
     new._encoding = encoding
+    new._head = None
     return new
 
 

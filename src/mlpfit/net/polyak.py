@@ -8,6 +8,7 @@ import numpy as np
 from mlpfit.base.arrays import read_only
 from mlpfit.base.checks import proportion
 from mlpfit.base.errors import InputError, quote
+from mlpfit.base.exporting import exported_from
 from mlpfit.base.types import AnyArray, PyTree
 from mlpfit.net.net import Net, encoding_of, with_trusted_weights
 from mlpfit.net.weights import Weights
@@ -15,6 +16,7 @@ from mlpfit.net.weights import Weights
 Tree = TypeVar("Tree")
 
 
+@exported_from("mlpfit")
 def polyak(target: Tree, online: Tree, *, tau: float | AnyArray) -> Tree:
     """`(1 - tau) * target + tau * online`, over nets, models, arrays or trees of them.
 

@@ -15,7 +15,7 @@ from mlpfit.net.head import Head
 from mlpfit.net.net import Net, head_of
 from mlpfit.recipe import optimizing
 from mlpfit.recipe.choices import TrainingChoices
-from mlpfit.recipe.starting import Standardized
+from mlpfit.recipe.starting import ScaledNet
 from mlpfit.training.trainer import Trainer
 
 _BATCH_SIZES = {1024: 32, 8192: 128, 2**19: 256, math.inf: 1024}
@@ -40,7 +40,7 @@ def epochs_for(steps_per_epoch: int) -> int:
 
 
 def trainer_for(
-    start: Standardized, choices: TrainingChoices, batch_size: int, steps: int | None
+    start: ScaledNet, choices: TrainingChoices, batch_size: int, steps: int | None
 ) -> Trainer[Net]:
     """A trainer for a run of that many steps, or with None for one that has no planned end."""
     optimizer, lr = _optimizer_and_rate(choices, batch_size, steps)
@@ -74,7 +74,7 @@ def _optimizer_and_rate(
     return optimizing.adam_with_gains, Scheduled(optimizing.warm_cosine, (peak, steps))
 
 
-def _loss_and_metrics(start: Standardized, choices: TrainingChoices) -> tuple[Loss, Sequence[Loss]]:
+def _loss_and_metrics(start: ScaledNet, choices: TrainingChoices) -> tuple[Loss, Sequence[Loss]]:
     head = head_of(start.net)
     loss = _loss_for(head) if choices.loss is None else choices.loss
     metrics = () if choices.metrics is None else choices.metrics

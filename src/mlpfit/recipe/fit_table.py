@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from mlpfit.base.errors import InputError
+from mlpfit.base.exporting import exported_from
 from mlpfit.base.types import FilePath, Names, TableLike
 from mlpfit.core.losses import Loss
 from mlpfit.core.optimizers import Optimizer, Schedule
@@ -25,6 +26,7 @@ from mlpfit.training.fit_options import Callback, Logger
 from mlpfit.training.trees import NetLike
 
 
+@exported_from("mlpfit")
 def fit_table(
     table: TableLike,
     target: Names | None = None,

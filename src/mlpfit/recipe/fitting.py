@@ -1,6 +1,7 @@
 """Fitting a net to a problem. `fit_table`, the estimators and the command line all come here."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,7 +14,7 @@ from mlpfit.net.net import Net
 from mlpfit.recipe import defaults, starting
 from mlpfit.recipe.choices import TrainingChoices
 from mlpfit.recipe.problem import Problem
-from mlpfit.recipe.starting import Standardized
+from mlpfit.recipe.starting import ScaledNet
 from mlpfit.training.fit_options import Callback
 from mlpfit.training.history import History, Status
 from mlpfit.training.trainer import Trainer
@@ -26,7 +27,7 @@ class Fit:
     net: Net
     """It takes raw numbers, and has the problem's encoding."""
     history: History
-    standardized: Standardized
+    scaled_net: ScaledNet
     """The same net as it was trained, to go on from."""
     training: Indices
     held_out: Indices
@@ -86,26 +87,30 @@ def fit(problem: Problem, origin: Net | Setup | None, choices: TrainingChoices) 
 class Stream:
     """A fit that goes on over rows as they come, one pass at a time and at a steady rate."""
 
-    def __init__(self, standardized: Standardized | None = None) -> None:
-        self.standardized = standardized
+    def __init__(self, scaled_net: ScaledNet | None = None) -> None:
+        self.scaled_net = scaled_net
         """The net so far. The first rows decide the scaling, if there is none yet."""
         self._trainer: Trainer[Net] | None = None
         self._trained_with: tuple[object, object] | None = None
 
-    def fit(self, problem: Problem, choices: TrainingChoices) -> Fit:
+    def fit(self, problem: Problem, choices: TrainingChoices, draw_seed: Callable[[], int]) -> Fit:
+        """One pass over these rows. A seed is drawn only to make a net or a trainer."""
         rows = np.arange(len(problem.x))
         batch_size = _batch_size(choices, len(rows))
-        start = self.standardized or starting.start(None, problem, rows, choices)
+        start = self.scaled_net
+        if start is None:
+            start = starting.start(None, problem, rows, replace(choices, seed=draw_seed()))
         start = replace(start, standardizer=start.standardizer.keeping_constants())
         if self._trainer is None or self._trained_with != (choices.optimizer, choices.lr):
-            self._trainer = defaults.trainer_for(start, choices, batch_size, steps=None)
+            seeded = replace(choices, seed=draw_seed())
+            self._trainer = defaults.trainer_for(start, seeded, batch_size, steps=None)
             self._trained_with = choices.optimizer, choices.lr
         history = self._trainer.fit(
             *start.data(problem, rows), epochs=1, batch_size=batch_size, progress=choices.progress
         )
-        self.standardized = replace(start, net=self._trainer.net)
-        net = problem.with_names(start.standardizer.raw(self.standardized.net))
-        return Fit(net, history, self.standardized, training=rows, held_out=rows[:0])
+        self.scaled_net = replace(start, net=self._trainer.net)
+        net = problem.with_names(start.standardizer.raw(self.scaled_net.net))
+        return Fit(net, history, self.scaled_net, training=rows, held_out=rows[:0])
 
 
 def _batch_size(choices: TrainingChoices, rows: int) -> int:

@@ -29,7 +29,7 @@ _DROPOUT_FOR_CLASSES, _DROPOUT_FOR_NUMBERS = 0.25, 0.1
 
 
 @dataclass(frozen=True, eq=False)
-class Standardized:
+class ScaledNet:
     """A net that takes and gives standardized numbers, with the way to and from raw ones."""
 
     net: Net
@@ -37,7 +37,7 @@ class Standardized:
     standardizer: Standardizer
 
     @classmethod
-    def of(cls, net: Net, standardizer: Standardizer, counts: tuple[int, ...]) -> "Standardized":
+    def of(cls, net: Net, standardizer: Standardizer, counts: tuple[int, ...]) -> "ScaledNet":
         encoding = Encoding(outputs=Targets.numbered(counts) if counts else None)
         return cls(with_encoding(net, encoding), standardizer)
 
@@ -57,7 +57,7 @@ class Standardized:
         return {"net": self.net, "standardizer": standardizer, "heads": counts}
 
     @classmethod
-    def from_state(cls, state: dict[str, Any]) -> "Standardized":
+    def from_state(cls, state: dict[str, Any]) -> "ScaledNet":
         stored, inputs, targets = state["standardizer"], None, None
         if stored["inputs"] is not None:
             inputs = Scaling.of(stored["inputs"]["offset"], stored["inputs"]["scale"])
@@ -68,7 +68,7 @@ class Standardized:
 
 def start(
     origin: Net | Setup | None, problem: Problem, rows: Indices, choices: TrainingChoices
-) -> Standardized:
+) -> ScaledNet:
     """Whatever is learnt from the data is learnt from these rows."""
     if isinstance(origin, Setup):  # A tree has its own scalers, and no others.
         net, inputs = origin.net, None
@@ -80,7 +80,7 @@ def start(
         standardizer = Standardizer.learn(net, problem, rows)
         if origin is not None and not _is_untrained(origin):
             standardizer, net = standardizer.adopt(net)
-    return Standardized.of(net, standardizer, problem.targets.class_counts)
+    return ScaledNet.of(net, standardizer, problem.targets.class_counts)
 
 
 def _is_untrained(net: Net) -> bool:

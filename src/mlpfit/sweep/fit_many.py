@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from mlpfit.base.errors import DivergedError, InputError
+from mlpfit.base.exporting import exported_from
 from mlpfit.base.types import ArrayLike, DataLike, Floats, PyTree
 from mlpfit.core.losses import Loss
 from mlpfit.core.objectives import ObjectiveFunction
@@ -33,6 +34,7 @@ from mlpfit.training.seeds import Streams
 _PREDICTED_ROWS = 2**14
 
 
+@exported_from("mlpfit")
 def fit_many(
     net: StartingNets,
     x: DataLike,

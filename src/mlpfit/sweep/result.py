@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 Fold = tuple[Indices, Indices]
-"""The rows that were trained on, and the rows that were validated on."""
+"""A `Split` as users and pickles get it: a plain pair of arrays, training rows first."""
 
 
 @dataclass(frozen=True)

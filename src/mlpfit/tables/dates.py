@@ -15,18 +15,18 @@ _DAY = timedelta(days=1)
 # strptime's %b and %B follow the process's locale, so a name is swapped for its number first.
 # After each English name come those of other languages that share its abbreviation.
 _MONTH_NAMES = (
-    "january januari janeiro janvier",
-    "february februari februarie febrero febbraio",
-    "march mars marts martie marzo marca marzec maret",
-    "april aprile aprilie",
-    "may mayo",
-    "june junio junho",
-    "july julio julho",
-    "august augusti augustus",
-    "september septembre",
+    "january januari januarie januara januaro janeiro janvier janvaris janar janwari",
+    "february febuary februari februarie februaris februara februaro febrero febreiro febbraio",
+    "march mars marts marta marto martie martius marzo marca marco marcius marzec marec maret",
+    "april aprile aprilie aprill aprilis aprila aprilo aprel",
+    "may mayo mayis",
+    "june junio junho junijs junija junius juna juny",
+    "july julio juliol julho julijs julija julius julai",
+    "august augusti augustus augusts augusta augusto augusztus",
+    "september septembre septembar septembra septembri septembro",
     "october octobre octubre octombrie",
-    "november novembre novembro noviembre",
-    "december decembre decembrie",
+    "november novembre novembar novembra novembri novembro noviembre",
+    "december decembre decembar decembra decembrie decembro",
 )
 _MONTH_NUMBERS = {
     name[:length]: str(number)

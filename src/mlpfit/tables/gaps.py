@@ -17,7 +17,8 @@ class Gaps:
     """In lower case. A number stands for all of its spellings: -999 also for -999.0."""
 
     def adding(self, spellings: Iterable[str]) -> "Gaps":
-        return Gaps(self.spellings | {spelling.strip().lower() for spelling in spellings})
+        more = {spelling.strip().lower() for spelling in spellings} - self.spellings
+        return Gaps(self.spellings | more) if more else self  # Which keeps its cached `numbers`.
 
     @cached_property
     def numbers(self) -> frozenset[float]:

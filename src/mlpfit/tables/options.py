@@ -24,7 +24,7 @@ class ReadOptions:
     dayfirst: bool | None = None
     """Whether 01/02/2024 is in February."""
     missing: Sequence[str] = ()
-    """Another spelling of an empty cell. There may be several."""
+    """More spellings of an empty cell."""
 
     def __post_init__(self) -> None:
         for name in ("sep", "decimal", "encoding", "sheet"):

@@ -14,6 +14,7 @@ from mlpfit.tables.cells import GAPS, CellArray, Cells, Context
 from mlpfit.tables.gaps import Gaps
 from mlpfit.tables.options import ReadOptions
 
+_USUAL_GAPS = Gaps(GAPS)
 _NAMES_LISTED = 20
 """How many of a table's columns a message names."""
 _LETTERS_COMPARED = 100
@@ -86,7 +87,7 @@ class Table:
 
     @cached_property
     def _gaps(self) -> Gaps:
-        return Gaps(GAPS).adding(self.options.missing)
+        return _USUAL_GAPS.adding(self.options.missing)
 
     @cached_property
     def _context(self) -> Context:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import assert_type, overload
 
 from mlpfit.base.checks import non_negative
+from mlpfit.base.exporting import exported_from
 from mlpfit.base.types import DataLike, Json, MlpJson
 from mlpfit.net.net import Net
 from mlpfit.training.trainer import Trainer
@@ -33,6 +34,7 @@ def fit_net(
     shuffle: bool = ...,
     seed: int | None = ...,
 ) -> dict[str, Json]: ...
+@exported_from("mlpfit")
 def fit_net(
     net: Net | MlpJson,
     xs: DataLike,

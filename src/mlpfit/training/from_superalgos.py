@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from mlpfit.base.exporting import exported_from
 from mlpfit.base.files import about, as_path, read_json
 from mlpfit.base.types import FilePath, Json
 from mlpfit.formats import superalgos
@@ -11,6 +12,7 @@ from mlpfit.net.net import Net
 from mlpfit.training.trainer import Trainer
 
 
+@exported_from("mlpfit")
 def from_superalgos(
     tree: Mapping[str, Any] | FilePath, *, seed: int | None = None, name: str | None = None
 ) -> tuple[Trainer[Net], dict[str, Any]]:

@@ -466,8 +466,8 @@ def _read(
         (split,) = validation.splits_of(len(data.rows))
         schema = schema.with_scaling(scale, given, len(split.training))
         data = schema.dataset(given)
-    ((division,),) = divide(schema, [data], validation, class_weight)
-    return schema, division
+    (divisions,) = divide(schema, [data], validation, class_weight)
+    return schema, divisions[0]  # Without folds, there is just one.
 
 
 class _Exclusive:
