@@ -12,7 +12,7 @@ from helpers import ROOT
 SOURCE = ROOT / "src" / "mlpfit"
 MOST_MODULES = 15
 LOOKING_DOWN = {
-    ("mlpfit.net.net", "Net.save", "mlpfit.formats.save"),
+    ("mlpfit.net.net", "Net.save", "mlpfit.formats.registry"),
     ("mlpfit.net.net", "Net.to_flax", "mlpfit.core.model"),
     ("mlpfit.net.net", "", "mlpfit"),  # For the annotation of `to_flax`.
 }
@@ -106,7 +106,7 @@ def test_jax_stays_in_its_rooms_and_its_private_modules_are_left_alone():
 
 @pytest.mark.parametrize("room", ROOMS)
 def test_a_room_is_small_and_has_tests_of_its_own(room):
-    modules = [path for path in (SOURCE / room).glob("*.py") if path.name != "__init__.py"]
+    modules = [path for path in (SOURCE / room).rglob("*.py") if path.name != "__init__.py"]
     assert len(modules) <= MOST_MODULES
     tests = ROOT / "tests"
     assert [*tests.glob(f"{room}/test_*.py"), *tests.glob(f"test_{room}.py")]

@@ -18,7 +18,7 @@ from mlpfit.cli import compile_cache
 from mlpfit.cli.options import AUTOMATIC, Reading, Sizes, parse_sizes
 from mlpfit.cli.output import as_csv, check_destination
 from mlpfit.formats.load import load
-from mlpfit.formats.save import format_for
+from mlpfit.formats.registry import format_for
 from mlpfit.net.net import Net, head_of
 from mlpfit.recipe import matching, scores
 from mlpfit.recipe.choices import ColumnChoices, TrainingChoices

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from types import UnionType
 from typing import Any
 
@@ -65,3 +66,14 @@ class Cursor:
         if self and not isinstance(self.value, kind):
             raise self.fault(f"but must be {wanted}")
         return self.value if self else if_absent
+
+
+@dataclass(frozen=True)
+class Document:
+    """A JSON file that has been parsed, as a format's reader is given it."""
+
+    data: Cursor
+    folder: Path
+    """Where the file lies, and any more of the net."""
+    seed: int | None
+    """For drawing the weights, if the format holds none."""

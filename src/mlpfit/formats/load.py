@@ -7,8 +7,7 @@ from mlpfit.base.exporting import exported_from
 from mlpfit.base.files import about, as_path, read_json
 from mlpfit.base.types import FilePath
 from mlpfit.formats import superalgos
-from mlpfit.formats.cursor import Cursor
-from mlpfit.formats.document import Document
+from mlpfit.formats.cursor import Cursor, Document
 from mlpfit.formats.registry import FORMATS
 from mlpfit.net.net import Net
 

@@ -3,8 +3,7 @@
 from pathlib import Path
 
 from mlpfit.base.files import write_atomically
-from mlpfit.formats.cursor import Cursor
-from mlpfit.formats.document import Document
+from mlpfit.formats.cursor import Cursor, Document
 from mlpfit.net import mlpjson
 from mlpfit.net.net import Net, document_of, folded
 

@@ -1,12 +1,13 @@
-"""Every format, with how it is told apart, read and written."""
+"""Every format, with how it is recognized, read and written, and how one is chosen to save in."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from mlpfit.base.checks import choice
+from mlpfit.base.errors import InputError
 from mlpfit.formats import brainjs, javascript, native, onnx, superalgos
-from mlpfit.formats.cursor import Cursor
-from mlpfit.formats.document import Document
+from mlpfit.formats.cursor import Cursor, Document
 from mlpfit.formats.tfjs import reading as tfjs_reading
 from mlpfit.formats.tfjs import writing as tfjs_writing
 from mlpfit.net.net import Net
@@ -42,3 +43,22 @@ FORMATS = (
     Format("js", write=javascript.write, suffixes=(".js", ".mjs"), aliases=("javascript",)),
 )
 """A file is read by the first that recognizes it."""
+
+_WRITERS = {format.name: format.write for format in FORMATS if format.write}
+_BY_SUFFIX = {suffix: format.name for format in FORMATS for suffix in format.suffixes}
+_BY_ALIAS = {alias: format.name for format in FORMATS for alias in format.aliases}
+
+
+def format_for(path: Path) -> str:
+    """The format that a path's ending calls for."""
+    return _BY_SUFFIX.get(path.suffix.lower(), MLPJSON.name)
+
+
+def save(net: Net, path: Path, format: str | None, *, plain: bool) -> None:
+    name = format_for(path) if format is None else choice(format, "format", _WRITERS, _BY_ALIAS)
+    if not plain:
+        _WRITERS[name](net, path)
+    elif name == MLPJSON.name:
+        native.write_plain(net, path)
+    else:
+        raise InputError(f"plain is a form of MlpJson, but the format is {name!r}.")

@@ -191,7 +191,7 @@ class Net:
 
         With `plain=True`, a net that JavaScript readers of plain MlpJson cannot run is refused.
         """
-        from mlpfit.formats.save import save
+        from mlpfit.formats.registry import save
 
         save(self, as_path(path), format, plain=flag(plain, "plain"))
 

@@ -5,8 +5,7 @@ from pathlib import Path
 from mlpfit.base.files import write_atomically
 from mlpfit.formats import names
 from mlpfit.formats.brainjs import feed_forward, neural_network
-from mlpfit.formats.cursor import Cursor
-from mlpfit.formats.document import Document
+from mlpfit.formats.cursor import Cursor, Document
 from mlpfit.net import mlpjson
 from mlpfit.net.net import Net
 

@@ -11,8 +11,7 @@ from mlpfit.base.errors import InputError, printable, quote
 from mlpfit.base.vocabulary import Spec
 from mlpfit.formats import names
 from mlpfit.formats.chain import Chain
-from mlpfit.formats.cursor import Cursor
-from mlpfit.formats.document import Document
+from mlpfit.formats.cursor import Cursor, Document
 from mlpfit.formats.tfjs.options import as_loaded, read_options, roles_of
 from mlpfit.formats.tfjs.tensors import Tensors
 from mlpfit.net.activations import ACTIVATIONS
