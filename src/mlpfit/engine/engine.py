@@ -130,13 +130,13 @@ class Engine:
 
 
 def finite_steps(
-    stays_finite: Callable[[Indices], Mask], steps: Indices, was_finite: Mask
+    engine: Engine, replay: Callable[[Indices], ChunkResult], steps: Indices, was_finite: Mask
 ) -> Indices:
     """How many of its `steps` each member can take before it diverges, found by bisection."""
     good, bad = np.where(was_finite, steps, 0), steps
     while (bad - good > 1).any():
         middle = (good + bad) // 2
-        is_finite = stays_finite(middle)
+        _, is_finite = engine.fetch(replay(middle).measured)
         good = np.where(is_finite, middle, good)
         bad = np.where(is_finite, bad, middle)
     return good

@@ -8,13 +8,14 @@ import jax
 import numpy as np
 
 from mlpfit.base.errors import DivergedError
-from mlpfit.base.types import AnyArray, Doubles, Indices, Mask, PyTree
+from mlpfit.base.types import AnyArray, Doubles, Indices, PyTree
 from mlpfit.core.learning import Info
 from mlpfit.core.objectives import Tallies
 from mlpfit.data.batching import bucket, padded_width
 from mlpfit.data.feeds import Chunk
 from mlpfit.data.schema import Unverified
 from mlpfit.engine.engine import Engine, finite_steps
+from mlpfit.engine.programs import ChunkResult
 
 ADVICE = "The trainer keeps its last finite state. Try a lower lr, clip_norm, or scaled data."
 
@@ -67,12 +68,11 @@ def _as_chunk(engine: Engine, arrays: dict[str, AnyArray], steps: int, rows: int
 
 
 def _keep_finite_steps(engine: Engine, chunk: Chunk, context: PyTree) -> None:
-    def stays_finite(steps: Indices) -> Mask:
-        _, finite = engine.fetch(engine.steps(chunk.first_steps(steps), context).measured)
-        return finite
+    def replay(steps: Indices) -> ChunkResult:
+        return engine.steps(chunk.first_steps(steps), context)
 
-    sound = finite_steps(stays_finite, chunk.steps, was_finite=np.array([False]))
-    engine.adopt(jax.block_until_ready(engine.steps(chunk.first_steps(sound), context)))
+    sound = finite_steps(engine, replay, chunk.steps, was_finite=np.array([False]))
+    engine.adopt(jax.block_until_ready(replay(sound)))
 
 
 def _width(engine: Engine, rows: int) -> int:

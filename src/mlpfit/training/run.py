@@ -105,14 +105,10 @@ class Run:
         def replay(steps: Indices) -> ChunkResult:
             return engine.train(chunk.first_steps(steps), self.context)
 
-        def stays_finite(steps: Indices) -> Mask:
-            _, finite = engine.fetch(replay(steps).measured)
-            return finite
-
         stats, finite = engine.fetch(result.measured)
         planned = sound = chunk.steps
         if not finite.all():
-            sound = finite_steps(stays_finite, planned, finite)
+            sound = finite_steps(engine, replay, planned, finite)
             chunk = chunk.first_steps(sound)
         kept = np.zeros_like(planned)
         for i, member in enumerate(self.members):
