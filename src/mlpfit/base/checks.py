@@ -104,7 +104,8 @@ def json_value(value: object, name: str, path: tuple[str | int, ...] = ()) -> Js
     if isinstance(value, int):
         return int(value)
     with suppress(TypeError, ValueError, OverflowError):
-        if isinstance(value, SupportsFloat) and math.isfinite(value):
+        # Nearly all are floats, and the test of a protocol is slow.
+        if isinstance(value, (float, SupportsFloat)) and math.isfinite(value):
             return float(value)
     steps = (f"[{step}]" if isinstance(step, int) else f".{printable(step[:60])}" for step in path)
     raise InputError(f"{name}{''.join(steps)} is {quote(value)}, which JSON cannot store.")

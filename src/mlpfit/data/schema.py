@@ -41,7 +41,7 @@ class Schema:
     placement: Placement
     encoding: Encoding
     # An RL loop asks the same at every step, so the answers are kept.
-    _shapes: dict[object, dict[str, Shape]] = field(default_factory=dict, init=False)
+    _checked_shapes: set[tuple[tuple[str, Shape], ...]] = field(default_factory=set, init=False)
     _intakes: dict[tuple[str, DType], Intake] = field(default_factory=dict, init=False)
 
     def with_keys_of(self, x: DataLike) -> "Schema":
@@ -100,8 +100,9 @@ class Schema:
             one_batch = {name: values[0] for name, values in found.items()}
         batch_length(one_batch)
         row_shapes = tuple((name, values.shape[1:]) for name, values in one_batch.items())
-        if row_shapes not in self._shapes:
-            self._shapes[row_shapes] = self.objective.row_shapes(self.models, dict(row_shapes))
+        if row_shapes not in self._checked_shapes:
+            self.objective.row_shapes(self.models, dict(row_shapes))  # Raises if they do not fit.
+            self._checked_shapes.add(row_shapes)
         intakes = {name: self.intake(name, values.dtype) for name, values in found.items()}
 
         def check_values() -> None:

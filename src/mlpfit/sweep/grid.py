@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -85,7 +86,8 @@ def starts(
                 f"There are {length} {what}, but {len(each_seed)} seeds and {settings} rates. Give "
                 "one for each seed, or one for each pair of a rate and a seed."
             )
-    nets = given or [init(net, seed=seed) for seed in each_seed]  # type: ignore[arg-type]
+    draw = cache(lambda seed: init(net, seed=seed))  # type: ignore[arg-type]
+    nets = given or [draw(seed) for seed in each_seed]
     return [
         Start(
             setting=i // len(each_seed),
