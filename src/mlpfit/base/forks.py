@@ -3,7 +3,7 @@
 import os
 
 _jax_started_in: int | None = None
-"""The process in which mlpfit first gave JAX work."""
+"""The process in which mlpfit has given JAX work."""
 
 
 def has_inherited_jax() -> bool:

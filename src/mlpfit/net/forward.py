@@ -39,7 +39,7 @@ class Forward:
     def _interpret(self, weights: Sequence[Weights], x: AnyArray) -> AnyArray:
         forked = {}
         for operation in self._operations:
-            # One row takes microseconds, of which `match` would cost a tenth.
+            # One row takes microseconds, so types are compared here, not matched with `match`.
             if type(operation) is Affine:
                 kernel, bias = weights[operation.layer]
                 x = x.dot(kernel)

@@ -42,7 +42,7 @@ class Affine(Operation):
 
 @dataclass(frozen=True)
 class Activation(Operation):
-    """An activation other than `linear`, which needs no operation."""
+    """An activation. It is never `linear`, for which a layer has no operation."""
 
     spec: Spec
 
