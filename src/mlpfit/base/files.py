@@ -1,9 +1,7 @@
-"""Reading JSON and text files, and replacing a file in one step."""
+"""Reading JSON and text files."""
 
 import json
 import os
-import shutil
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -64,26 +62,6 @@ def parse_json(content: bytes | str) -> Json:
         raise InputError("The JSON is nested too deeply.") from None
     except ValueError as error:
         raise InputError(f"This is not JSON, or it is cut short. {error}.") from None
-
-
-def write_atomically(path: FilePath, content: bytes) -> None:
-    """Whatever fails, the file at `path` is either the old one or the new one, whole."""
-    target = as_path(path).resolve()  # Write through a link, not over it.
-    draft = target.with_name(f".mlpfit-{uuid.uuid4().hex}.tmp")
-    try:
-        with draft.open("xb") as file:
-            if target.exists():
-                shutil.copymode(target, draft)
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(draft, target)
-    except OSError as error:
-        if error.filename is None:
-            raise
-        raise type(error)(error.errno, error.strerror, str(path)) from None
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def _without_repeats(pairs: list[tuple[str, Json]]) -> dict[str, Json]:

@@ -11,7 +11,7 @@ import numpy as np
 from cyclopts import Parameter
 
 from mlpfit.base.errors import InputError
-from mlpfit.base.files import write_atomically
+from mlpfit.base.saving import write_atomically
 from mlpfit.base.text import as_text
 from mlpfit.base.types import AnyArray, DataLike
 from mlpfit.cli import compile_cache

@@ -4,7 +4,7 @@ import json
 from importlib import resources
 from pathlib import Path
 
-from mlpfit.base.files import write_atomically
+from mlpfit.base.saving import write_atomically
 from mlpfit.base.types import Json
 from mlpfit.encoding import stored
 from mlpfit.net import graph, mlpjson

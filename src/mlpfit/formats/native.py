@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from mlpfit.base.files import write_atomically
+from mlpfit.base.saving import write_atomically
 from mlpfit.formats.cursor import Cursor, Document
 from mlpfit.net import mlpjson
 from mlpfit.net.net import Net, document_of, folded

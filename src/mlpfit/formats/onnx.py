@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from mlpfit.base.extras import require
-from mlpfit.base.files import write_atomically
+from mlpfit.base.saving import write_atomically
 from mlpfit.base.types import ArrayLike
 from mlpfit.formats import names
 from mlpfit.net import graph

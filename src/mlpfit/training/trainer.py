@@ -13,7 +13,7 @@ from mlpfit.base import forks
 from mlpfit.base.checks import whole
 from mlpfit.base.errors import DivergedError, InputError
 from mlpfit.base.exporting import exported_from
-from mlpfit.base.files import write_atomically
+from mlpfit.base.saving import write_atomically
 from mlpfit.base.types import ArrayLike, DataLike, FilePath, Floats, MlpJson, PyTree
 from mlpfit.core.learning import Info
 from mlpfit.core.losses import Loss

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from mlpfit.base.files import write_atomically
+from mlpfit.base.saving import write_atomically
 from mlpfit.formats import names
 from mlpfit.formats.brainjs import feed_forward, neural_network
 from mlpfit.formats.cursor import Cursor, Document

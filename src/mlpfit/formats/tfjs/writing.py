@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from mlpfit.base.files import write_atomically
+from mlpfit.base.saving import write_atomically
 from mlpfit.base.types import Floats, Json
 from mlpfit.formats import names
 from mlpfit.formats.tfjs.options import as_loaded, roles_of, write_options
