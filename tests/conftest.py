@@ -56,7 +56,8 @@ def calls(monkeypatch):
 
     def spy_on_chunks(method):
         def spy(engine, chunk, context):
-            found.append(Call(engine, chunk.batches, chunk.steps.max(), len(chunk.rows)))
+            arrays = chunk.batches.lend(lambda arrays: arrays)
+            found.append(Call(engine, arrays, chunk.steps.max(), len(chunk.rows)))
             return method(engine, chunk, context)
 
         return spy

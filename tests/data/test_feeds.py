@@ -1,10 +1,15 @@
 """How chunks reach the device."""
 
 import jax
+import numpy as np
 
 from helpers import close, numbers, regression
-from mlpfit import Trainer, init
+from mlpfit import Trainer, fit_many, init
+from mlpfit.base.rules import FINITE
 from mlpfit.data import fields, placement
+from mlpfit.data.batching import Batching
+from mlpfit.data.datasets import Dataset
+from mlpfit.data.feeds import Feed
 from mlpfit.engine.engine import Engine
 
 NET = init([3, 5, 1], seed=0)
@@ -58,3 +63,38 @@ def test_an_accelerator_holds_the_data_if_it_can_and_else_is_streamed_it(monkeyp
         close(numbers(fitted().net), expected)
         assert set(events) == {way}
         assert way == "read" or len(events) == 2
+
+
+class LateReader:
+    """Work that reads its batches only when it is waited for, as a slow compiled call might."""
+
+    def __init__(self, arrays):
+        self.arrays, self.at_start = arrays, arrays["x"].copy()
+        self.at_end = None
+
+    def block_until_ready(self):
+        self.at_end = self.arrays["x"].copy()
+
+
+def test_a_buffer_is_refilled_only_when_all_who_borrowed_it_are_done(on_cpu):
+    place = placement.place(None)
+    x = fields.GivenField.of(X, "x", place, sharded=False).taken_in(fields.Intake(FINITE), (3,))
+    indexes = Batching(Dataset.whole({"x": x}), 500, padded=True).chunks(1, capacity=1)
+    feed, readers = Feed({"x": x}, place, None, stacked=False), []
+    for chunk, first in feed.overlap([indexes], lambda chunk: chunk.batches.lend(LateReader)):
+        readers += [first, chunk.first_steps(np.array([1])).batches.lend(LateReader)]  # A replay.
+    assert len(readers) == 12
+    for reader in readers[:-4]:  # The last two buffers are not refilled.
+        np.testing.assert_array_equal(reader.at_end, reader.at_start)
+
+
+def test_a_member_that_stops_leaves_its_neighbours_as_they_would_be():
+    x, _ = regression(20 * 64, inputs=16)
+    ys = [np.zeros(len(x)), 30 * x[::-1, 0]] * placement.cores()
+    options = {"epochs": 6, "batch_size": 64, "timeout": 1e6, "seeds": range(len(ys))}
+    plain, stopping = (
+        fit_many([16, 128, 128, 1], [x] * len(ys), ys, target_loss=target, **options)
+        for target in (None, 5.0)
+    )
+    assert [history.stop_reason for history in stopping.histories[:2]] == ["target_loss", "epochs"]
+    assert stopping.nets[1::2] == plain.nets[1::2]

@@ -9,13 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mlpfit.base.types import AnyArray, DType, Indices, Mask, Shape
+from mlpfit.base.types import AnyArray, DType, Indices, Mask, PyTree, Shape
 from mlpfit.data import hosts
 from mlpfit.data.batching import ChunkIndex, bucket
 from mlpfit.data.fields import SMALL_BYTES, Field, Fields
 from mlpfit.data.placement import Placement
 
 Result = TypeVar("Result")
+Arrays = dict[str, AnyArray]
 _RESIDENT_SHARE = 0.4
 """Of the free device memory. Uploading in blocks needs twice the data's size for a moment."""
 _MAX_RESIDENT_ROWS = 2**31
@@ -25,11 +26,34 @@ _ALIGNMENT = 64
 """JAX on a CPU uses an array in place if it starts at a multiple of this many bytes."""
 
 
+class Batches:
+    """Arrays `(capacity, width, ...)`, or `(members, capacity, width, ...)` if stacked.
+
+    A compiled call reads them after it has returned, and they may lie in a buffer that is used
+    again. So they can only be borrowed, which leaves a record of whom to wait for.
+    """
+
+    def __init__(self, arrays: Arrays) -> None:
+        self._arrays = arrays
+        self._reader: PyTree = None
+
+    def lend(self, start: Callable[[Arrays], Result]) -> Result:
+        """Start some work on the arrays. It is taken to read them until its result is ready."""
+        self.reclaim()
+        self._reader = start(self._arrays)
+        return self._reader
+
+    def reclaim(self) -> None:
+        """Wait until nothing reads the arrays."""
+        if self._reader is not None:
+            jax.block_until_ready(self._reader)
+            self._reader = None
+
+
 class Chunk(NamedTuple):
     """The batches that one compiled call works through."""
 
-    batches: dict[str, AnyArray]
-    """Arrays `(capacity, width, ...)`, or `(members, capacity, width, ...)` if stacked."""
+    batches: Batches
     rows: Indices
     """How many rows of each step are real, `(members, capacity)`."""
 
@@ -95,7 +119,9 @@ class Feed:
         self._placement = placement
         self._stacked = stacked
         self._on_device = resident.hold(fields) if resident else None
-        self._buffers: dict[tuple[int, Shape], dict[str, AnyArray]] = {}
+        self._buffers: dict[tuple[int, Shape], Arrays] = {}
+        self._latest: dict[int, Batches] = {}
+        """What each turn's buffers were last filled with."""
         self._turn = 0
 
     def overlap(
@@ -103,8 +129,7 @@ class Feed:
     ) -> Iterator[tuple[Chunk, Result]]:
         """Start each chunk, and gather the next before handing over the unfinished result.
 
-        `indexes` has an iterator for each member. The caller must wait for a result before it asks
-        for more, which reuses the buffer.
+        `indexes` has an iterator for each member. A chunk is good until the next is asked for.
         """
         chunks = map(self._gather, zip_longest(*indexes))
         chunk = next(chunks, None)
@@ -131,11 +156,11 @@ class Feed:
         shape = (members, capacity, width) if self._stacked else (capacity, width)
         if self._on_device:
             placed = self._placement.put_rows({"numbers": numbers.reshape(shape)}, len(shape) - 1)
-            return Chunk(_gather_on_device(self._on_device, placed["numbers"]), rows)
+            return Chunk(Batches(_gather_on_device(self._on_device, placed["numbers"])), rows)
         with hosts.together(self._placement):
             return Chunk(self._gather_on_host(numbers, shape), rows)
 
-    def _gather_on_host(self, numbers: Indices, shape: Shape) -> dict[str, AnyArray]:
+    def _gather_on_host(self, numbers: Indices, shape: Shape) -> Batches:
         if self._placement.spans_hosts:  # Leave the other hosts' rows unread.
             numbers = numbers * self._placement.local_rows(shape[-1])
         buffers = self._next_buffers(shape)
@@ -143,10 +168,15 @@ class Feed:
             flat = buffers[name].reshape(math.prod(shape), *field.row_shape)
             field.read(numbers.ravel(), flat[: numbers.size])
         # On an accelerator, start the transfer now, while the chunk before is running.
-        return self._placement.put_rows(buffers, len(shape) - 1, now=self._placement.accelerated)
+        placed = self._placement.put_rows(buffers, len(shape) - 1, now=self._placement.accelerated)
+        self._latest[self._turn] = Batches(placed)
+        return self._latest[self._turn]
 
-    def _next_buffers(self, shape: Shape) -> dict[str, AnyArray]:
+    def _next_buffers(self, shape: Shape) -> Arrays:
+        """The other buffers, once they are free to be filled."""
         self._turn = 1 - self._turn
+        if self._turn in self._latest:
+            self._latest[self._turn].reclaim()
         if (self._turn, shape) not in self._buffers:
             self._buffers[self._turn, shape] = {
                 name: _aligned((*shape, *field.row_shape), field.dtype)

@@ -1,7 +1,8 @@
 """The state on the device, and the compiled calls that advance it."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -17,6 +18,8 @@ from mlpfit.engine import chunk_size
 from mlpfit.engine.kernels import kernel_for
 from mlpfit.engine.programs import ChunkResult, PackedState, programs_for
 from mlpfit.kernel.choice import XLA
+
+Result = TypeVar("Result")
 
 
 class MemberStart(NamedTuple):
@@ -77,8 +80,7 @@ class Engine:
         return steps
 
     def train(self, chunk: Chunk, context: PyTree) -> ChunkResult:
-        rows = self._rows_of(chunk)
-        return self._programs.train(self._numbers, self.state, chunk.batches, rows, context)
+        return self._run(self._programs.train, chunk, context)
 
     def step(self, batch: Batch, rows: int, context: PyTree) -> ChunkResult:
         """One update of a lone member, which also gives residuals."""
@@ -86,8 +88,7 @@ class Engine:
 
     def steps(self, chunk: Chunk, context: PyTree) -> ChunkResult:
         """`train`, which also gives residuals."""
-        rows = self._rows_of(chunk)
-        return self._programs.steps(self._numbers, self.state, chunk.batches, rows, context)
+        return self._run(self._programs.steps, chunk, context)
 
     def adopt(self, result: ChunkResult) -> None:
         self.state = result.state
@@ -95,13 +96,13 @@ class Engine:
 
     def score(self, chunk: Chunk, context: PyTree) -> Packed:
         """The tallies of each batch, with no training."""
-        rows = self._rows_of(chunk)
-        return self._programs.score(self._numbers, self.state, chunk.batches, rows, context)
+        return self._run(self._programs.score, chunk, context)
 
-    def predictor(self) -> Callable[[AnyArray], jax.Array]:
+    def predictor(self) -> Callable[[Chunk], jax.Array]:
         """A lone member's model as it is now, compiled, on one of this host's devices."""
         model = jax.tree.map(lambda leaf: leaf.addressable_data(0), self.state.model)
-        return lambda x: self._programs.predict(model, x)
+        predict = partial(self._programs.predict, model)
+        return lambda chunk: chunk.batches.lend(lambda arrays: predict(arrays["x"]))
 
     def models_on_device(self) -> PyTree:
         return self._programs.unpack(self.state.model)
@@ -125,8 +126,11 @@ class Engine:
             return old
         return self._programs.select(chosen, new, old)
 
-    def _rows_of(self, chunk: Chunk) -> Indices:
-        return chunk.rows if self.stacked else chunk.rows[0]
+    def _run(self, program: Callable[..., Result], chunk: Chunk, context: PyTree) -> Result:
+        rows = chunk.rows if self.stacked else chunk.rows[0]
+        return chunk.batches.lend(
+            lambda arrays: program(self._numbers, self.state, arrays, rows, context)
+        )
 
 
 def finite_steps(

@@ -50,9 +50,8 @@ def _in_blocks(engine: Engine, x: Field, outputs: int, placement: Placement) -> 
     block_rows = _ACCELERATOR_ROWS if placement.accelerated else MIN_ROWS
     blocks = Batching(Dataset.whole({"x": x}), block_rows, padded=True).chunks(1, capacity=1)
     feed = Feed({"x": x}, placement, Resident(placement) if x.on_device else None, stacked=False)
-    model = engine.predictor()
     out, start = np.empty((len(x), outputs), np.float32), 0
-    for chunk, result in feed.overlap([blocks], lambda chunk: model(chunk.batches["x"])):
+    for chunk, result in feed.overlap([blocks], engine.predictor()):
         count = chunk.rows[0, 0]
         out[start : start + count] = np.asarray(result)[0, :count]
         start += count

@@ -4,7 +4,6 @@ Each starts the update, checks the values meanwhile, and adopts the result only 
 sound. It waits for that result, after which the call has let go of the caller's arrays.
 """
 
-import jax
 import numpy as np
 
 from mlpfit.base.errors import DivergedError
@@ -12,7 +11,7 @@ from mlpfit.base.types import AnyArray, Doubles, Indices, PyTree
 from mlpfit.core.learning import Info
 from mlpfit.core.objectives import Tallies
 from mlpfit.data.batching import bucket, padded_width
-from mlpfit.data.feeds import Chunk
+from mlpfit.data.feeds import Batches, Chunk
 from mlpfit.data.schema import Unverified
 from mlpfit.engine.engine import Engine, finite_steps
 from mlpfit.engine.programs import ChunkResult
@@ -64,7 +63,7 @@ def _as_chunk(engine: Engine, arrays: dict[str, AnyArray], steps: int, rows: int
     batches = _pad(batches, axis=0, size=capacity)
     counts: AnyArray = np.zeros((1, capacity), np.int32)
     counts[0, :steps] = rows
-    return Chunk(engine.placement.put_rows(batches, axis=1), counts)
+    return Chunk(Batches(engine.placement.put_rows(batches, axis=1)), counts)
 
 
 def _keep_finite_steps(engine: Engine, chunk: Chunk, context: PyTree) -> None:
@@ -72,7 +71,8 @@ def _keep_finite_steps(engine: Engine, chunk: Chunk, context: PyTree) -> None:
         return engine.steps(chunk.first_steps(steps), context)
 
     sound = finite_steps(engine, replay, chunk.steps, was_finite=np.array([False]))
-    engine.adopt(jax.block_until_ready(replay(sound)))
+    engine.adopt(replay(sound))
+    chunk.batches.reclaim()  # They may be the caller's own arrays.
 
 
 def _width(engine: Engine, rows: int) -> int:
