@@ -10,9 +10,8 @@ from helpers import classification, close, regression, vectors
 from mlpfit import Dense, InputError, Net, Trainer, init
 from mlpfit.core import losses
 from mlpfit.core.metrics import Scored, parse_metrics
-from mlpfit.core.outputs import Outputs
 from mlpfit.net.activations import ACTIVATIONS
-from mlpfit.net.head import Head
+from mlpfit.net.head import Head, Outputs
 from mlpfit.net.regularization import CONSTRAINTS, REGULARIZERS
 
 VECTORS = vectors("functions")

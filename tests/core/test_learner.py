@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import serialization
 
 import mlpfit
 from helpers import close, in_batches, numbers, regression, sgd_by_hand
@@ -130,3 +131,27 @@ def operations_in_a_step(layer, **options):
 )
 def test_an_option_adds_to_the_step_only_if_it_is_used(layer, options):
     assert operations_in_a_step({}) < operations_in_a_step(layer, **options)
+
+
+def test_each_of_some_stacked_models_has_its_own_constraints():
+    layer = mlpfit.Dense(4, kernel_constraint="unit_norm", bias_constraint="unit_norm")
+    template = mlpfit.init([3, layer]).to_flax()
+    stacked = jax.vmap(template.reinit)(jax.random.split(jax.random.key(0), 5))
+    learner = mlpfit.core.learner(
+        objective=lambda models, batch, *_: jax.vmap(lambda model: model(batch["x"]))(models).sum()
+    )
+    state, _ = jax.jit(learner.step)(learner.init(stacked, jax.random.key(0)), {"x": X})
+    params = state.model.params["Dense_0"]
+    close(np.linalg.norm(params["kernel"], axis=1), np.ones((5, 4)), 1e-4)
+    close(np.linalg.norm(params["bias"], axis=1), np.ones(5), 1e-4)
+    with pytest.raises(mlpfit.InputError, match="stacked by vmap"):
+        stacked(X)
+
+
+def test_flax_serializes_a_state():
+    learner = mlpfit.core.learner()
+    fresh = learner.init(NET.to_flax(), jax.random.key(0))
+    state, _ = jax.jit(learner.step)(fresh, {"x": X, "y": Y})
+    back = serialization.from_bytes(fresh, serialization.to_bytes(state))
+    jax.tree.map(np.testing.assert_array_equal, back, state)
+    assert mlpfit.Net.from_flax(back.model) != NET

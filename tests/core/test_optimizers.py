@@ -1,11 +1,12 @@
 """What the TensorFlow.js vectors do not cover, against the published formulas."""
 
+import jax
 import numpy as np
 import optax
 import pytest
 
 from helpers import close, numbers, regression
-from mlpfit import Dense, InputError, Net, Trainer, init
+from mlpfit import Dense, InputError, Net, Trainer, core, init
 
 X, Y = regression(32)
 
@@ -137,3 +138,48 @@ def test_l1_leaves_an_exact_zero_alone():
 def test_bad_options(options, message):
     with pytest.raises(InputError, match=message):
         Trainer(init([3, 1]), **options)
+
+
+def injected(lr):
+    return optax.chain(optax.identity(), optax.inject_hyperparams(optax.sgd)(lr / 2))
+
+
+def test_a_rate_that_the_optimizer_keeps_in_its_state_follows_lr():
+    def schedule(step):
+        return 0.2 * (step < 2)
+
+    assert descend(optimizer=injected, lr=schedule) == pytest.approx(3 * 0.8**2)
+    trainer = Trainer(Net([Dense(1, use_bias=False)], [([[3]], [0])]), optimizer=injected, lr=0.2)
+    trainer.step([[1]], [0])
+    trainer.lr = 0.5
+    trainer.step([[1]], [0])
+    assert trainer.net.weights[0].kernel.item() == pytest.approx(3 * 0.8 * 0.5)
+
+
+def test_a_rate_that_is_only_a_starting_value_cannot_change(tmp_path):
+    trainer = Trainer(init([3, 1]), optimizer=optax.rprop, lr=0.1)
+    trainer.save(tmp_path / "run.ckpt")
+    for change in (
+        lambda: setattr(trainer, "lr", 0.01),
+        lambda: Trainer(init([3, 1]), optimizer=optax.rprop, lr=optax.constant_schedule(0.1)),
+        lambda: Trainer.load(tmp_path / "run.ckpt", optimizer=optax.rprop, lr=0.01),
+    ):
+        with pytest.raises(InputError, match="starting value"):
+            change()
+    assert Trainer.load(tmp_path / "run.ckpt", optimizer=optax.rprop).lr == trainer.lr == 0.1
+
+
+def test_multi_steps_is_an_optimizer_and_may_come_from_a_factory():
+    ready = optax.MultiSteps(optax.sgd(0.1), 3)
+    assert descend(optimizer=ready) == pytest.approx(3 * 0.8**2)
+    made = descend(optimizer=lambda lr: optax.MultiSteps(optax.sgd(lr), 2), lr=0.1)
+    assert made == pytest.approx(3 * 0.8**3)
+
+
+def test_the_precision_holds_inside_the_optimizer():
+    learner = core.learner(optimizer=optax.contrib.muon)
+    state = jax.eval_shape(learner.init, init([3, 8, 1]).to_flax(), jax.random.key(0))
+    text = jax.jit(learner.step).lower(state, {"x": X, "y": Y}).as_text()
+    products = [line for line in text.splitlines() if "dot_general" in line]
+    assert len(products) > 8
+    assert all("HIGHEST" in line for line in products)

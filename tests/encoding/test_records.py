@@ -1,4 +1,5 @@
 import json
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -74,8 +75,9 @@ def test_scale_is_learnt_once_from_the_training_rows(tmp_path):
     raw, net = x * [1, 100, 0] + [5, 0, 7], mlpfit.init([3, 4, 1], seed=0)
     trainer, by_hand = Trainer(net, seed=0), Trainer(net, seed=0)
     scaled = (raw - raw[:80].mean(0)) / [*raw[:80, :2].std(0), np.inf]
-    for rows in 100, 50:
-        trainer.fit(raw[:rows], y[:rows], epochs=2, scale="standard", validation_split=0.2)
+    for rows, said in (100, nullcontext()), (50, pytest.warns(UserWarning, match="not measured")):
+        with said:
+            trainer.fit(raw[:rows], y[:rows], epochs=2, scale="standard", validation_split=0.2)
         by_hand.fit(scaled[:rows], y[:rows], epochs=2, validation_split=0.2)
     trainer.net.save(tmp_path / "net.json", plain=True)
     for predict in trainer.predict, trainer.model, mlpfit.load(tmp_path / "net.json").predict:

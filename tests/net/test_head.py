@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from scipy.special import expit, softmax
+from sklearn.metrics import r2_score
 
 from helpers import close, javascript, random_net, regression
 from mlpfit import Dense, InputError, Net, Trainer, fit_table
@@ -77,3 +78,66 @@ def test_one_class_index_cannot_stand_for_two_targets():
     trainer = Trainer(classifier("two targets", "linear"), loss="sparse_categorical_crossentropy")
     with pytest.raises(InputError, match="2 targets"):
         trainer.step(X, np.zeros(len(X)))
+
+
+def entropy(y, p):
+    return -(y * np.log(p) + (1 - y) * np.log(1 - p)).mean(1)
+
+
+FORMULAS = {
+    "mse": lambda y, p: np.square(y - p).mean(1),
+    "mae": lambda y, p: np.abs(y - p).mean(1),
+    "kld": lambda y, p: -(y * np.log(p)).sum(1),
+    "categorical_crossentropy": lambda y, p: -(y * np.log(p)).sum(1),
+    "binary_crossentropy": entropy,
+    "categorical_accuracy": lambda y, p: y.argmax(1) == p.argmax(1),
+}
+
+
+@pytest.mark.parametrize(("targets", "activation"), CASES[:2] + CASES[3:7] + CASES[8:10])
+def test_every_loss_and_metric_is_that_of_the_probabilities(targets, activation):
+    net = classifier(targets, activation)
+    chances = by_hand(net, targets, activation)
+    hot = [np.eye(count)[np.arange(len(X)) % count] for count in COUNTS[targets]]
+    y = np.hstack(hot)[:, -net.sizes[-1] :]
+    found = Trainer(net, loss="binary_crossentropy", metrics=[*FORMULAS, "r2"]).evaluate(X, y)
+    for name, formula in FORMULAS.items():
+        close(found[name], np.mean(list(map(formula, hot, chances))), 1e-4)
+    close(found["loss"], found["binary_crossentropy"])
+    close(found["r2"], r2_score(y, np.hstack(chances)[:, -net.sizes[-1] :]), 1e-4)
+
+
+def test_metrics_read_logits_as_the_cross_entropy_does():
+    net, y = random_net([3, 2]), np.eye(2)[np.arange(len(X)) % 2]
+    found = Trainer(net, loss="binary_crossentropy", metrics=["mse"]).evaluate(X, y)
+    close(found["mse"], np.square(expit(net.predict(X)) - y).mean())
+
+
+def test_the_accuracy_of_a_softmax_is_that_of_its_labels_under_any_loss():
+    net, labels = random_net([3, Dense(3, "softmax")]), np.arange(len(X)) % 3
+    trainer = Trainer(net, loss="binary_crossentropy", metrics=["accuracy"])
+    assert trainer.evaluate(X, np.eye(3)[labels])["correct"] == sum(net.predict_labels(X) == labels)
+
+
+@pytest.mark.parametrize("loss", ["mse", "kld"])
+def test_any_proper_loss_gives_true_probabilities(loss):
+    table = {"x": np.full(2000, 0.5), "y": np.where(np.arange(2000) % 10 < 7, "yes", "no")}
+    net = fit_table(table, "y", loss=loss, hidden=[], epochs=100, lr=0.2, seed=0).net
+    assert net.predict_proba({"x": 0.5})[1] == pytest.approx(0.7, abs=0.02)
+
+
+def test_sigmoids_of_classes_are_each_trained_to_be_a_probability():
+    trainer = Trainer(classifier("one target", "sigmoid"), loss="binary_crossentropy", lr=0.1)
+    trainer.fit(np.zeros((10, 3)), np.eye(3)[[0] * 7 + [1, 1, 2]], epochs=500)
+    close(trainer.predict(np.zeros(3)), [0.7, 0.2, 0.1], 1e-3)
+
+
+def test_a_cross_entropy_cannot_train_a_tables_numbers():
+    with pytest.raises(InputError, match="would train logits"):
+        fit_table({"x": X[:, 0], "y": expit(X[:, 1])}, "y", loss="binary_crossentropy")
+
+
+def test_one_class_weight_cannot_serve_two_targets():
+    trainer = Trainer(classifier("two targets", "linear"))
+    with pytest.raises(InputError, match="several targets"):
+        trainer.fit(X, np.zeros((len(X), 5)), epochs=1, class_weight=[1, 2, 1, 1, 1])

@@ -83,7 +83,7 @@ def test_any_damage_is_noticed(path):
 
 def test_a_newer_version_is_refused(path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoint, "VERSION", checkpoint.VERSION + 1)
+        patch.setattr(checkpoint, "_version_of", lambda document: checkpoint.VERSION + 1)
         Trainer(NET).save(path)
     with pytest.raises(InputError, match="Upgrade"):
         Trainer.load(path)

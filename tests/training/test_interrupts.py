@@ -1,5 +1,6 @@
 import asyncio
 import os
+import queue
 import signal
 import threading
 
@@ -75,3 +76,14 @@ def test_forked_workers_predict_and_refuse_to_train():
         print(np.allclose(out, trainer.predict(x), atol=1e-4), net == trainer.net)
     """
     assert python(code, timeout=120).split() == ["True"] * 4
+
+
+def test_fit_async_ends_when_a_callback_raises_stop_iteration():
+    fit = Trainer(NET).fit_async(X, Y, epochs=2, callback=lambda status: next(iter([])))
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        asyncio.run(asyncio.wait_for(fit, timeout=60))
+
+
+def test_a_callbacks_error_is_not_taken_for_the_end_of_a_sweep():
+    with pytest.raises(queue.Empty):
+        fit_many(NET, X, Y, epochs=2, callback=lambda status: queue.Queue().get_nowait())

@@ -1,5 +1,6 @@
 import gc
 import weakref
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -7,7 +8,7 @@ import numpy as np
 import pytest
 
 from helpers import close, in_batches, numbers, regression, sgd_by_hand
-from mlpfit import Dense, InputError, Model, Net, Trainer, init
+from mlpfit import Dense, InputError, Model, Net, Trainer, core, init
 from mlpfit.engine.programs import MAX_KINDS
 
 NET = init([3, 5, 1], seed=0)
@@ -116,3 +117,46 @@ def test_fresh_lambdas_do_not_pile_up():
         Trainer(1.0, objective=objective, optimizer="sgd").step({"x": [0]})
     gc.collect()
     assert len(alive) <= MAX_KINDS
+
+
+def test_the_context_takes_nets_in_every_form_and_evaluate_turns_their_dropout_off():
+    def through_critics(model, batch, context, key):
+        return sum(critic(model(batch["obs"]), key=key).mean() for critic in context)
+
+    critic = init([1, Dense(4, "tanh", dropout=0.5), 1], seed=1)
+    context = [critic, critic.to_json(), critic.to_flax()]
+    trainer = Trainer(NET, objective=through_critics)
+    expected = 3 * critic.predict(NET.predict(X)).mean()
+    close(trainer.evaluate(DATA, context=context)["loss"], expected)
+    trainer.step(DATA, context=context)
+    assert trainer.net != NET
+
+
+class Transition(NamedTuple):
+    obs: dict
+    target: np.ndarray
+
+
+def test_nested_fields_arrive_as_they_were_given():
+    def nested(model, batch, context, key):
+        step = batch["step"]
+        obs = jnp.concatenate([step.obs["near"], step.obs["far"]["away"]], axis=1)
+        return squared(model, {"obs": obs, "target": step.target}, context, key)
+
+    data = {"step": Transition({"near": X[:, :1], "far": {"away": X[:, 1:]}}, Y)}
+    found, flat = Trainer(NET, objective=nested, seed=0), Trainer(NET, objective=squared, seed=0)
+    found.fit(data, epochs=2, batch_size=10)
+    flat.fit(DATA, epochs=2, batch_size=10)
+    close(numbers(found.net), numbers(flat.net))
+
+    learner = core.learner(objective=nested)
+    _, info = jax.jit(learner.step)(learner.init(NET.to_flax(), jax.random.key(0)), data)
+    close(info.loss, np.mean((NET.predict(X) - Y) ** 2))
+    with pytest.raises(InputError, match=r"step\.target has 49 rows, but step\.obs\['near'\] has"):
+        found.step({"step": data["step"]._replace(target=Y[1:])})
+
+
+def test_a_wrong_name_lists_the_models():
+    trainer = Trainer({"policy": NET}, objective=lambda models, *_: models["pi"])
+    with pytest.raises(InputError, match=r"'pi'.* The models are \['policy'\]"):
+        trainer.step(DATA)

@@ -1,6 +1,8 @@
-"""The two errors of the library, and how a message quotes what it found."""
+"""The two errors of the library, its warnings, and how a message quotes what it found."""
 
+import inspect
 import reprlib
+import warnings
 
 from mlpfit.base.exporting import exported_from
 
@@ -13,6 +15,14 @@ class InputError(ValueError):
 @exported_from("mlpfit")
 class DivergedError(ArithmeticError):
     """The error for training that reached NaN or infinity. The last finite state is kept."""
+
+
+def warn(message: str) -> None:
+    """Give a `UserWarning` that points at the caller's own line, however deep the library is."""
+    level, frame = 1, inspect.currentframe()
+    while frame and frame.f_globals.get("__name__", "").startswith("mlpfit."):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, stacklevel=level)
 
 
 _brief = reprlib.Repr()

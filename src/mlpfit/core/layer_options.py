@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from mlpfit.base.types import PyTree
@@ -48,7 +49,11 @@ def constrain(models: PyTree, updated: PyTree) -> PyTree:
         if not layer.trainable:
             return old
         spec = getattr(layer, f"{role}_constraint")
-        return new if spec is None else CONSTRAINTS.bind(spec)(new)
+        if spec is None:
+            return new
+        # Models that `vmap` has stacked have axes in front, and each is constrained by itself.
+        axes = "(i,o)" if role == "kernel" else "(o)"
+        return jnp.vectorize(CONSTRAINTS.bind(spec), signature=f"{axes}->{axes}")(new)
 
     return _map_weights(settle, models, updated)
 

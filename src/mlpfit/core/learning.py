@@ -9,11 +9,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
+from mlpfit.base import nesting
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.exporting import exported_from
+from mlpfit.base.functions import blaming
 from mlpfit.base.types import ArrayLike, PyTree
+from mlpfit.core import settings
 from mlpfit.core.losses import Loss
-from mlpfit.core.objectives import ObjectiveFunction, batch_length
+from mlpfit.core.model import apart_from_caller, let_flax_serialize, with_nets_as_models
+from mlpfit.core.objectives import Batch, ObjectiveFunction, batch_length
 from mlpfit.core.optimizers import (
     Number,
     Optimizer,
@@ -48,7 +52,11 @@ class Learner:
 
     def init(self, model: PyTree, key: PRNGKeyArray) -> State:
         """The state before the first update of a `Model`, or of a tree of models and arrays."""
-        return start(self._rule, model, jax.random.bits(key, (2,), jnp.uint32))
+        let_flax_serialize()
+        with settings.for_tracing():
+            with blaming("Drawing from key, which must be one that jax.random.key gives,"):
+                key_data = jax.random.bits(key, (2,), jnp.uint32)
+            return start(self._rule, jax.tree.map(apart_from_caller, model), key_data)
 
     def step(
         self, state: State, batch: Mapping[str, ArrayLike], context: PyTree = None
@@ -60,7 +68,19 @@ class Learner:
         """
         if not isinstance(batch, Mapping):
             raise InputError(f"batch is {quote(batch)}, but must be a dict of arrays.")
-        batch = {name: jnp.asarray(values) for name, values in batch.items()}
+        if not isinstance(state, State):
+            raise InputError(f"state is {quote(state)}, but must be a State, as init gives.")
+        if self._rule.objective.has_one_net:
+            context = None  # A loss has no use for a caller's.
+        context = jax.tree.map(apart_from_caller, with_nets_as_models(context))
+        fields = {}
+        for name, values in nesting.flatten(batch).items():
+            with blaming(f"Reading the field {name} as an array"):
+                fields[name] = jnp.asarray(apart_from_caller(values))
+        with settings.for_tracing():
+            return self._step(state, fields, context)
+
+    def _step(self, state: State, batch: Batch, context: PyTree) -> tuple[State, Info]:
         rows = batch_length(batch)
         state, (tallies, residuals) = update(self._rule, state, batch, rows, context)
         # Figures are worked out for epochs of steps, so this is an epoch of one step.

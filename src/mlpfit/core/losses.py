@@ -1,19 +1,21 @@
 """TensorFlow.js's losses. Each maps targets and predictions `(rows, out)` to `(rows,)`."""
 
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.extend.core import Jaxpr, subjaxprs
 from jaxtyping import Array, Float
 
 from mlpfit.base.checks import positive
 from mlpfit.base.errors import InputError
-from mlpfit.base.hashing import hashable
+from mlpfit.base.functions import blaming, hashable, name_of_function
 from mlpfit.base.vocabulary import Spec, Vocabulary, name_of
 from mlpfit.core.activations import activate, clip
-from mlpfit.core.outputs import Outputs
-from mlpfit.net.head import Head, Link
+from mlpfit.net.head import Head, Link, Outputs
 from mlpfit.net.regularization import EPSILON, magnitude
 
 Batched = Float[Array, "batch out"]
@@ -23,6 +25,13 @@ BINARY = "binary_crossentropy"
 CATEGORICAL = "categorical_crossentropy"
 SPARSE = "sparse_categorical_crossentropy"
 _LINKS: dict[str | None, Link] = {BINARY: "sigmoid", CATEGORICAL: "softmax", SPARSE: "softmax"}
+_OF_PROBABILITIES = (*_LINKS, "kullback_leibler_divergence")
+_POWERS = ("mean_squared_error", "mean_absolute_error")
+_LINEAR_IN_THE_END = ("huber", "logcosh")
+DISTANCES = (*_POWERS, *_LINEAR_IN_THE_END)
+"""The losses that still make sense of standardized targets."""
+_TELLTALE_ROWS = 1009
+"""A number of rows that no other axis is likely to have."""
 
 
 def mean_squared_error(y: Batched, p: Batched) -> PerRow:
@@ -150,15 +159,36 @@ def row_losses(loss: Loss, y: Batched, out: Outputs, head: Head) -> PerRow:
     if callable(loss):
         return _one_a_row(loss, y, out.values)
     link = link_of(loss)
-    if link is None:
-        return LOSSES.bind(loss)(y, out.values)
     head = head.read_with(link)
     logits = out.logits(head)
-    if logits is None or head.link != link:
-        return mean_over_targets(LOSSES.bind(loss), y, probabilities(out, head), head)
-    if link == "sigmoid":
+    if logits is not None and link == head.link == "softmax":
+        return mean_over_targets(lambda y, z: optax.softmax_cross_entropy(z, y), y, logits, head)
+    if logits is not None and link == head.link and not head.shares_sigmoids:
         return optax.sigmoid_binary_cross_entropy(logits, y).mean(-1)
-    return mean_over_targets(lambda y, z: optax.softmax_cross_entropy(z, y), y, logits, head)
+    if not head.is_judged_by_probabilities and loss_name(loss) not in _OF_PROBABILITIES:
+        return LOSSES.bind(loss)(y, out.values)
+    chances = probabilities(out, head)
+    if head.is_exclusive or link == "softmax":
+        y, chances = head.of_every_class(y), head.of_every_class(chances)
+    return mean_over_targets(LOSSES.bind(loss), y, chances, head)
+
+
+def stand_ins(
+    loss: Loss, y: Batched, out: Outputs, head: Head, deviation: Array | None
+) -> PerRow | None:
+    """What is minimised in place of `row_losses`, if anything. It has the same best predictions.
+
+    `deviation` is that of each target, if the net was trained on standardized ones.
+    """
+    name = loss_name(loss)
+    if name == BINARY and head.shares_sigmoids:
+        # Each sigmoid is then a probability too, which readers of the bare outputs rely on.
+        return row_losses(loss, y, out, replace(head, is_exclusive=False))
+    if deviation is None or head.is_judged_by_probabilities or name not in DISTANCES:
+        return None
+    if name in _POWERS:
+        return row_losses(loss, y / deviation, Outputs(out.values / deviation), head)
+    return row_losses(loss, y, out, head) / deviation.mean()
 
 
 def probabilities(out: Outputs, head: Head) -> Batched:
@@ -174,11 +204,49 @@ def mean_over_targets(
 
 
 def _one_a_row(function: Callable[[Array, Array], Array], y: Batched, p: Batched) -> PerRow:
-    values = function(y, p)
+    culprit = f"The loss or metric {name_of_function(function)}"
+    with blaming(culprit):
+        try:
+            with jax.numpy_rank_promotion("raise"):
+                values = function(y, p)
+        except ValueError as error:
+            if not is_rank_promotion(error):
+                raise
+            # A weight for each output, `(out,)` against `(rows, out)`, is as it should be.
+            with jax.numpy_rank_promotion("allow"):
+                if _pairs_rows(function, y.shape[1]):
+                    raise rank_promotion_refusal(culprit, error) from error
+                values = function(y, p)
     shape = getattr(values, "shape", type(values).__name__)
     if shape not in ((len(y),), (len(y), 1)):
         raise InputError(
-            f"The loss or metric {function!r} returned {shape} for predictions of shape "
-            f"{p.shape}, but must return one value a row, ({len(y)},)."
+            f"{culprit} returned {shape} for predictions of shape {p.shape}, but must return one "
+            f"value a row, ({len(y)},)."
         )
     return jnp.asarray(values, jnp.float32).reshape(len(y))
+
+
+def is_rank_promotion(error: ValueError) -> bool:
+    return "rank_promotion" in str(error)
+
+
+def rank_promotion_refusal(culprit: str, error: ValueError) -> InputError:
+    return InputError(
+        f"{culprit} combines arrays of different ranks, which is how (n,) and (n, 1) silently "
+        "become (n, n). Add or drop the axis, or allow it inside "
+        f"`with jax.numpy_rank_promotion('allow')`. JAX says: {error}"
+    )
+
+
+def _pairs_rows(function: Callable[[Array, Array], Array], width: int) -> bool:
+    """Whether the function sets every row against every other."""
+
+    def has_pairs(jaxpr: Jaxpr) -> bool:
+        shapes = (getattr(made.aval, "shape", ()) for step in jaxpr.eqns for made in step.outvars)
+        is_here = any(shape.count(_TELLTALE_ROWS) > 1 for shape in shapes)
+        return is_here or any(map(has_pairs, subjaxprs(jaxpr)))
+
+    rows = jax.ShapeDtypeStruct((_TELLTALE_ROWS, width), jnp.float32)
+    with suppress(TypeError, ValueError):  # It may be made for one size of batch.
+        return has_pairs(jax.make_jaxpr(lambda y, p: function(y, p))(rows, rows).jaxpr)
+    return False

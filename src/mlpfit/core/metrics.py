@@ -9,15 +9,16 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
 from mlpfit.base.errors import InputError, quote
-from mlpfit.base.hashing import hashable
+from mlpfit.base.functions import hashable, name_of_function
 from mlpfit.base.types import AnyArray
 from mlpfit.base.vocabulary import WithArguments, name_of
 from mlpfit.core import losses
 from mlpfit.core.losses import BINARY, CATEGORICAL, LOSSES, SPARSE, Batched, Loss, loss_name
-from mlpfit.core.outputs import Outputs
-from mlpfit.net.head import Head
+from mlpfit.net.head import Head, Outputs
 
 RESERVED = ("loss", "rows", "correct")
+_SIGNED = ("hinge", "squared_hinge")
+"""The losses whose labels are -1 and 1."""
 
 
 class Scored(NamedTuple):
@@ -28,10 +29,10 @@ class Scored(NamedTuple):
     head: Head
     loss: Loss
     mask: Bool[Array, " batch"]
-    """Which rows are real."""
+    """Which rows count: those that are not padding, and not of weight 0."""
 
     def total(self, values: Array) -> Array:
-        """The sum over the real rows."""
+        """The sum over the rows that count."""
         mask = self.mask.reshape(-1, *[1] * (values.ndim - 1))
         return jnp.where(mask, values, 0).sum(0, dtype=jnp.float32)
 
@@ -42,13 +43,15 @@ class Scored(NamedTuple):
         """Whether each output is a yes or no of its own, and not one class among several."""
         if self.head.outputs == 1:
             return True
-        return loss_name(self.loss) == BINARY and not self.head.is_exclusive
+        is_one_of_several = self.head.is_exclusive or self.head.link == "softmax"
+        return loss_name(self.loss) == BINARY and not is_one_of_several
 
     def decisions(self) -> tuple[Array, Array]:
         """The labels, and which outputs say yes."""
-        if loss_name(self.loss) in ("hinge", "squared_hinge"):
+        if loss_name(self.loss) in _SIGNED and self.head.link is None:
             return self.y > 0, self.out.values > 0
-        return self.y, losses.probabilities(self.out, self.head) > 0.5
+        labels = self.y > 0 if loss_name(self.loss) in _SIGNED else self.y
+        return labels, losses.probabilities(self.out, self.head) > 0.5
 
 
 def accuracy(batch: Scored) -> Array:
@@ -64,6 +67,8 @@ def categorical_accuracy(batch: Scored) -> Array:
     def is_right(y: Array, values: Array) -> Array:
         return y.argmax(-1) == values.argmax(-1)
 
+    if batch.head.outputs == 1:
+        return binary_accuracy(batch)
     return batch.total(losses.mean_over_targets(is_right, batch.y, batch.out.values, batch.head))
 
 
@@ -86,10 +91,13 @@ def recall(batch: Scored) -> Array:
 
 
 def r2(batch: Scored) -> Array:
-    """The first target, the sums of offsets from it and of their squares, and the squared error."""
-    # Measured from the first row, as float32 squares of 1e6 ± 1 would lose the whole variance.
-    origin, offsets = batch.y[0], batch.y - batch.y[:1]
-    errors = batch.out.values - batch.y
+    """A first target, the sums of offsets from it and of their squares, and the squared error."""
+    # Measured from that row, as float32 squares of 1e6 ± 1 would lose the whole variance.
+    origin = jnp.where(batch.mask.any(), batch.y[batch.mask.argmax()], 0)
+    offsets, predicted = batch.y - origin[None], batch.out.values
+    if batch.head.is_judged_by_probabilities:
+        predicted = losses.probabilities(batch.out, batch.head)
+    errors = predicted - batch.y
     return jnp.stack([origin, *map(batch.total, (offsets, offsets**2, errors**2))])
 
 
@@ -129,13 +137,8 @@ class Metric:
     def is_accuracy(self) -> bool:
         return str(loss_name(self.spec)).endswith("accuracy")
 
-    @property
-    def is_loss(self) -> bool:
-        """Whether it is a function of targets and predictions that gives one value a row."""
-        return callable(self.spec) or name_of(self.spec) in LOSSES.functions
-
     def tally(self, batch: Scored) -> Array:
-        if callable(self.spec) or self.is_loss:
+        if callable(self.spec) or name_of(self.spec) in LOSSES.functions:
             return batch.total_loss(self.spec)
         return METRICS.bind(self.spec)(batch)
 
@@ -146,15 +149,16 @@ class Metric:
         sums = tallies.sum(1)
         if self.spec in ("precision", "recall"):
             return sums[:, 0] / sums[:, 1].clip(1, None)
-        return sums / rows.sum(1)
+        return sums / rows.sum(1).clip(1, None)
 
 
 def _r2_figure(tallies: AnyArray, rows: AnyArray) -> AnyArray:
     xp = tallies.__array_namespace__()
     origin, offsets, squares, errors = (tallies[:, :, i] for i in range(4))
-    batch_means = origin - origin[:, :1] + offsets / rows
-    mean = (batch_means * rows).sum(1, keepdims=True) / rows.sum(1, keepdims=True)
-    within_batches = squares - offsets**2 / rows
+    common_origin = xp.take_along_axis(origin, rows.argmax(1, keepdims=True), axis=1)
+    batch_means = origin - common_origin + offsets / rows.clip(1, None)
+    mean = (batch_means * rows).sum(1, keepdims=True) / rows.sum(1, keepdims=True).clip(1, None)
+    within_batches = squares - offsets**2 / rows.clip(1, None)
     between_batches = rows * (batch_means - mean) ** 2
     spread, error = (within_batches + between_batches).sum(1), errors.sum(1)
     # As in scikit-learn, a constant target scores 1 if it is met exactly and 0 if not.
@@ -189,9 +193,7 @@ def check_key(key: object, place: str) -> str:
 
 def _parse_metric(entry: Loss, place: str) -> Metric:
     if callable(entry):
-        named = getattr(entry, "func", entry)  # A partial has the name of its function.
-        key = getattr(named, "__name__", type(entry).__name__)
-        return Metric(check_key(key, place), hashable(entry), hashable(entry))
+        return Metric(check_key(name_of_function(entry), place), hashable(entry), hashable(entry))
     spec, key = METRICS.parse(entry, place), name_of(entry)
     as_typed = key if isinstance(spec, str) else WithArguments({**spec, "name": key})
     return Metric(key, spec, as_typed)

@@ -1,23 +1,25 @@
 """`Model`: a net as a Flax module and its parameters."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, cast
+from functools import cache
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from mlpfit.base import forks
-from mlpfit.base.errors import InputError
+from mlpfit.base.errors import InputError, quote
 from mlpfit.base.exporting import exported_from
-from mlpfit.base.types import ArrayLike, PyTree, Shape
-from mlpfit.core import route
-from mlpfit.core.outputs import Outputs
+from mlpfit.base.types import ArrayLike, MlpJson, PyTree, Shape
+from mlpfit.core import route, settings
 from mlpfit.net.dense import Dense
 from mlpfit.net.flax_params import flax_name, to_params
+from mlpfit.net.head import Outputs
 from mlpfit.net.init import draw_weights
-from mlpfit.net.net import Net
+from mlpfit.net.net import Net, without_scaling
 
 if TYPE_CHECKING:
     from mlpfit.core.stack import Stack
@@ -53,20 +55,35 @@ class Model:
         self, x: ArrayLike, *, key: PRNGKeyArray | None = None
     ) -> Float[Array, "*batch out"]:
         """Map `(..., in)` to `(..., out)`. Giving a `key` turns dropout on."""
-        return outputs(self, x, key).values
+        with settings.for_tracing():
+            return outputs(self, x, key).values
 
     def reinit(self, key: PRNGKeyArray) -> "Model":
         """A model with fresh weights from the layers' initializers. It can be jitted or mapped."""
-        weights = draw_weights(self.sizes[0], self.layers, _KeySource(key))
-        params = to_params(self.layers, weights)
+        with settings.for_tracing():
+            weights = draw_weights(self.sizes[0], self.layers, _KeySource(key))
+            params = to_params(self.layers, weights)
         return replace(self, params=jax.tree.map(lambda w: jnp.asarray(w, jnp.float32), params))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        let_flax_serialize()
 
     def __repr__(self) -> str:
         return f"<Model of {list(self.layers)}>"
 
 
+NetLike: TypeAlias = Net | Model | MlpJson
+"""A net in any of its three forms."""
+
+
 def outputs(model: Model, x: ArrayLike, key: PRNGKeyArray | None) -> Outputs:
-    x, inputs = jnp.asarray(x, jnp.float32), model.sizes[0]
+    x, inputs = jnp.asarray(apart_from_caller(x), jnp.float32), model.sizes[0]
+    if model.params[flax_name(0)]["kernel"].ndim > 2:
+        raise InputError(
+            "These are several models, stacked by vmap. Call each by itself, as in "
+            "jax.vmap(lambda model: model(x))(models)."
+        )
     if x.shape[-1:] != (inputs,):
         raise InputError(f"x has shape {x.shape}, but the model takes (..., {inputs}).")
     if model._precision != "bfloat16":
@@ -74,6 +91,11 @@ def outputs(model: Model, x: ArrayLike, key: PRNGKeyArray | None) -> Outputs:
         if from_kernel is not None:
             return from_kernel
     return cast(Outputs, model.module.apply({"params": model.params}, x, key, method="outputs"))
+
+
+def apart_from_caller(value: PyTree) -> PyTree:
+    """A copy of a NumPy array, which JAX would go on reading in place after a call has returned."""
+    return value.copy() if isinstance(value, np.ndarray) else value
 
 
 def with_precision(models: PyTree, precision: str) -> PyTree:
@@ -87,7 +109,54 @@ def on_host(net: Net) -> Model:
 
 def to_device(net: Net) -> Model:
     forks.claim_jax()
-    return jax.device_put(on_host(net))
+    let_flax_serialize()
+    with jax.transfer_guard("allow"):
+        return jax.device_put(on_host(net))
+
+
+@cache
+def let_flax_serialize() -> None:
+    """Tell Flax of `Model` as a caller is handed one. Any sooner, all would wait for its import."""
+    from flax import serialization
+
+    def to_state(model: Model) -> dict[str, PyTree]:
+        return {"params": serialization.to_state_dict(model.params)}
+
+    def from_state(model: Model, state: dict[str, PyTree]) -> Model:
+        return replace(model, params=serialization.from_state_dict(model.params, state["params"]))
+
+    serialization.register_serialization_state(Model, to_state, from_state, override=True)
+
+
+def is_net(node: object) -> bool:
+    """Whether this is a net in any of its three forms."""
+    if isinstance(node, Mapping):
+        return "sizes" in node and ("layers" in node or "dense" in node)
+    return isinstance(node, Net | Model)
+
+
+def as_net(value: NetLike, name: str = "net") -> Net:
+    if isinstance(value, Net):
+        return value
+    if isinstance(value, Model):
+        return Net.from_flax(value)
+    if isinstance(value, Mapping):
+        return Net.from_json(value)
+    raise InputError(
+        f"{name} is {quote(value)}, but must be a Net, a Model or MlpJson. mlpfit.init makes a "
+        "net from sizes, and mlpfit.load from a file."
+    )
+
+
+def with_nets_as_models(context: PyTree) -> PyTree:
+    """A context with a `Model` for each `Net` and each MlpJson in it."""
+
+    def convert(node: PyTree) -> PyTree:
+        if is_model(node) or not is_net(node):
+            return node
+        return on_host(without_scaling(as_net(node), "An objective"))
+
+    return jax.tree.map(convert, context, is_leaf=is_net)
 
 
 def is_model(node: object) -> bool:

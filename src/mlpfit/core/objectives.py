@@ -12,9 +12,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, Shaped
 
-from mlpfit.base import rules
+from mlpfit.base import nesting, rules
 from mlpfit.base.checks import choice
 from mlpfit.base.errors import InputError, quote
+from mlpfit.base.functions import blaming
 from mlpfit.base.rules import Rule
 from mlpfit.base.types import AnyArray, DType, PyTree, Shape
 from mlpfit.base.vocabulary import spec_to_json
@@ -23,12 +24,16 @@ from mlpfit.core.losses import BINARY, CATEGORICAL, SPARSE, Loss
 from mlpfit.core.metrics import Metric, Scored, check_key
 from mlpfit.core.model import Model, outputs
 from mlpfit.encoding.columns import Targets
-from mlpfit.net.head import Head
+from mlpfit.encoding.scaling import TargetScaling
+from mlpfit.net.head import Head, Outputs
 
 Batch = Mapping[str, AnyArray]
 """Fields by name, each with a first axis of rows."""
 Tallies = dict[str, AnyArray]
-"""A batch's mean loss under "loss", and what each metric keeps of it under the metric's key."""
+"""A batch's mean loss under "loss", and what each metric keeps of it under the metric's key.
+
+If rows have weights, "rows" is the number that the metrics have counted.
+"""
 RowCount = int | Shaped[Array, ""]
 """How many of a batch's rows are real. Those after them are padding."""
 ObjectiveFunction = Callable[[Any, Any, Any, Any], Any]
@@ -36,6 +41,8 @@ ObjectiveFunction = Callable[[Any, Any, Any, Any], Any]
 DataOption = Literal["scale", "class_weight", "context"]
 """The options of a fit that only one kind of objective has a use for."""
 FIELDS = ("x", "y", "action", "sample_weight")
+_TAME = 1e15
+"""An input of this size can be squared in float32."""
 
 
 class StepStats(NamedTuple):
@@ -43,6 +50,10 @@ class StepStats(NamedTuple):
 
     tallies: Tallies
     residuals: AnyArray | None
+
+
+Assessment = tuple[Float[Array, ""], StepStats]
+"""What to minimise, and what to report."""
 
 
 class Objective(Protocol):
@@ -58,8 +69,15 @@ class Objective(Protocol):
         """Those that are known before the first step."""
 
     def __call__(
-        self, models: PyTree, batch: Batch, context: PyTree, key: PRNGKeyArray, rows: RowCount
-    ) -> StepStats: ...
+        self,
+        models: PyTree,
+        batch: Batch,
+        context: PyTree,
+        key: PRNGKeyArray,
+        rows: RowCount,
+        deviation: Array | None = None,
+    ) -> Assessment:
+        """`deviation` is `(1, out)`, if a lone net was trained on standardized targets."""
 
     def figures(self, tallies: Tallies, rows: AnyArray) -> dict[str, AnyArray]:
         """One value an epoch, from tallies `(epochs, steps, ...)` and rows `(epochs, steps)`."""
@@ -81,7 +99,11 @@ class Objective(Protocol):
 
 @dataclass(frozen=True)
 class Supervised:
-    """A loss between one model's outputs and their targets, with metrics of the same."""
+    """A loss between one model's outputs and their targets, with metrics of the same.
+
+    Only the table recipe gives it a context: the `TargetScaling` that `y` has been through. Then
+    metrics, and losses that are no distances, see raw units.
+    """
 
     allows_padding: ClassVar[bool] = True
     has_one_net: ClassVar[bool] = True
@@ -92,41 +114,53 @@ class Supervised:
     """Of a table's classifier. A `Model` does not know them, but they are part of its `Head`."""
 
     def __post_init__(self) -> None:
-        if self.loss != SPARSE and any(metric.spec == SPARSE for metric in self.metrics):
+        has_labels = self.loss == SPARSE or self.class_counts
+        if not has_labels and any(metric.spec == SPARSE for metric in self.metrics):
             raise InputError(
                 f"The metric {SPARSE} needs class indices, which only that loss takes."
             )
 
     def __call__(
-        self, models: Model, batch: Batch, context: PyTree, key: PRNGKeyArray, rows: RowCount
-    ) -> StepStats:
-        given = batch
-        length = batch_length(batch)
+        self,
+        models: Model,
+        batch: Batch,
+        context: TargetScaling | None,
+        key: PRNGKeyArray,
+        rows: RowCount,
+        deviation: Array | None = None,
+    ) -> Assessment:
+        given, length = batch, batch_length(batch)
         shapes = self.row_shapes(models, {name: v.shape[1:] for name, v in batch.items()})
         batch = {name: values.reshape(length, *shapes[name]) for name, values in batch.items()}
-        out, y = outputs(models, batch["x"], key), batch["y"].astype(jnp.float32)
-        head = Head.of(models.layers, Targets.numbered(self.class_counts))
-        if "action" in batch:
-            chosen = _one_hot(batch["action"], head.outputs)
-            out = jax.tree.map(lambda values: (chosen * values).sum(-1, keepdims=True), out)
-            head = head.of_one_output()
-        head = head.read_with(losses.link_of(self.loss))
-        if self.loss == SPARSE:
-            y = _one_hot(y[:, 0], head.outputs)
-            residuals = (y * losses.probabilities(out, head)).sum(-1) - 1
+        weights, mask = batch.get("sample_weight"), jnp.arange(length) < rows
+        if weights is None:
+            out = outputs(models, batch["x"], key)
         else:
-            residuals = out.values - y
+            mask &= weights != 0
+            out = _shielded_outputs(models, batch["x"], key, mask)
+        scored, residuals = self._scored(models, batch, out, mask)
+        in_raw_units = scored if context is None else _unscaled(scored, context)
+        trained = scored if losses.loss_name(self.loss) in losses.DISTANCES else in_raw_units
 
-        scored = Scored(y, out, head, self.loss, mask=jnp.arange(length) < rows)
-        each = losses.row_losses(self.loss, y, out, head)
-        if "sample_weight" in batch:
-            each = each * batch["sample_weight"].astype(jnp.float32)
-        tallies = {metric.key: metric.tally(scored) for metric in self.metrics}
-        tallies["loss"] = scored.total(each) / jnp.asarray(rows, jnp.float32)
-        return StepStats(tallies, residuals.reshape(given["y"].shape))
+        def mean(each: Float[Array, " batch"]) -> Float[Array, ""]:
+            weighted = each if weights is None else each * weights.astype(jnp.float32)
+            return scored.total(weighted) / jnp.asarray(rows, jnp.float32)
+
+        tallies = {metric.key: metric.tally(in_raw_units) for metric in self.metrics}
+        if self.metrics and weights is not None:
+            tallies["rows"] = mask.sum(dtype=jnp.float32)
+        tallies["loss"] = mean(losses.row_losses(self.loss, trained.y, trained.out, trained.head))
+        if deviation is not None and "action" in batch:
+            deviation = deviation[0, batch["action"].astype(jnp.int32), None]
+        stand_ins = losses.stand_ins(self.loss, scored.y, scored.out, scored.head, deviation)
+        minimised = tallies["loss"] if stand_ins is None else mean(stand_ins)
+        return minimised, StepStats(tallies, residuals.reshape(given["y"].shape))
 
     def figures(self, tallies: Tallies, rows: AnyArray) -> dict[str, AnyArray]:
-        metrics = {metric.key: metric.figure(tallies[metric.key], rows) for metric in self.metrics}
+        counted = tallies.get("rows", rows)
+        metrics = {
+            metric.key: metric.figure(tallies[metric.key], counted) for metric in self.metrics
+        }
         return {"loss": _mean_over_rows(tallies["loss"], rows), **metrics}
 
     def row_shapes(
@@ -164,10 +198,30 @@ class Supervised:
     def check_option(self, option: DataOption) -> None:
         if option == "context":
             raise InputError("context is for an objective, but this trainer has a loss.")
+        if option == "class_weight" and len(self.class_counts) > 1:
+            raise InputError("class_weight cannot go with several targets. Weigh the rows.")
 
     def options(self) -> dict[str, object]:
         metrics = [spec_to_json(metric.as_typed) for metric in self.metrics]
         return {"loss": spec_to_json(self.loss), "metrics": metrics}
+
+    def _scored(
+        self, model: Model, batch: Batch, out: Outputs, mask: Array
+    ) -> tuple[Scored, Array]:
+        """The outputs that are trained beside targets of the same shape, and the residuals."""
+        y = batch["y"].astype(jnp.float32)
+        head = Head.of(model.layers, Targets.numbered(self.class_counts))
+        if "action" in batch:
+            chosen = _one_hot(batch["action"], head.outputs)
+            out = jax.tree.map(lambda values: (chosen * values).sum(-1, keepdims=True), out)
+            head = head.of_one_output()
+        head = head.read_with(losses.link_of(self.loss))
+        if self.loss == SPARSE:
+            y = _one_hot(y[:, 0], head.outputs)
+            residuals = (y * losses.probabilities(out, head)).sum(-1) - 1
+        else:
+            residuals = out.values - y
+        return Scored(y, out, head, self.loss, mask), residuals
 
     def _target_shape(self, width: int, *, has_action: bool) -> tuple[Shape, str]:
         """The shape of a row of `y`, and the reason for it."""
@@ -202,9 +256,16 @@ class Custom:
     function: ObjectiveFunction
 
     def __call__(
-        self, models: PyTree, batch: Batch, context: PyTree, key: PRNGKeyArray, rows: RowCount
-    ) -> StepStats:
-        result = self._call(models, dict(batch), context, key)
+        self,
+        models: PyTree,
+        batch: Batch,
+        context: PyTree,
+        key: PRNGKeyArray,
+        rows: RowCount,
+        deviation: Array | None = None,
+    ) -> Assessment:
+        with blaming("The objective"):
+            result = self._call(models, nesting.nest(batch), context, key)
         has_metrics = isinstance(result, tuple) and len(result) == 2
         loss, metrics = result if has_metrics else (result, {})
         if not isinstance(metrics, Mapping):
@@ -214,7 +275,7 @@ class Custom:
             for name, value in metrics.items()
         }
         tallies["loss"] = _scalar(loss, "loss")
-        return StepStats(tallies, None)
+        return tallies["loss"], StepStats(tallies, None)
 
     def figures(self, tallies: Tallies, rows: AnyArray) -> dict[str, AnyArray]:
         loss_first = ["loss", *(name for name in tallies if name != "loss")]
@@ -244,19 +305,15 @@ class Custom:
             with jax.numpy_rank_promotion("raise"):
                 return self.function(models, batch, context, key)
         except KeyError as error:
-            names = list(context) if isinstance(context, Mapping) else []
             raise InputError(
-                f"The objective asked for {error}, which is not there. The batch has "
-                f"{list(batch)} and the context has {names}."
+                f"The objective asked for {error}, which is not there. The models are "
+                f"{_keys(models)}, the batch has {_keys(batch)} and the context has "
+                f"{_keys(context)}."
             ) from error
         except ValueError as error:
-            if "rank_promotion" not in str(error):
+            if not losses.is_rank_promotion(error):
                 raise
-            raise InputError(
-                "The objective combines arrays of different ranks, which is how (n,) and (n, 1) "
-                "silently become (n, n). Add or drop the axis, or allow it inside "
-                f"`with jax.numpy_rank_promotion('allow')`. JAX says: {error}"
-            ) from error
+            raise losses.rank_promotion_refusal("The objective", error) from error
 
 
 def batch_length(batch: Batch, prefix: str = "") -> int:
@@ -287,6 +344,27 @@ def _check_field_names(given: Mapping[str, Shape], prefix: str) -> None:
             raise InputError(f"{prefix}{name} is missing: a loss needs x and y.")
 
 
+def _shielded_outputs(model: Model, x: Array, key: PRNGKeyArray, mask: Array) -> Outputs:
+    """Outputs whose masked rows add nothing to a gradient, not even 0 times infinity."""
+    counts, x = mask[:, None], x.astype(jnp.float32)
+    out = outputs(model, jnp.where(counts, x, x.clip(-_TAME, _TAME)), key)
+    return jax.tree.map(
+        lambda values: jnp.where(counts, values, jax.lax.stop_gradient(values)), out
+    )
+
+
+def _unscaled(batch: Scored, scaling: TargetScaling) -> Scored:
+    for_rows = TargetScaling(scaling.mean[None], scaling.deviation[None])
+    return batch._replace(y=for_rows.undo(batch.y), out=Outputs(for_rows.undo(batch.out.values)))
+
+
+def _keys(tree: PyTree) -> list[object]:
+    """The keys of a dict and of the dicts in it."""
+    if not isinstance(tree, Mapping):
+        return []
+    return [{key: _keys(part)} if _keys(part) else key for key, part in tree.items()]
+
+
 def _one_hot(index: Shaped[Array, " batch"], width: int) -> Float[Array, "batch out"]:
     """A row is NaN where the index is out of range, which traced code cannot raise for."""
     hot = index[:, None] == jnp.arange(width)[None, :]
@@ -298,6 +376,8 @@ def _scalar(value: object, name: str) -> Float[Array, ""]:
     if not isinstance(value, int | float) and shape != ():
         found = f"is {quote(value)}" if shape is None else f"has shape {shape}"
         raise InputError(f"The objective's {name} {found}, but must be a scalar.")
+    if jnp.iscomplexobj(value):
+        raise InputError(f"The objective's {name} is complex, but must be a real number.")
     return jnp.asarray(value, jnp.float32)
 
 

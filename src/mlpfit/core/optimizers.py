@@ -11,13 +11,13 @@ from jaxtyping import Array, Float
 
 from mlpfit.base.checks import below_one, flag, non_negative, positive
 from mlpfit.base.errors import InputError, quote
-from mlpfit.base.hashing import hashable
+from mlpfit.base.functions import blaming, hashable
 from mlpfit.base.types import ArrayLike, PyTree
 from mlpfit.base.vocabulary import Spec, Vocabulary
 from mlpfit.net.regularization import EPSILON
 
 Transformation: TypeAlias = optax.GradientTransformation
-Optimizer: TypeAlias = Spec | Callable[..., Transformation] | Transformation
+Optimizer: TypeAlias = Spec | Callable[..., Transformation] | Transformation | optax.MultiSteps
 Number = float | Float[Array, ""]
 """In the pure core it may be traced."""
 Schedule = Callable[[Array], ArrayLike]
@@ -159,6 +159,7 @@ OPTIMIZERS = Vocabulary(
 
 def parse_optimizer(optimizer: Optimizer, lr: Rate | None) -> tuple[Optimizer, Rate | None]:
     """The optimizer without its rate, and the rate, which is None for a ready transformation."""
+    optimizer = _as_transformation(optimizer)
     if isinstance(optimizer, optax.GradientTransformation):
         if lr is not None:
             raise InputError(
@@ -189,16 +190,81 @@ def build(
 ) -> optax.GradientTransformationExtraArgs:
     """The transformation at a rate that may be traced."""
     if callable(optimizer):
-        try:
-            built = optimizer(lr)
-        except TypeError as error:
-            raise InputError(f"optimizer must take the rate as its argument: {error}") from error
-    elif isinstance(optimizer, str | Mapping):
+        return _with_current_rate(optimizer, lr)
+    if isinstance(optimizer, str | Mapping):
         built = OPTIMIZERS.bind(optimizer)(lr=lr)
         if weights <= MAX_FLAT_WEIGHTS:  # Ours treat every weight alike, so one vector will do.
             built = optax.flatten(built)
     else:
         built = optimizer
-    if not isinstance(built, optax.GradientTransformation):
-        raise InputError(f"optimizer returned {quote(built)}, not an optax transformation.")
     return optax.with_extra_args_support(built)
+
+
+def check_follows_rate(optimizer: Optimizer, params: PyTree) -> None:
+    """Refuse a rate that changes, if the optimizer reads its rate only to make its first state."""
+    if not callable(optimizer):
+        return
+
+    def init(lr: Number, params: PyTree) -> PyTree:
+        return _made_by(optimizer, lr).init(params)
+
+    def update(lr: Number, params: PyTree, state: PyTree) -> PyTree:
+        extras = {"value": jnp.zeros(()), "grad": params, "value_fn": optax.tree.sum}
+        return _with_current_rate(optimizer, lr).update(params, state, params, **extras)
+
+    if not any(jax.tree.leaves(_depends_on_rate(init, params))):
+        return
+    state = jax.eval_shape(init, FACTORY_LR, params)
+    if not any(jax.tree.leaves(_depends_on_rate(update, params, state))):
+        raise InputError(
+            "lr cannot change or be a schedule, as this optimizer takes it only as the starting "
+            "value of its own state."
+        )
+
+
+def _as_transformation(optimizer: Optimizer) -> Optimizer:
+    if isinstance(optimizer, optax.MultiSteps):
+        return optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
+    return optimizer
+
+
+def _made_by(factory: Callable[..., Transformation], lr: Number | None) -> Transformation:
+    with blaming("optimizer, which must take the rate as its argument,"):
+        made = _as_transformation(factory(lr))
+    if not isinstance(made, optax.GradientTransformation):
+        raise InputError(f"optimizer returned {quote(made)}, not an optax transformation.")
+    return optax.with_extra_args_support(made)
+
+
+def _with_current_rate(factory: Callable[..., Transformation], lr: Number | None) -> Transformation:
+    """`optax.inject_hyperparams` reads the rate from its state, so it is put there each time."""
+    made = _made_by(factory, lr)
+
+    def is_injected(node: object) -> bool:
+        return hasattr(node, "hyperparams") and hasattr(node, "_replace")
+
+    def refresh(old: PyTree, new: PyTree, is_of_rate: PyTree) -> PyTree:
+        if not is_injected(old):
+            return old
+        rates = {key: new.hyperparams[key] for key, flag in is_of_rate.hyperparams.items() if flag}
+        return old._replace(hyperparams=old.hyperparams | rates)
+
+    def update(grads: PyTree, state: PyTree, params: PyTree, **extras: object) -> PyTree:
+        if any(map(is_injected, jax.tree.leaves(state, is_leaf=is_injected))):
+            flags = _depends_on_rate(lambda lr: _made_by(factory, lr).init(params))
+            state = jax.tree.map(refresh, state, made.init(params), flags, is_leaf=is_injected)
+        return made.update(grads, state, params, **extras)
+
+    return optax.GradientTransformationExtraArgs(made.init, update)
+
+
+def _depends_on_rate(function: Callable[..., PyTree], *others: PyTree) -> PyTree:
+    """For each array of `function(lr, *others)`, whether `lr` goes into it."""
+    rate = jax.ShapeDtypeStruct((), jnp.float32)
+    traced, shapes = jax.make_jaxpr(function, return_shape=True)(rate, *others)
+    reached = {id(traced.jaxpr.invars[0])}
+    for step in traced.jaxpr.eqns:
+        if not reached.isdisjoint(map(id, step.invars)):
+            reached.update(map(id, step.outvars))
+    flags = [id(result) in reached for result in traced.jaxpr.outvars]
+    return jax.tree.unflatten(jax.tree.structure(shapes), flags)

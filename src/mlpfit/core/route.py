@@ -19,13 +19,13 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from mlpfit.base.types import AnyArray, Shape
 from mlpfit.core.activations import activate
 from mlpfit.core.optimizers import MAX_FLAT_WEIGHTS
-from mlpfit.core.outputs import Outputs
 from mlpfit.kernel import passes
 from mlpfit.kernel.choice import Kernel
 from mlpfit.kernel.layers import FusedLayer, fuse
 from mlpfit.net import graph
 from mlpfit.net.dense import Dense
 from mlpfit.net.flax_params import Params, flax_name
+from mlpfit.net.head import Outputs
 
 Fused = tuple[FusedLayer, ...]
 
@@ -82,7 +82,7 @@ def kernel_outputs(
         return None
     key_data = _key_data(fused, key, len(rows))
     if key_data is None:
-        route.obstacle = "the kernel cannot draw JAX's dropout masks with these keys or settings"
+        route.obstacle = "the kernel cannot draw JAX's dropout masks with this kind of key"
         return None
     if passes.working_bytes(fused, *rows.shape) > MAX_WORKING_BYTES:
         route.obstacle = f"a batch of {len(rows):,} rows would take the kernel too much memory"
@@ -127,12 +127,6 @@ def _key_data(layers: Fused, key: PRNGKeyArray | None, rows: int) -> AnyArray | 
     mask_sizes = [rows * layer.units for layer in layers if layer.dropout]
     if key is None or not mask_sizes:
         return np.zeros(0, np.uint32)
-    settings = jax.config.values
-    draws_alike = (
-        jax.random.key_impl(key) == "threefry2x32"
-        and settings["jax_threefry_partitionable"]
-        and not settings["jax_enable_x64"]
-        and max(mask_sizes) < 2**32
-    )
+    draws_alike = jax.random.key_impl(key) == "threefry2x32" and max(mask_sizes) < 2**32
     key_data = jax.random.key_data(key)
     return key_data if draws_alike and key_data.shape == (2,) else None

@@ -6,11 +6,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from mlpfit.core.activations import activate
-from mlpfit.core.outputs import Outputs
-from mlpfit.core.precision import MATMUL_PRECISIONS
+from mlpfit.core.settings import MATMUL_PRECISIONS
 from mlpfit.net import graph
 from mlpfit.net.dense import Dense
 from mlpfit.net.flax_params import flax_name
+from mlpfit.net.head import Outputs
 
 
 class Stack(nn.Module):
@@ -35,8 +35,7 @@ class Stack(nn.Module):
                 case graph.Activation():
                     x = activate(operation.spec, x)
                 case graph.Dropout() if key is not None:
-                    dropout = nn.Dropout(operation.rate, deterministic=False)
-                    x = dropout(x, rng=jax.random.fold_in(key, operation.layer))
+                    x = _dropout(x, operation.rate, jax.random.fold_in(key, operation.layer))
                 case graph.Fork():
                     forked[operation.layer] = x
                 case graph.Join():
@@ -44,6 +43,12 @@ class Stack(nn.Module):
                 case _:
                     raise graph.refusal(operation, self.layers, "the Flax module")
         return Outputs(x, before if isinstance(operation, graph.Activation) else None)
+
+
+def _dropout(x: Array, rate: float, key: PRNGKeyArray) -> Array:
+    """What `flax.linen.Dropout` gives, but with the same mask in 64-bit mode."""
+    is_kept = jax.random.bernoulli(key, jnp.float32(1 - rate), x.shape)
+    return jnp.where(is_kept, x / (1 - rate), 0)
 
 
 def _dense(affine: graph.Affine, precision: str, *, last: int) -> nn.Dense:

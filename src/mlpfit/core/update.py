@@ -1,6 +1,7 @@
 """The update step. Every way of training in this library compiles this one function."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from jaxtyping import Array, Bool, Float, Int32, PRNGKeyArray, UInt32
 from mlpfit.base.checks import Check, choice, function, non_negative, positive
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.exporting import exported_from
-from mlpfit.base.hashing import hashable
+from mlpfit.base.functions import blaming, hashable
 from mlpfit.base.types import PyTree
 from mlpfit.base.vocabulary import spec_to_json
 from mlpfit.core import layer_options
@@ -37,11 +38,13 @@ from mlpfit.core.optimizers import (
     Rate,
     Scheduled,
     build,
+    check_follows_rate,
     parse_optimizer,
 )
 from mlpfit.core.packing import pack
-from mlpfit.core.precision import MATMUL_PRECISIONS
 from mlpfit.core.route import Route, opened
+from mlpfit.core.settings import MATMUL_PRECISIONS
+from mlpfit.core.units import RAW, InUnits, TreeUnits
 
 
 @exported_from("mlpfit.core")
@@ -127,55 +130,75 @@ class UpdateRule:
         }
 
 
-def start(rule: UpdateRule, models: PyTree, key_data: UInt32[Array, " 2"]) -> State:
+def start(
+    rule: UpdateRule, models: PyTree, key_data: UInt32[Array, " 2"], units: TreeUnits = RAW
+) -> State:
     """The state before the first update."""
     models = jax.tree.map(_as_parameter, models)
     if not jax.tree.leaves(models):
         raise InputError(f"There is nothing to train in {quote(models)}.")
     step = jnp.zeros((), jnp.int32)
-    params = layer_options.params_of(models)
-    opt_state = _transformation(rule, step, params).init(params)
-    return State(models, opt_state, step, key_data)
+    params = units.standardize(models, layer_options.params_of(models))
+    if isinstance(rule.lr, Scheduled):
+        check_rate_can_change(rule, models)
+    with _optimizing(rule):
+        opt_state = _transformation(rule, step, params).init(params)
+    return State(models, InUnits(units, opt_state).as_opt_state(), step, key_data)
 
 
 def update(
     rule: UpdateRule, state: State, batch: Batch, rows: RowCount, context: PyTree
 ) -> tuple[State, StepStats]:
     """One step on the first `rows` rows of `batch`."""
-    models = state.model
-    computing = with_precision(models, rule.precision)
+    models, (units, opt_state) = state.model, InUnits.of(state.opt_state)
+    computing, context = with_precision((models, context), rule.precision)
+    raw = layer_options.params_of(models)
+    params = units.standardize(models, raw)
 
-    def loss_of(params: PyTree, route: Route | None) -> tuple[Float[Array, ""], StepStats]:
-        trial = layer_options.with_params(computing, layer_options.stop_frozen(models, params))
-        with jax.default_matmul_precision(MATMUL_PRECISIONS[rule.precision]), opened(route):
-            tallies, residuals = rule.objective(trial, batch, context, _key(state), rows)
-        loss = sum(layer_options.penalties(trial), start=tallies["loss"])
-        return loss, StepStats({**tallies, "loss": loss}, residuals)
+    def loss_of(trial: PyTree, route: Route | None) -> tuple[Float[Array, ""], StepStats]:
+        trial = layer_options.stop_frozen(models, trial)
+        moved = layer_options.with_params(computing, units.moved(models, raw, params, trial))
+        with opened(route):
+            loss, stats = rule.objective(moved, batch, context, _key(state), rows, units.deviation)
+        penalties = layer_options.penalties(layer_options.with_params(models, trial))
+        tallies = {**stats.tallies, "loss": sum(penalties, start=stats.tallies["loss"])}
+        return sum(penalties, start=loss), stats._replace(tallies=tallies)
 
-    def value_fn(params: PyTree) -> Float[Array, ""]:
+    def value_fn(trial: PyTree) -> Float[Array, ""]:
         """For line searches, which may take derivatives that the kernel does not have."""
-        return loss_of(params, None)[0]
+        return loss_of(trial, None)[0]
 
-    params = layer_options.params_of(models)
-    (loss, stats), grads = jax.value_and_grad(loss_of, has_aux=True)(params, rule.route)
+    with _multiplying(rule), blaming("Taking the gradient of the loss or objective"):
+        (loss, stats), grads = jax.value_and_grad(loss_of, has_aux=True)(params, rule.route)
     if rule.clip_norm is not None:
         grads, _ = optax.clip_by_global_norm(rule.clip_norm).update(grads, optax.EmptyState())
-    updates, opt_state = _transformation(rule, state.step, params).update(
-        grads, state.opt_state, params, value=loss, grad=grads, value_fn=value_fn
-    )
     apply_updates = _apply_flat if is_flat(rule, params) else optax.apply_updates
-    params = apply_updates(params, layer_options.scale_updates(models, updates))
-    models = layer_options.with_params(models, layer_options.constrain(models, params))
-    return State(models, opt_state, optax.safe_increment(state.step), state.key), stats
+    with _optimizing(rule):
+        updates, opt_state = _transformation(rule, state.step, params).update(
+            grads, opt_state, params, value=loss, grad=grads, value_fn=value_fn
+        )
+        raw = apply_updates(
+            raw, units.stretch(models, layer_options.scale_updates(models, updates))
+        )
+    raw = units.recentre(models, layer_options.constrain(models, raw))
+    opt_state = InUnits(units, opt_state).as_opt_state()
+    step = optax.safe_increment(state.step)
+    return State(layer_options.with_params(models, raw), opt_state, step, state.key), stats
 
 
 def assess(
     rule: UpdateRule, state: State, batch: Batch, rows: RowCount, context: PyTree
 ) -> StepStats:
     """The figures of the model as it predicts: in float32, with no dropout and no penalties."""
-    models = layer_options.without_dropout(state.model)
+    models, context = layer_options.without_dropout((state.model, context))
     with jax.default_matmul_precision("highest"), opened(rule.route):
-        return rule.objective(models, batch, context, _key(state), rows)
+        _, stats = rule.objective(models, batch, context, _key(state), rows)
+    return stats
+
+
+def check_rate_can_change(rule: UpdateRule, models: PyTree) -> None:
+    with _optimizing(rule):
+        check_follows_rate(rule.optimizer, layer_options.params_of(models))
 
 
 def is_flat(rule: UpdateRule, weights: PyTree) -> bool:
@@ -196,6 +219,17 @@ def is_finite(state: State, losses: Float[Array, "*steps"]) -> Bool[Array, ""]:
     return jnp.isfinite(sum(map(_tiny_sum, floats)))
 
 
+def _multiplying(rule: UpdateRule) -> AbstractContextManager[None]:
+    return jax.default_matmul_precision(MATMUL_PRECISIONS[rule.precision])
+
+
+@contextmanager
+def _optimizing(rule: UpdateRule) -> Iterator[None]:
+    """A block that runs the optimizer's own code."""
+    with _multiplying(rule), jax.numpy_rank_promotion("allow"), blaming("optimizer"):
+        yield
+
+
 def _apply_flat(params: PyTree, updates: PyTree) -> PyTree:
     updates = jax.tree.map(lambda w, update: jnp.broadcast_to(update, w.shape), params, updates)
     vector, cut = ravel_pytree(params)
@@ -210,11 +244,13 @@ def _tiny_sum(vector: Array) -> Array:
 def _transformation(
     rule: UpdateRule, step: Int32[Array, ""], params: PyTree
 ) -> optax.GradientTransformationExtraArgs:
-    lr = rule.lr(step) if isinstance(rule.lr, Scheduled) else rule.lr
-    if lr is not None:
-        if np.shape(lr) != ():
-            raise InputError(f"lr has shape {np.shape(lr)}, but must be a single number.")
-        lr = jnp.asarray(lr, jnp.float32)
+    lr = None
+    if rule.lr is not None:
+        with blaming("The schedule that was given as lr"):
+            given = rule.lr(step) if isinstance(rule.lr, Scheduled) else rule.lr
+            lr = jnp.asarray(given, jnp.float32)
+        if lr.shape != ():
+            raise InputError(f"lr has shape {lr.shape}, but must be a single number.")
     return build(rule.optimizer, lr, weights=optax.tree.size(params))
 
 

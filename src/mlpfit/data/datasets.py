@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from mlpfit.base.errors import InputError
-from mlpfit.base.types import Rows
+from mlpfit.base.types import Mask, Rows
 from mlpfit.data.fields import Fields
 
 
@@ -21,6 +21,13 @@ class Dataset:
     @classmethod
     def whole(cls, fields: Fields) -> "Dataset":
         return cls(fields, range(len(next(iter(fields.values())))))
+
+    def counting(self) -> Mask:
+        """Which of the rows count. Those of weight 0 do not."""
+        if "sample_weight" not in self.fields:
+            return np.broadcast_to(True, len(self.rows))
+        weights = np.concatenate(list(self.fields["sample_weight"].blocks()))
+        return weights[np.asarray(self.rows)] != 0
 
     def pick(self, rows: Rows) -> "Dataset":
         """Some of the rows, counted from this data set's first."""

@@ -11,7 +11,17 @@ import numpy as np
 from mlpfit.base.arrays import as_array, cast, checked
 from mlpfit.base.errors import InputError
 from mlpfit.base.rules import Rule
-from mlpfit.base.types import AnyArray, ArrayLike, DataLike, Doubles, DType, Indices, Rows, Shape
+from mlpfit.base.types import (
+    AnyArray,
+    ArrayLike,
+    DataLike,
+    Doubles,
+    DType,
+    Indices,
+    Mask,
+    Rows,
+    Shape,
+)
 from mlpfit.data.placement import Placement
 from mlpfit.encoding.scaling import Scaling, scaled_inputs
 
@@ -117,6 +127,12 @@ class Field:
             shard.read(ordered[part] - self._starts[i], self.intake, found)
             out[order[part]] = found.reshape(len(found), *self.row_shape)
 
+    def rows(self, numbers: Indices) -> AnyArray:
+        """A new array of the rows of these numbers."""
+        out = np.empty((len(numbers), *self.row_shape), self.dtype)
+        self.read(numbers, out)
+        return out
+
     def blocks(self, placement: Placement | None = None) -> Iterator[AnyArray]:
         """All rows in order and prepared, in pieces of bounded size, on the host or the devices."""
         for shard in self.shards:
@@ -166,16 +182,16 @@ class GivenField:
             shards = (Shard(shards[0].name, np.ascontiguousarray(whole), is_ready=True),)
         return Field(shards, intake, row_shape, self.on_disk)
 
-    def first_rows(self, count: int) -> Iterator[Doubles]:
-        """That many rows in small blocks, checked and with all their digits."""
+    def chosen_rows(self, chosen: Mask) -> Iterator[Doubles]:
+        """Those of the first rows that the mask chooses, in small blocks with all their digits."""
         for shard in self.shards:
-            length = min(count, len(shard.array))
-            count -= length
-            for start in range(0, length, _MEASURED_ROWS):
-                rows = range(start, min(length, start + _MEASURED_ROWS))
+            own, chosen = chosen[: len(shard.array)], chosen[len(shard.array) :]
+            for start in range(0, len(own), _MEASURED_ROWS):
+                rows = range(start, min(len(own), start + _MEASURED_ROWS))
                 block = np.asarray(shard.array[rows.start : rows.stop], np.float64)
                 checked(block, shard.name, rows=rows)
-                yield block
+                if own[rows.start : rows.stop].any():
+                    yield block[own[rows.start : rows.stop]]
 
 
 def as_data(value: ArrayLike, name: str, placement: Placement) -> AnyArray:

@@ -7,18 +7,21 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from mlpfit.base import nesting
 from mlpfit.base.arrays import as_array, checked, is_shards
 from mlpfit.base.errors import InputError, quote
+from mlpfit.base.functions import blaming
 from mlpfit.base.types import AnyArray, ArrayLike, DataLike, DType, PyTree, Shape
+from mlpfit.core.model import with_nets_as_models
 from mlpfit.core.objectives import Objective, batch_length
+from mlpfit.core.packing import is_key
 from mlpfit.data import hosts
 from mlpfit.data.datasets import Dataset
 from mlpfit.data.fields import GivenField, Intake, as_data
 from mlpfit.data.placement import Placement
 from mlpfit.encoding import records
-from mlpfit.encoding.encoding import Encoding, by_names
-from mlpfit.encoding.scaling import Scalers, Scaling
-from mlpfit.encoding.spread import Spread
+from mlpfit.encoding.encoding import Encoding
+from mlpfit.encoding.scaling import TargetScaling
 
 Given = dict[str, DataLike]
 """The data of a call, by the name of each field."""
@@ -52,12 +55,16 @@ class Schema:
         encoding.check_sizes(self.models.sizes)
         return replace(self, encoding=encoding)
 
-    def with_scaling(self, scale: Scalers, given: Given, rows: int) -> "Schema":
-        """With a scaling learnt from the first `rows` of `x`, whose shape is known to be right."""
-        self.objective.check_option("scale")
-        x = GivenField.of(given["x"], "x", self.placement, sharded=is_shards(given["x"]))
-        scaling = Scaling.learn(scale, Spread.measure(lambda: x.first_rows(rows)))
-        return replace(self, encoding=replace(self.encoding, scaling=scaling))
+    def with_frame_names_of(self, x: DataLike, y: DataLike) -> "Schema":
+        """If `x` or `y` is a frame and the net has no names for it, with its column names."""
+        if not self.objective.has_one_net or (type(x) is np.ndarray and type(y) is np.ndarray):
+            return self
+        if isinstance(x, Mapping):
+            x, y = x.get("x"), x.get("y")
+        return self.with_encoding(self.encoding.with_frame_names_of(x, y, self.models.sizes))
+
+    def with_encoding(self, encoding: Encoding) -> "Schema":
+        return self if encoding is self.encoding else replace(self, encoding=encoding)
 
     def name_fields(self, x: DataLike, y: DataLike, **others: ArrayLike) -> Given:
         """The data of a call, given as `x` and `y`, as records or as one dict, by name."""
@@ -70,7 +77,9 @@ class Schema:
                 raise InputError(f"The data is a dict of fields, so {first} belongs in it.")
             if not all(isinstance(name, str) for name in x):
                 raise InputError(f"Fields are named by text, but found {quote(list(x))}.")
-            return self._with_tables_encoded(dict(x))
+            return self._with_tables_encoded(
+                dict(x) if self.objective.has_one_net else nesting.flatten(x)
+            )
         if y is None and not self.objective.has_one_net:
             raise InputError(f"An objective takes a dict of fields, but found {quote(x)}.")
         return self._with_tables_encoded({"x": x, **beside_x})
@@ -117,15 +126,20 @@ class Schema:
         """A checked copy of the `context` that an objective is given."""
         if context is None:
             return None
+        if isinstance(context, TargetScaling):  # The table recipe's own.
+            return jax.tree.map(np.float32, context)
         self.objective.check_option("context")
 
         def check(path: tuple[object, ...], leaf: ArrayLike) -> AnyArray:
+            if isinstance(leaf, jax.Array) and is_key(leaf):
+                return self.placement.put(leaf)
             name = f"context{jax.tree_util.keystr(path)}"
             array = as_array(leaf, name)
             rule = self.objective.rule_for(self.models, name, array.dtype)
             return np.array(checked(array, name, rule))
 
-        return jax.tree.map_with_path(check, context)
+        with blaming("Reading context as a pytree"):
+            return jax.tree.map_with_path(check, with_nets_as_models(context))
 
     def intake(self, name: str, dtype: DType) -> Intake:
         if (name, dtype) not in self._intakes:
@@ -137,9 +151,9 @@ class Schema:
     def _with_tables_encoded(self, given: Given) -> Given:
         are_arrays = type(given.get("x")) is np.ndarray and type(given.get("y")) is np.ndarray
         if self.objective.has_one_net and not are_arrays:
-            for name, side in ("x", self.encoding.inputs), ("y", self.encoding.outputs):
+            for name, read in ("x", self.encoding.read_inputs), ("y", self.encoding.read_outputs):
                 if name in given:
-                    given[name] = by_names(side, given[name], name)
+                    given[name] = read(given[name], name)
         return given
 
 

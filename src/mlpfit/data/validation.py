@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import DataLike
-from mlpfit.data import splits
+from mlpfit.data import held_out_classes, splits
 from mlpfit.data.class_weights import ClassWeights, weigh_classes
 from mlpfit.data.datasets import Dataset
 from mlpfit.data.fields import Fields
@@ -64,6 +64,8 @@ def divide(
         divisions = []
         for split in validation.splits_of(len(data.rows)):
             held_out = data.pick(split.validation) if len(split.validation) else given
+            if validation.split is not None and schema.objective.has_one_net and held_out:
+                held_out_classes.warn_of(data.pick(split.training), held_out)
             divisions.append(Division(training.pick(split.training), held_out, split))
         return divisions
 

@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass, replace
 
+from mlpfit.base.checks import FLOAT32_MAX
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import DataLike
-from mlpfit.encoding.columns import Classes, Columns, Targets
+from mlpfit.encoding import frames
+from mlpfit.encoding.columns import Classes, Column, Columns, Targets
+from mlpfit.encoding.frames import NO_FRAME_NAMES, FrameNames
 from mlpfit.encoding.records import Keys
-from mlpfit.encoding.scaling import Scaling
+from mlpfit.encoding.scaling import NO_UNITS, Scaling, Units
 from mlpfit.tables.sources import is_dict_rows, is_table
 
 Side = Keys | Columns | Targets
@@ -20,6 +23,9 @@ class Encoding:
     inputs: Keys | Columns | None = None
     outputs: Keys | Targets | None = None
     scaling: Scaling | None = None
+    units: Units = NO_UNITS
+    frame: FrameNames = NO_FRAME_NAMES
+    """They serve only on a side that has no other names."""
 
     @property
     def classes(self) -> Classes:
@@ -50,6 +56,14 @@ class Encoding:
             _check_side(self.outputs, "outputs", outputs)
         if self.scaling and not len(self.scaling.offset) == len(self.scaling.scale) == inputs:
             raise InputError(f"The scaling must have an offset and a scale for {inputs} inputs.")
+        _check_units(self.units.inputs, "inputs", inputs)
+        _check_units(self.units.outputs, "outputs", outputs)
+        _check_side(Keys(self.frame.inputs) if self.frame.inputs else None, "inputs", inputs)
+        _check_side(Keys(self.frame.outputs) if self.frame.outputs else None, "outputs", outputs)
+
+    def with_numbers_of(self, other: "Encoding") -> "Encoding":
+        """These names, for weights that go with the scaling and the units of `other`."""
+        return replace(self, scaling=other.scaling, units=other.units)
 
     def with_keys_of(self, x: DataLike, y: DataLike) -> "Encoding":
         """With names learnt from dict rows, on each side that has none yet."""
@@ -59,6 +73,23 @@ class Encoding:
         if outputs is None and is_dict_rows(y):
             outputs = Keys.learn(y)
         return replace(self, inputs=inputs, outputs=outputs)
+
+    def with_frame_names_of(self, x: DataLike, y: DataLike, sizes: list[int]) -> "Encoding":
+        """With names learnt from frames, on each side that has none yet."""
+        inputs, outputs = self.frame.inputs, self.frame.outputs
+        if self.inputs is None and not inputs:
+            inputs = frames.learn(x, sizes[0])
+        if self.outputs is None and not outputs and sizes[-1] > 1:  # One has no order to keep.
+            outputs = frames.learn(y, sizes[-1])
+        frame = FrameNames(inputs, outputs)
+        return self if frame == self.frame else replace(self, frame=frame)
+
+    def read_inputs(self, given: DataLike, name: str) -> DataLike:
+        """Anything with names as numbers in the net's order. Arrays are passed on as they are."""
+        return _read(self.inputs, self.frame.inputs, given, name)
+
+    def read_outputs(self, given: DataLike, name: str) -> DataLike:
+        return _read(self.outputs, self.frame.outputs, given, name)
 
 
 NO_ENCODING = Encoding()
@@ -74,6 +105,26 @@ def by_names(side: Side | None, given: DataLike, name: str) -> DataLike:
             "to init, or fit it to records first."
         )
     return given
+
+
+def _read(side: Side | None, frame_names: tuple[str, ...], given: DataLike, name: str) -> DataLike:
+    if side is not None or not frame_names:
+        return by_names(side, given, name)
+    if is_table(given) and not hasattr(given, "shape"):  # Dict rows, a dict or a file.
+        return Columns(tuple(map(Column, frame_names))).encode(given, name)
+    return frames.in_order(given, frame_names, name)
+
+
+def _check_units(units: Scaling | None, what: str, size: int) -> None:
+    if units is None:
+        return
+    is_usable = all(abs(offset) <= FLOAT32_MAX for offset in units.offset) and all(
+        1 / FLOAT32_MAX <= abs(scale) <= FLOAT32_MAX for scale in units.scale
+    )
+    if not (is_usable and len(units.offset) == len(units.scale) == size):
+        raise InputError(
+            f"The units must have a float32 offset, and a scale other than 0, for {size} {what}."
+        )
 
 
 def _check_side(side: Side | None, what: str, size: int) -> None:

@@ -4,13 +4,13 @@ All of it is done in float64, as an input such as 1.7e9 ± 100 has no digits to 
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from mlpfit.base.arrays import checked
-from mlpfit.base.checks import finite
+from mlpfit.base.checks import FLOAT32_MAX, finite
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import AnyArray, ArrayLike, Doubles, Floats, Indices, Rows
 from mlpfit.base.vocabulary import Spec, Vocabulary
@@ -42,17 +42,10 @@ class Scaling(Part, frozen=True):
     def learn(cls, scalers: Scalers, spread: Spread) -> "Scaling":
         """What the caller's choice of scalers makes of inputs with this spread."""
         width = len(spread.mean)
-        each = [scalers] * width if isinstance(scalers, str | Mapping) else scalers
-        if not isinstance(each, list | tuple) or len(each) != width:
-            raise InputError(
-                f"scale is {quote(scalers)}, but must be 'standard', 'min_max', or a list with one "
-                f"of them or None for each of the {width} inputs."
-            )
         offset, scale = np.zeros(width), np.ones(width)
-        for i, scaler in enumerate(each):
+        for i, scaler in enumerate(parse_scalers(scalers, width)):
             if scaler is not None:
-                learn = SCALERS.bind(SCALERS.parse(scaler, "scale"))
-                offset[i], scale[i] = learn(spread.of_column(i))
+                offset[i], scale[i] = SCALERS.bind(scaler)(spread.of_column(i))
         return cls.of(offset, scale)
 
     @classmethod
@@ -82,20 +75,35 @@ class Scaling(Part, frozen=True):
         offset, scale = self._vectors
         return Scaling.of(offset, np.where(scale == 0, old.scale if old else 1, scale))
 
-    def fold(self, kernel: Floats, bias: Floats) -> tuple[Doubles, Doubles, "Scaling | None"]:
-        """Weights that take raw inputs, and the scaling of those that float32 cannot take raw."""
+    def split(self) -> tuple["Scaling", "Scaling"]:
+        """The part that float32 weights can absorb, and the rest. Each input is in just one."""
         offset, scale = self._vectors
         size = np.abs(scale)
         is_near_zero = np.abs(offset) * size <= _MAX_FOLDED_OFFSET
         is_moderate = (size >= _LEAST_FOLDED_SCALE) & (size <= _GREATEST_FOLDED_SCALE)
         folds = is_near_zero & (is_moderate | (size == 0))
+        return (
+            Scaling.of(np.where(folds, offset, 0), np.where(folds, scale, 1)),
+            Scaling.of(np.where(folds, 0, offset), np.where(folds, 1, scale)),
+        )
 
-        raw_kernel = kernel.astype(np.float64) * np.where(folds, scale, 1)[:, None]
-        raw_bias = bias - np.where(folds, offset, 0) @ raw_kernel
-        if folds.all():
-            return raw_kernel, raw_bias, None
-        rest = Scaling.of(np.where(folds, 0, offset), np.where(folds, 1, scale))
-        return raw_kernel, raw_bias, rest
+    def fold(self, kernel: Floats, bias: Floats) -> tuple[Doubles, Doubles]:
+        """Weights that take raw inputs, from those that take scaled ones."""
+        offset, scale = self._vectors
+        raw_kernel = kernel.astype(np.float64) * scale[:, None]
+        return raw_kernel, bias - offset @ raw_kernel
+
+    def as_units(self, then: "Scaling | None" = None) -> "Scaling":
+        """This scaling and `then` another, as one that can be undone in float32.
+
+        What never varied is measured by its own size.
+        """
+        offset, scale = self._vectors
+        scale = np.where(scale == 0, 1 / np.maximum(np.abs(offset), 1), scale)
+        if then is not None:
+            offset, scale = offset + np.array(then.offset) / scale, scale * then.scale
+        size = np.abs(scale).clip(_LEAST_FOLDED_SCALE, _GREATEST_FOLDED_SCALE)
+        return Scaling.of(offset.clip(-FLOAT32_MAX, FLOAT32_MAX), np.copysign(size, scale))
 
     def adopt(self, kernel: Floats, bias: Floats, old: "Scaling | None") -> tuple[Doubles, Doubles]:
         """Weights that compute under this scaling what the given ones did under `old`."""
@@ -106,6 +114,20 @@ class Scaling(Part, frozen=True):
         return new_kernel, bias + (offset - old.offset) @ raw_kernel
 
 
+class Units(Part, frozen=True):
+    """The standardized units that a net was trained in, before its weights absorbed them.
+
+    They change no prediction. Training goes on in them, as one rate could not suit raw weights.
+    """
+
+    inputs: Scaling | None = None
+    """Of what the first layer sees."""
+    outputs: Scaling | None = None
+
+
+NO_UNITS = Units()
+
+
 def scaled_inputs(x: AnyArray, scaling: Scaling | None, name: str, rows: Rows | None) -> Floats:
     """What the first layer sees of raw `x`. That must be finite, and an error quotes `x` itself."""
     if scaling is None:
@@ -113,8 +135,7 @@ def scaled_inputs(x: AnyArray, scaling: Scaling | None, name: str, rows: Rows | 
     return checked(scaling.apply(x), name, rows=rows, quoting=x)
 
 
-@dataclass(frozen=True, eq=False)
-class TargetScaling:
+class TargetScaling(NamedTuple):
     """The mean and deviation of each target. A net is trained on `(y - mean) / deviation`.
 
     A target that never varied has a deviation of 0, and so is always predicted to be its mean.
@@ -138,6 +159,9 @@ class TargetScaling:
         """This scaling, with a deviation of 1 for targets that never varied, so that they may."""
         return TargetScaling(self.mean, np.where(self.deviation == 0, 1, self.deviation))
 
+    def as_units(self) -> Scaling:
+        return Scaling.of(self.mean, 1 / _infinite_if_zero(self.deviation)).as_units()
+
     def fold(self, kernel: Floats, bias: Floats) -> tuple[Doubles, Doubles]:
         """A last layer that gives raw targets, from one that gives scaled ones."""
         return kernel * self.deviation, self.undo(bias)
@@ -145,6 +169,17 @@ class TargetScaling:
     def adopt(self, kernel: Floats, bias: Floats) -> tuple[Doubles, Doubles]:
         """A last layer that gives scaled targets, from one that gives raw ones."""
         return kernel / self.deviation, (bias - self.mean) / self.deviation
+
+
+def parse_scalers(scalers: Scalers, width: int) -> tuple[Spec | None, ...]:
+    """The scaler of each input."""
+    each = [scalers] * width if isinstance(scalers, str | Mapping) else scalers
+    if not isinstance(each, list | tuple) or len(each) != width:
+        raise InputError(
+            f"scale is {quote(scalers)}, but must be 'standard', 'min_max', or a list with one "
+            f"of them or None for each of the {width} inputs."
+        )
+    return tuple(None if scaler is None else SCALERS.parse(scaler, "scale") for scaler in each)
 
 
 def standard(spread: Spread) -> tuple[Doubles, Doubles]:

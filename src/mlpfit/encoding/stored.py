@@ -11,21 +11,28 @@ from mlpfit.base.checks import choice, json_value, keywords
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import Json, Label
 from mlpfit.encoding.columns import KINDS, Column, Columns, Target, Targets
-from mlpfit.encoding.encoding import Encoding
+from mlpfit.encoding.encoding import NO_ENCODING, Encoding
+from mlpfit.encoding.frames import NO_FRAME_NAMES, FrameNames
 from mlpfit.encoding.part import Part
 from mlpfit.encoding.records import Keys
-from mlpfit.encoding.scaling import Scaling
+from mlpfit.encoding.scaling import NO_UNITS, Scaling, Units
 from mlpfit.tables.cells import label_key
 
-SECTIONS = ("inputs", "outputs", "scaling")
+SECTIONS = ("inputs", "outputs", "scaling", "units", "frame")
 _LISTED: dict[str, type[Part]] = {"columns": Column, "targets": Target}
 AnyPart = TypeVar("AnyPart", bound=Part)
 
 
 def encode(encoding: Encoding) -> dict[str, Json]:
     parts = {section: getattr(encoding, section) for section in SECTIONS}
-    present = {section: part for section, part in parts.items() if part is not None}
+    present = {name: part for name, part in parts.items() if part != getattr(NO_ENCODING, name)}
     return json.loads(json.dumps(msgspec.to_builtins(present)))  # Which makes tuples lists.
+
+
+def version_for(encoding: Encoding) -> int:
+    """The first version of MlpJson that has a place for all of it."""
+    is_newer = encoding.units != NO_UNITS or encoding.frame != NO_FRAME_NAMES
+    return 2 if is_newer else 1
 
 
 def decode(ours: Mapping[str, Json]) -> Encoding:
@@ -44,7 +51,11 @@ def decode(ours: Mapping[str, Json]) -> Encoding:
         _check_columns(inputs)
     if isinstance(outputs, Targets):
         _check_targets(outputs)
-    return Encoding(inputs, outputs, section("scaling", Scaling))
+    units, frame = (
+        section("units", Units) or NO_UNITS,
+        section("frame", FrameNames) or NO_FRAME_NAMES,
+    )
+    return Encoding(inputs, outputs, section("scaling", Scaling), units, frame)
 
 
 def storable_labels(labels: Sequence[object]) -> tuple[Label, ...] | None:
@@ -63,6 +74,8 @@ def _read(data: Json, kind: type[AnyPart], place: str) -> AnyPart:
         for key, value in data.items():
             if key == "kind":
                 data[key] = choice(value, f"{place}.kind", KINDS)
+            elif kind is Units and value is not None:
+                data[key] = _read(value, Scaling, f"{place}.{key}")
             elif key in _LISTED and isinstance(value, list):
                 data[key] = [
                     _read(item, _LISTED[key], f"{place}.{key}[{i}]") for i, item in enumerate(value)

@@ -8,9 +8,11 @@ import jax
 import numpy as np
 
 from mlpfit.base.types import AnyArray, Floats, Indices, Mask, PyTree
+from mlpfit.core import settings
 from mlpfit.core.objectives import Batch, Objective
 from mlpfit.core.packing import Packed, pack
-from mlpfit.core.update import State, UpdateRule
+from mlpfit.core.units import TreeUnits
+from mlpfit.core.update import State, UpdateRule, check_rate_can_change
 from mlpfit.data.batching import Batching
 from mlpfit.data.feeds import Chunk
 from mlpfit.data.placement import Placement
@@ -28,6 +30,7 @@ class MemberStart(NamedTuple):
     rule: UpdateRule
     models: PyTree
     """On the host."""
+    units: TreeUnits
     key_data: AnyArray
 
 
@@ -50,13 +53,15 @@ class Engine:
         self._kernel = kernel_for(self.rule, starts[0].models, placement, threads)
         self.kernel_name = self._kernel.instruction_set if self._kernel else XLA
 
-        each = [(_numbers_of(start.rule), pack(start.models), start.key_data) for start in starts]
-        numbers, models, key_data = jax.tree.map(_stack, *each) if stacked else each[0]
+        each = [_arguments_of(start) for start in starts]
+        numbers, models, *rest = jax.tree.map(_stack, *each) if stacked else each[0]
         self._numbers: Floats = numbers
         self._weights = sum(array.size for array in models.arrays)
         self._programs = programs_for(self.rule, models, placement, stacked, self._kernel)
-        self.state: PackedState = self._programs.start(self._numbers, models, key_data)
+        self.state: PackedState = self._programs.start(numbers, models, *rest)
         """It is replaced and never changed, so an earlier one can be kept and put back."""
+        self._takes_new_rates = False
+        """Whether that has been found out."""
 
     @property
     def objective(self) -> Objective:
@@ -64,12 +69,28 @@ class Engine:
 
     def use(self, rule: UpdateRule) -> None:
         """Go on with another rate. Only a schedule is compiled in."""
+        if rule.lr != self.rule.lr:
+            self.check_takes_new_rates()
         if callable(rule.lr) or callable(self.rule.lr):
             self._programs = programs_for(
                 rule, self.state.model, self.placement, self.stacked, self._kernel
             )
         self.rule = rule
         self._numbers = _numbers_of(rule)
+
+    def check_takes_new_rates(self) -> None:
+        if not self._takes_new_rates:
+            with settings.for_running():
+                check_rate_can_change(self.rule, self.state.model.fetch())
+            self._takes_new_rates = True
+
+    def restart(self, models: PyTree, units: TreeUnits) -> None:
+        """Go on from other weights with a fresh optimizer. The count of updates carries on."""
+        old = self.read_state()
+        self.state = self._programs.start(
+            *_arguments_of(MemberStart(self.rule, models, units, old.key))
+        )
+        self.write_state(self.read_state()._replace(step=old.step))
 
     def capacity(self, batchings: Sequence[Batching], epochs: int) -> int:
         """The steps to compile a chunk for, if the run has to pause after that many epochs."""
@@ -144,6 +165,10 @@ def finite_steps(
         good = np.where(is_finite, middle, good)
         bad = np.where(is_finite, bad, middle)
     return good
+
+
+def _arguments_of(start: MemberStart) -> tuple[Floats, Packed, AnyArray, TreeUnits]:
+    return _numbers_of(start.rule), pack(start.models), start.key_data, start.units
 
 
 def _numbers_of(rule: UpdateRule) -> Floats:

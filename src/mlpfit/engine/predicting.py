@@ -8,6 +8,7 @@ from mlpfit.base import forks
 from mlpfit.base.arrays import is_shards
 from mlpfit.base.rules import FINITE
 from mlpfit.base.types import DataLike, Floats
+from mlpfit.core import settings
 from mlpfit.data.batching import Batching
 from mlpfit.data.datasets import Dataset
 from mlpfit.data.feeds import Feed, Resident
@@ -25,8 +26,14 @@ _ACCELERATOR_ROWS = 4096
 
 def predict(engine: Engine, net: Net, x: DataLike) -> Floats:
     """What `net.predict` gives, where `net` is the engine's model as it is now."""
-    if forks.has_inherited_jax() or is_table(x) or is_labelled_row(x):
+    has_names = is_table(x) or is_labelled_row(x) or (is_shards(x) and any(map(is_table, x)))
+    if forks.has_inherited_jax() or has_names:
         return net.predict(x)
+    with settings.for_running():
+        return _predict_array(engine, net, x)
+
+
+def _predict_array(engine: Engine, net: Net, x: DataLike) -> Floats:
     placement = place(engine.placement.local_device)
     sharded = is_shards(x)
     if not sharded:

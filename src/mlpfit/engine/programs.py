@@ -13,6 +13,7 @@ from mlpfit.base.types import PyTree, TreeStructure
 from mlpfit.core import loops, update
 from mlpfit.core.packing import Layout, Packed, pack
 from mlpfit.core.route import Route
+from mlpfit.core.units import TreeUnits
 from mlpfit.core.update import State, UpdateRule
 from mlpfit.data.placement import Placement
 from mlpfit.kernel.choice import XLA, Kernel, explain_xla
@@ -83,8 +84,10 @@ class Programs:
         def rule_of(numbers: jax.Array, kernel: Kernel | None) -> UpdateRule:
             return replace(structure.unflatten(numbers), route=Route(kernel) if kernel else None)
 
-        def start(numbers: jax.Array, models: Packed, key: jax.Array) -> PackedState:
-            return PackedState.of(update.start(rule_of(numbers, None), models.unpack(), key))
+        def start(
+            numbers: jax.Array, models: Packed, key: jax.Array, units: TreeUnits
+        ) -> PackedState:
+            return PackedState.of(update.start(rule_of(numbers, None), models.unpack(), key, units))
 
         def training(
             loop: Callable[..., loops.Trained], kernel: Kernel | None

@@ -24,10 +24,11 @@ def taking_numbers(net: Net, taker: str) -> Net:
 
 def note(net: Net, layer_options: dict[str, Json] | None = None) -> dict[str, Json]:
     """`{"mlpfit": ...}`, or nothing if there is nothing to say."""
-    ours = stored.encode(encoding_of(net))
+    encoding = encoding_of(net)
+    ours = stored.encode(encoding)
     if layer_options:
         ours["layers"] = layer_options
-    return {"mlpfit": {"version": mlpjson.VERSION, **ours}} if ours else {}
+    return {"mlpfit": {"version": stored.version_for(encoding), **ours}} if ours else {}
 
 
 def with_note(net: Net, holder: Cursor) -> Net:

@@ -5,7 +5,7 @@ from pathlib import Path
 from mlpfit.base.saving import write_atomically
 from mlpfit.formats.cursor import Cursor, Document
 from mlpfit.net import mlpjson
-from mlpfit.net.net import Net, document_of, folded
+from mlpfit.net.net import Net, document_of, folded_for
 
 
 def is_mlpjson(data: Cursor) -> bool:
@@ -22,4 +22,5 @@ def write(net: Net, path: Path) -> None:
 
 def write_plain(net: Net, path: Path) -> None:
     """Write the plain form, with any scaling folded in, or refuse."""
-    write_atomically(path, mlpjson.to_bytes(document_of(folded(net), plain=True)) + b"\n")
+    document = document_of(folded_for(net, "Plain MlpJson"), plain=True)
+    write_atomically(path, mlpjson.to_bytes(document) + b"\n")

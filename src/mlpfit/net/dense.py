@@ -144,3 +144,13 @@ def layer_label(index: int, layer: Dense) -> str:
 def plain_layer(units: int, *, last: bool) -> Dense:
     """A layer as plain MlpJson has it."""
     return Dense(units, "linear" if last else "relu")
+
+
+def has_bound(layer: Dense) -> bool:
+    """Whether a constraint would mean something else once the weights had absorbed a scaling."""
+    return layer.bias_constraint is not None or layer.kernel_constraint not in (None, "non_neg")
+
+
+def is_free(layer: Dense) -> bool:
+    """Whether the layer is trained alike after its weights have absorbed a scaling."""
+    return layer.trainable and layer.use_bias and not has_bound(layer)

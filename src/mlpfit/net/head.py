@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,6 +41,7 @@ class Head:
     """The outputs of several targets stand side by side. A lone one is the second class's."""
     is_exclusive: bool
     """Whether a row is known to have exactly one class of each target, as a table's does."""
+    is_for_cross_entropy: bool = False
 
     @classmethod
     def of(cls, layers: Sequence[Dense], names: Keys | Targets | None = None) -> "Head":
@@ -58,9 +59,18 @@ class Head:
 
     def read_with(self, link: Link | None) -> "Head":
         """This head as a loss with that link reads it."""
-        if self.link is None and self.activation == "linear":
-            return replace(self, link=link)
-        return self
+        if link is None:
+            return self
+        if self.link is not None or self.activation != "linear":
+            link = self.link
+        elif self.outputs == 1:
+            link = "sigmoid"
+        return replace(self, link=link, is_for_cross_entropy=True)
+
+    @property
+    def is_judged_by_probabilities(self) -> bool:
+        """Whether every named loss and metric compares the targets with `probabilities`."""
+        return self.is_exclusive or self.is_for_cross_entropy
 
     def of_one_output(self) -> "Head":
         """The head of a single output that has been picked from these. A softmax needs them all."""
@@ -85,6 +95,11 @@ class Head:
             return "share"
         return None
 
+    @property
+    def shares_sigmoids(self) -> bool:
+        """Whether each class has a sigmoid of its own, which is not yet its probability."""
+        return self.link == "sigmoid" and self.conversion == "share"
+
     def by_target(self, values: AnyArray) -> list[AnyArray]:
         """Cut `(..., outputs)` into the classes of each target."""
         if len(self.classes) <= 1:
@@ -106,8 +121,20 @@ class Head:
 
     def class_probabilities(self, values: AnyArray) -> AnyArray:
         """One for each of `classes`, in NumPy."""
-        chances = self.probabilities(values)
-        return np.concatenate([1 - chances, chances], -1) if self.outputs == 1 else chances
+        return self.of_every_class(self.probabilities(values))
+
+    def of_every_class(self, chances: AnyArray) -> AnyArray:
+        """Probabilities or labels, with the first class added beside a lone output's."""
+        if self.outputs > 1:
+            return chances
+        return chances.__array_namespace__().concat([1 - chances, chances], axis=-1)
+
+    def share_explained(self, values: AnyArray, y: AnyArray) -> float:
+        """1 if the outputs meet their targets, and 0 or less if the targets' mean does as well."""
+        y = np.asarray(y, float)
+        error = np.square(self.probabilities(values) - y).sum()
+        spread = np.square(y - y.mean(0)).sum()
+        return 1 - error / spread if spread else 0.0
 
     def likeliest(self, chances: AnyArray) -> NDArray[np.generic]:
         """The labels for class probabilities: `(...)`, or `(..., targets)` for several targets."""
@@ -118,6 +145,24 @@ class Head:
             for labels, part in zip(self.classes, self.by_target(chances), strict=True)
         ]
         return picks[0] if len(picks) == 1 else np.stack(picks, axis=-1)
+
+
+class Outputs(NamedTuple):
+    """A model's outputs `(..., out)`, and what they were before the activation that gave them."""
+
+    values: AnyArray
+    before_activation: AnyArray | None = None
+    """None if the layers do not end in an activation, as they do not after dropout."""
+
+    def logits(self, head: Head) -> AnyArray | None:
+        """What the head's link would make probabilities of, if there is such a thing."""
+        if head.link is None:
+            return None
+        if not head.logits_precede_activation:
+            return self.values
+        if self.before_activation is None and head.activation != head.link:
+            return self.values  # Logarithms of probabilities are logits too.
+        return self.before_activation
 
 
 def split_columns(values: AnyArray, widths: Sequence[int]) -> list[AnyArray]:

@@ -26,7 +26,8 @@ from mlpfit.net.dense import (
 )
 from mlpfit.net.weights import Weights
 
-VERSION = 1
+VERSION = 2
+"""The newest that is read. A net is written as the oldest that can hold it."""
 _ALWAYS_WRITTEN = {"activation": "linear", "residual": False}
 """The dense form spells these options out even at their defaults."""
 _TOP_KEYS = ("sizes", "layers", "dense", "mlpfit")
@@ -107,7 +108,7 @@ def encode(contents: Contents, *, plain: bool = False) -> dict[str, Json]:
     ours = {"layers": options} if any(options) else {}
     ours |= stored.encode(encoding)
     if ours or form == "dense":
-        data["mlpfit"] = {"version": VERSION, **ours}
+        data["mlpfit"] = {"version": stored.version_for(encoding), **ours}
     return data | foreign_at_top
 
 
@@ -155,7 +156,7 @@ def _obstacle_to_plain(layers: tuple[Dense, ...], encoding: Encoding) -> str | N
 
 def our_section(data: MlpJson) -> Mapping[str, Json]:
     """What stands under "mlpfit", once its version and its keys are known to be ours."""
-    ours = data.get("mlpfit", {"version": VERSION})
+    ours = data.get("mlpfit", {"version": 1})
     if not isinstance(ours, Mapping) or "version" not in ours:
         raise InputError(f"mlpfit is {quote(ours)}, but must be an object with a 'version'.")
     if _whole(ours["version"], "mlpfit.version") > VERSION:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from mlpfit.base.arrays import as_array, as_floats, is_shards
 from mlpfit.base.checks import flag
-from mlpfit.base.errors import InputError, quote
+from mlpfit.base.errors import InputError, quote, warn
 from mlpfit.base.exporting import exported_from
 from mlpfit.base.files import as_path
 from mlpfit.base.types import (
@@ -29,10 +29,10 @@ from mlpfit.base.types import (
 )
 from mlpfit.encoding import records
 from mlpfit.encoding.columns import Columns
-from mlpfit.encoding.encoding import NO_ENCODING, Encoding, by_names
-from mlpfit.encoding.scaling import scaled_inputs
+from mlpfit.encoding.encoding import NO_ENCODING, Encoding
+from mlpfit.encoding.scaling import NO_UNITS, Scaling, Units, scaled_inputs
 from mlpfit.net import flax_params, graph, mlpjson
-from mlpfit.net.dense import Dense
+from mlpfit.net.dense import Dense, has_bound, is_free
 from mlpfit.net.forward import Forward, Values
 from mlpfit.net.head import Head
 from mlpfit.net.summary import Summary, summarize
@@ -90,7 +90,9 @@ class Net:
     @property
     def inputs(self) -> list[str] | None:
         """The names of the columns or keys that the net reads, if it has any."""
-        return list(self._encoding.inputs.names) if self._encoding.inputs else None
+        if self._encoding.inputs:
+            return list(self._encoding.inputs.names)
+        return list(self._encoding.frame.inputs) or None
 
     @property
     def outputs(self) -> list[str] | None:
@@ -118,14 +120,16 @@ class Net:
             return self._predict(x, "x")
         x = records.inputs_of(x)
         if is_shards(x):
-            return np.concatenate([self._predict(shard, f"x[{i}]") for i, shard in enumerate(x)])
+            return np.concatenate(
+                [self._predict_shard(part, f"x[{i}]") for i, part in enumerate(x)]
+            )
         names = self._encoding.inputs
         if names is not None and is_labelled_row(x):
             x = dict(x.items())
         if isinstance(names, Columns) and is_table(x):
             out = np.concatenate([self._predict(block, "x") for block in names.blocks(as_table(x))])
         else:
-            out = self._predict(as_array(by_names(names, x, "x"), "x"), "x")
+            out = self._predict(as_array(self._encoding.read_inputs(x, "x"), "x"), "x")
         return out[0] if is_one_row(x) else out
 
     def predict_proba(self, x: DataLike) -> Floats:
@@ -165,7 +169,10 @@ class Net:
         if not isinstance(other, Net) or other.sizes != self.sizes:
             raise InputError(f"other is {quote(other)}, but must be a Net of sizes {self.sizes}.")
         net = with_trusted_weights(self, checked_weights(self._layers, other._weights))
-        return with_encoding(net, replace(self._encoding, scaling=other._encoding.scaling))
+        theirs = other._encoding
+        if theirs.units == NO_UNITS and theirs.scaling == self._encoding.scaling:
+            return net  # Such as weights from a `Model`. They are still in these units.
+        return with_encoding(net, self._encoding.with_numbers_of(theirs))
 
     def summary(self) -> Summary:
         """A table of the layers and their parameter counts, as text."""
@@ -237,6 +244,9 @@ class Net:
         numbers = tuple(array.tobytes() for pair in self._weights for array in pair)
         return self._layers, self._encoding, self._foreign, numbers
 
+    def _predict_shard(self, shard: DataLike, name: str) -> Floats:
+        return self._predict(self._encoding.read_inputs(shard, name), name)
+
     def _predict(self, x: AnyArray, name: str) -> Floats:
         inputs, scaling = len(self._weights[0].kernel), self._encoding.scaling
         if x.shape[-1:] != (inputs,):
@@ -306,31 +316,71 @@ def with_encoding(net: Net, encoding: Encoding) -> Net:
     return new
 
 
+def with_names(net: Net, names: Encoding) -> Net:
+    """The same function under other names. It keeps its own scaling and units."""
+    return with_encoding(net, names.with_numbers_of(net._encoding))
+
+
 def with_layer_weights(net: Net, index: int, kernel: AnyArray, bias: AnyArray) -> Net:
     """The net with new weights in one layer, which gains a bias if it needs one."""
     layers, weights = list(net._layers), list(net._weights)
     weights[index] = Weights(kernel, bias)
     if bias.any():
         layers[index] = replace(layers[index], use_bias=True)
-    new = Net(layers, weights)
-    new._encoding = net._encoding
-    new._foreign = net._foreign
-    return new
+    return _with_layers(net, layers, weights)
+
+
+def can_be_rescaled(net: Net) -> bool:
+    return graph.starts_with_affine(net._layers) and is_free(net._layers[0])
+
+
+def rescaled(net: Net, scaling: Scaling) -> Net:
+    """The same function, with weights for another scaling. The net `can_be_rescaled`."""
+    old = net._encoding
+    # Nothing has been learnt of an input that did not vary, but the net must still respond to it.
+    known = old.scaling or old.units.inputs
+    if old.scaling and old.units.inputs:
+        known = old.scaling.as_units(then=old.units.inputs)
+    scaling = scaling.keeping_constants(known)
+    net = with_layer_weights(net, 0, *scaling.adopt(*net._weights[0], old.scaling))
+    return with_encoding(net, replace(old, scaling=scaling, units=Units(outputs=old.units.outputs)))
+
+
+def has_biases(net: Net) -> bool:
+    """Whether any bias has left the zeros that it was drawn as."""
+    pairs = zip(net._layers, net._weights, strict=True)
+    return any(layer.bias_initializer == "zeros" and bias.any() for layer, (_, bias) in pairs)
 
 
 def folded(net: Net) -> Net:
     """The same function, with as much of its scaling as can be in the first layer."""
-    scaling = net._encoding.scaling
-    if scaling is None or not graph.starts_with_affine(net._layers):
+    old = net._encoding
+    if old.scaling is None or not graph.starts_with_affine(net._layers) or _is_held(net):
         return net
-    kernel, bias, rest = scaling.fold(*net._weights[0])
-    net = with_layer_weights(net, 0, kernel, bias)
-    return with_encoding(net, replace(net._encoding, scaling=rest))
+    absorbed, rest = old.scaling.split()
+    units = old.units
+    if absorbed.changed_inputs():
+        net = with_layer_weights(net, 0, *absorbed.fold(*net._weights[0]))
+        units = Units(absorbed.as_units(then=units.inputs), units.outputs)
+    scaling = rest if rest.changed_inputs() else None
+    return with_encoding(net, replace(old, scaling=scaling, units=units))
+
+
+def folded_for(net: Net, taker: str) -> Net:
+    """`folded`, at the price of any constraint that stands in the way."""
+    if net._encoding.scaling and graph.starts_with_affine(net._layers) and _is_held(net):
+        warn(
+            f"{taker} has no place for the net's scaling. It is folded into layers[0], which loses "
+            "its constraint. Predictions are the same."
+        )
+        first = replace(net._layers[0], kernel_constraint=None, bias_constraint=None)
+        net = _with_layers(net, [first, *net._layers[1:]], net._weights)
+    return folded(net)
 
 
 def without_scaling(net: Net, taker: str) -> Net:
     """The same function with all of its scaling folded in, for a `taker` that can keep none."""
-    net = folded(net)
+    net = folded_for(net, taker)
     if net._encoding.scaling:
         raise InputError(
             f"{taker} has no place for the offset and scale of "
@@ -338,3 +388,17 @@ def without_scaling(net: Net, taker: str) -> Net:
             "float32 weights."
         )
     return net
+
+
+def _is_held(net: Net) -> bool:
+    """Whether folding the scaling in would take the first layer past a constraint."""
+    first, scaling = net._layers[0], net._encoding.scaling
+    flips_signs = scaling is not None and min(scaling.scale) < 0
+    return has_bound(first) or (flips_signs and first.kernel_constraint is not None)
+
+
+def _with_layers(net: Net, layers: Sequence[Dense], weights: Sequence[Weights]) -> Net:
+    new = Net(layers, weights)
+    new._encoding = net._encoding
+    new._foreign = net._foreign
+    return new

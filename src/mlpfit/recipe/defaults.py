@@ -1,16 +1,13 @@
 """How the recipe trains where the caller does not say: batches, epochs, rate and loss."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
 from mlpfit.base.checks import non_negative
 from mlpfit.base.errors import InputError
-from mlpfit.core.losses import BINARY, CATEGORICAL, SPARSE, Loss, loss_name, parse_loss
-from mlpfit.core.metrics import Metric, parse_metrics
+from mlpfit.core.losses import BINARY, CATEGORICAL, SPARSE, Loss, link_of, parse_loss
 from mlpfit.core.optimizers import Optimizer, Schedule, Scheduled
-from mlpfit.encoding.scaling import TargetScaling
 from mlpfit.net.head import Head
 from mlpfit.net.net import Net, head_of
 from mlpfit.recipe import optimizing
@@ -26,8 +23,6 @@ _LR, _LR_BATCH = 0.05, 256
 """Smaller batches are noisier, so their rate falls with the root of their size."""
 _STEADY_SHARE = 0.25
 """Of the peak rate, for training that has no planned end."""
-_DISTANCES = ("mean_squared_error", "mean_absolute_error", "huber", "logcosh")
-"""The losses that still make sense of standardized targets."""
 
 
 def batch_size_for(rows: int) -> int:
@@ -44,13 +39,12 @@ def trainer_for(
 ) -> Trainer[Net]:
     """A trainer for a run of that many steps, or with None for one that has no planned end."""
     optimizer, lr = _optimizer_and_rate(choices, batch_size, steps)
-    loss, metrics = _loss_and_metrics(start, choices)
     return Trainer(
         start.net,
         optimizer=optimizer,
         lr=lr,
-        loss=loss,
-        metrics=metrics,
+        loss=_loss(head_of(start.net), choices.loss),
+        metrics=() if choices.metrics is None else choices.metrics,
         clip_norm=choices.clip_norm,
         seed=choices.seed,
         devices=choices.devices,
@@ -74,19 +68,18 @@ def _optimizer_and_rate(
     return optimizing.adam_with_gains, Scheduled(optimizing.warm_cosine, (peak, steps))
 
 
-def _loss_and_metrics(start: ScaledNet, choices: TrainingChoices) -> tuple[Loss, Sequence[Loss]]:
-    head = head_of(start.net)
-    loss = _loss_for(head) if choices.loss is None else choices.loss
-    metrics = () if choices.metrics is None else choices.metrics
-    name = loss_name(parse_loss(loss))
-    if head.is_exclusive and name == SPARSE:
-        loss = CATEGORICAL  # The same loss, for the one-hot labels that a problem holds.
-    scaling = start.standardizer.targets
-    if scaling is None:
-        return loss, metrics
-    if name not in _DISTANCES:
-        loss = _in_raw_units(parse_metrics(loss)[0], scaling)
-    return loss, [_in_raw_units(metric, scaling) for metric in parse_metrics(metrics)]
+def _loss(head: Head, chosen: Loss | None) -> Loss:
+    if chosen is None:
+        return _loss_for(head)
+    loss = parse_loss(chosen)
+    if head.is_exclusive and loss == SPARSE:
+        return CATEGORICAL  # The same loss, for the one-hot labels that a problem holds.
+    if link_of(loss) and head.link is None and head.activation == "linear":
+        raise InputError(
+            f"loss is {loss!r}, which would train logits, but the target is read as numbers. Give "
+            "task='classification', or a net that ends in sigmoid or softmax."
+        )
+    return chosen
 
 
 def _loss_for(head: Head) -> Loss:
@@ -100,10 +93,3 @@ def _loss_for(head: Head) -> Loss:
         return CATEGORICAL
     ending = head.activation or "a step after its activation"
     raise InputError(f"A last layer with {ending} cannot give these classes' chances.")
-
-
-def _in_raw_units(metric: Metric, scaling: TargetScaling) -> Loss:
-    if not metric.is_loss:
-        return metric.as_typed
-    mean, deviation = tuple(scaling.mean), tuple(scaling.deviation)
-    return optimizing.InRawUnits(metric.spec, mean, deviation, metric.key)

@@ -9,21 +9,20 @@ from mlpfit.base.errors import InputError
 from mlpfit.base.exporting import exported_from
 from mlpfit.base.types import FilePath, Names, TableLike
 from mlpfit.core.losses import Loss
+from mlpfit.core.model import NetLike, as_net
 from mlpfit.core.optimizers import Optimizer, Schedule
 from mlpfit.data.placement import Devices
 from mlpfit.formats.load import load_start
 from mlpfit.formats.superalgos import Setup
 from mlpfit.net.dense import Dense
-from mlpfit.net.net import Net
+from mlpfit.net.net import Net, encoding_of
 from mlpfit.recipe import fitting, scores
 from mlpfit.recipe.choices import ColumnChoices, TrainingChoices
 from mlpfit.recipe.reading import read_problem
 from mlpfit.recipe.table_result import TableResult
 from mlpfit.tables.options import ReadOptions
 from mlpfit.tables.sources import as_table
-from mlpfit.training import trees
 from mlpfit.training.fit_options import Callback, Logger
-from mlpfit.training.trees import NetLike
 
 
 @exported_from("mlpfit")
@@ -144,7 +143,7 @@ def read_fit_and_score(
     for message in problem.warnings:
         warnings.warn(message, stacklevel=3)
     notes = [*problem.notes, *problem.warnings]
-    if isinstance(origin, Net) and origin.inputs:
+    if isinstance(origin, Net) and encoding_of(origin).inputs:
         notes.append("If the net has seen this table, give the same seed, for the same split.")
 
     fit = fitting.fit(problem, origin, training)
@@ -156,7 +155,7 @@ def read_fit_and_score(
         history=fit.history,
         scores=scores.score(problem.targets, predicted, actual, guess),
         task="classification" if problem.targets.classes else "regression",
-        notes=notes,
+        notes=[*notes, *fit.notes],
         validation_rows=problem.rows[fit.held_out],
         _targets=problem.targets,
         _predicted=predicted,
@@ -167,4 +166,4 @@ def read_fit_and_score(
 def _origin(net: NetLike | FilePath | None, seed: int | None) -> Net | Setup | None:
     if isinstance(net, str | os.PathLike):
         return load_start(net, seed=seed)
-    return None if net is None else trees.as_net(net)
+    return None if net is None else as_net(net)

@@ -1,7 +1,7 @@
 """Fitting a net to a problem. `fit_table`, the estimators and the command line all come here."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,7 +10,7 @@ from mlpfit.base.checks import count, function, whole
 from mlpfit.base.types import Indices
 from mlpfit.data import splits
 from mlpfit.formats.superalgos import Setup
-from mlpfit.net.net import Net
+from mlpfit.net.net import Net, with_names
 from mlpfit.recipe import defaults, starting
 from mlpfit.recipe.choices import TrainingChoices
 from mlpfit.recipe.problem import Problem
@@ -31,6 +31,7 @@ class Fit:
     """The same net as it was trained, to go on from."""
     training: Indices
     held_out: Indices
+    notes: Sequence[str] = ()
 
 
 def fit(problem: Problem, origin: Net | Setup | None, choices: TrainingChoices) -> Fit:
@@ -43,13 +44,13 @@ def fit(problem: Problem, origin: Net | Setup | None, choices: TrainingChoices) 
         choices = choices.or_else(_choices_of(origin))
     split = splits.at_random(problem.strata(), choices.validation_split, choices.seed)
     training, held_out = np.asarray(split.training), np.asarray(split.validation)
-    start = starting.start(origin, problem, training, choices)
+    start, notes = starting.start(origin, problem, training, choices)
 
     def finish(trained: Net) -> Net:
         net = start.standardizer.raw(trained)
         if origin is None:
             net = problem.with_unseen_levels_as_average(net, training)
-        return problem.with_names(net)
+        return with_names(net, problem.encoding)
 
     batch_size = _batch_size(choices, len(training))
     steps_per_epoch = math.ceil(len(training) / batch_size)
@@ -74,6 +75,7 @@ def fit(problem: Problem, origin: Net | Setup | None, choices: TrainingChoices) 
         epochs=epochs,
         batch_size=batch_size,
         shuffle=True if choices.shuffle is None else choices.shuffle,
+        context=start.standardizer.targets,
         validation_data=validation_data,
         patience=patience,
         timeout=choices.timeout,
@@ -81,7 +83,8 @@ def fit(problem: Problem, origin: Net | Setup | None, choices: TrainingChoices) 
         log=False if choices.log is None else choices.log,
         progress=choices.progress,
     )
-    return Fit(finish(trainer.net), history, replace(start, net=trainer.net), training, held_out)
+    trained = replace(start, net=trainer.net)
+    return Fit(finish(trainer.net), history, trained, training, held_out, notes)
 
 
 class Stream:
@@ -99,7 +102,7 @@ class Stream:
         batch_size = _batch_size(choices, len(rows))
         start = self.scaled_net
         if start is None:
-            start = starting.start(None, problem, rows, replace(choices, seed=draw_seed()))
+            start, _ = starting.start(None, problem, rows, replace(choices, seed=draw_seed()))
         start = replace(start, standardizer=start.standardizer.keeping_constants())
         if self._trainer is None or self._trained_with != (choices.optimizer, choices.lr):
             seeded = replace(choices, seed=draw_seed())
@@ -109,7 +112,7 @@ class Stream:
             *start.data(problem, rows), epochs=1, batch_size=batch_size, progress=choices.progress
         )
         self.scaled_net = replace(start, net=self._trainer.net)
-        net = problem.with_names(start.standardizer.raw(self.scaled_net.net))
+        net = with_names(start.standardizer.raw(self.scaled_net.net), problem.encoding)
         return Fit(net, history, self.scaled_net, training=rows, held_out=rows[:0])
 
 

@@ -13,10 +13,7 @@ import optax
 from jaxtyping import Array
 
 from mlpfit.base.types import PyTree
-from mlpfit.core.losses import Batched, Loss, PerRow, mean_over_targets, row_losses
-from mlpfit.core.outputs import Outputs
-from mlpfit.encoding.scaling import TargetScaling
-from mlpfit.net.dense import Dense
+from mlpfit.core.losses import Batched, PerRow, mean_over_targets
 from mlpfit.net.flax_params import Params, flax_name
 from mlpfit.net.head import Head
 
@@ -78,19 +75,3 @@ class SmoothedCrossEntropy:
             return optax.softmax_cross_entropy(logits, optax.smooth_labels(hot, _SMOOTHING))
 
         return mean_over_targets(of_target, y, logits, self.head)
-
-
-@dataclass(frozen=True)
-class InRawUnits:
-    """A loss or metric of targets and predictions that have been standardized."""
-
-    loss: Loss
-    mean: tuple[float, ...]
-    deviation: tuple[float, ...]
-    __name__: str
-    """Its key in a history."""
-
-    def __call__(self, y: Batched, predicted: Batched) -> PerRow:
-        scaling = TargetScaling(jnp.array([self.mean]), jnp.array([self.deviation]))
-        head = Head.of([Dense(len(self.mean))])
-        return row_losses(self.loss, scaling.undo(y), Outputs(scaling.undo(predicted)), head)

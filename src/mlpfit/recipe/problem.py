@@ -1,6 +1,6 @@
 """The numbers that a net is fitted to or scored on, with what they stand for."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from mlpfit.base.types import Doubles, Indices
 from mlpfit.encoding.columns import Columns, Targets
 from mlpfit.encoding.encoding import Encoding
 from mlpfit.net import graph
-from mlpfit.net.net import Net, encoding_of, with_encoding, with_layer_weights
+from mlpfit.net.net import Net, with_layer_weights
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -33,9 +33,6 @@ class Problem:
             return np.zeros(len(self.y), np.intp)
         return self.y[:, : self.targets.class_counts[0]].argmax(1)
 
-    def with_names(self, net: Net) -> Net:
-        return with_encoding(net, replace(self.encoding, scaling=encoding_of(net).scaling))
-
     def with_unseen_levels_as_average(self, net: Net, training: Indices) -> Net:
         """The net, changed so that a level which no training row has acts as the average one.
 
@@ -44,6 +41,8 @@ class Problem:
         source = self.encoding.inputs
         if not isinstance(source, Columns) or not graph.starts_with_affine(net.layers):
             return net
+        if net.layers[0].kernel_constraint or net.layers[0].bias_constraint:
+            return net  # Moving its weights could take it past that.
         kernel, bias = (array.astype(float) for array in net.weights[0])
         end = 0
         for column in source.columns:

@@ -10,11 +10,19 @@ import numpy as np
 from mlpfit.base.arrays import checked
 from mlpfit.base.types import Floats, Indices
 from mlpfit.encoding.encoding import NO_ENCODING, Encoding
-from mlpfit.encoding.scaling import Scaling, TargetScaling, scaled_inputs
+from mlpfit.encoding.scaling import NO_UNITS, Scaling, TargetScaling, Units, scaled_inputs
 from mlpfit.encoding.spread import in_blocks
 from mlpfit.net import graph
-from mlpfit.net.dense import Dense
-from mlpfit.net.net import Net, encoding_of, folded, with_encoding, with_layer_weights
+from mlpfit.net.dense import is_free
+from mlpfit.net.net import (
+    Net,
+    can_be_rescaled,
+    encoding_of,
+    folded,
+    rescaled,
+    with_encoding,
+    with_layer_weights,
+)
 from mlpfit.recipe.problem import Problem
 
 
@@ -29,23 +37,19 @@ class Standardizer:
     def learn(cls, net: Net, problem: Problem, rows: Indices) -> "Standardizer":
         """From these rows. Targets are scaled only if the net's last layer can undo that."""
         inputs = Scaling.standardizing(problem.x, rows)
-        can_undo = graph.ends_with_affine(net.layers) and _is_free(net.layers[-1])
+        can_undo = graph.ends_with_affine(net.layers) and is_free(net.layers[-1])
         if problem.targets.classes or not can_undo:
             return cls(inputs, None)
         return cls(inputs, TargetScaling.standardizing(problem.y, rows))
 
     def adopt(self, net: Net) -> tuple["Standardizer", Net]:
         """For a net that takes raw numbers: a standardizer and weights that keep its function."""
-        inputs = old = encoding_of(net).scaling
-        net = with_encoding(net, NO_ENCODING)
-        # Nothing is learnt of what does not vary here, but the net must still respond to it.
-        if self.inputs and graph.starts_with_affine(net.layers) and _is_free(net.layers[0]):
-            inputs = self.inputs.keeping_constants(old)
-            net = with_layer_weights(net, 0, *inputs.adopt(*net.weights[0], old))
+        if self.inputs and can_be_rescaled(net):
+            net = rescaled(net, self.inputs)
         targets = self.targets and self.targets.keeping_constants()
         if targets:
             net = with_layer_weights(net, -1, *targets.adopt(*net.weights[-1]))
-        return Standardizer(inputs, targets), net
+        return Standardizer(encoding_of(net).scaling, targets), with_encoding(net, NO_ENCODING)
 
     def keeping_constants(self) -> "Standardizer":
         """For rows still to come, in which what has been constant so far may vary."""
@@ -63,12 +67,8 @@ class Standardizer:
 
     def raw(self, net: Net) -> Net:
         """A net that was trained in these units, as one that takes and gives raw numbers."""
+        units = NO_UNITS
         if self.targets:
             net = with_layer_weights(net, -1, *self.targets.fold(*net.weights[-1]))
-        return folded(with_encoding(net, Encoding(scaling=self.inputs)))
-
-
-def _is_free(layer: Dense) -> bool:
-    """Whether the layer is trained alike after its weights have absorbed a scaling."""
-    is_constrained = layer.kernel_constraint or layer.bias_constraint
-    return layer.trainable and layer.use_bias and not is_constrained
+            units = Units(outputs=self.targets.as_units())
+        return folded(with_encoding(net, Encoding(scaling=self.inputs, units=units)))

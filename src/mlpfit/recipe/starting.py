@@ -12,12 +12,13 @@ from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import Floats, Indices
 from mlpfit.encoding.columns import Targets
 from mlpfit.encoding.encoding import Encoding
-from mlpfit.encoding.scaling import Scaling, TargetScaling
+from mlpfit.encoding.scaling import NO_UNITS, Scaling, TargetScaling
 from mlpfit.encoding.spread import Spread
 from mlpfit.formats.superalgos import Setup
 from mlpfit.net.dense import Dense
+from mlpfit.net.head import Head
 from mlpfit.net.init import init
-from mlpfit.net.net import Net, encoding_of, with_encoding
+from mlpfit.net.net import Net, encoding_of, predict_in_doubles, with_encoding
 from mlpfit.recipe.choices import TrainingChoices
 from mlpfit.recipe.problem import Problem
 from mlpfit.recipe.standardizing import Standardizer
@@ -26,6 +27,12 @@ HIDDEN = (128, 128, 128)
 _FEW_ROWS, _WIDE_UNITS = 8192, 64
 """Wide layers get dropout if rows are few. With more, it would only cost accuracy and time."""
 _DROPOUT_FOR_CLASSES, _DROPOUT_FOR_NUMBERS = 0.25, 0.1
+_JUDGED_ROWS, _SOME_SHARE = 4096, 0.1
+_TAKEN_AS_TRAINED = "The net has no biases, but predicts better than the mean, so it is continued."
+_TAKEN_AS_NEW = (
+    "The net has no biases and predicts hardly better than the mean, so it is taken as untrained: "
+    "its weights start out on standardized numbers."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,8 +75,9 @@ class ScaledNet:
 
 def start(
     origin: Net | Setup | None, problem: Problem, rows: Indices, choices: TrainingChoices
-) -> ScaledNet:
-    """Whatever is learnt from the data is learnt from these rows."""
+) -> tuple[ScaledNet, list[str]]:
+    """The net, and notes on what was decided. Only these rows are learnt from."""
+    notes = []
     if isinstance(origin, Setup):  # A tree has its own scalers, and no others.
         net, inputs = origin.net, None
         if origin.scale:
@@ -78,16 +86,30 @@ def start(
     else:
         net = origin or _fresh_net(problem, len(rows), choices)
         standardizer = Standardizer.learn(net, problem, rows)
-        if origin is not None and not _is_untrained(origin):
+        is_trained = origin is not None
+        if origin is not None and _looks_new(origin):
+            is_trained = _predicts_something(origin, problem, rows)
+            notes.append(_TAKEN_AS_TRAINED if is_trained else _TAKEN_AS_NEW)
+        if is_trained:
             standardizer, net = standardizer.adopt(net)
-    return ScaledNet.of(net, standardizer, problem.targets.class_counts)
+    return ScaledNet.of(net, standardizer, problem.targets.class_counts), notes
 
 
-def _is_untrained(net: Net) -> bool:
-    """Whether the net is plainly as it was drawn, and so suits standardized numbers as it is."""
+def _looks_new(net: Net) -> bool:
+    """Whether the net may be as it was drawn, and so suit standardized numbers as it is."""
     could_have_moved = all(layer.use_bias and layer.trainable for layer in net.layers)
     has_biases = any(bias.any() for _, bias in net.weights)
-    return could_have_moved and not has_biases and encoding_of(net).scaling is None
+    encoding = encoding_of(net)
+    has_been_scaled = encoding.scaling is not None or encoding.units != NO_UNITS
+    return could_have_moved and not has_biases and not has_been_scaled
+
+
+def _predicts_something(net: Net, problem: Problem, rows: Indices) -> bool:
+    rows = rows[:: len(rows) // _JUDGED_ROWS + 1]
+    head = Head.of(net.layers, problem.targets)
+    with np.errstate(all="ignore"):  # A new net may overflow on raw inputs.
+        out = predict_in_doubles(net, problem.x[rows])
+        return head.share_explained(out, problem.y[rows, -head.outputs :]) > _SOME_SHARE
 
 
 def _fresh_net(problem: Problem, rows: int, choices: TrainingChoices) -> Net:

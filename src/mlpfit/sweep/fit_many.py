@@ -10,6 +10,7 @@ import numpy as np
 from mlpfit.base.errors import DivergedError, InputError
 from mlpfit.base.exporting import exported_from
 from mlpfit.base.types import ArrayLike, DataLike, Floats, PyTree
+from mlpfit.core import settings
 from mlpfit.core.losses import Loss
 from mlpfit.core.objectives import ObjectiveFunction
 from mlpfit.core.optimizers import Optimizer, Schedule
@@ -22,7 +23,7 @@ from mlpfit.data.schema import Schema
 from mlpfit.data.shuffling import Shuffler
 from mlpfit.data.splits import Folds
 from mlpfit.data.validation import Division, Validation, divide
-from mlpfit.net.net import apply_layers, with_encoding
+from mlpfit.net.net import apply_layers, with_names
 from mlpfit.sweep import grid, workers
 from mlpfit.sweep.grid import GivenData, StartingNets
 from mlpfit.sweep.result import Fold, Sweep, Trial, best_trials
@@ -136,17 +137,19 @@ def fit_many(
 
     models = trees.as_models(starts[0].nets)
     schema = Schema(rules[0].objective, models, place(placement.devices[0]), encoding)
-    schema = schema.with_keys_of(x)
+    first = own_data[0] if own_data else given
+    schema = schema.with_keys_of(x).with_frame_names_of(first.x, first.y)
     if schema.encoding is not encoding:
-        starts = [replace(each, nets=with_encoding(each.nets, schema.encoding)) for each in starts]
-    if own_data is None:
-        data_sets = [_read(schema, given, prefix="")]
-    else:
-        data_sets = [_read(schema, own, prefix=f"data[{i}].") for i, own in enumerate(own_data)]
-    if workers.is_stacked(placement, options):
-        data_sets = join(data_sets)
-    divisions = divide(schema, data_sets, validation, class_weight)
-    context = schema.context(context)
+        starts = [replace(each, nets=with_names(each.nets, schema.encoding)) for each in starts]
+    with settings.for_running():
+        if own_data is None:
+            data_sets = [_read(schema, given, prefix="")]
+        else:
+            data_sets = [_read(schema, own, prefix=f"data[{i}].") for i, own in enumerate(own_data)]
+        if workers.is_stacked(placement, options):
+            data_sets = join(data_sets)
+        divisions = divide(schema, data_sets, validation, class_weight)
+        context = schema.context(context)
 
     members = [(start, fold) for start in starts for fold in range(len(divisions[start.data_set]))]
     jobs = [
@@ -205,8 +208,7 @@ def _out_of_fold(trials: Sequence[Trial], folds: Sequence[Fold], x: Field) -> Fl
     for fold, (_, held_out) in enumerate(folds):
         nets = [trial.net for trial in trials if trial.fold == fold]
         for rows in np.array_split(held_out, len(held_out) // _PREDICTED_ROWS + 1):
-            block = np.empty((len(rows), *x.row_shape), np.float32)
-            x.read(rows, block)
+            block = x.rows(rows)
             sums[rows] += sum(apply_layers(net, block) for net in nets)
             counts[rows] += len(nets)
     return (sums / counts[:, None]).astype(np.float32) if counts.all() else None

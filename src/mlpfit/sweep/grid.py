@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
@@ -12,11 +12,12 @@ import numpy as np
 from mlpfit.base.checks import count
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import ArrayLike, DataLike, PyTree
+from mlpfit.core.model import NetLike, is_net
 from mlpfit.encoding.records import is_records
+from mlpfit.encoding.scaling import NO_UNITS
 from mlpfit.net.init import Sizes, init
 from mlpfit.net.net import Net, encoding_of
 from mlpfit.training import trees
-from mlpfit.training.trees import NetLike
 
 StartingNets: TypeAlias = Sizes | NetLike | Sequence[NetLike] | PyTree
 """The option `net` of `fit_many`: sizes to draw from, one net or tree for all, or a list."""
@@ -115,7 +116,7 @@ def _given_nets(net: PyTree, *, is_tree: bool) -> list[PyTree]:
     """There are none if `net` is sizes, from which each seed draws its own."""
     by_name = {"net": net}
     if isinstance(net, list | tuple | np.ndarray):
-        lists_nets = len(net) > 0 and (trees.is_net(net[0]) or isinstance(net[0], Mapping))
+        lists_nets = len(net) > 0 and (is_net(net[0]) or isinstance(net[0], Mapping))
         if not lists_nets:
             return []
         by_name = {f"net[{i}]": part for i, part in enumerate(net)}
@@ -128,7 +129,9 @@ def _given_nets(net: PyTree, *, is_tree: bool) -> list[PyTree]:
 
 
 def _architecture(leaf: Net | ArrayLike) -> object:
-    return (leaf.sizes, leaf.layers, encoding_of(leaf)) if isinstance(leaf, Net) else leaf.shape
+    if not isinstance(leaf, Net):
+        return leaf.shape
+    return leaf.sizes, leaf.layers, replace(encoding_of(leaf), units=NO_UNITS)
 
 
 def _is_data_set(value: object) -> bool:

@@ -9,7 +9,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass, replace
 from queue import Empty, SimpleQueue
 from typing import TypeVar
@@ -17,11 +17,12 @@ from typing import TypeVar
 import jax
 
 from mlpfit.base.types import AnyArray, PyTree
+from mlpfit.core import settings
 from mlpfit.core.update import UpdateRule
 from mlpfit.data.feeds import Resident
 from mlpfit.data.placement import Device, Placement, cores, memory_advice, place
 from mlpfit.display.progress import Progress
-from mlpfit.engine.engine import Engine, MemberStart
+from mlpfit.engine.engine import Engine
 from mlpfit.net.net import Net
 from mlpfit.training import interrupts, trees
 from mlpfit.training.fit_options import FitOptions
@@ -67,12 +68,16 @@ def train(
     def work(device: Device) -> None:
         interrupts.stop_request.set(stop)
         resident = Resident(place(device))
-        with suppress(Empty), memory_advice():
+        with settings.for_running(), memory_advice():
             while not stop.is_set():
-                train_group(waiting.get_nowait(), resident)
+                try:
+                    group = waiting.get_nowait()
+                except Empty:
+                    return
+                train_group(group, resident)
 
     def train_group(group: Sequence[Job], resident: Resident) -> None:
-        starts = [MemberStart(job.rule, trees.as_models(job.nets), job.key_data) for job in group]
+        starts = [trees.start_of(job.nets, job.rule, job.key_data) for job in group]
         engine = Engine(starts, resident.placement, stacked=stacked, threads=kernel_threads)
         Run(
             engine=engine,
@@ -131,7 +136,7 @@ def _groups(jobs: Sequence[Job], placement: Placement, workers: int) -> Iterator
 def _program_of(job: Job) -> Hashable:
     """What members must have in common to be stacked."""
     batching, validation = job.member.batching, job.member.validation
-    shared = jax.tree.structure(job.rule), batching.width
+    shared = jax.tree.structure((job.rule, trees.units_of_tree(job.nets))), batching.width
     if job.rule.objective.allows_padding:
         return shared
     # Short batches are not padded, so they have to be equally short.

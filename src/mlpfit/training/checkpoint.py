@@ -16,6 +16,7 @@ from mlpfit.base.checks import count, optional
 from mlpfit.base.errors import InputError, printable, quote
 from mlpfit.base.files import as_path, parse_json
 from mlpfit.base.types import AnyArray, FilePath, Json, PyTree
+from mlpfit.core.model import is_net
 from mlpfit.core.packing import is_key
 from mlpfit.core.update import State, UpdateRule
 from mlpfit.data.shuffling import Shuffler
@@ -24,7 +25,8 @@ from mlpfit.net.net import Net, document_of
 from mlpfit.training import trees
 from mlpfit.training.history import History
 
-VERSION = 1
+VERSION = 2
+"""The newest that is read. A checkpoint has the version of the newest MlpJson in it."""
 _CONTAINERS = {"dict": dict, "list": list, "tuple": tuple}
 Arrays = dict[str, AnyArray]
 
@@ -41,7 +43,7 @@ def encode(
     options, functions = _options(rule)
     description = json.dumps(
         {
-            "version": VERSION,
+            "version": max((_version_of(leaf) for leaf in leaves), default=1),
             "leaves": leaves,
             "tree": _skeleton(nets),
             "options": options,
@@ -70,6 +72,8 @@ class Checkpoint:
     shuffler: Shuffler
     history: History
     arrays: Arrays
+    has_new_rate: bool
+    """Whether the caller has overridden the number that it was saved with."""
 
     def fill(self, fresh: State) -> State:
         """A new trainer's state, with the stored numbers in it."""
@@ -103,7 +107,7 @@ def read(path: FilePath, given: Mapping[str, Any]) -> Checkpoint:
                 raise InputError("This is a safetensors file, but not a checkpoint of mlpfit's.")
             description = parse_json(header["mlpfit"])
             version = description["version"]
-            if version != VERSION:
+            if version not in range(1, VERSION + 1):
                 raise InputError(
                     f"The checkpoint has version {quote(version)}, but this release reads up to "
                     f"version {VERSION}. Upgrade mlpfit."
@@ -128,10 +132,10 @@ def _decode(description: dict[str, Json], arrays: Arrays, given: dict[str, Any])
         raise InputError(f"Functions are not stored. Pass them again: Trainer.load(path, {again}).")
     leaves = [_restore(v, f"net/{i}", arrays) for i, v in enumerate(description["leaves"])]
     like = given.pop("net") if "net" in given else _from_skeleton(description["tree"])
-    structure: Any = jax.tree.structure(like, is_leaf=trees.is_net)
+    structure: Any = jax.tree.structure(like, is_leaf=is_net)
     if structure.num_leaves != len(leaves):
         raise InputError(f"net has {structure.num_leaves} parts, but {len(leaves)} are stored.")
-    past = description["history"]
+    past, stored_rate = description["history"], description["options"].get("lr")
     figures = {key: arrays[f"history/{i}"] for i, key in enumerate(past["keys"])}
     return Checkpoint(
         structure.unflatten(leaves),
@@ -139,6 +143,7 @@ def _decode(description: dict[str, Json], arrays: Arrays, given: dict[str, Any])
         Shuffler(arrays["shuffle"].tolist(), count(description["epoch"], "epoch")),
         History(figures, past["stop_reason"], optional(count)(past["best_epoch"], "best_epoch")),
         arrays,
+        has_new_rate=stored_rate is not None and given.get("lr", stored_rate) != stored_rate,
     )
 
 
@@ -163,6 +168,10 @@ def _store(leaf: Net | AnyArray, name: str, arrays: Arrays) -> dict[str, Json] |
     for i, entry in enumerate(mlpjson.entries_of(document)):
         arrays |= {f"{name}/{i}/{key}": entry.pop(key) for key in "wb"}
     return document
+
+
+def _version_of(document: dict[str, Json] | None) -> int:
+    return mlpjson.our_section(document or {})["version"]
 
 
 def _restore(document: dict[str, Json] | None, name: str, arrays: Arrays) -> Net | AnyArray:

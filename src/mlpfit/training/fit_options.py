@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from mlpfit.base.checks import Check, count, finite, flag, function, optional, positive, whole
+from mlpfit.core import settings
 from mlpfit.training.history import Status
 
 Callback = Callable[[Status], object]
@@ -59,6 +60,9 @@ class FitOptions:
     def __post_init__(self) -> None:
         for option, check in _CHECKS.items():
             object.__setattr__(self, option, check(getattr(self, option), option))
+        for option in ("callback", "log"):
+            if callable(getattr(self, option)):
+                object.__setattr__(self, option, settings.kept_for(getattr(self, option)))
 
     @property
     def logger(self) -> Logger | None:

@@ -46,7 +46,10 @@ async def in_thread(run: Callable[[], Result]) -> Result:
 
     def stoppable() -> Result:
         stop_request.set(event)
-        return run()
+        try:
+            return run()
+        except StopIteration as error:  # A future cannot hold one, and would never be done.
+            raise RuntimeError("A callback raised StopIteration.") from error
 
     task = asyncio.ensure_future(asyncio.to_thread(stoppable))
     try:
@@ -56,3 +59,5 @@ async def in_thread(run: Callable[[], Result]) -> Result:
         await asyncio.wait([task])
         task.exception()  # Retrieved, so that asyncio does not log it. The cancellation wins.
         raise
+    finally:
+        event.set()  # However the waiting has ended, no run goes on with nobody to wait for it.

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Sequence
-from typing import Any, Generic, NoReturn, TypedDict, Unpack, overload
+from typing import Any, Generic, NamedTuple, NoReturn, TypedDict, Unpack, overload
 
 import jax
 import numpy as np
@@ -15,27 +15,29 @@ from mlpfit.base.errors import DivergedError, InputError
 from mlpfit.base.exporting import exported_from
 from mlpfit.base.saving import write_atomically
 from mlpfit.base.types import ArrayLike, DataLike, FilePath, Floats, MlpJson, PyTree
+from mlpfit.core import settings
 from mlpfit.core.learning import Info
 from mlpfit.core.losses import Loss
-from mlpfit.core.model import Model
+from mlpfit.core.model import Model, let_flax_serialize
 from mlpfit.core.objectives import ObjectiveFunction
 from mlpfit.core.optimizers import Optimizer, Schedule
 from mlpfit.core.update import UpdateRule
 from mlpfit.data import hosts
-from mlpfit.data.class_weights import ClassWeights
+from mlpfit.data.class_weights import ClassWeights, weigh_classes
+from mlpfit.data.datasets import Dataset
 from mlpfit.data.feeds import Resident
 from mlpfit.data.placement import Devices, cores, memory_advice, place
 from mlpfit.data.schema import Given, Schema
 from mlpfit.data.shuffling import Shuffler
-from mlpfit.data.validation import Division, Validation, divide
+from mlpfit.data.validation import Validation, divide
 from mlpfit.encoding.scaling import Scalers
 from mlpfit.engine import predicting, stepping
 from mlpfit.engine.engine import Engine, MemberStart
 from mlpfit.engine.programs import PackedState
 from mlpfit.engine.scoring import Scorer
-from mlpfit.net.net import Net, with_encoding
+from mlpfit.net.net import Net, encoding_of, with_encoding, without_scaling
 from mlpfit.net.summary import Summary
-from mlpfit.training import checkpoint, interrupts, trees
+from mlpfit.training import checkpoint, interrupts, scaling, trees
 from mlpfit.training.fit_options import Callback, FitOptions, Logger
 from mlpfit.training.history import History
 from mlpfit.training.member import Member
@@ -57,6 +59,15 @@ class TrainerOptions(TypedDict, total=False):
     seed: int | None
     devices: Devices
     precision: str
+
+
+class _Start(NamedTuple):
+    """What a fit has learnt of its data, which the trainer takes on once all is checked."""
+
+    schema: Schema
+    measured: scaling.Measurement | None
+    rescaled: Net | None = None
+    """The net, if its weights have had to make up for a new scaling."""
 
 
 @exported_from("mlpfit")
@@ -123,7 +134,7 @@ class Trainer(Generic[Nets]):
         precision: str = "highest",
     ) -> None:
         placement = place(devices)
-        with hosts.together(placement):
+        with settings.for_running(), hosts.together(placement):
             nets = trees.as_trained(net, is_tree=objective is not None)
             encoding = trees.encoding_of_tree(nets)
             rule = UpdateRule.of(
@@ -137,15 +148,18 @@ class Trainer(Generic[Nets]):
                 class_counts=encoding.class_counts,
             )
             streams = Streams.of(seed)
-        models = trees.as_models(nets)
-        hosts.require_same(placement, weights=sum(leaf.size for leaf in jax.tree.leaves(models)))
-        models, streams = hosts.from_first(placement, (models, streams))
-        start = MemberStart(rule, models, streams.key_data)
-        with memory_advice():
+        models, units = trees.as_models(nets), trees.units_of_tree(nets)
+        with settings.for_running(), memory_advice():
+            weights = sum(leaf.size for leaf in jax.tree.leaves(models))
+            hosts.require_same(placement, weights=weights)
+            models, units, streams = hosts.from_first(placement, (models, units, streams))
+            start = MemberStart(rule, models, units, streams.key_data)
             self._engine = Engine([start], placement, stacked=False, threads=cores())
         self._nets = nets
         """The nets as they were given. They lend their layers and names to each snapshot."""
         self._schema = Schema(rule.objective, models, placement, encoding)
+        self._measured: scaling.Measurement | None = None
+        """What the option `scale` last gave the net."""
         self._shuffler = Shuffler(streams.shuffle_seed.tolist())
         self._history = History({"loss": []}, None)
         self._running: Member | None = None
@@ -159,7 +173,8 @@ class Trainer(Generic[Nets]):
         state, nets = self._snapshot
         if state is not self._engine.state:
             state = self._engine.state
-            nets = trees.snapshot(self._nets, state.model.fetch())
+            with settings.for_running():
+                nets = trees.snapshot(self._nets, state.model.fetch())
             self._snapshot = state, nets
         if type(nets) is not Net:  # The caller gets containers of its own.
             nets = jax.tree.map(lambda leaf: leaf, nets)
@@ -168,9 +183,12 @@ class Trainer(Generic[Nets]):
     @property
     def model(self) -> PyTree:
         """The `Model` as it is now, or the tree of models and arrays, on the trainer's devices."""
-        if self._schema.encoding.scaling:
-            return self._only_net("to_flax").to_flax()
-        return self._engine.models_on_device()
+        let_flax_serialize()
+        with settings.for_running():
+            if not self._schema.encoding.scaling:
+                return self._engine.models_on_device()
+            model = trees.as_models(without_scaling(self._only_net("to_flax"), "A Model"))
+            return jax.tree.map(self._engine.placement.put, model)
 
     @property
     def kernel(self) -> str:
@@ -230,12 +248,13 @@ class Trainer(Generic[Nets]):
                 all the fields, which is what an objective takes.
             y: `(rows, out)`. It may be `(rows,)` for one output, the sparse loss or `action`.
             drop_last: Skip each epoch's short batch. By default only an objective does.
-            sample_weight: Multiplies each row's loss. The mean still divides by the rows.
+            sample_weight: Multiplies each row's loss. The mean still divides by the rows. Metrics
+                and `scale` leave out a row of weight 0.
             class_weight: The same by class, for the training rows only.
             action: The one output of each row that is trained.
-            context: A pytree of numbers for the objective. New values compile nothing.
-            scale: For a new net: `"standard"`, `"min_max"`, or one of them or None an input. The
-                first fit measures the training rows, and from then on the net scales raw inputs.
+            context: A pytree of numbers and nets for the objective. New values compile nothing.
+            scale: `"standard"`, `"min_max"`, or one of them or None an input. The first fit to
+                give it measures the training rows, and from then on the net scales raw inputs.
             validation_data: `(x, y)`, `(x, y, sample_weight)`, records or a dict of fields.
             validation_split: The share of rows, taken from the end, to validate on.
             patience: Stop after this many epochs without a lower `val_loss`. However the run
@@ -247,29 +266,38 @@ class Trainer(Generic[Nets]):
             progress: Show a bar. By default only on an interactive run of over a second.
         """
         started, placement = time.monotonic(), self._engine.placement
-        with self._training:
+        with hosts.together(placement):
+            options = FitOptions(
+                epochs=epochs,
+                batch_size=batch_size,
+                shuffle=shuffle,
+                drop_last=drop_last,
+                patience=patience,
+                target_loss=target_loss,
+                timeout=timeout,
+                callback=callback,
+                callback_every=callback_every,
+                log=log,
+                log_every=log_every,
+                progress=progress,
+            )
+        with self._training, settings.for_running():
             with hosts.together(placement):
-                options = FitOptions(
-                    epochs=epochs,
-                    batch_size=batch_size,
-                    shuffle=shuffle,
-                    drop_last=drop_last,
-                    patience=patience,
-                    target_loss=target_loss,
-                    timeout=timeout,
-                    callback=callback,
-                    callback_every=callback_every,
-                    log=log,
-                    log_every=log_every,
-                    progress=progress,
-                )
                 validation = Validation(data=validation_data, split=validation_split)
-                schema = self._schema.with_keys_of(x)
+                schema = self._schema.with_keys_of(x).with_frame_names_of(x, y)
                 given = schema.name_fields(x, y, action=action, sample_weight=sample_weight)
-                schema, data = _read(schema, given, scale, validation, class_weight)
+                start = _Start(schema, self._measured)
+                if scale is not None:
+                    start = self._scaled(schema, scale, given, validation, class_weight)
+                all_rows = start.schema.dataset(given)
+                ((data,),) = divide(start.schema, [all_rows], validation, class_weight)
                 context = schema.context(context)
                 member = Member(
-                    schema.objective, data, self._shuffler, options, devices=len(placement.devices)
+                    self._engine.objective,
+                    data,
+                    self._shuffler,
+                    options,
+                    devices=len(placement.devices),
                 )
             hosts.require_same(
                 placement,
@@ -288,7 +316,7 @@ class Trainer(Generic[Nets]):
                 started=started,
                 net_of=lambda _: self.net,
             )
-            self._run(run, schema)
+            self._run(run, start)
         if member.divergence:
             raise DivergedError(f"{member.divergence}. {stepping.ADVICE}")
         return self._history
@@ -310,8 +338,9 @@ class Trainer(Generic[Nets]):
 
         The result has `loss`, `metrics` and `residuals`, all from before the update.
         """
-        given = self._schema.name_fields(x, y, action=action, sample_weight=sample_weight)
-        return self._update(given, context, many=False)
+        schema = self._schema.with_frame_names_of(x, y)
+        given = schema.name_fields(x, y, action=action, sample_weight=sample_weight)
+        return self._update(schema, given, context, many=False)
 
     def step_many(
         self,
@@ -326,8 +355,9 @@ class Trainer(Generic[Nets]):
 
         The result is `step`'s, with a first axis of K.
         """
-        given = self._schema.name_fields(xs, ys, action=action, sample_weight=sample_weight)
-        return self._update(given, context, many=True)
+        schema = self._schema.with_frame_names_of(xs, ys)
+        given = schema.name_fields(xs, ys, action=action, sample_weight=sample_weight)
+        return self._update(schema, given, context, many=True)
 
     def predict(self, x: DataLike) -> Floats:
         """`self.net.predict(x)`, but on the device when the batch is large."""
@@ -350,26 +380,26 @@ class Trainer(Generic[Nets]):
     ) -> dict[str, float]:
         """The `loss`, the number of `rows` and the metrics, with `correct` beside an accuracy.
 
-        Every row counts. Dropout and penalties are left out. `batch_size` matters only to an
-        objective, which sees the data in batches of that size.
+        Dropout and penalties are left out, and so are rows of weight 0. `batch_size` matters only
+        to an objective, which sees the data in batches of that size.
         """
         forks.claim_jax()
         schema, placement = self._schema, self._engine.placement
-        with hosts.together(placement):
-            given = schema.name_fields(x, y, action=action, sample_weight=sample_weight)
-            data = schema.dataset(given)
-            context = schema.context(context)
-            batch_size = whole(batch_size, "batch_size")
-        rows = len(data.rows)
-        hosts.require_same(placement, rows=rows, batch_size=batch_size)
-        with memory_advice():
+        with settings.for_running(), memory_advice():
+            with hosts.together(placement):
+                given = schema.name_fields(x, y, action=action, sample_weight=sample_weight)
+                data = schema.dataset(given)
+                context = schema.context(context)
+                batch_size = whole(batch_size, "batch_size")
+            rows = len(data.rows)
+            hosts.require_same(placement, rows=rows, batch_size=batch_size)
             scorer = Scorer(self._engine, [data], batch_size, Resident(placement))
             (figures,) = scorer.score(context)
         figures = {"loss": figures["loss"], "rows": rows, **figures}
         accuracies = [metric.key for metric in schema.objective.metrics if metric.is_accuracy]
         if accuracies:
-            correct = figures[accuracies[0]] * rows  # A row of several labels can be half right.
-            is_whole = abs(correct - round(correct)) < 1e-3
+            correct = figures[accuracies[0]] * int(data.counting().sum())
+            is_whole = abs(correct - round(correct)) < 1e-3  # Several labels can be half right.
             figures["correct"] = round(correct) if is_whole else correct
         return figures
 
@@ -379,7 +409,7 @@ class Trainer(Generic[Nets]):
     def save(self, path: FilePath) -> None:
         """Write a checkpoint atomically. Training resumed from it gives the same bytes."""
         engine = self._engine
-        with hosts.together(engine.placement):
+        with settings.for_running(), hosts.together(engine.placement):
             if hosts.is_first(engine.placement):
                 content = checkpoint.encode(
                     self._nets, engine.rule, engine.read_state(), self._shuffler, self.history
@@ -407,7 +437,10 @@ class Trainer(Generic[Nets]):
         return f"<Trainer of {self._nets!r} after {self._engine.read_state().step} updates>"
 
     def _resume(self, saved: checkpoint.Checkpoint) -> None:
-        self._engine.write_state(saved.fill(self._engine.read_state()))
+        if saved.has_new_rate:
+            self._engine.check_takes_new_rates()
+        with settings.for_running():
+            self._engine.write_state(saved.fill(self._engine.read_state()))
         self._shuffler = saved.shuffler
         self._history = saved.history
 
@@ -418,9 +451,36 @@ class Trainer(Generic[Nets]):
             self._nets = with_encoding(self._nets, schema.encoding)
             self._snapshot = None, None
 
-    def _run(self, run: Run, schema: Schema) -> None:
-        old_state, old_epoch, old_schema = self._engine.state, self._shuffler.epoch, self._schema
-        self._use(schema)
+    def _scaled(
+        self,
+        schema: Schema,
+        scale: Scalers,
+        given: Given,
+        validation: Validation,
+        class_weight: ClassWeights | None,
+    ) -> _Start:
+        schema.objective.check_option("scale")
+        data = schema.dataset(given)
+        (split,) = validation.splits_of(len(data.rows))
+        training = Dataset(weigh_classes(schema, data.fields, class_weight), split.training)
+        asked = scaling.Measurement.of(scale, given["x"], training, schema.placement)
+        net = with_encoding(self._only_net("fit"), schema.encoding)
+        updates = int(self._engine.read_state().step)
+        new = scaling.scaled(net, asked, self._measured, training, updates=updates)
+        if new is net:
+            return _Start(schema, self._measured)
+        rescaled = None if new.weights is net.weights else new
+        return _Start(schema.with_encoding(encoding_of(new)), asked, rescaled)
+
+    def _run(self, run: Run, start: _Start) -> None:
+        old_state, old_epoch = self._engine.state, self._shuffler.epoch
+        old_schema, old_measured = self._schema, self._measured
+        if start.rescaled is not None:
+            self._engine.restart(
+                trees.as_models(start.rescaled), trees.units_of_tree(start.rescaled)
+            )
+        self._use(start.schema)
+        self._measured = start.measured
         (self._running,) = run.members
         try:
             run.train()
@@ -431,43 +491,28 @@ class Trainer(Generic[Nets]):
                 self._running = None
                 self._engine.state = old_state
                 self._shuffler.epoch = old_epoch
+                self._measured = old_measured
                 self._use(old_schema)
             raise
         finally:
             self._history = self.history
             self._running = None
 
-    def _update(self, given: Given, context: PyTree, *, many: bool) -> Info:
-        schema, placement = self._schema, self._engine.placement
-        with self._training, memory_advice():
-            with hosts.together(placement):
+    def _update(self, schema: Schema, given: Given, context: PyTree, *, many: bool) -> Info:
+        with self._training, settings.for_running(), memory_advice():
+            with hosts.together(schema.placement):
                 batch = schema.batch(given, stacked=many)
                 context = schema.context(context)
             update = stepping.step_many if many else stepping.step
-            return update(self._engine, batch, context)
+            info = update(self._engine, batch, context)
+            self._use(schema)
+        return info
 
     def _only_net(self, method: str) -> Net:
         net = self.net
         if not isinstance(net, Net):
             raise InputError(f"This trainer holds a tree. Pick a net: trainer.net[...].{method}.")
         return net
-
-
-def _read(
-    schema: Schema,
-    given: Given,
-    scale: Scalers | None,
-    validation: Validation,
-    class_weight: ClassWeights | None,
-) -> tuple[Schema, Division]:
-    """A fit's data, and the schema with any scaling that has been learnt from its training rows."""
-    data = schema.dataset(given)
-    if scale is not None and schema.encoding.scaling is None:
-        (split,) = validation.splits_of(len(data.rows))
-        schema = schema.with_scaling(scale, given, len(split.training))
-        data = schema.dataset(given)
-    (divisions,) = divide(schema, [data], validation, class_weight)
-    return schema, divisions[0]  # Without folds, there is just one.
 
 
 class _Exclusive:

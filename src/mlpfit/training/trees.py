@@ -1,39 +1,17 @@
 """Between the user's tree of nets and arrays, and the tree of models that is trained."""
 
-from typing import TypeAlias
-
 import jax
 import numpy as np
 
 from mlpfit.base.arrays import as_floats, read_only
-from mlpfit.base.errors import InputError, quote
-from mlpfit.base.types import MlpJson, PyTree
-from mlpfit.core.model import Model, is_model, on_host
+from mlpfit.base.types import AnyArray, PyTree
+from mlpfit.core.model import NetLike, as_net, is_model, is_net, on_host
+from mlpfit.core.units import TreeUnits
+from mlpfit.core.update import UpdateRule
 from mlpfit.encoding.encoding import NO_ENCODING, Encoding
+from mlpfit.engine.engine import MemberStart
 from mlpfit.net.flax_params import from_params
 from mlpfit.net.net import Net, encoding_of, with_trusted_weights, without_scaling
-
-NetLike: TypeAlias = Net | Model | MlpJson
-"""A net in any of its three forms."""
-
-
-def is_net(node: object) -> bool:
-    """Whether this is a net in any of its three forms."""
-    is_json = isinstance(node, dict) and "sizes" in node and ("layers" in node or "dense" in node)
-    return is_json or isinstance(node, Net | Model)
-
-
-def as_net(value: NetLike, name: str = "net") -> Net:
-    if isinstance(value, Net):
-        return value
-    if isinstance(value, Model):
-        return Net.from_flax(value)
-    if isinstance(value, dict):
-        return Net.from_json(value)
-    raise InputError(
-        f"{name} is {quote(value)}, but must be a Net, a Model or MlpJson. mlpfit.init makes a "
-        "net from sizes, and mlpfit.load from a file."
-    )
 
 
 def as_nets(tree: PyTree) -> PyTree:
@@ -60,6 +38,15 @@ def as_models(nets: PyTree) -> PyTree:
 def encoding_of_tree(nets: PyTree) -> Encoding:
     """Only a lone net's encoding applies to a trainer's data."""
     return encoding_of(nets) if isinstance(nets, Net) else NO_ENCODING
+
+
+def units_of_tree(nets: PyTree) -> TreeUnits:
+    found = [leaf for leaf in jax.tree.leaves(nets) if isinstance(leaf, Net)]
+    return TreeUnits.of([encoding_of(net).units for net in found])
+
+
+def start_of(nets: PyTree, rule: UpdateRule, key_data: AnyArray) -> MemberStart:
+    return MemberStart(rule, as_models(nets), units_of_tree(nets), key_data)
 
 
 def snapshot(nets: PyTree, models: PyTree) -> PyTree:

@@ -1,0 +1,102 @@
+"""The option `scale` of `Trainer.fit`: what it makes of a new net, and of one that has learnt."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from mlpfit.base import rules
+from mlpfit.base.arrays import is_shards
+from mlpfit.base.errors import InputError, warn
+from mlpfit.base.types import DataLike
+from mlpfit.base.vocabulary import Spec
+from mlpfit.data.datasets import Dataset
+from mlpfit.data.fields import GivenField
+from mlpfit.data.placement import Placement
+from mlpfit.encoding.scaling import Scalers, Scaling, parse_scalers
+from mlpfit.encoding.spread import Spread
+from mlpfit.net.net import (
+    Net,
+    apply_layers,
+    can_be_rescaled,
+    encoding_of,
+    has_biases,
+    head_of,
+    rescaled,
+    with_encoding,
+)
+
+_JUDGED_ROWS = 4096
+_SOME_SHARE, _GREAT_SHARE = 0.1, 0.9
+"""Of the targets' variance. A net that was just drawn may explain some of it by luck."""
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """The scalers that a fit asks for, and what they make of its training rows."""
+
+    scalers: tuple[Spec | None, ...]
+    scaling: Scaling
+
+    @classmethod
+    def of(cls, scale: Scalers, x: DataLike, training: Dataset, place: Placement) -> "Measurement":
+        """`training` is the first rows of `x`, whose shape is known to be right."""
+        given = GivenField.of(x, "x", place, sharded=is_shards(x))
+        scalers, counting = parse_scalers(scale, given.shape[1]), training.counting()
+        if not counting.any():
+            raise InputError("scale has no rows to measure, as all have a weight of 0.")
+        spread = Spread.measure(lambda: given.chosen_rows(counting))
+        return cls(scalers, Scaling.learn(scalers, spread))
+
+
+def scaled(
+    net: Net, asked: Measurement, earlier: Measurement | None, training: Dataset, *, updates: int
+) -> Net:
+    """The net that the fit starts from. If it has learnt anything, it keeps its function.
+
+    `earlier` is what this trainer last applied, and `updates` the number that it has made.
+    """
+    encoding = encoding_of(net)
+    if encoding.scaling == asked.scaling or asked == earlier:
+        return net
+    if encoding.scaling is not None:
+        if earlier is not None and earlier.scalers != asked.scalers:
+            return _with_same_function(net, asked.scaling)
+        warn(
+            "scale is not measured again: the net keeps the scaling that it was first fitted with, "
+            "which differs from that of these rows. Leave scale out of later fits."
+        )
+        return net
+    if updates or encoding.units.inputs or _predicts_from_raw_inputs(net, training):
+        return _with_same_function(net, asked.scaling)
+    if has_biases(net):
+        warn(
+            "scale changes what this net computes. It has been trained, but does not predict these "
+            "targets from the raw inputs, so its weights are taken to be for scaled ones."
+        )
+    return with_encoding(net, replace(encoding, scaling=asked.scaling))
+
+
+def _with_same_function(net: Net, scaling: Scaling) -> Net:
+    if not can_be_rescaled(net):
+        raise InputError(
+            "scale would change what this trained net computes, as layers[0] cannot make up for "
+            "it: that takes a trainable layer with a bias, no bound and no residual link."
+        )
+    return rescaled(net, scaling)
+
+
+def _predicts_from_raw_inputs(net: Net, training: Dataset) -> bool:
+    rows = np.flatnonzero(training.counting())
+    rows = rows[:: len(rows) // _JUDGED_ROWS + 1]
+    fields, head = training.fields, head_of(net)
+    with np.errstate(all="ignore"):  # A new net may overflow on raw inputs.
+        out, y = apply_layers(net, fields["x"].rows(rows)), fields["y"].rows(rows)
+        has_indices = y.dtype.kind == "i"
+        if "action" in fields:
+            out = np.take_along_axis(out, fields["action"].rows(rows)[:, None], axis=1)
+            head = head.of_one_output()
+        if has_indices:
+            y = y == np.arange(head.outputs)
+        if has_indices or fields["y"].intake.rule is rules.PROBABILITY:
+            head = head.read_with("softmax" if (y.sum(1) == 1).all() else "sigmoid")
+        return head.share_explained(out, y) > (_SOME_SHARE if has_biases(net) else _GREAT_SHARE)
