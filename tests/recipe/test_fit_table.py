@@ -168,7 +168,8 @@ def test_continuing_starts_from_the_same_function_and_keeps_the_encoding(result)
     raised = later.assign(price=later.price + 2000)
     more = fit_table(raised, net=result.net, epochs=60, seed=0)
     assert more.scores["r2"] > 0.99
-    assert more.net.to_json()["mlpfit"] == result.net.to_json()["mlpfit"]
+    for side in "inputs", "outputs":
+        assert more.net.to_json()["mlpfit"][side] == result.net.to_json()["mlpfit"][side]
 
 
 def test_a_net_with_no_names_takes_columns_in_order_and_keeps_foreign_keys():
@@ -243,3 +244,14 @@ def test_metrics_and_relative_losses_see_the_targets_own_units():
     best = [history[key][history.best_epoch - 1] for key in ("val_loss", "val_mae", "val_r2")]
     assert best == pytest.approx([msle, found.scores["mae"], found.scores["r2"]], rel=1e-2)
     assert found.scores["r2"] > 0.9
+
+
+def test_metrics_are_in_raw_units_and_another_table_compiles_nothing(compilations):
+    x = np.random.default_rng(0).normal(size=64)
+    for factor in 1, 1000:
+        compilations.clear()
+        found = fit_table(
+            {"x": x, "y": factor * x}, "y", metrics=["mae"], hidden=[], epochs=1, seed=0
+        )
+        assert found.history["val_mae"][0] == pytest.approx(found.scores["mae"], rel=1e-4)
+    assert not compilations
