@@ -53,6 +53,14 @@ def test_a_trainer_gives_the_same_bytes(tmp_path):
         assert everything(tmp_path) == expected
 
 
+def test_a_guard_that_is_set_for_the_whole_process_is_set_aside_too():
+    jax.config.update("jax_transfer_guard", "disallow_explicit")
+    try:
+        assert mlpfit.fit_many(NET, X, Y, epochs=1, metrics=["r2"])[0] != NET
+    finally:
+        jax.config.update("jax_transfer_guard", None)
+
+
 def test_a_callback_has_the_callers_settings():
     seen = []
 

@@ -27,9 +27,9 @@ _FOR_RUNNING: Values = [
     (jax.enable_x64, False),
     (jax.debug_nans, False),  # Divergence is found and reported by the run itself.
     (jax.debug_infs, False),
-    (jax.transfer_guard_host_to_device, None),
-    (jax.transfer_guard_device_to_host, None),
-    (jax.transfer_guard_device_to_device, None),
+    (jax.transfer_guard_host_to_device, "allow"),
+    (jax.transfer_guard_device_to_host, "allow"),
+    (jax.transfer_guard_device_to_device, "allow"),
 ]
 _UNCHANGED = nullcontext()
 
@@ -62,7 +62,8 @@ def kept_for(function: Callable[[Argument], object]) -> Callable[[Argument], obj
 
 
 def _differing(wanted: Values) -> Values:
-    return [(setting, value) for setting, value in wanted if setting.value != value]
+    # A guard that has never been set is None.
+    return [(setting, value) for setting, value in wanted if setting.value not in (value, None)]
 
 
 @contextmanager
