@@ -39,7 +39,7 @@ DAY = 24 * HOUR
     ],
 )
 def test_ways_to_write_one_day(value):
-    assert days(value) == (NEW_YEARS_EVE, NEW_YEARS_EVE)
+    assert days(value)[:2] == (NEW_YEARS_EVE, NEW_YEARS_EVE)
 
 
 @pytest.mark.parametrize(
@@ -57,7 +57,7 @@ def test_ways_to_write_one_day(value):
     ],
 )
 def test_other_days(text, expected):
-    assert days(text) == (expected, expected)
+    assert days(text)[:2] == (expected, expected)
 
 
 @pytest.mark.parametrize(("name", "month"), [("Marec", 3), ("Junij", 6), ("Septembar", 9)])
@@ -70,7 +70,7 @@ def test_every_month_by_name():
     names = "January February March April May June July August September October November December"
     starts = [0, 31, 59, 90, 120, 151, 181, 212, 243, 273, 304, 334]
     for name, start in zip(names.split(), starts, strict=True):
-        assert days(f"1 {name} 1970") == days(f"{name[:3]} 1, 70") == (start, start)
+        assert days(f"1 {name} 1970") == days(f"{name[:3]} 1, 70") == (start, start, start)
 
 
 @pytest.mark.parametrize(
@@ -85,6 +85,22 @@ def test_every_month_by_name():
 def test_both_orders_are_read(text, day_first, month_first):
     found = days(text)
     np.testing.assert_equal([found.day_first, found.month_first], [day_first, month_first])
+
+
+@pytest.mark.parametrize(
+    ("text", "year_first"),
+    [
+        ("24-12-31", NEW_YEARS_EVE),
+        ("24/12/31 12:00", NEW_YEARS_EVE + 0.5),
+        ("24.12.31", NEW_YEARS_EVE),
+        ("31.12.2024", NEW_YEARS_EVE),
+        ("31-Dec-24", NEW_YEARS_EVE),
+        ("1/12/24", np.nan),
+        ("01/02/2024", np.nan),
+    ],
+)
+def test_two_digits_may_be_a_year_that_comes_first(text, year_first):
+    np.testing.assert_equal(days(text).year_first, year_first)
 
 
 @pytest.mark.parametrize(
@@ -114,7 +130,7 @@ def test_times_alone_and_after_a_date(clock, seconds):
 
 
 def test_time_objects():
-    assert days(time(6)) == days(time(6, tzinfo=UTC)) == (0.25, 0.25)
+    assert days(time(6)) == days(time(6, tzinfo=UTC)) == (0.25, 0.25, 0.25)
 
 
 @pytest.mark.parametrize(
@@ -137,6 +153,8 @@ def test_time_objects():
         "13:00 am",
         "25:00 pm",
         "8:00+25:00",
+        "8:00-05:75",
+        "2024-12-31T08:00+0160",
         20088,
     ],
 )

@@ -1,16 +1,23 @@
 """Reading JSON and text files."""
 
+import gzip
 import json
 import os
+import sys
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from io import BufferedIOBase
 from pathlib import Path
+from typing import BinaryIO
 
 from mlpfit.base.errors import InputError, printable, quote
 from mlpfit.base.extras import require
 from mlpfit.base.types import FilePath, Json
 
 MAX_FILE_BYTES = 2**30
+STANDARD_INPUT = Path("-")
+_BLOCK_BYTES = 2**20
 
 
 def as_path(path: object) -> Path:
@@ -33,12 +40,41 @@ def read_bytes(path: Path) -> bytes:
     if size > MAX_FILE_BYTES:
         raise InputError(f"The file has {size:,} bytes, but the limit is {MAX_FILE_BYTES:,}.")
     with path.open("rb") as file:
-        return file.read(size or MAX_FILE_BYTES)  # A pipe's size is 0.
+        return file.read(size) if size else _read_stream(file)  # A pipe's size is 0.
+
+
+def _read_stream(stream: BinaryIO | BufferedIOBase) -> bytes:
+    """All of a stream whose size is not known, so long as it stays within the limit."""
+    blocks = []
+    size = 0
+    while block := stream.read(_BLOCK_BYTES):
+        size += len(block)
+        if size > MAX_FILE_BYTES:
+            raise InputError(f"The content goes on past the limit of {MAX_FILE_BYTES:,} bytes.")
+        blocks.append(block)
+    return b"".join(blocks)
+
+
+def _read_content(path: Path) -> bytes:
+    if path == STANDARD_INPUT:
+        if not hasattr(sys.stdin, "buffer"):
+            raise InputError("There is no standard input to read. Give the path of a file.")
+        return _read_stream(sys.stdin.buffer)
+    if path.suffix.lower() != ".gz":
+        return read_bytes(path)
+    try:
+        with gzip.open(path) as file:
+            return _read_stream(file)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InputError(f"This is not a gzip file, or it is damaged: {error}.") from None
 
 
 def read_text(path: Path, encoding: str | None) -> tuple[str, str]:
-    """The text and its encoding: by default a byte-order mark's, or else UTF-8 or Windows's."""
-    content = read_bytes(path)
+    """The text and its encoding: by default a byte-order mark's, or else UTF-8 or Windows's.
+
+    The path `-` is standard input, and a file whose name ends in `.gz` is unpacked.
+    """
+    content = _read_content(path)
     if encoding is None:
         decode = require("bs4", extra="table").UnicodeDammit
         decoded = decode(content, user_encodings=["utf-8", "cp1252", "latin-1"])

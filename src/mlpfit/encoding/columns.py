@@ -1,6 +1,6 @@
 """How the columns of a table become the inputs of a net, or come out of its outputs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Annotated
 
 import numpy as np
@@ -8,15 +8,19 @@ from msgspec import Meta
 
 from mlpfit.base.checks import FLOAT32_MAX
 from mlpfit.base.errors import InputError, quote
-from mlpfit.base.types import Doubles, Label, TableLike
+from mlpfit.base.types import Doubles, Label, Mask, TableLike
+from mlpfit.encoding import doubts
 from mlpfit.encoding.part import Part
 from mlpfit.tables.cells import GAP, UNKNOWN, Cells
 from mlpfit.tables.sources import as_table
+from mlpfit.tables.summaries import summary_warnings
 from mlpfit.tables.table import Table
 
 KINDS = ("number", "boolean", "date", "category")
 Classes = tuple[tuple[Label, ...], ...]
 """The labels of each target's classes."""
+MAX_LEVELS = 256
+"""How many categories of a column a fit tells apart."""
 _BLOCK_CELLS = 2**22
 
 
@@ -38,6 +42,13 @@ class Column(Part, frozen=True):
     """The cycles of a date, in days."""
     missing: tuple[str, ...] = ()
     """More spellings of a gap."""
+    range: tuple[float, float] | None = None
+    """The least and the greatest number or date in training. It changes no input."""
+
+    @property
+    def was_empty(self) -> bool:
+        """Whether training had nothing but gaps here, or zeros, so that it has no effect."""
+        return self.range == (0, 0) and self.fill == 0 and not self.flag
 
     @property
     def width(self) -> int:
@@ -59,8 +70,12 @@ class Column(Part, frozen=True):
         if self.kind == "category":
             places = cells.positions(self.levels)
             return np.where(places == GAP, np.nan, places)
-        readers = {"number": cells.numbers, "boolean": cells.booleans, "date": cells.days}
-        values = readers[self.kind]()
+        try:
+            values = self._values(cells)
+        except InputError:
+            if not self.was_empty:
+                raise
+            return np.full(len(cells.array), np.nan)  # Nothing showed that it was for numbers.
         if self.fill is None and np.isnan(values).any():
             raise cells.fault(GAP, "but this net has nothing to put in its place")
         return values
@@ -78,6 +93,28 @@ class Column(Part, frozen=True):
         if self.flag:
             parts.append(gaps)
         return np.column_stack(parts).astype(np.float64, copy=False)
+
+    def doubt(self, cells: Cells, values: Doubles) -> str | None:
+        """How what `read` gave is unlike the column in training, if it is."""
+        if self.was_empty or not len(values):
+            return None
+        if self.range and len(values) == 1 and self.range[0] <= values[0] <= self.range[1]:
+            return None  # A bot asks at every move, and this saves it the calls to NumPy.
+        are_many = len(values) >= doubts.MANY_ROWS
+        found = None
+        if are_many or not self.flag:
+            found = doubts.only_gaps(cells, values)
+        if self.levels and (are_many or len(self.levels) < MAX_LEVELS):
+            return found or doubts.only_unknown(cells.with_gaps(self.missing), values, self.levels)
+        if self.range:
+            is_date = self.kind == "date"
+            return found or doubts.far_outside(cells, values, self.range, is_date=is_date)
+        return found
+
+    def _values(self, cells: Cells) -> Doubles:
+        if self.kind == "boolean":
+            return cells.booleans()
+        return cells.days(self.range) if self.kind == "date" else cells.numbers(self.range)
 
 
 class Columns(Part, frozen=True):
@@ -97,20 +134,69 @@ class Columns(Part, frozen=True):
     def input_names(self) -> tuple[str, ...]:
         return tuple(name for column in self.columns for name in column.input_names)
 
+    @property
+    def number_names(self) -> tuple[str, ...]:
+        return tuple(column.name for column in self.columns if column.kind == "number")
+
     def encode(self, given: TableLike, name: str) -> Doubles:
         return np.concatenate(list(self.blocks(as_table(given))))
 
     def blocks(self, table: Table) -> Iterator[Doubles]:
-        """The inputs, some rows at a time, as one-hot columns are far larger than their table."""
-        read = [(column, column.read(table[column.name])) for column in self.columns]
+        """The inputs, some rows at a time, with one warning of all that is in doubt.
+
+        A caller that reports doubts in its own way uses `read`, `doubts` and `expand`.
+        """
+        table = table.with_numbers_in(self.number_names)
+        values = self.read(table)
+        found = self.doubts(table, values)
+        if table.is_file:
+            found += summary_warnings(table, list(self.numbers_among(values).values()))
+        doubts.warn([*table.warnings, *found])
+        return self.expand(values)
+
+    def read(self, table: Table) -> list[Doubles]:
+        """What each column reads: one number a row."""
+        values = [column.read(table[column.name]) for column in self.columns]
         for column in self.columns:
             row = table.absent.get(table[column.name].name)
-            if row is not None and not column.flag:
+            if row is not None and not (column.flag or column.was_empty):
                 raise InputError(f"Row {row} has no {quote(column.name)}. For a gap, give None.")
+        return values
+
+    def expand(self, values: Sequence[Doubles]) -> Iterator[Doubles]:
+        """The inputs for what `read` gave, in blocks: one-hot columns are far larger than that."""
         step = max(1, _BLOCK_CELLS // self.width)
-        for start in range(0, table.length or 1, step):  # An empty table gives one empty block.
+        for start in range(0, len(values[0]) or 1, step):  # An empty table gives one empty block.
             block = slice(start, start + step)
-            yield np.hstack([column.expand(values[block]) for column, values in read])
+            yield np.hstack([column.expand(own[block]) for column, own in self._each(values)])
+
+    def numbers_among(self, values: Sequence[Doubles]) -> dict[str, Doubles]:
+        """Of what `read` gave, the columns of numbers, by name."""
+        return {column.name: own for column, own in self._each(values) if column.kind == "number"}
+
+    def doubts(self, table: Table, values: Sequence[Doubles]) -> list[str]:
+        """Warnings of the columns and the rows that are unlike those of training."""
+        each = (column.doubt(table[column.name], own) for column, own in self._each(values))
+        unlike = "; ".join(filter(None, each))
+        found = [f"Unlike in training, {unlike}."] if unlike else []
+        # A net of one column that had gaps in training has seen rows with no value.
+        are_blanks_usual = len(self.columns) == 1 and self.columns[0].flag
+        if table.length > 1 and not are_blanks_usual:
+            found += doubts.rows_of_nothing(table, self._are_blank(values))
+        return found
+
+    def _are_blank(self, values: Sequence[Doubles]) -> Mask:
+        """The rows that have a gap, and else only gaps and unknown categories."""
+        has_gap = np.zeros(len(values[0]), bool)
+        has_value = np.zeros_like(has_gap)
+        for column, own in self._each(values):
+            is_gap = np.isnan(own)
+            has_gap |= is_gap
+            has_value |= own >= 0 if column.levels else ~is_gap
+        return has_gap & ~has_value
+
+    def _each(self, values: Sequence[Doubles]) -> Iterator[tuple[Column, Doubles]]:
+        return zip(self.columns, values, strict=True)
 
 
 class Target(Part, frozen=True):
@@ -173,8 +259,9 @@ class Targets(Part, frozen=True):
         return np.hstack(hot, dtype=np.float64)
 
     def encode(self, given: TableLike, name: str) -> Doubles:
-        table = as_table(given)
+        table = as_table(given).with_numbers_in(() if self.classes else self.names)
         values = self.read(table)
+        doubts.warn(table.warnings)
         has_gaps = np.isnan(values).any(0)
         if has_gaps.any():
             raise table[self.names[has_gaps.argmax()]].fault(GAP, "but a target must have a value")

@@ -8,10 +8,12 @@ import numpy as np
 from mlpfit.base.checks import finite
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import DataLike, Doubles, TableLike
+from mlpfit.encoding import doubts
 from mlpfit.encoding.part import Part
 from mlpfit.tables.cells import GAP
 from mlpfit.tables.options import ReadOptions
 from mlpfit.tables.sources import as_table, is_dict_rows, is_one_row
+from mlpfit.tables.summaries import summary_warnings
 from mlpfit.tables.table import Table
 
 Records = Sequence[Mapping[str, DataLike]]
@@ -44,7 +46,23 @@ class Keys(Part, frozen=True):
             return self._of_rows([given], name)
         if isinstance(given, list | tuple):
             return self._of_rows(given, name)
-        return self._of_table(as_table(given))
+        table = as_table(given).with_numbers_in(self.names)
+        numbers = self.read(table)
+        summaries = summary_warnings(table, list(numbers.T)) if table.is_file else []
+        doubts.warn([*table.warnings, *summaries])
+        return numbers
+
+    def read(self, table: Table) -> Doubles:
+        """`(rows, width)`. Any guess is left in the table's warnings."""
+        numbers = np.zeros((table.length, self.width))
+        present = [name for name in self.names if table.find(name)]
+        # A table with none of the names is a mistake, which looking one up reports.
+        for name in present or self.names:
+            values = table[name].numbers()
+            if np.isnan(values).any():
+                raise table[name].fault(GAP, "but must be a number")
+            numbers[:, self._places[name]] = values
+        return numbers
 
     def _of_rows(self, rows: Sequence[object], name: str) -> Doubles:
         numbers = np.zeros((len(rows), self.width))
@@ -57,17 +75,6 @@ class Keys(Part, frozen=True):
                     continue
                 is_flag = isinstance(value, bool | np.bool_)
                 numbers[i, place] = value if is_flag else finite(value, f"{name}[{i}][{key!r}]")
-        return numbers
-
-    def _of_table(self, table: Table) -> Doubles:
-        numbers = np.zeros((table.length, self.width))
-        present = [name for name in self.names if table.find(name)]
-        # A table with none of the names is a mistake, which looking one up reports.
-        for name in present or self.names:
-            values = table[name].numbers()
-            if np.isnan(values).any():
-                raise table[name].fault(GAP, "but must be a number")
-            numbers[:, self._places[name]] = values
         return numbers
 
     @cached_property

@@ -9,7 +9,7 @@ from mlpfit.base.types import Json
 from mlpfit.encoding import stored
 from mlpfit.net import graph, mlpjson
 from mlpfit.net.net import Net, encoding_of, head_of
-from mlpfit.tables.cells import GAPS
+from mlpfit.tables.gaps import GAPS
 
 _ACTIVATIONS = (
     *("relu", "relu6", "leaky_relu", "elu", "selu", "sigmoid", "hard_sigmoid", "tanh", "softplus"),

@@ -137,7 +137,10 @@ function encode(column, cell) {
     const place = cell === null ? -1 : placeAmong(levels, cell);
     return [...levels.map((_, i) => i === place), ...flag];
   }
-  const value = cell === null ? fill : READERS[kind].read(cell);
+  const read = cell === null ? fill : READERS[kind].read(cell);
+  // A column that was empty in training has no effect, and nothing showed what it was for.
+  const wasEmpty = fill === 0 && !column.flag && column.range?.every((end) => end === 0);
+  const value = wasEmpty && !Number.isFinite(read) ? fill : read;
   if (!Number.isFinite(value)) throw fault(JSON.stringify(name), cell, READERS[kind].wanted);
   const angles = periods.map((period) => (2 * Math.PI * (value % period)) / period);
   const waves = angles.flatMap((a) => (cell === null ? [0, 0] : [Math.sin(a), Math.cos(a)]));

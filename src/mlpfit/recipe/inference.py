@@ -10,12 +10,12 @@ from msgspec.structs import replace
 
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import Doubles, Label
-from mlpfit.encoding.columns import Column, Columns, Target, Targets
+from mlpfit.encoding.columns import MAX_LEVELS, Column, Columns, Target, Targets
 from mlpfit.tables import numerals
 from mlpfit.tables.cells import GAP, Cells, label_key
+from mlpfit.tables.ranges import range_of
 from mlpfit.tables.table import Table
 
-MAX_LEVELS = 256
 MAX_CLASSES = 1000
 FEW = 12
 """Up to this many distinct values may be codes, not amounts."""
@@ -51,6 +51,7 @@ _IDENTIFIER_NAME = re.compile(
 _AXIS_NAME = re.compile(r"(?i)year|month|week|day|date|hour|time|step|epoch|age|^[a-z]\d?$")
 """Names of columns that count up and still mean something, such as year, t or x1."""
 _LEADING_ZERO = re.compile(r"0\d")
+_WHOLE = re.compile(r"[-+]?(0|[1-9]\d*)([.,]0*)?")
 _KINDS_BY_DTYPE = {"b": "boolean", "M": "date"}
 
 
@@ -129,13 +130,14 @@ class Inference:
         values = Column(cells.name, kind, fill=0).read(cells)
         known = values[~np.isnan(values)]
         if not len(known):
-            return Column(cells.name, kind, fill=0.0)
+            return Column(cells.name, kind, fill=0.0, range=(0.0, 0.0))
         return Column(
             cells.name,
             kind,
             fill=float(np.median(known)),
             flag=len(known) < len(values),
             periods=_periods(known) if kind == "date" else (),
+            range=None if kind == "boolean" else range_of(known),
         )
 
     def _kind(self, cells: Cells) -> str:
@@ -168,7 +170,8 @@ class Inference:
                 f"but most of the column is {what} of one kind. Correct it, or list it in "
                 "missing, or list the column in categorical",
             )
-        if share < _MIXED_SHARE:
+        # A lone number is a label like the others, as 4 is among front, rear and 4-wheel drive.
+        if share < _MIXED_SHARE and (~is_stray).sum() > 1:
             mixed = cells.fault(first_stray, f"not {what}, so the column is categories")
             self.warnings.append(str(mixed))
         return False
@@ -191,15 +194,16 @@ class Inference:
 
     def _commonest(self, cells: Cells) -> list[int]:
         """For each label, the place in `values` of its usual spelling. The commonest come first."""
+        keys = _label_keys(cells)
         rows_by_key = Counter[str]()
         usual: dict[str, int] = {}
         twins = ""
         for code in np.argsort(-cells.counts, kind="stable").tolist():
-            key = label_key(cells.values[code])
+            key = keys[code]
             rows_by_key[key] += int(cells.counts[code])
             if key not in usual:
                 usual[key] = code
-            elif not twins:
+            elif not twins and not numerals.is_number(key):
                 twins = f"{quote(cells.values[usual[key]])} and {quote(cells.values[code])}"
         if twins:
             self.warnings.append(
@@ -221,7 +225,7 @@ class Inference:
         text_may_be_numbers = bool(self.table.layout)
         if text_may_be_numbers or not any(isinstance(value, str) for value in values):
             numbers = cells.as_numbers[codes]
-            if _lose_nothing(numbers, values):
+            if not cells.is_decimal_open and _lose_nothing(numbers, values):
                 ordered = np.unique(numbers).tolist()
                 are_whole = (numbers % 1 == 0).all()
                 return tuple(map(int, ordered)) if are_whole else tuple(ordered)
@@ -238,16 +242,29 @@ def _is_empty(cells: Cells) -> bool:
 
 def _refuse_units(cells: Cells) -> None:
     """Amounts such as 5 kg would otherwise pass for categories, and lose their order."""
-    has_unit = np.array(
-        [isinstance(value, str) and numerals.has_unit(value) for value in cells.values]
-    )
+    units = [numerals.unit_of(value) for value in cells.values]
+    has_unit = np.array([unit is not None for unit in units], bool)
     is_amount = has_unit | ~np.isnan(cells.as_numbers)
-    if has_unit.sum() > FEW and cells.counts[is_amount].sum() > _NEARLY_ALL * cells.counts.sum():
+    are_amounts = cells.counts[is_amount].sum() > _NEARLY_ALL * cells.counts.sum()
+    # Units repeat, unlike the letters of identifiers such as 1000AAQZX.
+    units_repeat = 2 * len(set(units)) <= has_unit.sum() and len(set(units)) <= FEW
+    if has_unit.sum() > FEW and are_amounts and units_repeat:
         raise cells.fault(
             int(has_unit.argmax()),
             "a number with a unit, like the rest of its column. Move the unit to the header, "
             "or list the column in categorical",
         )
+
+
+def _label_keys(cells: Cells) -> list[str]:
+    """What the spellings of one label share, for each value. 1 and 1.0 are one, unlike 01."""
+    keys = [label_key(value) for value in cells.values]
+    if cells.is_decimal_open:
+        return keys
+    for code, number in enumerate(cells.as_numbers.tolist()):
+        if number.is_integer() and abs(number) < _EXACT_INTEGERS and _WHOLE.fullmatch(keys[code]):
+            keys[code] = str(int(number))
+    return keys
 
 
 def _lose_nothing(numbers: Doubles, values: list[object]) -> bool:

@@ -2,11 +2,15 @@
 
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from mlpfit.base.errors import InputError, quote
+from mlpfit.base.types import Doubles
 from mlpfit.encoding.columns import Column, Columns, Target, Targets
 from mlpfit.encoding.records import Keys
 from mlpfit.net.net import Net, encoding_of, head_of
 from mlpfit.recipe.inference import Inference
+from mlpfit.tables import ranges
 from mlpfit.tables.table import Table
 
 
@@ -24,6 +28,22 @@ def input_columns(net: Net, table: Table, names: Sequence[str]) -> Keys | Column
     for name in names:
         cells = table[name]
         columns.append(Column(cells.name, "boolean" if cells.are_truths() else "number"))
+    return Columns(tuple(columns))
+
+
+def with_ranges_of(source: Columns, values: Sequence[Doubles], *, are_new: bool) -> Columns:
+    """The columns of a net that goes on to learn from `values`, which is what they read.
+
+    New columns take their range from those. Others keep theirs, unless it would call them far.
+    """
+    columns = []
+    for column, own in zip(source.columns, values, strict=True):
+        low, high = ranges.range_of(own)
+        if are_new and column.kind == "number":
+            column = replace(column, range=(low, high))
+        elif column.range and ranges.are_far(own, column.range).any():
+            column = replace(column, range=(min(low, column.range[0]), max(high, column.range[1])))
+        columns.append(column)
     return Columns(tuple(columns))
 
 

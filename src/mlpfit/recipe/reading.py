@@ -14,8 +14,10 @@ from mlpfit.net.net import Net, encoding_of
 from mlpfit.recipe import matching
 from mlpfit.recipe.choices import ColumnChoices
 from mlpfit.recipe.inference import Inference
+from mlpfit.recipe.markers import marker_warnings
 from mlpfit.recipe.problem import Problem
 from mlpfit.tables.options import ReadOptions
+from mlpfit.tables.summaries import summary_warnings
 from mlpfit.tables.table import Table
 
 MAX_INPUT_CELLS = 2**31
@@ -42,6 +44,7 @@ def read_problem(
 def _of_table(table: Table, choices: ColumnChoices, task: str | None, net: Net | None) -> Problem:
     if not table.length:
         raise InputError("The table has no rows.")
+    table = table.with_numbers_in(_may_be_numbers(table, choices, task, net))
     inference = Inference(table, _columns(table, choices.categorical, "categorical"))
     targets = _targets(inference, choices, task, net)
     source = _inputs(inference, choices, targets, net)
@@ -52,11 +55,22 @@ def _of_table(table: Table, choices: ColumnChoices, task: str | None, net: Net |
         )
     values = targets.read(table)
     rows = _rows_with_targets(inference, targets, values)
-    x, y = source.encode(table, "table"), targets.expand(values[rows])
+    if isinstance(source, Keys):
+        x = source.read(table)
+        numbers = dict(zip(source.names, x.T, strict=True))
+    else:
+        read = source.read(table)
+        x = np.concatenate(list(source.expand(read)))
+        numbers = source.numbers_among(read)
+        inference.warnings += source.doubts(table, read)
+        if net is not None:
+            source = matching.with_ranges_of(source, read, are_new=net.inputs is None)
+    inference.warnings += _odd_numbers(table, numbers, targets, values)
+    y = targets.expand(values[rows])
     if len(rows) < table.length:
         x = x[rows]
 
-    notes = [f"Read with {table.layout}."] if table.layout else []
+    notes = [f"Read with {table.description}."] if table.layout else []
     notes += [_describe(target) for target in targets.targets]
     if net is not None and net.inputs is None:
         notes.append(f"The net's inputs are, in order, {quote(list(source.names))}.")
@@ -67,13 +81,35 @@ def _of_table(table: Table, choices: ColumnChoices, task: str | None, net: Net |
         encoding=Encoding(source, targets),
         targets=targets,
         notes=notes,
-        warnings=[*inference.warnings, *_coarse_targets(targets, y)],
+        warnings=[*table.warnings, *inference.warnings, *_coarse_targets(targets, y)],
     )
 
 
 def _columns(table: Table, given: Names, option: str) -> list[str]:
     """The table's own spellings of the columns that an option names, each once."""
     return list(dict.fromkeys(table[name].name for name in names(given, option)))
+
+
+def _may_be_numbers(
+    table: Table, choices: ColumnChoices, task: str | None, net: Net | None
+) -> set[str]:
+    """The columns that are used, and that neither the caller nor the net takes for labels."""
+    encoding = encoding_of(net) if net else NO_ENCODING
+    if choices.target is not None:
+        targets = _columns(table, choices.target, "target")
+    else:
+        targets = list(encoding.outputs.names) if encoding.outputs else []
+    if isinstance(encoding.inputs, Columns):
+        inputs = set(encoding.inputs.number_names)
+    elif encoding.inputs:
+        inputs = set(encoding.inputs.names)
+    else:
+        chosen = list(table.columns) if choices.inputs is None else choices.inputs
+        inputs = set(_columns(table, chosen, "inputs")) - {*targets, *table.categorical}
+        inputs -= set(_columns(table, choices.ignore, "ignore"))
+    if task == "classification" or encoding.classes:
+        targets = []
+    return {*inputs, *targets} - set(_columns(table, choices.categorical, "categorical"))
 
 
 def _targets(
@@ -119,6 +155,24 @@ def _rows_with_targets(inference: Inference, targets: Targets, values: Doubles) 
             f"The first: {table.where(int(lacks_target.argmax()))}."
         )
     return np.flatnonzero(~lacks_target)
+
+
+def _odd_numbers(
+    table: Table, inputs: dict[str, Doubles], targets: Targets, values: Doubles
+) -> list[str]:
+    """Warnings of summary rows, and of markers for a gap. `values` is what the targets read."""
+    amounts = dict(inputs)
+    codes = {}
+    for target, own in zip(targets.targets, values.T, strict=True):
+        if not target.classes:
+            amounts[target.name] = own
+        elif not any(isinstance(label, str) for label in target.classes):
+            places = np.nan_to_num(own, nan=len(target.classes)).astype(np.intp)
+            codes[target.name] = np.array([*target.classes, np.nan])[places]
+    found = summary_warnings(table, list(amounts.values()))
+    for name, column in (amounts | codes).items():
+        found += marker_warnings(name, column)
+    return found
 
 
 def _of_records(given: Records, net: Net | None) -> Problem:

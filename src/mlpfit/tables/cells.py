@@ -14,10 +14,11 @@ from numpy.typing import NDArray
 
 from mlpfit.base.checks import FLOAT32_MAX, as_int_if_whole
 from mlpfit.base.errors import InputError, quote
-from mlpfit.base.types import Doubles, Indices, Label
-from mlpfit.tables import dates, numerals
+from mlpfit.base.types import Doubles, Indices, Label, Mask
+from mlpfit.tables import dates, numerals, ranges
 from mlpfit.tables.gaps import Gaps
 from mlpfit.tables.options import ReadOptions
+from mlpfit.tables.ranges import Range
 
 CellArray: TypeAlias = NDArray[Any]
 """Cells as they were given: numbers, booleans, `datetime64`, or objects of any kind."""
@@ -27,11 +28,9 @@ GAP = -1
 UNKNOWN = -2
 """The position of a value that is none of the labels."""
 
-GAPS = frozenset(
-    {"", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "-nan", "nat", "null", "\\n", "?", "."}
-    | {"-", "--", "\N{EN DASH}", "\N{EM DASH}", "none", "nil", "missing"}
-)
-"""The usual spellings of an empty cell."""
+UNCOMPUTED = "\0a formula"
+"""What stands for a workbook's formula that has no value. No workbook's text can hold a NUL."""
+
 _GAPS_OR_CLASSES = frozenset({"none", "nil", "missing", "-"})
 """Gaps that are classes when they stand in a target: none, mild and severe, or + and -."""
 _TRUTH_WORDS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
@@ -64,8 +63,12 @@ class Context:
     """How a message names a row."""
     separator: str | None
     """That of a delimited file."""
-    find_decimal: Callable[[], str | None]
-    """Gives the decimal mark that the whole table shows. Its first call scans every column."""
+    marks_in_use: Callable[[], list[str]]
+    """Gives the decimal marks that the columns show which are used as numbers."""
+    all_marks: Callable[[], list[str]]
+    """The same for every column of numbers. They settle nothing, but may guide a guess."""
+    warnings: list[str]
+    """The table's, to which a column adds any guess that it makes."""
 
 
 class _Factorized(NamedTuple):
@@ -128,38 +131,32 @@ class Cells:
         # As an index, `GAP` picks the last entry.
         return np.append(np.asarray(each, type(gap)), gap)[self.codes]
 
-    @cached_property
+    @property
     def as_numbers(self) -> Doubles:
-        """Each of `values` as a number, or NaN. One with another unit than most is no number."""
-        decimal = self._decimal_mark()
-        parsed = [numerals.from_cell(value, decimal) for value in self.values]
-        rows_by_unit = Counter[str]()
-        for numeral, count in zip(parsed, self.counts.tolist(), strict=True):
-            if numeral:
-                rows_by_unit[numeral.unit] += count
-        unit = max(rows_by_unit, key=lambda unit: rows_by_unit[unit], default="")
-        numbers = [
-            numeral.value if numeral and numeral.unit == unit else math.nan for numeral in parsed
-        ]
-        return np.array(numbers, float)
+        """Each of `values` as a number, or NaN. Of two possible readings, it is the likelier."""
+        return self._number_readings[0]
 
-    @cached_property
+    @property
     def as_days(self) -> Doubles:
-        """Each of `values` as days since 1970, or NaN. All are read in one order."""
-        readings = np.fromiter(map(dates.days, self.values), (float, 2), len(self.values))
-        day_first, month_first = readings.T
-        dayfirst = self.context.options.dayfirst
-        if dayfirst is None:
-            dayfirst = self._is_day_first(day_first, month_first)
-        return day_first if dayfirst else month_first
+        """Each of `values` as days since 1970, or NaN. Of possible orders, it is the likeliest."""
+        return self._day_readings[0]
 
-    def numbers(self) -> Doubles:
-        """Each row's number. Any other value, or one too large for float32, is an error."""
+    @property
+    def is_decimal_open(self) -> bool:
+        """Whether the numbers depend on a decimal mark that nothing shows."""
+        return len(self._number_readings) > 1
+
+    def numbers(self, known: Range | None = None) -> Doubles:
+        """Each row's number. Any other value, or one too large for float32, is an error.
+
+        The column's `known` range may settle what 1.250 is.
+        """
         if self.array.dtype.kind in "fiub":
             numbers = self.array.astype(np.float64)
             numbers[np.isin(numbers, list(self.gaps.numbers))] = np.nan
         else:
-            numbers = self._spread_or_refuse(self.as_numbers, "a number like the others")
+            self._refuse_strays(self.as_numbers, "a number like the others")
+            numbers = self.spread(self._settled_numbers(known))
         is_huge = np.abs(numbers) > FLOAT32_MAX
         if is_huge.any():
             raise self.fault(self.codes[is_huge.argmax()], "but must be a finite float32 number")
@@ -175,13 +172,18 @@ class Cells:
         """Each row's 1 for true or 0 for false. Any other value is an error."""
         spellings = _TRUTH_WORDS | {"1": 1.0, "0": 0.0}
         parsed = [spellings.get(label_key(value).lower(), math.nan) for value in self.values]
-        return self._spread_or_refuse(np.array(parsed, float), "true or false")
+        self._refuse_strays(np.array(parsed, float), "true or false")
+        return self.spread(parsed)
 
-    def days(self) -> Doubles:
-        """Each row's days since 1970. A value that is no date or time is an error."""
+    def days(self, known: Range | None = None) -> Doubles:
+        """Each row's days since 1970. A value that is no date or time is an error.
+
+        The column's `known` range may settle what 01/02/03 is.
+        """
         if self.array.dtype.kind == "M":
             return (self.array - np.datetime64(0, "D")) / np.timedelta64(1, "D")
-        return self._spread_or_refuse(self.as_days, "a date such as 2024-12-31")
+        self._refuse_strays(self.as_days, "a date such as 2024-12-31")
+        return self.spread(self._settled_days(known))
 
     def positions(self, labels: tuple[Label, ...]) -> Indices:
         """Each row's place among `labels`, or else `GAP` or `UNKNOWN`."""
@@ -200,15 +202,14 @@ class Cells:
     def _place(self, row: int) -> str:
         return f"{self.context.where(row)}, column {quote(self.name)}"
 
-    def _spread_or_refuse(self, each: Doubles, wanted: str) -> Doubles:
+    def _refuse_strays(self, each: Doubles, wanted: str) -> None:
         is_stray = np.isnan(each)
         if is_stray.any():
             raise self.fault(int(is_stray.argmax()), f"but must be {wanted}, or empty")
-        return self.spread(each)
 
     def _match_as_numbers(self, places: list[int], labels: tuple[Label, ...]) -> list[int]:
         """Fill in unknown places, as one reader gives 7 or 2.5 where another gave 007 or 2,50."""
-        decimal = self.context.options.decimal or self.context.find_decimal() or "."
+        decimal = self._decimal_marks[0]
         by_number = {numerals.from_cell(label, decimal): i for i, label in enumerate(labels)}
         by_number.pop(None, None)  # Two texts do not match merely because neither is a number.
         return [
@@ -218,33 +219,117 @@ class Cells:
             for value, place in zip(self.values, places, strict=True)
         ]
 
-    def _is_day_first(self, day_first: Doubles, month_first: Doubles) -> bool:
-        """The order that makes more of the values dates wins. A tie is an error if it matters."""
-        lead = np.isfinite(day_first).sum() - np.isfinite(month_first).sum()
-        differs = np.abs(day_first - month_first) > 0  # Unlike !=, this is false beside a NaN.
-        if lead == 0 and differs.any():
-            raise self.fault(
-                int(differs.argmax()),
-                "which may have the day or the month first. Write it as 2024-12-31, or give "
-                "dayfirst",
-            )
-        return bool(lead > 0)
-
-    def _decimal_mark(self) -> str:
-        """The caller's, or else the one that this column shows, or else the whole table's."""
-        mark = (
-            self.context.options.decimal
-            or numerals.commonest_mark(numerals.decimal_marks(self.texts()))
-            or self.context.find_decimal()
-        )
+    @cached_property
+    def _decimal_marks(self) -> str:
+        """The marks that the column may have, the likelier first."""
+        own = numerals.commonest_mark(numerals.decimal_marks(self.texts()))
+        mark = self.context.options.decimal or own
         if mark:
             return mark
-        ambiguous = next(filter(numerals.is_ambiguous, self.texts()), None)
-        # 1.234 is taken at face value, except among semicolons, which go with decimal commas.
-        if ambiguous and ("," in ambiguous or self.context.separator == ";"):
-            problem = "and nothing shows which mark is decimal. Give decimal"
-            raise self.fault(self.values.index(ambiguous), problem)
-        return "."
+        if not any(map(numerals.is_ambiguous, self.texts())):
+            return "."
+        shown = set(self.context.marks_in_use())
+        if len(shown) == 1:
+            return shown.pop()
+        return ",." if self._guessed_mark == "," else ".,"
+
+    @cached_property
+    def _guessed_mark(self) -> str | None:
+        """For a column such as 1.234, if there is any ground for a guess."""
+        separator = self.context.separator
+        # Semicolons go with decimal commas, and 1,234 is common under either mark.
+        may_take_at_face_value = separator != ";" and not any("," in text for text in self.texts())
+        if may_take_at_face_value and separator in (",", None):
+            return "."
+        of_all = numerals.commonest_mark(self.context.all_marks())
+        return of_all or ("." if may_take_at_face_value else None)
+
+    @cached_property
+    def _number_readings(self) -> list[Doubles]:
+        return [self._parsed(mark) for mark in self._decimal_marks]
+
+    def _parsed(self, decimal: str) -> Doubles:
+        """A value with another unit than most is no number."""
+        parsed = [numerals.from_cell(value, decimal) for value in self.values]
+        rows_by_unit = Counter[str]()
+        for numeral, count in zip(parsed, self.counts.tolist(), strict=True):
+            if numeral:
+                rows_by_unit[numeral.unit] += count
+        unit = max(rows_by_unit, key=lambda unit: rows_by_unit[unit], default="")
+        numbers = [
+            numeral.value if numeral and numeral.unit == unit else math.nan for numeral in parsed
+        ]
+        return np.array(numbers, float)
+
+    @cached_property
+    def _day_readings(self) -> list[Doubles]:
+        """The different orders that make the most values dates, the likeliest first."""
+        by_order = np.fromiter(map(dates.days, self.values), (float, 3), len(self.values))
+        day_first, month_first, year_first = by_order.T
+        dayfirst = self.context.options.dayfirst
+        if dayfirst:
+            return [day_first]
+        if dayfirst is None:
+            return _fullest([day_first, month_first, year_first])
+        readings = _fullest([month_first, year_first])
+        # The caller may have meant the month, and be wrong about a column such as 31/12/24.
+        return _fullest([year_first, day_first]) if readings[0] is year_first else readings
+
+    def _settled_numbers(self, known: Range | None) -> Doubles:
+        if not self.is_decimal_open:
+            return self.as_numbers
+        return self._settle(
+            self._number_readings,
+            known,
+            may_guess=self._guessed_mark is not None,
+            show="{:.12g}".format,
+            remedy="Nothing shows which mark is decimal. Give decimal",
+        )
+
+    def _settled_days(self, known: Range | None) -> Doubles:
+        readings = self._day_readings
+        if len(readings) == 1:
+            return self.as_days
+        # Few write the year first in two digits, but the day and the month are evenly matched.
+        first, second, *_ = readings
+        code = _first_difference(first, second)
+        day_first, month_first, _ = dates.days(self.values[code])
+        return self._settle(
+            readings,
+            known,
+            may_guess=(first[code], second[code]) != (day_first, month_first),
+            show=dates.as_text,
+            remedy="Write it as 2024-12-31, or give dayfirst",
+        )
+
+    def _settle(
+        self,
+        readings: list[Doubles],
+        known: Range | None,
+        *,
+        may_guess: bool,
+        show: Callable[[float], str],
+        remedy: str,
+    ) -> Doubles:
+        """The only reading that the range allows, or else a guess with a warning, or an error."""
+        guess = readings[0] if may_guess else None
+        if known:
+            readings = ranges.likely(readings, known) or readings
+            if len(readings) == 1:
+                return readings[0]
+            inside = ranges.inside(readings, known)
+            if len(inside) == 1:
+                guess = inside[0]
+        first = readings[0] if guess is None else guess
+        rival = next(reading for reading in readings if reading is not first)
+        code = _first_difference(first, rival)
+        one, other = show(first[code]), show(rival[code])
+        if guess is None:
+            raise self.fault(code, f"which may be {one} or {other}. {remedy}")
+        doubt = str(self.fault(code, f"which is read as {one} but may be {other}. {remedy}"))
+        if doubt not in self.context.warnings:
+            self.context.warnings.append(doubt)
+        return guess
 
     @cached_property
     def _factorized(self) -> _Factorized:
@@ -269,4 +354,28 @@ class Cells:
             raise InputError(
                 f"{self._place(row)} is {quote(array[row])}, but a cell must hold one value."
             ) from None
+        if UNCOMPUTED in codes:
+            raise InputError(
+                f"{self._place(by_row.index(codes[UNCOMPUTED]))} is a formula that has never been "
+                "computed. Open the workbook in a spreadsheet program, and save it."
+            )
         return _Factorized(list(codes), np.array(by_row, np.intp))
+
+
+def _fullest(readings: list[Doubles]) -> list[Doubles]:
+    """Those with the fewest NaNs, without any that repeats an earlier one."""
+    strays = [np.isnan(reading).sum() for reading in readings]
+    kept: list[Doubles] = []
+    for reading, count in zip(readings, strays, strict=True):
+        if count == min(strays) and all(_differ(reading, other).any() for other in kept):
+            kept.append(reading)
+    return kept
+
+
+def _differ(one: Doubles, other: Doubles) -> Mask:
+    """Unlike `!=`, this is false beside a NaN."""
+    return (one < other) | (one > other)
+
+
+def _first_difference(one: Doubles, other: Doubles) -> int:
+    return int(_differ(one, other).argmax())

@@ -51,17 +51,20 @@ class _Form:
     A shape that does not show whether the day or the month comes first has a format for each.
     """
 
-    def __init__(self, shape: str, *formats: str) -> None:
+    def __init__(self, shape: str, *formats: str, may_start_with_year: bool = False) -> None:
         self.shape = re.compile(rf"{shape}(?!\d)")
         self.formats = formats
+        self.may_start_with_year = may_start_with_year
 
 
 _FORMS = (
     _Form(r"\d{4}([-/.])\d\d?\1\d\d?", _YMD),  # 2024-12-31
     _Form(r"\d\d?\.\d\d?\.\d{4}", _DMY),  # 31.12.2024
-    _Form(r"\d\d\.\d\d\.\d\d", _DMY_SHORT),  # 31.12.24, but not a version such as 1.2.10
+    # 31.12.24 or 24.12.31, but not a version such as 1.2.10
+    _Form(r"\d\d\.\d\d\.\d\d", _DMY_SHORT, may_start_with_year=True),
     _Form(r"\d\d?([-/])\d\d?\1\d{4}", _DMY, _MDY),  # 31/12/2024 or 12/31/2024
-    _Form(r"\d\d?([-/])\d\d?\1\d\d", _DMY_SHORT, _MDY_SHORT),  # 31/12/24 or 12/31/24
+    # 31/12/24, 12/31/24 or 24/12/31
+    _Form(r"\d\d?([-/])\d\d?\1\d\d", _DMY_SHORT, _MDY_SHORT, may_start_with_year=True),
     _Form(r"\d\d?[- ][a-z]{3,9}\.?[- ]\d{4}", _DMY),  # 31 Dec 2024
     _Form(r"\d\d?[- ][a-z]{3,9}\.?[- ]\d\d", _DMY_SHORT),  # 31-Dec-24
     _Form(r"[a-z]{3,9}\.? \d\d?,? \d{4}", _MDY),  # December 31, 2024
@@ -72,19 +75,20 @@ _CLOCK = re.compile(
     r"(?P<hour>\d\d?):(?P<minute>\d\d)"
     r"(?::(?P<seconds>(?:[0-5]\d|60)(?:\.\d+)?))?"  # 60 is a leap second.
     r" ?(?P<half>am|pm)?"
-    r" ?(?:z|utc|(?P<offset>[-+]\d\d(?::?\d\d)?))?"
+    r" ?(?:z|utc|(?P<offset>[-+]\d\d(?::?[0-5]\d)?))?"
 )
 _CLOCK_AFTER_DATE = re.compile(rf"(?:t|,? ){_CLOCK.pattern}")
 
 
 class Days(NamedTuple):
-    """Days since 1970 under each way to read 01/02/2024, or NaN where that gives no date."""
+    """Days since 1970 under each way to read 01/02/03, or NaN where that gives no date."""
 
     day_first: float
     month_first: float
+    year_first: float
 
 
-_NO_DATE = Days(math.nan, math.nan)
+_NO_DATE = Days(math.nan, math.nan, math.nan)
 
 
 def days(value: object) -> Days:
@@ -100,7 +104,14 @@ def days(value: object) -> Days:
         count = (value - _EPOCH.date()) / _DAY
     else:
         return _NO_DATE
-    return Days(count, count)
+    return Days(count, count, count)
+
+
+def as_text(count: float) -> str:
+    """Days since 1970 as a message shows them: the date, or for the first day the time."""
+    first, last = days(date.min).day_first, days(date.max).day_first
+    moment = _EPOCH + min(max(count, first), last) * _DAY
+    return f"{moment:%H:%M}" if 0 < count < 1 else moment.date().isoformat()
 
 
 def _from_text(text: str) -> Days:
@@ -114,7 +125,8 @@ def _from_text(text: str) -> Days:
     clock = _time_of_day(_CLOCK.fullmatch(text))
     if clock is None:
         return _NO_DATE
-    return Days(clock / _DAY, clock / _DAY)
+    count = clock / _DAY
+    return Days(count, count, count)
 
 
 def _from_date(written: str, rest: str, form: _Form) -> Days:
@@ -122,16 +134,21 @@ def _from_date(written: str, rest: str, form: _Form) -> Days:
     clock = _time_of_day(_CLOCK_AFTER_DATE.fullmatch(rest)) if rest else timedelta(0)
     if clock is None:
         return _NO_DATE
-    fields = " ".join([_MONTH_NUMBERS.get(field, field) for field in _FIELD.findall(written)])
-    counts = []
-    for date_format in form.formats:
-        try:
-            day = datetime.strptime(fields, date_format).date()
-        except ValueError:
-            counts.append(math.nan)
-        else:
-            counts.append((day - _EPOCH.date() + clock) / _DAY)
-    return Days(day_first=counts[0], month_first=counts[-1])
+    fields = [_MONTH_NUMBERS.get(field, field) for field in _FIELD.findall(written)]
+    counts = [_count(fields, date_format, clock) for date_format in form.formats]
+    if form.may_start_with_year:
+        year_first = _count(fields[::-1], _DMY_SHORT, clock)
+    else:
+        year_first = counts[0] if len(counts) == 1 else math.nan
+    return Days(day_first=counts[0], month_first=counts[-1], year_first=year_first)
+
+
+def _count(fields: list[str], date_format: str, clock: timedelta) -> float:
+    try:
+        day = datetime.strptime(" ".join(fields), date_format).date()
+    except ValueError:
+        return math.nan
+    return (day - _EPOCH.date() + clock) / _DAY
 
 
 def _time_of_day(clock: re.Match[str] | None) -> timedelta | None:

@@ -5,27 +5,21 @@ The csv module parses it, because pandas pads a short row in silence and has no 
 
 import csv
 import re
-from collections import Counter, deque
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import chain, islice
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from mlpfit.base.errors import InputError
-from mlpfit.tables.grid import ROWS_LOOKED_AT, Grid, find_table
+from mlpfit.tables import separators
+from mlpfit.tables.grid import Grid, find_table
 from mlpfit.tables.options import ReadOptions
-from mlpfit.tables.table import Table
+from mlpfit.tables.table import Table, file_name
 
-_SEPARATORS = "\t;|,"
-"""The first wins a tie. Commas come last, as they also stand inside numbers and titles."""
 _DECLARED_SEPARATOR = re.compile(r'"?sep=(.)"?[,;\t]*(?=\n)', re.IGNORECASE)
 """A first line that Excel understands."""
-_LINE = re.compile(r".*\n|.+")
-_CHARACTERS_LOOKED_AT = 2**20
-"""The separator is judged by no more of the text than this."""
 _TEXTS_SHARED = 2**16
 """How many distinct texts are remembered, so that cells that repeat one share its memory."""
 
@@ -34,12 +28,22 @@ _CELLS_ALWAYS_ALLOWED = 10**6
 _CELLS_ALLOWED_PER_CHARACTER = 20
 
 
+class _Row(NamedTuple):
+    """One row of cells, and the text that it was read from."""
+
+    line: int
+    """The number of its first line."""
+    cells: list[str]
+    lines: list[str]
+    """More than one only if a quote holds a line break."""
+
+
 def read_delimited(content: str, path: Path, options: ReadOptions) -> Table:
     """The table in `content`, which is the text of the file at `path`."""
     if "\0" in content:
         raise InputError(
-            "This is not text. Tables are read from CSV, TSV, .xlsx, .jsonl and .parquet files. "
-            "For UTF-16 without a byte-order mark, give encoding."
+            "This is not text, as it has a NUL character. Tables are read from CSV, TSV, .xlsx, "
+            ".jsonl and .parquet files. For UTF-16 without a byte-order mark, give encoding."
         )
     # Decoding took one byte-order mark off, but a file that was saved again may have two.
     content = content.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
@@ -50,81 +54,96 @@ def read_delimited(content: str, path: Path, options: ReadOptions) -> Table:
         # Its line is emptied and not removed, so that the others keep their numbers.
         content = content[declared.end() :]
     if sep is None:
-        sep = _guess_separator(content[:_CHARACTERS_LOOKED_AT])
-    table = find_table(_parse(content, sep), path, options)
-    decimal = options.decimal or table.decimal or "."
-    layout = f"separator {sep!r}, decimal mark {decimal!r}, {table.layout}"
-    return replace(table, separator=sep, layout=layout)
+        sep = separators.guess_separator(content)
+    grid, merged = _parse(content, sep)
+    doubts = [_describe_merged(merged, path)] if merged else []
+    try:
+        table = find_table(grid, path, options)
+    except InputError as error:
+        raise InputError(" ".join([str(error), *doubts])) from None
+    return replace(table, separator=sep, warnings=[*doubts, *table.warnings])
 
 
-def _lines(content: str) -> Iterator[str]:
-    """Lazily, and with no copy: a `StringIO` would take four bytes for each character."""
-    return (line[0] for line in _LINE.finditer(content))
+def _rows(content: str, sep: str) -> Iterator[_Row]:
+    taken: list[str] = []
 
+    def feed() -> Iterator[str]:
+        for text in separators.lines(content, sep):
+            taken.append(text)
+            yield text
+        # The reader would take the end of the text for a closing quote, unless it is strict, and
+        # then it refuses much else. Only inside a quote does it want more lines for one row.
+        if taken:
+            raise _open_quote(line)
 
-def _guess_separator(sample: str) -> str:
-    """The one that splits the most rows evenly, or a comma if none splits them."""
-    even_rows = {sep: _count_even_rows(sample, sep) for sep in _SEPARATORS}
-    best = max(even_rows, key=lambda sep: even_rows[sep])
-    return best if even_rows[best] else ","
-
-
-def _count_even_rows(sample: str, sep: str) -> int:
-    """How many of the first rows have the commonest number of cells, or 0 if that number is 1."""
-    reader = csv.reader(_lines(sample), delimiter=sep, skipinitialspace=True)
-    rows_by_width = Counter[int]()
-    with suppress(csv.Error):  # The wrong separator can make a quote seem to stay open.
-        for cells in islice(reader, ROWS_LOOKED_AT):
-            if cells:
-                rows_by_width[len(cells)] += 1
-    commonest = max(rows_by_width, key=lambda width: (rows_by_width[width], width), default=1)
-    return rows_by_width[commonest] if commonest > 1 else 0
-
-
-def _rows(content: str, sep: str) -> Iterator[tuple[int, list[str]]]:
-    """The line that each row starts on, and its cells."""
-    # The reader takes the end of the text for a closing quote, unless it is strict, and then it
-    # refuses much else. So an empty line is added, which an open quote gives away by swallowing.
-    reader = csv.reader(chain(_lines(content), ["\n"]), delimiter=sep, skipinitialspace=True)
-    last_two: deque[tuple[int, list[str]]] = deque(maxlen=2)
     line = 1
     try:
-        for cells in reader:
-            yield line, cells
-            last_two.append((line, cells))
-            line = reader.line_num + 1
+        for cells in csv.reader(feed(), delimiter=sep, skipinitialspace=True):
+            yield _Row(line, cells, taken)
+            line += len(taken)
+            taken = []
     except csv.Error as error:
         raise InputError(f"Line {line} cannot be read. Is a quote left open? {error}.") from None
-    line, cells = last_two[-1]
-    is_open = bool(cells)
-    if not is_open:
-        # It may also have been closed by the quote that was meant to open a later cell.
-        line, cells = last_two[0]
-        spans_lines = bool(cells) and "\n" in cells[-1]
-        is_open = spans_lines and content.count('"') % 2 == 1
-    if is_open:
-        raise InputError(f"Line {line} opens a quote that is never closed.")
 
 
-def _parse(content: str, sep: str) -> Grid:
+def _open_quote(line: int) -> InputError:
+    return InputError(f"Line {line} opens a quote that is never closed.")
+
+
+def _may_be_merged(row: _Row, sep: str) -> bool:
+    """Whether stray quotes, such as ditto marks, may have made this row of several."""
+    split = (re.split(" +" if sep == separators.SPACES else re.escape(sep), t) for t in row.lines)
+    full_lines = sum(len(cells) >= len(row.cells) for cells in split)
+    look_like_rows = 2 * full_lines > len(row.lines)
+    is_well_quoted = _is_well_quoted(row.lines, sep)
+    if look_like_rows and not is_well_quoted:
+        raise _open_quote(row.line)  # It ended at the quote that was to open a later cell.
+    return look_like_rows or not is_well_quoted
+
+
+def _is_well_quoted(lines: Iterable[str], sep: str) -> bool:
+    """Whether each closing quote ends its cell, but for spaces."""
+    if sep != separators.SPACES:
+        lines = (re.sub('" +', '"', line) for line in lines)
+    try:
+        list(csv.reader(lines, delimiter=sep, skipinitialspace=True, strict=True))
+    except csv.Error:
+        return False
+    return True
+
+
+def _describe_merged(merged: list[range], path: Path) -> str:
+    first = merged[0]
+    others = f", as in {len(merged) - 1:,} more places" if len(merged) > 1 else ""
+    return (
+        f"{file_name(path)}, lines {first[0]} to {first[-1]} look like rows, but quotes make them "
+        f"one{others}. If those are stray quotes or ditto marks, replace them."
+    )
+
+
+def _parse(content: str, sep: str) -> tuple[Grid, list[range]]:
+    """The cells, and each run of lines that stray quotes may have made one row of."""
     # A list for each row would take more memory than its cells, so all go into one.
     all_cells: list[str] = []
     row_lines = []
     row_widths = []
+    merged = []
     shared: dict[str, str] = {}
-    for line, cells in _rows(content, sep):
+    for row in _rows(content, sep):
         if len(shared) > _TEXTS_SHARED:
             shared.clear()
-        all_cells.extend(map(shared.setdefault, cells, cells))
-        row_lines.append(line)
-        row_widths.append(len(cells))
+        all_cells.extend(map(shared.setdefault, row.cells, row.cells))
+        row_lines.append(row.line)
+        row_widths.append(len(row.cells))
+        if len(row.lines) > 1 and _may_be_merged(row, sep):
+            merged.append(range(row.line, row.line + len(row.lines)))
     lines = np.array(row_lines, np.intp)
     widths = np.array(row_widths, np.intp)
 
-    width = widths.max()
+    width = widths.max(initial=0)
     if len(lines) * width > _CELLS_ALWAYS_ALLOWED + _CELLS_ALLOWED_PER_CHARACTER * len(content):
         raise InputError(f"Line {lines[widths.argmax()]} has far more cells than the others.")
     padded = np.full((len(lines), width), "", object)
     is_given = np.arange(width) < widths[:, None]
     padded[is_given] = np.fromiter(all_cells, object, len(all_cells))
-    return Grid(cells=padded, widths=widths, lines=lines, unit="line")
+    return Grid(cells=padded, widths=widths, lines=lines, unit="line"), merged

@@ -2,52 +2,172 @@
 
 import warnings
 import zipfile
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from mlpfit.base.checks import as_int_if_whole
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.extras import require
 from mlpfit.base.files import MAX_FILE_BYTES
-from mlpfit.tables.cells import CellArray
+from mlpfit.tables.cells import UNCOMPUTED, CellArray
 from mlpfit.tables.grid import Grid, find_table
 from mlpfit.tables.options import ReadOptions
-from mlpfit.tables.table import Table
+from mlpfit.tables.table import Table, file_name
+
+_Workbook: TypeAlias = Any
+_Worksheet: TypeAlias = Any
+_Place: TypeAlias = tuple[int, int]
+"""A cell's row and column, counted from 0."""
+
+_MAX_CELLS = MAX_FILE_BYTES // 8
+"""One cell in a far corner makes a sheet vast, and each empty one takes a pointer."""
+
+
+class _Sheet(NamedTuple):
+    """The cells of one sheet, with empty text for those that hold nothing."""
+
+    cells: CellArray
+    formulas: list[_Place]
+    errors: list[_Place]
+    """The cells with a value such as #DIV/0!. They read as gaps."""
 
 
 def read_excel(path: Path, options: ReadOptions) -> Table:
-    """The table on the sheet that the options name, or else on the largest."""
-    sheets = _read_sheets(path)
-    name = options.sheet or max(sheets, key=lambda name: sheets[name].size)
-    if name not in sheets:
-        raise InputError(f"sheet is {quote(name)}, but the workbook has {quote(list(sheets))}.")
-    height, width = sheets[name].shape
+    """The table on the sheet that the options name, or else on the largest that is not hidden."""
+    with _opened(path, computed=False) as book:
+        sheets = {page.title: _read(page) for page in _candidates(book, options.sheet)}
+    name = max(sheets, key=lambda name: sheets[name].cells.size)
+    sheet = sheets[name]
+    if sheet.formulas:  # openpyxl gives either the formulas or their values.
+        with _opened(path, computed=True) as book:
+            _fill_in_values(sheet, book[name])
+
+    height, width = sheet.cells.shape
     grid = Grid(
-        cells=sheets[name],
-        widths=np.full(height, width),
-        lines=np.arange(1, height + 1),
-        unit="row",
+        cells=sheet.cells, widths=np.full(height, width), lines=np.arange(1, height + 1), unit="row"
     )
     table = find_table(grid, path, options)
     choice = f"sheet {quote(name)}"
-    if len(sheets) > 1 and not options.sheet:
+    if len(sheets) > 1:
         choice += ", the largest"
-    return replace(table, layout=f"{choice}, {table.layout}")
+    doubts = [f"{file_name(path)}: {doubt}" for doubt in _doubts(sheets, name)]
+    return replace(table, layout=f"{choice}, {table.layout}", warnings=[*doubts, *table.warnings])
 
 
-def _read_sheets(path: Path) -> dict[str, CellArray]:
-    pandas = require("pandas", extra="table")
-    require("openpyxl", extra="table")
+@contextmanager
+def _opened(path: Path, *, computed: bool) -> Iterator[_Workbook]:
+    openpyxl = require("openpyxl", extra="table")
     # openpyxl warns of styles and extensions that it skips, which do not touch the values.
     with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
         try:
             unpacked = sum(entry.file_size for entry in zipfile.ZipFile(file).infolist())
             if unpacked > MAX_FILE_BYTES:
                 raise ValueError(f"it unpacks to more than {MAX_FILE_BYTES:,} bytes")
-            frames = pandas.read_excel(
-                file, sheet_name=None, header=None, dtype=object, na_filter=False, engine="openpyxl"
+            book = openpyxl.load_workbook(
+                file, read_only=True, data_only=computed, keep_links=False
             )
+            with closing(book):
+                yield book
+        except InputError:
+            raise
         except Exception as error:  # A damaged workbook fails in many ways, none documented.
             raise InputError(f"This cannot be read as an Excel workbook: {error}.") from None
-    return {name: frame.to_numpy() for name, frame in frames.items()}
+
+
+def _candidates(book: _Workbook, wanted: str | None) -> list[_Worksheet]:
+    names = [page.title for page in book.worksheets]
+    if wanted:
+        if wanted not in names:
+            raise InputError(f"sheet is {quote(wanted)}, but the workbook has {quote(names)}.")
+        return [book[wanted]]
+    visible = [page for page in book.worksheets if page.sheet_state == "visible"]
+    if not visible:
+        raise InputError(f"No sheet is visible. Give sheet, one of {quote(names)}.")
+    return visible
+
+
+def _cells_of(page: _Worksheet) -> Iterator[tuple[_Place, Any]]:
+    page.reset_dimensions()  # Some programs store a wrong size, which would cut the sheet short.
+    for row, cells in enumerate(page.rows):
+        for column, cell in enumerate(cells):
+            yield (row, column), cell
+
+
+def _read(page: _Worksheet) -> _Sheet:
+    rows, columns, values = [], [], []
+    formulas, errors = [], []
+    for place, cell in _cells_of(page):
+        if cell.value is None or cell.value == "":
+            continue
+        rows.append(place[0])
+        columns.append(place[1])
+        values.append(_value(cell))
+        if cell.data_type == "f":
+            formulas.append(place)
+        elif cell.data_type == "e":
+            errors.append(place)
+    height, width = max(rows, default=-1) + 1, max(columns, default=-1) + 1
+    if height * width > _MAX_CELLS:
+        raise InputError(
+            f"The sheet {quote(page.title)} has {height:,} rows of {width:,} cells, but the limit "
+            f"is {_MAX_CELLS:,} cells."
+        )
+    cells = np.full((height, width), "", object)
+    cells[rows, columns] = np.fromiter(values, object, len(values))
+    return _Sheet(cells, formulas, errors)
+
+
+def _value(cell: Any) -> object:
+    return np.nan if cell.data_type == "e" else as_int_if_whole(cell.value)
+
+
+def _fill_in_values(sheet: _Sheet, page: _Worksheet) -> None:
+    """Put in each formula's place the value that was stored with it."""
+    formulas = set(sheet.formulas)
+    for place, cell in _cells_of(page):
+        if place not in formulas:
+            continue
+        if cell.value is None:
+            gave_empty_text = cell.data_type == "str"
+            sheet.cells[place] = "" if gave_empty_text else UNCOMPUTED
+        else:
+            sheet.cells[place] = _value(cell)
+        if cell.data_type == "e":
+            sheet.errors.append(place)
+
+
+def _doubts(sheets: dict[str, _Sheet], name: str) -> Iterator[str]:
+    sheet = sheets[name]
+    if sheet.errors:
+        yield (
+            f"Errors such as #DIV/0! are read as gaps, {len(sheet.errors):,} in all. The first is "
+            f"in {_address(min(sheet.errors))}."
+        )
+    # XlsxWriter, for one, stores 0 with each formula.
+    if sheet.formulas and all(sheet.cells[place] == 0 for place in sheet.formulas):
+        yield (
+            f"Every formula, from {_address(sheet.formulas[0])} on, has the value 0. If they have "
+            "never been computed, open the workbook in a spreadsheet program, and save it."
+        )
+    heading = _first_row(sheet)
+    alike = [other for other in sheets if other != name and _first_row(sheets[other]) == heading]
+    if heading and alike:
+        yield (
+            f"Only the sheet {quote(name)} is read, though {quote(alike)} start as it does. To "
+            "choose, give sheet."
+        )
+
+
+def _first_row(sheet: _Sheet) -> list[object]:
+    rows = ([cell for cell in row if cell != ""] for row in sheet.cells)
+    return next(filter(None, rows), [])
+
+
+def _address(place: _Place) -> str:
+    letters = require("openpyxl.utils", extra="table").get_column_letter(place[1] + 1)
+    return f"cell {letters}{place[0] + 1}"

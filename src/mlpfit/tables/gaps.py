@@ -8,6 +8,12 @@ import numpy as np
 
 from mlpfit.tables import numerals
 
+GAPS = frozenset(
+    {"", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "-nan", "nat", "null", "\\n", "?", "."}
+    | {"-", "--", "\N{EN DASH}", "\N{EM DASH}", "none", "nil", "missing"}
+)
+"""The usual spellings of an empty cell."""
+
 
 @dataclass(frozen=True)
 class Gaps:

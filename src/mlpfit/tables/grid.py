@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
@@ -12,9 +13,11 @@ import numpy as np
 from mlpfit.base.errors import InputError
 from mlpfit.base.types import Indices, Mask
 from mlpfit.tables import numerals
-from mlpfit.tables.cells import CellArray
+from mlpfit.tables.cells import UNCOMPUTED, CellArray
+from mlpfit.tables.gaps import GAPS, Gaps
+from mlpfit.tables.header import Verdict, judge
 from mlpfit.tables.options import ReadOptions
-from mlpfit.tables.table import Table, by_name, locator
+from mlpfit.tables.table import Table, by_name, file_name, locator
 
 ROWS_LOOKED_AT = 200
 """A file's layout is judged by so many of its first rows."""
@@ -23,8 +26,6 @@ _TOTALS_TOLERANCE = 1e-3
 """Relative. The cells may have been rounded after they were added up."""
 _FEWEST_SUMMED = 2
 """A row of totals has at least so many rows above it."""
-_FEWEST_NUMBERED = 3
-"""A row that counts 0, 1, 2 is a header. A mere 0, 1 may well be data."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -56,8 +57,12 @@ def find_table(grid: Grid, path: Path, options: ReadOptions) -> Table:
     rows = np.flatnonzero(grid.filled.any(axis=1))
     if not len(rows):
         raise InputError("The file is empty.")
+    place = locator(path, grid.unit, grid.lines)
+    warnings: list[str] = []
     if options.header is None:
-        header = _guess_header(grid, rows[:ROWS_LOOKED_AT])
+        row, verdict = _guess_header(grid, rows[:ROWS_LOOKED_AT], options)
+        header = row if verdict.is_header else None
+        warnings += _header_doubts(grid, row, verdict, place)
     else:
         header = _given_header(grid, rows, options.header)
 
@@ -72,12 +77,19 @@ def find_table(grid: Grid, path: Path, options: ReadOptions) -> Table:
     columns = np.flatnonzero(grid.filled[first:].any(axis=0))
     if _ends_in_totals(grid.cells, rows, columns):
         layout += f", totals on {grid.unit} {grid.lines[rows[-1]]} left out"
+        warnings.append(f"{place(rows[-1])} holds totals, so it is left out.")
         rows = rows[:-1]
+    warnings += _empty_rows(grid, rows, first, place, is_one_column=len(columns) == 1)
+    if header is None and _skips_columns(grid, columns):
+        warnings.append(
+            f"{file_name(path)} has no header, and its empty columns are not counted: the last of "
+            f"{columns[-1] + 1} is called 'column {len(columns)}'."
+        )
 
     arrays = (grid.cells[rows, column] for column in columns)
     named = by_name(_column_names(grid, header, columns), arrays)
     where = locator(path, grid.unit, grid.lines[rows])
-    return Table(named, len(rows), options, where, layout=layout)
+    return Table(named, len(rows), options, where, layout=layout, warnings=warnings)
 
 
 def _given_header(grid: Grid, rows: Indices, line: int) -> int | None:
@@ -89,29 +101,66 @@ def _given_header(grid: Grid, rows: Indices, line: int) -> int | None:
     return int(np.flatnonzero(grid.lines == line)[0])
 
 
-def _guess_header(grid: Grid, rows: Indices) -> int | None:
-    """Titles and notes fill few cells, so the header is the first full row, or text just above."""
+def _guess_header(grid: Grid, rows: Indices, options: ReadOptions) -> tuple[int, Verdict]:
+    """The row that the table starts with, and what it is.
+
+    Titles and notes fill few cells, so the header is the first full row, or names just above it.
+    """
+    gaps = Gaps(GAPS).adding(options.missing)
     counts = grid.filled[rows].sum(axis=1)
     usual_count = np.median(counts[len(counts) // 2 :])  # The later half is clear of titles.
     full = int(np.argmax(counts >= usual_count))
-    cells = grid.contents(rows[full])
-    if not any(map(_is_number, cells)):
-        return int(rows[full])
+    verdict = judge(grid.cells[rows[full]], grid.cells[rows[full + 1 :]], gaps)
+    if verdict is Verdict.NAMES and not any(map(numerals.is_number, grid.contents(rows[full]))):
+        return int(rows[full]), verdict
     # A header need not be full: a saved frame has no name for its index. The rows between it and
     # the first full one are then data with gaps.
     for above in reversed(range(full)):
         is_half_full = 2 * counts[above] >= counts[full]
-        if is_half_full and not any(map(_is_number, grid.contents(rows[above]))):
-            return int(rows[above])
-    if all(map(_is_number, cells)) and not _is_numbering(cells):
-        return None
-    return int(rows[full])
+        if is_half_full:
+            found = judge(grid.cells[rows[above]], grid.cells[rows[full:]], gaps)
+            if found.is_header:
+                return int(rows[above]), found
+    return int(rows[full]), verdict
 
 
-def _is_numbering(cells: CellArray) -> bool:
-    """Whether these count from 0, like the header of a saved frame whose columns had no names."""
-    counts_up = all(str(cell) == str(i) for i, cell in enumerate(cells))
-    return counts_up and len(cells) >= _FEWEST_NUMBERED
+def _header_doubts(
+    grid: Grid, row: int, verdict: Verdict, place: Callable[[int], str]
+) -> Iterator[str]:
+    if verdict is Verdict.PERHAPS_NAMES:
+        yield f"{place(row)} is taken for the header. If it is data, give 0 for header."
+    if verdict is Verdict.PERHAPS_DATA:
+        yield f"{place(row)} is taken for data. If it has names, give {grid.lines[row]} for header."
+    if not verdict.is_header:
+        return
+    is_half_full = 2 * grid.filled[:row].sum(axis=1) > grid.filled[row].sum()
+    for above in np.flatnonzero(is_half_full).tolist():
+        if any(map(numerals.is_number, grid.contents(above))):
+            yield (
+                f"{place(above)} looks like data, but is left out with all else above the header "
+                f"on {grid.unit} {grid.lines[row]}. If that is wrong, give header."
+            )
+            return
+
+
+def _empty_rows(
+    grid: Grid, rows: Indices, first: int, place: Callable[[int], str], *, is_one_column: bool
+) -> Iterator[str]:
+    """A warning of those that may be rows of gaps. A blank line may only if there is one column."""
+    among = np.arange(first, rows[-1] if len(rows) else first)
+    is_empty = ~grid.filled[among].any(axis=1)
+    empty = among[is_empty & (is_one_column | (grid.widths[among] > 1))]
+    if len(empty):
+        yield (
+            f"Empty rows among the data are left out, {len(empty):,} in all. The first: "
+            f"{place(empty[0])}."
+        )
+
+
+def _skips_columns(grid: Grid, columns: Indices) -> bool:
+    """Whether an empty column stands before a filled one. A sheet's table may start anywhere."""
+    start = columns[0] if grid.unit == "row" else 0
+    return bool(columns[-1] + 1 - start > len(columns))
 
 
 def _column_names(grid: Grid, header: int | None, columns: Indices) -> list[str]:
@@ -152,7 +201,7 @@ def _ends_in_totals(cells: CellArray, rows: Indices, columns: Indices) -> bool:
     above_label = cells[rows[:-1], columns[0]]
     if label in above_label:
         return False
-    stands_out = _is_number(above_label[-1]) or "" in totals
+    stands_out = numerals.is_number(above_label[-1]) or "" in totals or UNCOMPUTED in totals
     return stands_out or any(
         _adds_up(cells[rows, column], mark) for column, mark in product(columns[1:], numerals.MARKS)
     )
@@ -169,9 +218,3 @@ def _adds_up(column: CellArray, decimal: str) -> bool:
 
 def _is_filled(cell: object) -> bool:
     return not isinstance(cell, str) or bool(cell.strip())
-
-
-def _is_number(cell: object) -> bool:
-    if isinstance(cell, str):
-        return any(numerals.parse(cell.strip(), mark) for mark in numerals.MARKS)
-    return isinstance(cell, int | float)

@@ -21,7 +21,7 @@ _EXPONENT = r"(?:[eE][-+]?\d+)?"
 _SIGNS = {"": 1, "+": 1, "-": -1, "()": -1}
 """Accountants put a negative amount in brackets."""
 _WITH_UNIT = re.compile(
-    r"[<>~≈]? ?[-+]?\d[\d.,]{0,30} ?[^\d\s][^\d]{0,11}\d?"  # 5 kg or 80 m2
+    r"[<>~≈]? ?[-+]?\d[\d.,]{0,30} ?(?P<unit>[^\d\s][^\d]{0,11}\d?)"  # 5 kg or 80 m2
     r"|[<>~≈] ?\d[\d.,]*"  # <0.1
 )
 
@@ -107,9 +107,21 @@ def is_ambiguous(text: str) -> bool:
     return has_mark(text) and all(parse(text, mark) for mark in MARKS)
 
 
-def has_unit(text: str) -> bool:
-    """Whether this is a number with a word or a sign beside it, such as 5 kg or <0.1."""
-    return _WITH_UNIT.fullmatch(text) is not None
+def unit_of(cell: object) -> str | None:
+    """The word in 5 kg, or nothing for <0.1. None unless the cell is an amount of such a kind."""
+    match = _WITH_UNIT.fullmatch(cell) if isinstance(cell, str) else None
+    if match is None:
+        return None
+    unit = match["unit"] or ""
+    is_code = unit.startswith(("-", "_")) and unit[1:].isupper()  # 1000-AB
+    return None if is_code else unit
+
+
+def is_number(cell: object) -> bool:
+    """Whether the cell is a number, or spells one with either decimal mark."""
+    if isinstance(cell, str):
+        return any(parse(cell.strip(), mark) for mark in MARKS)
+    return isinstance(cell, int | float)
 
 
 def from_cell(cell: object, decimal: str) -> Numeral | None:

@@ -6,13 +6,16 @@ from dataclasses import dataclass
 from mlpfit.base.checks import flag, names, optional, text, whole
 from mlpfit.base.errors import InputError, quote
 
+_NAMED_SEPARATORS = {"tab": "\t", "\\t": "\t", "space": " ", "\\s+": " "}
+"""White space is hard to type in a shell."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class ReadOptions:
     """Options for reading a table. Those that are None are worked out from the table itself."""
 
     sep: str | None = None
-    """The separator, such as ";" or "tab"."""
+    """The separator, such as ";", "tab" or "space"."""
     decimal: str | None = None
     """The decimal mark, "." or ","."""
     header: int | None = None
@@ -32,8 +35,8 @@ class ReadOptions:
         optional(flag)(self.dayfirst, "dayfirst")
         if self.header is not None:
             whole(self.header, "header, the number of its line,", least=0)
-        if self.sep in ("\\t", "tab"):  # A real tab is hard to type in a shell.
-            object.__setattr__(self, "sep", "\t")
+        if self.sep in _NAMED_SEPARATORS:
+            object.__setattr__(self, "sep", _NAMED_SEPARATORS[self.sep])
         if self.sep is not None and (len(self.sep) != 1 or self.sep in '\r\n"'):
             raise InputError(f"sep is {quote(self.sep)}, but must be one character, such as ';'.")
         if self.decimal not in (None, ".", ","):

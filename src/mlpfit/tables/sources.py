@@ -1,6 +1,5 @@
 """Making a `Table` of whatever a caller has: a frame, dict rows, a dict of columns or a path."""
 
-import io
 import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -11,8 +10,9 @@ import numpy as np
 
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.extras import require
-from mlpfit.base.files import about, parse_json, read_text
+from mlpfit.base.files import STANDARD_INPUT, about, read_text
 from mlpfit.base.types import DataLike, TableLike
+from mlpfit.tables import json_rows
 from mlpfit.tables.cells import CellArray
 from mlpfit.tables.delimited import read_delimited
 from mlpfit.tables.excel import read_excel
@@ -58,8 +58,9 @@ def as_table(value: TableLike, options: ReadOptions = _DEFAULTS) -> Table:
     if isinstance(value, Table):
         return value
     if isinstance(value, str | os.PathLike):
-        with about(value):
-            return _from_file(Path(value), options)
+        path = Path(value)
+        with about("Standard input" if path == STANDARD_INPUT else value):
+            return replace(_from_file(path, options), is_file=True)
     if _is_frame(value):
         return _from_frame(value, options)
     if is_one_row(value):
@@ -165,10 +166,11 @@ def _from_file(path: Path, options: ReadOptions) -> Table:
     if suffix in (".xlsx", ".xlsm"):
         return read_excel(path, options)
     content, encoding = read_text(path, options.encoding)
-    if suffix in (".jsonl", ".ndjson", ".json"):
-        return _from_json(content, path, options)
-    table = read_delimited(content, path, options)
-    return replace(table, layout=f"encoding {encoding}, {table.layout}")
+    if suffix == ".gz":
+        suffix = Path(path.stem).suffix.lower()
+    if suffix in (".jsonl", ".ndjson", ".json") or json_rows.is_json(content):
+        return _from_json(content, path, options, is_lines=suffix in (".jsonl", ".ndjson"))
+    return replace(read_delimited(content, path, options), encoding=encoding)
 
 
 def _from_parquet(path: Path, options: ReadOptions) -> Table:
@@ -181,20 +183,12 @@ def _from_parquet(path: Path, options: ReadOptions) -> Table:
             raise InputError(f"This is not a Parquet file, or it is damaged: {error}") from None
 
 
-def _from_json(content: str, path: Path, options: ReadOptions) -> Table:
-    """JSON Lines, or one list of objects. A key that a row leaves out is a gap."""
-    if content.lstrip().startswith("["):
-        return replace(_from_rows(parse_json(content), options), absent={})
-    rows_by_line = {}
-    for number, line in enumerate(io.StringIO(content, newline=None), start=1):
-        if not line.strip():
-            continue
-        try:
-            row = parse_json(line)
-        except InputError as error:
-            raise InputError(f"Line {number}: {error}") from None
-        if not isinstance(row, dict):
-            raise InputError(f"Line {number} is {quote(row)}, but must be an object.")
-        rows_by_line[number] = row
+def _from_json(content: str, path: Path, options: ReadOptions, *, is_lines: bool) -> Table:
+    """A key that a row leaves out is a gap."""
+    if json_rows.is_one_document(content):
+        rows = json_rows.of_document(content, may_be_one_row=is_lines)
+        if rows is not None:
+            return replace(_from_rows(rows, options), absent={})
+    rows_by_line = json_rows.by_line(content)
     table = _from_rows(list(rows_by_line.values()), options)
     return replace(table, absent={}, where=locator(path, "line", list(rows_by_line)))

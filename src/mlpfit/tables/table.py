@@ -2,19 +2,23 @@
 
 import difflib
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
+from itertools import islice
 from pathlib import Path
 
 from mlpfit.base.errors import InputError, printable, quote
+from mlpfit.base.files import STANDARD_INPUT
 from mlpfit.base.types import Indices
 from mlpfit.tables import numerals
-from mlpfit.tables.cells import GAPS, CellArray, Cells, Context
-from mlpfit.tables.gaps import Gaps
+from mlpfit.tables.cells import CellArray, Cells, Context
+from mlpfit.tables.gaps import GAPS, Gaps
 from mlpfit.tables.options import ReadOptions
 
 _USUAL_GAPS = Gaps(GAPS)
+_TEXTS_LOOKED_AT = 1000
+"""So many distinct texts of a column are enough to tell that it holds numbers."""
 _NAMES_LISTED = 20
 """How many of a table's columns a message names."""
 _LETTERS_COMPARED = 100
@@ -29,7 +33,12 @@ def fold_name(name: str) -> str:
 
 def locator(path: Path, unit: str, numbers: Sequence[int] | Indices) -> Callable[[int], str]:
     """A `Table.where` that names each row by its place in a file: "houses.csv, line 7"."""
-    return lambda row: f"{printable(path.name)}, {unit} {numbers[row]}"
+    return lambda row: f"{file_name(path)}, {unit} {numbers[row]}"
+
+
+def file_name(path: Path) -> str:
+    """How a message names a file."""
+    return "Standard input" if path == STANDARD_INPUT else printable(path.name)
 
 
 def _by_index(row: int) -> str:
@@ -49,16 +58,39 @@ class Table:
     """The columns that a frame declares to be categories."""
     absent: Mapping[str, int] = field(default_factory=dict)
     """For each key that some dict rows lack, the first such row."""
+    is_file: bool = False
+    encoding: str | None = None
+    """That of a delimited file."""
     separator: str | None = None
     """That of a delimited file."""
     layout: str = ""
-    """What was decided about a delimited file or a workbook, in words."""
+    """Where the table was found in a delimited file or a workbook, in words."""
+    in_use: frozenset[str] | None = None
+    """The columns that may be used as numbers, if not all."""
+    warnings: list[str] = field(default_factory=list)
+    """What was left out or guessed. Reading a column may add to it."""
     _cells: dict[str, Cells] = field(default_factory=dict, init=False)
 
     @property
     def decimal(self) -> str | None:
-        """The decimal mark that the table's text shows, if it shows one."""
-        return self._context.find_decimal()
+        """The decimal mark that most of the numbers in use show, if they show one."""
+        return numerals.commonest_mark(self._context.marks_in_use())
+
+    @property
+    def description(self) -> str:
+        """What was decided about a delimited file or a workbook, in words."""
+        if self.separator is None:
+            return self.layout
+        decimal = self.options.decimal or self.decimal or "."
+        return (
+            f"encoding {self.encoding}, separator {self.separator!r}, decimal mark {decimal!r}, "
+            f"{self.layout}"
+        )
+
+    def with_numbers_in(self, names: Iterable[str]) -> "Table":
+        """The same table, in which only those columns are evidence for a decimal mark."""
+        in_use = frozenset(filter(None, map(self.find, names)))
+        return replace(self, in_use=in_use, warnings=list(self.warnings))
 
     def find(self, name: str) -> str | None:
         """The column of that name, whatever its letter case and spacing."""
@@ -91,11 +123,14 @@ class Table:
 
     @cached_property
     def _context(self) -> Context:
+        in_use = self.columns if self.in_use is None else self.in_use
         return Context(
             options=self.options,
             where=self.where,
             separator=self.separator,
-            find_decimal=cache(partial(_shown_decimal, self.columns, self._gaps)),
+            marks_in_use=cache(partial(_shown_marks, self.columns, in_use, self._gaps)),
+            all_marks=cache(partial(_shown_marks, self.columns, self.columns, self._gaps)),
+            warnings=self.warnings,
         )
 
     @cached_property
@@ -117,19 +152,22 @@ def by_name(headers: Iterable[object], arrays: Iterable[CellArray]) -> dict[str,
     return columns
 
 
-def _shown_decimal(columns: Mapping[str, CellArray], gaps: Gaps) -> str | None:
+def _shown_marks(columns: Mapping[str, CellArray], names: Collection[str], gaps: Gaps) -> list[str]:
+    """The decimal marks in those of the named columns that hold nothing but numbers."""
     marks = []
-    for array in columns.values():
-        if array.dtype == object:
-            marks += numerals.decimal_marks(_marked_texts(array, gaps))
-    return numerals.commonest_mark(marks)
+    for name in names:
+        if columns[name].dtype == object:
+            texts = list(islice(_distinct_texts(columns[name], gaps), _TEXTS_LOOKED_AT))
+            if all(map(numerals.is_number, texts)):
+                marks += numerals.decimal_marks(texts)
+    return marks
 
 
-def _marked_texts(array: CellArray, gaps: Gaps) -> Iterator[str]:
-    """The distinct texts with a point or a comma. Lazy, as the first few usually settle it."""
+def _distinct_texts(array: CellArray, gaps: Gaps) -> Iterator[str]:
+    """Those that are not gaps. Lazy, as only the first are wanted."""
     seen = set()
     for cell in array:
-        if isinstance(cell, str) and numerals.has_mark(cell):
+        if isinstance(cell, str):
             text = cell.strip()
             if text not in seen:
                 seen.add(text)

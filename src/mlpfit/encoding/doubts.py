@@ -1,0 +1,75 @@
+"""Telling a caller where a table is not like the one that a net was fitted to.
+
+What is said of a single row holds none of its values. Python then shows it once, and not at every
+move of a bot.
+"""
+
+import inspect
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+
+from mlpfit.base.errors import quote
+from mlpfit.base.types import Doubles, Mask
+from mlpfit.tables import dates, ranges
+from mlpfit.tables.cells import UNKNOWN, Cells
+from mlpfit.tables.ranges import Range
+from mlpfit.tables.table import Table
+
+MANY_ROWS = 10
+"""In fewer rows, a column may by chance have nothing but gaps, or rare categories."""
+
+
+def far_outside(cells: Cells, values: Doubles, known: Range, *, is_date: bool) -> str | None:
+    """What to say of a column's values that are far outside its range, if it has any."""
+    low, high = known
+    if low == high:  # A constant column has no effect.
+        return None
+    is_far = ranges.are_far(values, known)
+    if not is_far.any():
+        return None
+    show = dates.as_text if is_date else "{:.6g}".format
+    said = f"{quote(cells.name)} is far outside its range of {show(low)} to {show(high)}"
+    if len(values) == 1:
+        return said
+    row = int(is_far.argmax())
+    first = f"{cells.context.where(row)}, has {show(values[row])}"
+    return f"{said} in {is_far.sum():,} of {len(values):,} rows ({first})"
+
+
+def only_gaps(cells: Cells, values: Doubles) -> str | None:
+    return f"{quote(cells.name)} has only gaps" if np.isnan(values).all() else None
+
+
+def only_unknown(cells: Cells, places: Doubles, levels: Sequence[object]) -> str | None:
+    """What to say of a column of categories in which none is among the `levels`."""
+    is_unknown = places == UNKNOWN
+    if (places >= 0).any() or not is_unknown.any():
+        return None
+    said = f"{quote(cells.name)} has none of the categories {quote(list(levels))}"
+    if len(places) == 1:
+        return said
+    return f"{said}, but others such as {quote(cells.values[cells.codes[is_unknown.argmax()]])}"
+
+
+def rows_of_nothing(table: Table, is_blank: Mask) -> list[str]:
+    """A warning of the rows that give a net nothing to go by, as a row of units may, or none."""
+    if not is_blank.any() or is_blank.all():  # If all do, each column is named.
+        return []
+    return [
+        f"{is_blank.sum():,} of {table.length:,} rows have no value for any input. The first: "
+        f"{table.where(int(is_blank.argmax()))}."
+    ]
+
+
+def warn(messages: Sequence[str]) -> None:
+    """Give them as one warning, placed at the line that called the library."""
+    if not messages:
+        return
+    level = 1
+    frame = inspect.currentframe()
+    while frame and frame.f_globals.get("__name__", "").startswith("mlpfit."):
+        frame = frame.f_back
+        level += 1
+    warnings.warn(" ".join(messages), stacklevel=level)

@@ -1,0 +1,101 @@
+"""Telling a row of names from a row of data, by the rows below it."""
+
+import math
+from enum import Enum, auto
+
+import numpy as np
+
+from mlpfit.tables import dates, numerals
+from mlpfit.tables.cells import CellArray
+from mlpfit.tables.gaps import Gaps
+
+_FEWEST_NUMBERED = 3
+"""A row that counts 0, 1, 2 is a header. A mere 0, 1 may well be data."""
+_YEARS = range(1900, 2101)
+
+
+class Verdict(Enum):
+    """What a row is taken for."""
+
+    NAMES = auto()
+    PERHAPS_NAMES = auto()
+    PERHAPS_DATA = auto()
+    DATA = auto()
+
+    @property
+    def is_header(self) -> bool:
+        return self in (Verdict.NAMES, Verdict.PERHAPS_NAMES)
+
+
+def judge(row: CellArray, below: CellArray, gaps: Gaps) -> Verdict:
+    """Whether `row` names the columns of `below`, which is `(rows, columns)`."""
+    numbers: list[tuple[object, list[object]]] = []
+    labels_recur = []
+    has_date = False
+    for given, column in zip(row, below.T, strict=True):
+        cell = gaps.clean(given)
+        if cell is None:
+            continue
+        values = [value for value in map(gaps.clean, column) if value is not None]
+        kind = _kind(cell)
+        if kind != "number" and _are_mostly(values, "number"):
+            return Verdict.NAMES
+        if kind == "number":
+            numbers.append((cell, values))
+        elif kind == "date":
+            has_date = True
+        elif _are_mostly(values, "date"):
+            return Verdict.NAMES
+        else:
+            labels_recur.append(cell in values)
+
+    if not numbers and not has_date:
+        # Files that were joined end to end repeat their header, but far less often than a label.
+        is_repeated = (below == row).all(axis=1).sum() == (below == row).sum(axis=0).max(initial=0)
+        is_data = bool(labels_recur) and all(labels_recur) and not is_repeated
+        return Verdict.PERHAPS_DATA if is_data else Verdict.NAMES
+    if not labels_recur:
+        return Verdict.NAMES if _is_numbering([cell for cell, _ in numbers]) else Verdict.DATA
+    if any(labels_recur):
+        return Verdict.DATA
+    return _judge_by_numbers(numbers)
+
+
+def _judge_by_numbers(numbers: list[tuple[object, list[object]]]) -> Verdict:
+    """For a row whose text says nothing, such as `Ann,23,170` or `country,2023,2024`."""
+    if 2 * sum(_stands_out(cell, values) for cell, values in numbers) > len(numbers):
+        return Verdict.NAMES
+    own = [_value(cell) for cell, _ in numbers]
+    are_years = bool(own) and all(value in _YEARS for value in own)
+    counts_up = len(own) > 1 and bool((np.diff(own) == 1).all())
+    return Verdict.PERHAPS_NAMES if are_years or counts_up else Verdict.PERHAPS_DATA
+
+
+def _kind(cell: object) -> str:
+    if numerals.is_number(cell):
+        return "number"
+    return "label" if all(map(math.isnan, dates.days(cell))) else "date"
+
+
+def _are_mostly(values: list[object], kind: str) -> bool:
+    return 2 * sum(_kind(value) == kind for value in values) > len(values)
+
+
+def _value(cell: object) -> float:
+    numeral = numerals.from_cell(cell, ".") or numerals.from_cell(cell, ",")
+    return numeral.value if numeral else math.nan
+
+
+def _stands_out(cell: object, values: list[object]) -> bool:
+    """Whether the number is further from those below it than they are from each other."""
+    others = [value for value in map(_value, values) if math.isfinite(value)]
+    if not others:
+        return True
+    low, high = min(others), max(others)
+    return not low - (high - low) <= _value(cell) <= high + (high - low)
+
+
+def _is_numbering(cells: list[object]) -> bool:
+    """Whether these count from 0, like the header of a saved frame whose columns had no names."""
+    counts_up = all(str(cell) == str(i) for i, cell in enumerate(cells))
+    return counts_up and len(cells) >= _FEWEST_NUMBERED

@@ -1,0 +1,72 @@
+"""Finding the rows in JSON Lines, or in one JSON document."""
+
+import io
+import re
+
+from mlpfit.base.errors import InputError, quote
+from mlpfit.base.files import parse_json
+from mlpfit.base.types import Json
+
+_START = re.compile(r'\s*(\[\s*)?\{\s*"')
+_OPENING = re.compile(r"\s*[\[{]")
+_LINE_AFTER_OBJECT = re.compile(r"\}[ \t]*[\r\n]\s*[^\s,\]}]")
+"""Within one document, only a comma or a closing bracket can follow an object."""
+_DEEPEST = 3
+"""How far down in an object its rows are looked for."""
+
+
+def is_json(content: str) -> bool:
+    """Whether this starts with an object, or a list of them. Standard input has no name to tell."""
+    return _START.match(content) is not None
+
+
+def is_one_document(content: str) -> bool:
+    return _OPENING.match(content) is not None and not _LINE_AFTER_OBJECT.search(content)
+
+
+def of_document(content: str, *, may_be_one_row: bool) -> list[Json] | None:
+    """A list's items, or those of the list of rows in an object, or else that object as one row.
+
+    None leaves a single line of JSON Lines to be read as such.
+    """
+    document = parse_json(content)
+    if isinstance(document, list):
+        return document
+    lists = _lists_of_rows(document, _DEEPEST)
+    is_wrapper = bool(lists) and (len(document) == 1 or "data" in lists or not may_be_one_row)
+    if not is_wrapper:
+        return [document] if "\n" in content.strip() else None
+    if len(lists) == 1:
+        return lists.popitem()[1]
+    # Beside the data, pandas lists its columns under "schema". Only a sibling could be more rows.
+    if [key for key in lists if "." not in key] == ["data"]:
+        return lists["data"]
+    raise InputError(f"There are lists of rows under {quote(list(lists))}, but must be only one.")
+
+
+def by_line(content: str) -> dict[int, Json]:
+    """The object on each line that is not empty, by the number of that line."""
+    rows = {}
+    for number, line in enumerate(io.StringIO(content, newline=None), start=1):
+        if not line.strip():
+            continue
+        try:
+            row = parse_json(line)
+        except InputError as error:
+            raise InputError(f"Line {number}: {error}") from None
+        if not isinstance(row, dict):
+            raise InputError(f"Line {number} is {quote(row)}, but must be an object.")
+        rows[number] = row
+    return rows
+
+
+def _lists_of_rows(holder: dict[str, Json], depth: int) -> dict[str, list[Json]]:
+    """Each list of objects by its path, such as result.records."""
+    found = {}
+    for key, value in holder.items():
+        if isinstance(value, list) and value and isinstance(value[0], dict):
+            found[key] = value
+        elif isinstance(value, dict) and depth > 1:
+            inner = _lists_of_rows(value, depth - 1)
+            found |= {f"{key}.{path}": rows for path, rows in inner.items()}
+    return found

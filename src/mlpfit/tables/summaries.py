@@ -1,0 +1,155 @@
+"""Finding rows that sum up other rows, such as totals and averages, by their numbers alone.
+
+Small whole numbers often add up by accident. So each match is weighed by how likely it was to come
+about by chance: its rounding, over the spread of its column.
+"""
+
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
+
+import numpy as np
+
+from mlpfit.base.types import Doubles
+from mlpfit.tables.table import Table
+
+_FEWEST_SUMMED = 3
+_LAST_ROWS = 8
+"""Statistics other than sums are looked for in so many of the last rows."""
+_MOST_NAMED = 10
+_SUM_TOLERANCE = 1e-3
+"""Relative. The cells may have been rounded after they were added up."""
+_MOST_DIGITS = 6
+"""A number with more significant digits is compared by so many."""
+_CHANCE = 1e-3
+"""A row is a summary if its match was less likely than this."""
+_CHANCE_OF_SMALL_SUM = 0.01
+"""A sum of numbers of both signs passes near their own size again and again."""
+
+_Statistic = Callable[[Doubles], float]
+_STATISTICS: tuple[_Statistic, ...] = (
+    np.mean,
+    np.median,
+    np.min,
+    np.max,
+    lambda values: float(np.std(values, ddof=1)),
+    len,
+)
+
+
+def summary_warnings(table: Table, columns: Sequence[Doubles]) -> list[str]:
+    """One that names the rows which look like summaries of the table's `columns`, or none."""
+    if table.length <= _FEWEST_SUMMED or not columns:
+        return []
+    rows = set(_sums(columns))
+    rows.update(_last_statistics(columns, rows))
+    if _is_sum(columns, 0, slice(1, None)):
+        rows.add(0)
+    if not rows:
+        return []
+    places = "; ".join(map(table.where, sorted(rows)[:_MOST_NAMED]))
+    return [
+        f"Rows that look like totals, averages or other summaries are read as data: {places}. "
+        "Remove any that is one."
+    ]
+
+
+def _sums(columns: Sequence[Doubles]) -> Iterator[int]:
+    """The rows that add up those above them, back to the start or to the last such row."""
+    start = 0
+    for _ in range(_MOST_NAMED):
+        rows = _near_running_sums([column[start:] for column in columns])
+        found = (start + row for row in rows[:_MOST_NAMED])
+        row = next((row for row in found if _is_sum(columns, row, slice(start, row))), None)
+        if row is None:
+            return
+        yield row
+        start = row + 1
+
+
+def _near_running_sums(columns: Sequence[Doubles]) -> list[int]:
+    """The rows worth a closer look: half of their numbers are close to the sum so far."""
+    lead = np.zeros(len(columns[0]), np.intp)
+    has_peak = np.zeros(len(lead), bool)
+    for column in columns:
+        values = np.nan_to_num(column)
+        sizes = np.abs(values)
+        before = np.cumsum(values) - values
+        is_close = np.abs(values - before) <= _SUM_TOLERANCE * sizes
+        lead += np.where(is_close, 1, -1) * (sizes > 0)
+        # After a total a column falls back, while 0, 1, 2, 3 goes on rising.
+        has_peak |= is_close & (sizes > 0) & (sizes >= np.append(sizes[1:], 0))
+    rows = np.flatnonzero((lead >= 0) & has_peak)
+    return rows[rows >= _FEWEST_SUMMED].tolist()
+
+
+def _is_sum(columns: Sequence[Doubles], row: int, others: slice) -> bool:
+    """Half of the numbers are enough, as a row of totals may also hold rates and averages."""
+    chance = 1.0
+    lead = 0
+    for value, parts in _beside(columns, row, others):
+        are_whole = (parts == np.rint(parts)).all()
+        tolerance = 0.5 if are_whole else _SUM_TOLERANCE * abs(value)
+        if abs(value - parts.sum()) > tolerance:
+            lead -= 1
+        elif value:
+            lead += 1
+            own = min(1, 2 * tolerance / max(abs(value), np.ptp(parts)))
+            is_largest = abs(value) > np.abs(parts).max()
+            chance *= own / len(parts) if is_largest else max(own, _CHANCE_OF_SMALL_SUM)
+    return lead >= 0 and chance < _CHANCE
+
+
+def _last_statistics(columns: Sequence[Doubles], sums: Collection[int]) -> list[int]:
+    """The rows of a block at the end, each of which sums up the rows above the block.
+
+    A row with no numbers, such as a note on the source, may stand among them.
+    """
+    length = len(columns[0])
+    last = range(max(_FEWEST_SUMMED, length - _LAST_ROWS), length)
+    rows = [row for row in last if _has_numbers(columns, row)]
+    for i, first in enumerate(rows):
+        data, later = slice(first), rows[i + 1 :]
+        starts_block = first in sums or _is_any_statistic(columns, first, data)
+        if starts_block and all(
+            _is_any_statistic(columns, row, data) or _is_sum(columns, row, data) for row in later
+        ):
+            return [first, *later]
+    return []
+
+
+def _is_any_statistic(columns: Sequence[Doubles], row: int, others: slice) -> bool:
+    return any(_is_statistic(columns, row, others, statistic) for statistic in _STATISTICS)
+
+
+def _is_statistic(
+    columns: Sequence[Doubles], row: int, others: slice, statistic: _Statistic
+) -> bool:
+    chance = 1.0
+    for value, parts in _beside(columns, row, others):
+        tolerance = _rounding(value)
+        if abs(value - statistic(parts)) > tolerance:
+            return False
+        share_alike = float(np.mean(np.abs(parts - value) <= tolerance))
+        chance *= max(share_alike, 2 * tolerance / max(float(np.std(parts)), 2 * tolerance))
+    return chance < _CHANCE
+
+
+def _has_numbers(columns: Sequence[Doubles], row: int) -> bool:
+    return any(not math.isnan(column[row]) for column in columns)
+
+
+def _beside(columns: Sequence[Doubles], row: int, others: slice) -> Iterator[tuple[float, Doubles]]:
+    """Each number of a row, with those that its column has in other rows, if they are enough."""
+    for column in columns:
+        parts = column[others]
+        parts = parts[~np.isnan(parts)]
+        if len(parts) >= _FEWEST_SUMMED and not math.isnan(column[row]):
+            yield float(column[row]), parts
+
+
+def _rounding(value: float) -> float:
+    """Half of the last digit, or a little more, so that 2.875 passes as 2.88."""
+    digits, exponent = f"{value:.{_MOST_DIGITS - 1}e}".split("e")
+    last_digit = int(exponent) - len(digits.rstrip("0").partition(".")[2])
+    least_digit = int(exponent) - _MOST_DIGITS + 1
+    return 0.501 * 10.0 ** max(least_digit, min(last_digit, 0))
