@@ -75,6 +75,8 @@ def read_text(path: Path, encoding: str | None) -> tuple[str, str]:
     The path `-` is standard input, and a file whose name ends in `.gz` is unpacked.
     """
     content = _read_content(path)
+    if not content:
+        raise InputError("The file is empty.")
     if encoding is None:
         decode = require("bs4", extra="table").UnicodeDammit
         decoded = decode(content, user_encodings=["utf-8", "cp1252", "latin-1"])

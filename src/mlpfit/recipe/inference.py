@@ -79,6 +79,8 @@ class Inference:
                 )
                 continue
             columns.append(replace(column, missing=self._missing))
+            if _is_empty(cells):
+                self.warnings.append(f"The column {quote(name)} is empty, so it has no effect.")
             if len(column.levels) == MAX_LEVELS and len(cells.values) > MAX_LEVELS:
                 self.warnings.append(
                     f"Only the {MAX_LEVELS} commonest values of {quote(name)} are told apart."
@@ -225,7 +227,9 @@ class Inference:
         text_may_be_numbers = bool(self.table.layout)
         if text_may_be_numbers or not any(isinstance(value, str) for value in values):
             numbers = cells.as_numbers[codes]
-            if not cells.is_decimal_open and _lose_nothing(numbers, values):
+            if _lose_nothing(numbers, values):
+                if cells.is_decimal_open:
+                    cells.numbers()  # It warns of the guess, or refuses to make one.
                 ordered = np.unique(numbers).tolist()
                 are_whole = (numbers % 1 == 0).all()
                 return tuple(map(int, ordered)) if are_whole else tuple(ordered)

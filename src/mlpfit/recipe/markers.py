@@ -59,15 +59,15 @@ def _is_marker(value: float, count: int, rest: Doubles, count_of_nearest: int) -
     """`rest` is the column's other distinct values, the nearest first."""
     # By way of the middle, as the other end may have a marker of its own.
     width = 2 * abs(rest[0] - np.median(rest))
-    distance = abs(value - rest[0]) / width
+    distance = abs(value - rest[0])
     digits = f"{abs(value):.7g}"
     if _NINES.fullmatch(digits) and (len(digits) > 1 or value < 0):
         is_long = abs(value) > 100
-        if distance > (_LONG_NINES_WIDTHS if is_long else _ODD_WIDTHS):
+        if distance > width * (_LONG_NINES_WIDTHS if is_long else _ODD_WIDTHS):
             return True
     if len(rest) <= _MANY_VALUES and value >= 0:
         return False
-    if distance > _ANY_WIDTHS:
+    if distance > width * _ANY_WIDTHS:
         return True
     if value % 1:
         return False
@@ -75,5 +75,5 @@ def _is_marker(value: float, count: int, rest: Doubles, count_of_nearest: int) -
     if value < 0 <= rest[0]:
         # -1 among ages, but not as the tail of whole numbers that thin out towards it.
         is_heaped = is_repeated and len(rest) > _MANY_VALUES and count > 2 * count_of_nearest
-        return is_heaped or (distance > _ODD_WIDTHS and (is_repeated or len(digits) > 1))
-    return is_repeated and distance > _REPEATED_WIDTHS
+        return is_heaped or (distance > width * _ODD_WIDTHS and (is_repeated or len(digits) > 1))
+    return is_repeated and distance > width * _REPEATED_WIDTHS

@@ -90,10 +90,10 @@ def _open_quote(line: int) -> InputError:
     return InputError(f"Line {line} opens a quote that is never closed.")
 
 
-def _may_be_merged(row: _Row, sep: str) -> bool:
-    """Whether stray quotes, such as ditto marks, may have made this row of several."""
+def _may_be_merged(row: _Row, sep: str, width: int) -> bool:
+    """Whether stray quotes, such as ditto marks, may have made this row of several so wide."""
     split = (re.split(" +" if sep == separators.SPACES else re.escape(sep), t) for t in row.lines)
-    full_lines = sum(len(cells) >= len(row.cells) for cells in split)
+    full_lines = sum(len(cells) >= width for cells in split)
     look_like_rows = 2 * full_lines > len(row.lines)
     is_well_quoted = _is_well_quoted(row.lines, sep)
     if look_like_rows and not is_well_quoted:
@@ -128,6 +128,7 @@ def _parse(content: str, sep: str) -> tuple[Grid, list[range]]:
     row_lines = []
     row_widths = []
     merged = []
+    last_width = 0
     shared: dict[str, str] = {}
     for row in _rows(content, sep):
         if len(shared) > _TEXTS_SHARED:
@@ -135,8 +136,11 @@ def _parse(content: str, sep: str) -> tuple[Grid, list[range]]:
         all_cells.extend(map(shared.setdefault, row.cells, row.cells))
         row_lines.append(row.line)
         row_widths.append(len(row.cells))
-        if len(row.lines) > 1 and _may_be_merged(row, sep):
-            merged.append(range(row.line, row.line + len(row.lines)))
+        if len(row.lines) > 1:
+            if _may_be_merged(row, sep, last_width or len(row.cells)):
+                merged.append(range(row.line, row.line + len(row.lines)))
+        elif len(row.cells) > 1:  # Titles and blank lines say nothing of the table's width.
+            last_width = len(row.cells)
     lines = np.array(row_lines, np.intp)
     widths = np.array(row_widths, np.intp)
 

@@ -42,10 +42,10 @@ def judge(row: CellArray, below: CellArray, gaps: Gaps) -> Verdict:
             return Verdict.NAMES
         if kind == "number":
             numbers.append((cell, values))
+        elif (kind == "date") != _are_mostly(values, "date"):
+            return Verdict.NAMES
         elif kind == "date":
             has_date = True
-        elif _are_mostly(values, "date"):
-            return Verdict.NAMES
         else:
             labels_recur.append(cell in values)
 

@@ -28,11 +28,13 @@ def range_of(values: Doubles) -> Range:
 
 def are_far(values: Doubles, known: Range) -> Mask:
     """Which values are far outside the range. A gap is not."""
-    least, greatest = sorted(map(abs, known))
-    # A column that goes over many orders of magnitude may well go over a few more.
-    has_one_magnitude = greatest < _FAR_RATIO * least
     far = _are_widths_away(values, known)
-    return far | _are_too_small(values, known, _FAR_RATIO) if has_one_magnitude else far
+    low, high = known
+    # A column that goes over many orders of magnitude may well go over a few more, or cross zero.
+    if 0 < high < _FAR_RATIO * low:
+        is_marker = (values < 0) & (values == np.rint(values))  # Such as -1 among ages.
+        far |= is_marker | _are_too_small(values, known, _FAR_RATIO)
+    return far
 
 
 def likely(readings: Sequence[Doubles], known: Range) -> list[Doubles]:

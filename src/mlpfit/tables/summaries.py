@@ -41,7 +41,7 @@ def summary_warnings(table: Table, columns: Sequence[Doubles]) -> list[str]:
     if table.length <= _FEWEST_SUMMED or not columns:
         return []
     rows = set(_sums(columns))
-    rows.update(_last_statistics(columns, rows))
+    rows.update(_last_block(columns, rows))
     if _is_sum(columns, 0, slice(1, None)):
         rows.add(0)
     if not rows:
@@ -96,42 +96,56 @@ def _is_sum(columns: Sequence[Doubles], row: int, others: slice) -> bool:
             own = min(1, 2 * tolerance / max(abs(value), np.ptp(parts)))
             is_largest = abs(value) > np.abs(parts).max()
             chance *= own / len(parts) if is_largest else max(own, _CHANCE_OF_SMALL_SUM)
-    return lead >= 0 and chance < _CHANCE
+    return lead >= 0 and chance < _CHANCE and not _is_repeated(columns, row)
 
 
-def _last_statistics(columns: Sequence[Doubles], sums: Collection[int]) -> list[int]:
-    """The rows of a block at the end, each of which sums up the rows above the block.
+def _is_repeated(columns: Sequence[Doubles], row: int) -> bool:
+    """Whether a row of data has the same numbers. Near the end, so may a grand total."""
+    is_same = np.arange(len(columns[0])) < max(row, len(columns[0]) - _LAST_ROWS)
+    is_same[row] = False
+    for column in columns:
+        if not math.isnan(column[row]):
+            is_same &= column == column[row]
+    return bool(is_same.any())
 
-    A row with no numbers, such as a note on the source, may stand among them.
-    """
+
+def _last_block(columns: Sequence[Doubles], sums: Collection[int]) -> list[int]:
+    """The rows with numbers in a block at the end that sums up the rows above it."""
     length = len(columns[0])
     last = range(max(_FEWEST_SUMMED, length - _LAST_ROWS), length)
     rows = [row for row in last if _has_numbers(columns, row)]
     for i, first in enumerate(rows):
         data, later = slice(first), rows[i + 1 :]
-        starts_block = first in sums or _is_any_statistic(columns, first, data)
-        if starts_block and all(
-            _is_any_statistic(columns, row, data) or _is_sum(columns, row, data) for row in later
-        ):
+        start = _CHANCE / 2 if first in sums else _chance_of_statistic(columns, first, data)
+        if start == 1:
+            continue
+        chances = [start]
+        for row in later:
+            is_sum = _is_sum(columns, row, data)
+            chances.append(_CHANCE if is_sum else _chance_of_statistic(columns, row, data))
+        # A row may be a statistic that is not tried, but then the others must leave no doubt.
+        if math.prod(chances) < (_CHANCE**2 if 1 in chances else _CHANCE):
             return [first, *later]
     return []
 
 
-def _is_any_statistic(columns: Sequence[Doubles], row: int, others: slice) -> bool:
-    return any(_is_statistic(columns, row, others, statistic) for statistic in _STATISTICS)
+def _chance_of_statistic(columns: Sequence[Doubles], row: int, others: slice) -> float:
+    """How likely a row was to be one statistic of the others by accident, or 1 if it is none."""
+    chance = min(_chance_of(statistic, columns, row, others) for statistic in _STATISTICS)
+    return 1 if chance == 1 or _is_repeated(columns, row) else chance
 
 
-def _is_statistic(
-    columns: Sequence[Doubles], row: int, others: slice, statistic: _Statistic
-) -> bool:
+def _chance_of(statistic: _Statistic, columns: Sequence[Doubles], row: int, others: slice) -> float:
     chance = 1.0
     for value, parts in _beside(columns, row, others):
         tolerance = _rounding(value)
         if abs(value - statistic(parts)) > tolerance:
-            return False
+            return 1
         share_alike = float(np.mean(np.abs(parts - value) <= tolerance))
-        chance *= max(share_alike, 2 * tolerance / max(float(np.std(parts)), 2 * tolerance))
-    return chance < _CHANCE
+        spread = float(np.std(parts))
+        if spread > 2 * tolerance:
+            chance *= max(share_alike, 2 * tolerance / spread)
+    return chance
 
 
 def _has_numbers(columns: Sequence[Doubles], row: int) -> bool:
@@ -148,8 +162,10 @@ def _beside(columns: Sequence[Doubles], row: int, others: slice) -> Iterator[tup
 
 
 def _rounding(value: float) -> float:
-    """Half of the last digit, or a little more, so that 2.875 passes as 2.88."""
+    """A little over half of the last digit, so that 2.875 passes as 2.88."""
     digits, exponent = f"{value:.{_MOST_DIGITS - 1}e}".split("e")
-    last_digit = int(exponent) - len(digits.rstrip("0").partition(".")[2])
-    least_digit = int(exponent) - _MOST_DIGITS + 1
-    return 0.501 * 10.0 ** max(least_digit, min(last_digit, 0))
+    first_digit = int(exponent)
+    last_digit = first_digit - len(digits.rstrip("0").partition(".")[2])
+    # The zeros of 1200 are digits too, as far as any are compared.
+    last_digit = max(min(last_digit, 0), first_digit - _MOST_DIGITS + 1)
+    return 0.501 * 10.0**last_digit
