@@ -1,0 +1,236 @@
+"""Ordinary files read with no options, and rows that do not arrive as written are named."""
+
+import gzip
+import io
+import json
+import re
+import sys
+import zipfile
+
+import openpyxl
+import pytest
+
+from mlpfit import InputError
+from mlpfit.base import files
+from mlpfit.tables.options import ReadOptions
+from mlpfit.tables.sources import as_table
+
+ROWS = [{"a": 1, "b": "x"}, {"a": 2, "b": "y"}]
+COLUMNS = {"a": [1, 2], "b": ["x", "y"]}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def call(content, name="t.csv", **options):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return as_table(tmp_path / name, ReadOptions(**options))
+
+    return call
+
+
+def cells(table):
+    return {name: array.tolist() for name, array in table.columns.items()}
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "1.5,20,oak\n2.5,30,elm\n3.5,10,oak\n",
+        "?,20,0\n2.5,30,1\n3.5,10,0\n",
+        ",20,oak\n2.5,30,elm\n3.5,10,elm\n",
+        "2024-01-05,20,1\n2024-01-06,30,2\n2024-01-07,10,3\n",
+        "1,5;20;oak\n2,5;30;oak\n3,5;10;elm\n",
+    ],
+    ids=["a label", "a marked gap", "an empty cell", "a date", "decimal commas"],
+)
+def test_a_first_row_like_the_others_is_data(read, content):
+    table = read(content)
+    assert (table.length, list(table.columns)) == (3, ["column 1", "column 2", "column 3"])
+    assert table.warnings == []
+
+
+@pytest.mark.parametrize(
+    ("content", "names"),
+    [
+        ("land,2023,2024\nPeru,1.5,2.5\nChad,3.5,1.5\n", ["land", "2023", "2024"]),
+        (",2023,x\nPeru,1.5,2.5\nChad,3.5,1.5\n", ["column 1", "2023", "x"]),
+        ("land,2024-01-01\nPeru,1.5\nChad,3.5\n", ["land", "2024-01-01"]),
+        ("who,2024-01-01\nAnn,in\nBo,out\n", ["who", "2024-01-01"]),
+        ("0,1,2\n5,1,7\n0,3,2\n", ["0", "1", "2"]),
+        ("day,who\n2024-01-01,who\n2024-01-02,me\n", ["day", "who"]),
+        ("cap,stem\nred,long\ncap,stem\n", ["cap", "stem"]),
+    ],
+)
+def test_names_may_look_like_data(read, content, names):
+    table = read(content)
+    assert (table.length, list(table.columns), table.warnings) == (2, names, [])
+
+
+@pytest.mark.parametrize(
+    ("content", "length", "message"),
+    [
+        ("Ann,23,170\nBo,31,181\nCy,19,165\n", 3, "line 1 is taken for data"),
+        ("e,x,s\np,x,y\ne,b,s\np,b,y\n", 4, "line 1 is taken for data"),
+        ("land,2023,2024\nPeru,1800,2500\nChad,2300,1700\n", 2, "line 1 is taken for the header"),
+        ("1,2,\na,b,c\n3,4,5\n6,7,8\n", 2, "line 1 looks like data"),
+        ("1,,3\n4,,6\n", 2, "the last of 3 is called 'column 2'"),
+        ("a,b\n1,2\n,\n3,4\n", 2, "1 in all. The first: t.csv, line 3"),
+        ("a\n1\n\n3\n\n", 2, "1 in all. The first: t.csv, line 3"),
+        ("a,b\nx,1\ny,2\nz,3\nTotal,6\n", 3, "line 5 holds totals"),
+        ('a,b\nx,1\n",2\ny,3\n",4\nz,5\n', 3, "lines 3 to 5 look like rows"),
+        ('a,b\n1,x\n2,"y\n3,z\n4,5"\n', 2, "lines 3 to 5 look like rows"),
+    ],
+)
+def test_a_guess_or_a_lost_row_is_named(read, content, length, message):
+    table = read(content)
+    assert (table.length, len(table.warnings)) == (length, 1)
+    assert message in table.warnings[0]
+
+
+def test_quotes_that_merge_rows_explain_a_row_of_the_wrong_width(read):
+    with pytest.raises(InputError, match=r"Line 2 has 5 cells.*lines 2 to 3 look like rows"):
+        read('a,b,c\n1,2,"\n",3,4\n5,6,7\n8,9,1\n')
+
+
+def test_an_inch_mark_beside_a_cell_of_several_lines(read):
+    table = read('a,b,c\n1,5",x\n\n2,7,"one,\ntwo"\n')
+    assert cells(table) == {"a": ["1", "2"], "b": ['5"', "7"], "c": ["x", "one,\ntwo"]}
+    assert table.warnings == []
+
+
+@pytest.mark.parametrize(
+    ("content", "second"),
+    [
+        ("  a    b\n 1.5  20 \n12.5   3\n", ["20", "3"]),
+        ("Homes\n\na b\n1.5 20\n12.5 3\n", ["20", "3"]),
+        ("a b\n1,5 2,5\n3,5 4,5\n", ["2,5", "4,5"]),
+        ("1,5 2,5\n3,5 4,5\n", ["2,5", "4,5"]),
+        ("a\tb\n1\t\t2\n300\t4\n", ["2", "4"]),
+        ("n kind\n1 oak\n2 elm\n", ["oak", "elm"]),
+        ('1.5   2\t"blue van"\n2.5  3\t"small red car"\n0.5 1\tbus\n', ["2", "3", "1"]),
+        ('"my a" "my b"\n1 "x, y"\n2 z\n', ["x, y", "z"]),
+    ],
+)
+def test_columns_lined_up_with_spaces(read, content, second):
+    for sep in None, "space", r"\s+":
+        table = read(content, sep=sep)
+        assert (table.separator, list(cells(table).values())[1]) == (" ", second)
+
+
+@pytest.mark.parametrize(
+    ("content", "names"),
+    [
+        ("full name\nAnn Lee\nBo Kim\n", ["full name"]),
+        ("room\nRoom 12\nRoom 13\n", ["room"]),
+        ("sold at\n2024-01-01 08:00\n2024-01-02 09:00\n", ["sold at"]),
+        ("net price\n1 234\n2 345\n", ["net price"]),
+        ("full name\tage\nAnn Lee\t30\nBo Kim\t40\n", ["full name", "age"]),
+        ("a, b\n1, 2\n3, 4\n", ["a", "b"]),
+        ("at\ty\n1 2\t3\n4 5\t6\n", ["at", "y"]),
+    ],
+)
+def test_spaces_inside_cells_part_nothing(read, content, names):
+    assert list(read(content).columns) == names
+
+
+@pytest.mark.parametrize(
+    "document",
+    [
+        {"data": ROWS},
+        {"count": 2, "items": ROWS, "tags": ["p"]},
+        {"result": {"records": ROWS}},
+        {"schema": {"fields": [{"name": "a"}]}, "data": ROWS},
+    ],
+)
+@pytest.mark.parametrize("indent", [None, 1])
+def test_rows_inside_an_object(read, document, indent):
+    assert cells(read(json.dumps(document, indent=indent), "t.json")) == COLUMNS
+
+
+def test_json_that_is_not_one_list_of_rows(read):
+    with pytest.raises(InputError, match=r"under \['train', 'test'\]"):
+        read(json.dumps({"train": ROWS, "test": ROWS}), "t.json")
+    assert cells(read(json.dumps({"a": 1, "parts": ROWS}), "t.jsonl"))["a"] == [1]
+    assert cells(read(json.dumps(ROWS[0], indent=1), "t.json")) == {"a": [1], "b": ["x"]}
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("t.csv", "a,b\n1,x\n2,y\n"),
+        ("t.jsonl", "\n".join(map(json.dumps, ROWS))),
+        ("t.json", json.dumps(ROWS)),
+    ],
+)
+def test_gzip_and_standard_input(read, monkeypatch, name, content):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(content.encode())))
+    for table in read(gzip.compress(content.encode()), f"{name}.GZ"), as_table("-"):
+        assert (table["a"].numbers().tolist(), table["b"].values) == ([1, 2], ["x", "y"])
+
+
+def test_a_stream_is_held_to_the_limit_and_damage_is_named(read, monkeypatch):
+    content = b"a\n" + b"1\n" * 1000
+    for damaged in content, gzip.compress(content)[:-12]:
+        with pytest.raises(InputError, match=r"t\.csv\.gz: This is not a gzip file, or it is dam"):
+            read(damaged, "t.csv.gz")
+    monkeypatch.setattr(files, "MAX_FILE_BYTES", 1000)
+    with pytest.raises(InputError, match="limit of 1,000 bytes"):
+        read(gzip.compress(content), "t.csv.gz")
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(content)))
+    with pytest.raises(InputError, match=r"Standard input: .*limit"):
+        as_table("-")
+
+
+def workbook(hidden=(), stored=None, **sheets):
+    """`stored` stands for the XML that openpyxl writes for the formula =1, which has no value."""
+    book = openpyxl.Workbook()
+    book.remove(book.active)
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        sheet.sheet_state = "hidden" if title in hidden else "visible"
+        for row in rows:
+            sheet.append(row)
+    written, changed = io.BytesIO(), io.BytesIO()
+    book.save(written)
+    with zipfile.ZipFile(written) as old, zipfile.ZipFile(changed, "w") as new:
+        for name in old.namelist():
+            text = old.read(name).decode()
+            if stored:
+                text = re.sub(r'( t="n")?><f>1</f><v( ?/>|></v>)', stored, text)
+            new.writestr(name, text)
+    return changed.getvalue()
+
+
+def test_a_hidden_sheet_is_read_only_by_name(read):
+    content = workbook(["old"], new=[["a"], [1]], old=[["a"], [2], [3]])
+    assert (cells(read(content, "t.xlsx")), read(content, "t.xlsx").warnings) == ({"a": [1]}, [])
+    assert cells(read(content, "t.xlsx", sheet="old")) == {"a": [2, 3]}
+
+
+def test_a_sheet_with_more_of_the_table_is_named(read):
+    content = workbook(may=[["a"], [1]], june=[["a"], [2], [3]], notes=[["Read me"]])
+    (warning,) = read(content, "t.xlsx").warnings
+    assert "Only the sheet 'june' is read, though ['may']" in warning
+
+
+def test_a_formula_with_no_value_is_refused_where_it_is_used(read):
+    table = read(workbook(data=[["a", "b"], [1, 2], [3, "=1"]]), "t.xlsx")
+    assert table["a"].numbers().tolist() == [1, 3]
+    with pytest.raises(InputError, match="row 3, column 'b' is a formula that has never been"):
+        table["b"].numbers()
+
+
+@pytest.mark.parametrize(
+    ("stored", "values", "message"),
+    [
+        ("><f>1</f><v>7</v>", [2, 7], None),
+        (' t="str"><f>1</f><v></v>', [2], None),
+        (' t="e"><f>1</f><v>#DIV/0!</v>', [2], "read as gaps, 1 in all. The first is in cell B3"),
+        ("><f>1</f><v>0</v>", [2, 0], "Every formula, from cell B3 on, has the value 0"),
+    ],
+    ids=["a number", "empty text", "an error", "a zero"],
+)
+def test_a_formula_gives_its_stored_value(read, stored, values, message):
+    table = read(workbook(stored=stored, data=[["a", "b"], [1, 2], [3, "=1"]]), "t.xlsx")
+    assert table["b"].values == values
+    assert [message in warning for warning in table.warnings] == ([True] if message else [])
