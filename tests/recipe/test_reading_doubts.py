@@ -282,6 +282,13 @@ def test_markers_for_a_gap_are_named_in_inputs_and_targets(usual, markers, named
     assert problem(table, "b", reading={"missing": list(map(str, markers))}).warnings == []
 
 
+@pytest.mark.parametrize("marker", ["1900-01-01", "9999-12-31"])
+def test_a_date_may_be_a_marker(marker):
+    rows = [row | {"sold": marker} if i % 20 == 0 else row for i, row in enumerate(ROWS)]
+    (warning,) = problem(rows, "price").warnings
+    assert f"In 'sold', 3 of 60 rows have {marker}," in warning
+
+
 def test_a_fit_gives_each_doubt_once_as_a_warning_and_as_a_note(saved):
     file = saved("a,y", *(f"{i + 1}.250,{-200 if i % 9 == 0 else i * i % 37}" for i in range(40)))
     with pytest.warns(UserWarning, match="may be|-200") as caught:

@@ -56,6 +56,7 @@ def test_a_first_row_like_the_others_is_data(read, content):
         (",2023,x\nPeru,1.5,2.5\nChad,3.5,1.5\n", ["column 1", "2023", "x"]),
         ("land,2024-01-01\nPeru,1.5\nChad,3.5\n", ["land", "2024-01-01"]),
         ("who,2024-01-01\nAnn,in\nBo,out\n", ["who", "2024-01-01"]),
+        ("0,1,2,kind\n0,1,1,x\n1,0,3,y\n", ["0", "1", "2", "kind"]),
         ("0,1,2\n5,1,7\n0,3,2\n", ["0", "1", "2"]),
         ("day,who\n2024-01-01,who\n2024-01-02,me\n", ["day", "who"]),
         ("cap,stem\nred,long\ncap,stem\n", ["cap", "stem"]),
@@ -92,6 +93,12 @@ def test_quotes_that_merge_rows_explain_a_row_of_the_wrong_width(read):
         read('a,b,c\n1,2,"\n",3,4\n5,6,7\n8,9,1\n')
 
 
+def test_a_header_wider_than_its_rows_is_no_title(read):
+    for rows in "x,y\nz,w\nq,r\n", "1,2\n3,4\n5,6\n":
+        with pytest.raises(InputError, match="Line 2 has 2 cells, but line 1 has 3"):
+            read(f"a,b,c\n{rows}")
+
+
 def test_an_inch_mark_beside_a_cell_of_several_lines(read):
     table = read('a,b,c\n1,5",x\n\n2,7,"one,\ntwo"\n')
     assert cells(table) == {"a": ["1", "2"], "b": ['5"', "7"], "c": ["x", "one,\ntwo"]}
@@ -102,7 +109,7 @@ def test_an_inch_mark_beside_a_cell_of_several_lines(read):
     ("content", "second"),
     [
         ("  a    b\n 1.5  20 \n12.5   3\n", ["20", "3"]),
-        ("Homes\n\na b\n1.5 20\n12.5 3\n", ["20", "3"]),
+        ("Homes of the year\n\na b\n1.5 20\n12.5 3\n", ["20", "3"]),
         ("a b\n1,5 2,5\n3,5 4,5\n", ["2,5", "4,5"]),
         ("1,5 2,5\n3,5 4,5\n", ["2,5", "4,5"]),
         ("a\tb\n1\t\t2\n300\t4\n", ["2", "4"]),
@@ -125,6 +132,7 @@ def test_columns_lined_up_with_spaces(read, content, second):
         ("sold at\n2024-01-01 08:00\n2024-01-02 09:00\n", ["sold at"]),
         ("net price\n1 234\n2 345\n", ["net price"]),
         ("full name\tage\nAnn Lee\t30\nBo Kim\t40\n", ["full name", "age"]),
+        ("size in mm\ty\n3 x 4\t1\n5 x 6\t2\n", ["size in mm", "y"]),
         ("a, b\n1, 2\n3, 4\n", ["a", "b"]),
         ("at\ty\n1 2\t3\n4 5\t6\n", ["at", "y"]),
     ],
@@ -139,7 +147,7 @@ def test_spaces_inside_cells_part_nothing(read, content, names):
         {"data": ROWS},
         {"count": 2, "items": ROWS, "tags": ["p"]},
         {"result": {"records": ROWS}},
-        {"schema": {"fields": [{"name": "a"}]}, "data": ROWS},
+        {"fields": [{"name": "a"}], "data": ROWS},
     ],
 )
 @pytest.mark.parametrize("indent", [None, 1])

@@ -150,7 +150,7 @@ class Columns(Part, frozen=True):
         values = self.read(table)
         found = self.doubts(table, values)
         if table.is_file:
-            found += summary_warnings(table, list(self.numbers_among(values).values()))
+            found += summary_warnings(table, list(self.of_kind("number", values).values()))
         doubts.warn([*table.warnings, *found])
         return self.expand(values)
 
@@ -170,9 +170,9 @@ class Columns(Part, frozen=True):
             block = slice(start, start + step)
             yield np.hstack([column.expand(own[block]) for column, own in self._each(values)])
 
-    def numbers_among(self, values: Sequence[Doubles]) -> dict[str, Doubles]:
-        """Of what `read` gave, the columns of numbers, by name."""
-        return {column.name: own for column, own in self._each(values) if column.kind == "number"}
+    def of_kind(self, kind: str, values: Sequence[Doubles]) -> dict[str, Doubles]:
+        """Of what `read` gave, the columns of one kind, by name."""
+        return {column.name: own for column, own in self._each(values) if column.kind == kind}
 
     def doubts(self, table: Table, values: Sequence[Doubles]) -> list[str]:
         """Warnings of the columns and the rows that are unlike those of training."""

@@ -1,4 +1,4 @@
-"""Finding numbers that may stand for a missing value, such as -200 or 999999.
+"""Finding values that may stand for a missing value, such as -200, 999999 or 9999-12-31.
 
 They lie at one end of their column, apart from the rest. The more one looks like a marker, the
 smaller a distance is enough.
@@ -11,6 +11,7 @@ import numpy as np
 
 from mlpfit.base.errors import quote
 from mlpfit.base.types import Doubles, Indices
+from mlpfit.tables import dates
 
 _NINES = re.compile(r"9+(\.9+)?|9+[78]")
 """Surveys count down from 99 for "refused" and "does not know"."""
@@ -27,8 +28,8 @@ _REPEATED_WIDTHS = 3
 _ANY_WIDTHS = 100
 
 
-def marker_warnings(name: str, values: Doubles) -> list[str]:
-    """One that names the likely markers in a column of numbers, or none."""
+def marker_warnings(name: str, values: Doubles, *, is_date: bool = False) -> list[str]:
+    """One that names the likely markers in a column of numbers or dates, or none."""
     distinct, counts = np.unique(values[~np.isnan(values)], return_counts=True)
     found = {
         **dict(_at_the_start(distinct, counts)),
@@ -36,7 +37,8 @@ def marker_warnings(name: str, values: Doubles) -> list[str]:
     }
     if not found:
         return []
-    listed = " and ".join(f"{value:.15g}" for value in sorted(found))
+    show = dates.as_text if is_date else "{:.15g}".format
+    listed = " and ".join(map(show, sorted(found)))
     return [
         f"In {quote(name)}, {sum(found.values()):,} of {len(values):,} rows have {listed}, far "
         "from all other values. If that stands for a gap, list it in missing."

@@ -58,14 +58,17 @@ def _of_table(table: Table, choices: ColumnChoices, task: str | None, net: Net |
     if isinstance(source, Keys):
         x = source.read(table)
         numbers = dict(zip(source.names, x.T, strict=True))
+        days: dict[str, Doubles] = {}
     else:
         read = source.read(table)
         x = np.concatenate(list(source.expand(read)))
-        numbers = source.numbers_among(read)
+        numbers, days = source.of_kind("number", read), source.of_kind("date", read)
         inference.warnings += source.doubts(table, read)
         if net is not None:
             source = matching.with_ranges_of(source, read, are_new=net.inputs is None)
     inference.warnings += _odd_numbers(table, numbers, targets, values)
+    for name, column in days.items():
+        inference.warnings += marker_warnings(name, column, is_date=True)
     y = targets.expand(values[rows])
     if len(rows) < table.length:
         x = x[rows]

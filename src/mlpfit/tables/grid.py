@@ -108,8 +108,12 @@ def _guess_header(grid: Grid, rows: Indices, options: ReadOptions) -> tuple[int,
     """
     gaps = Gaps(GAPS).adding(options.missing)
     counts = grid.filled[rows].sum(axis=1)
-    usual_count = np.median(counts[len(counts) // 2 :])  # The later half is clear of titles.
-    full = int(np.argmax(counts >= usual_count))
+    later = slice(len(rows) // 2, None)  # This half is clear of titles.
+    is_full = counts >= np.median(counts[later])
+    if any(map(numerals.is_number, grid.contents(rows[-1]))):
+        # Spaces may split a title into more cells than a row has. Above numbers, names stand out.
+        is_full &= counts <= grid.widths[rows[later]].max()
+    full = int(np.argmax(is_full))
     verdict = judge(grid.cells[rows[full]], grid.cells[rows[full + 1 :]], gaps)
     if verdict is Verdict.NAMES and not any(map(numerals.is_number, grid.contents(rows[full]))):
         return int(rows[full]), verdict

@@ -54,9 +54,11 @@ def judge(row: CellArray, below: CellArray, gaps: Gaps) -> Verdict:
         is_repeated = (below == row).all(axis=1).sum() == (below == row).sum(axis=0).max(initial=0)
         is_data = bool(labels_recur) and all(labels_recur) and not is_repeated
         return Verdict.PERHAPS_DATA if is_data else Verdict.NAMES
-    if not labels_recur:
-        return Verdict.NAMES if _is_numbering([cell for cell, _ in numbers]) else Verdict.DATA
     if any(labels_recur):
+        return Verdict.DATA
+    if _is_numbering([cell for cell, _ in numbers]):
+        return Verdict.NAMES
+    if not labels_recur:
         return Verdict.DATA
     return _judge_by_numbers(numbers)
 

@@ -36,11 +36,10 @@ def of_document(content: str, *, may_be_one_row: bool) -> list[Json] | None:
     is_wrapper = bool(lists) and (len(document) == 1 or "data" in lists or not may_be_one_row)
     if not is_wrapper:
         return [document] if "\n" in content.strip() else None
+    if "data" in lists:
+        return lists["data"]
     if len(lists) == 1:
         return lists.popitem()[1]
-    # Beside the data, pandas lists its columns under "schema". Only a sibling could be more rows.
-    if [key for key in lists if "." not in key] == ["data"]:
-        return lists["data"]
     raise InputError(f"There are lists of rows under {quote(list(lists))}, but must be only one.")
 
 

@@ -68,20 +68,26 @@ def _is_lined_up(by_spaces: _Rows, by_rival: _Rows, rival: str) -> bool:
     even, rival_even = _count_even(by_spaces), _count_even(by_rival)
     if not even or even < rival_even or not by_rival:
         return False
-    numbers_in_a_cell = [max(map(_count_numbers_among_words, cells)) for cells in by_rival]
-    if 2 * sum(count > 1 for count in numbers_in_a_cell) >= len(by_rival):
+    words = [list(map(_which_are_numbers, cells)) for cells in by_rival]
+    if 2 * sum(any(map(_is_run_of_numbers, row)) for row in words) >= len(by_rival):
         return True
     if even < len(by_spaces) or even == rival_even:
         return False
     if rival_even:
         return rival == "\t"  # Tabs that line columns up come in runs of any length.
-    return any(numbers_in_a_cell) or len(by_spaces[0]) > _MOST_WORDS_OF_A_NAME
+    has_number = any(any(cell) for row in words for cell in row)
+    return has_number or len(by_spaces[0]) > _MOST_WORDS_OF_A_NAME
 
 
-def _count_numbers_among_words(cell: str) -> int:
-    """0 for a cell that is one value, such as 1 234,5 or 31 Dec 2024."""
+def _which_are_numbers(cell: str) -> list[bool]:
+    """One entry a word, or none for a cell that is one value, such as 1 234,5 or 31 Dec 2024."""
     text = cell.strip()
     is_date = not all(map(math.isnan, dates.days(text)))
     if is_date or numerals.is_number(text):
-        return 0
-    return sum(map(numerals.is_number, text.split()))
+        return []
+    return list(map(numerals.is_number, text.split()))
+
+
+def _is_run_of_numbers(are_numbers: list[bool]) -> bool:
+    """Unlike prose, or a size such as 3 x 4."""
+    return sum(are_numbers) > 2 * are_numbers.count(False)
