@@ -46,6 +46,7 @@ def test_labels_keep_their_types(labels):
 @pytest.mark.parametrize(
     ("sections", "message"),
     [
+        (columns(range=[2, 1]), r"columns\[1\].range is \[2.0, 1.0\], but must be the least"),
         (columns(fill="0"), r"mlpfit.inputs.columns\[1\].fill is '0'. Expected float"),
         (columns(fill=True), r"columns\[1\].fill"),
         (columns(fill=1e39), r"columns\[1\].fill"),

@@ -1,5 +1,6 @@
 import json
 import pickle
+import tracemalloc
 
 import numpy as np
 import pandas as pd
@@ -8,8 +9,9 @@ from plotnine import data as real
 from sklearn import datasets, metrics
 
 import mlpfit
-from helpers import close, numbers, shop
+from helpers import close, numbers, random_net, shop
 from mlpfit import InputError, fit_table
+from mlpfit.encoding import blocks
 
 ROWS = shop(400)
 FRAME = pd.DataFrame(ROWS)
@@ -255,3 +257,33 @@ def test_metrics_are_in_raw_units_and_another_table_compiles_nothing(compilation
         )
         assert found.history["val_mae"][0] == pytest.approx(found.scores["mae"], rel=1e-4)
     assert not compilations
+
+
+def test_categories_take_little_more_than_one_float32_copy():
+    rng, rows = np.random.default_rng(0), 20_000
+    table = {f"c{j}": [f"k{v}" for v in rng.integers(0, 256, rows)] for j in range(4)}
+    options = {"hidden": [], "epochs": 0, "validation_split": 0}
+    tracemalloc.start()
+    net = fit_table(table | {"y": rng.normal(size=rows)}, "y", **options).net
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert net.sizes[0] == 1024
+    assert 4 < peak / (rows * 1024) < 6
+
+
+@pytest.mark.parametrize("what", ["inputs", "outputs"])
+def test_a_table_or_records_past_the_limit_are_refused(what, monkeypatch):
+    monkeypatch.setitem(blocks.MAX_CELLS, what, 99)
+    records = [{"input": {f"in{i}": 1}, "output": {f"out{i}": 1}} for i in range(10)]
+    for table, target in (FRAME, "price"), (records, None):
+        with pytest.raises(InputError, match=f"{what} are too many to hold"):
+            fit_table(table, target)
+
+
+def test_a_net_that_was_trained_on_frames_finds_their_columns_in_a_table():
+    x = FRAME[["area", "lift"]].astype(float)
+    y = pd.DataFrame({"price": FRAME.price, "tax": FRAME.price / 7})
+    net = mlpfit.fit_net(random_net([2, 2]), x, y, lr=0.0, epochs=1)
+    table = pd.concat([x, y], axis=1).iloc[:, ::-1]
+    again = fit_table(table, ["tax", "price"], net=net, epochs=0).net
+    close(again.predict(x), net.predict(x), 1e-3)

@@ -31,7 +31,7 @@ def problem(table, target="y", net=None, reading=None, **choices):
 def net_for(table, target="y"):
     """An untrained net that reads tables as one fitted to this table would."""
     found = problem(table, target)
-    start = mlpfit.init([found.x.shape[1], found.y.shape[1]], seed=0)
+    start = mlpfit.init([found.x.whole().shape[1], found.y.whole().shape[1]], seed=0)
     return with_encoding(start, found.encoding)
 
 
@@ -63,15 +63,15 @@ def saved(tmp_path):
 def test_only_columns_used_as_numbers_show_the_mark(saved, other, choices):
     rows = [f'{1 + i}.250,"{other[i % 2]}",{i * i}' for i in range(6)]
     found = problem(saved("a,b,y", *rows), **choices)
-    assert found.x[0, 0] == 1.25
+    assert found.x.whole()[0, 0] == 1.25
     assert "column 'a' is '1.250', which is read as 1.25 but may be 1250" in found.warnings[0]
 
 
 def test_a_mark_that_is_shown_or_given_is_no_guess(saved):
     file = saved("a;y", "1.250;0,5", "2.500;1,5")
-    assert (problem(file).x[0, 0], problem(file).warnings) == (1250, [])
+    assert (problem(file).x.whole()[0, 0], problem(file).warnings) == (1250, [])
     found = problem(saved("a,y", "1.250,1", "2.500,7"), reading={"decimal": "."})
-    assert (found.x[0, 0], found.warnings) == (1.25, [])
+    assert (found.x.whole()[0, 0], found.warnings) == (1.25, [])
 
 
 def test_columns_that_disagree_show_no_mark(saved):
@@ -117,10 +117,10 @@ def test_a_year_of_two_digits_may_come_first():
     table = {"d": ["24-01-10", "24-02-15", "24-03-20"], "y": NOISE[:3]}
     assert "read as 2010-01-24 but may be 2024-01-10" in problem(table).warnings[0]
     stated = problem(table, reading={"dayfirst": True})
-    assert (stated.x[0, 0], stated.warnings) == (days(2010, 1, 24), [])
-    assert problem(table, reading={"dayfirst": False}).x[0, 0] == days(2024, 1, 10)
+    assert (stated.x.whole()[0, 0], stated.warnings) == (days(2010, 1, 24), [])
+    assert problem(table, reading={"dayfirst": False}).x.whole()[0, 0] == days(2024, 1, 10)
     shown = problem(table | {"d": ["99-01-10", "00-02-15", "01-03-20"]})
-    assert (shown.x[0, 0], shown.warnings) == (days(1999, 1, 10), [])
+    assert (shown.x.whole()[0, 0], shown.warnings) == (days(1999, 1, 10), [])
     with pytest.raises(InputError, match="may be 2003-02-01 or 2003-01-02"):
         problem(table | {"d": ["01/02/03"] * 3})
 
@@ -324,7 +324,7 @@ def test_real_tables_give_no_warning():
 def test_spellings_of_a_whole_number_are_one_class(saved, labels, classes):
     rows = [f"{value},{labels[i % len(labels)]}" for i, value in enumerate(NOISE)]
     found = problem(saved("a,y", *rows), task="classification")
-    assert (found.targets.classes, found.y.sum()) == ((classes,), 60)
+    assert (found.targets.classes, found.y.whole().sum()) == ((classes,), 60)
 
 
 @pytest.mark.parametrize("form", ["{n}-{a}QZX", "{n}{a}", "{n}-EU", "{n} {a}"])

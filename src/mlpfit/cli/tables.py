@@ -19,7 +19,7 @@ from mlpfit.cli.options import AUTOMATIC, Reading, Sizes, parse_sizes
 from mlpfit.cli.output import as_csv, check_destination
 from mlpfit.formats.load import load
 from mlpfit.formats.registry import format_for
-from mlpfit.net.net import Net, head_of
+from mlpfit.net.net import Net, encoding_of, head_of
 from mlpfit.recipe import matching, scores
 from mlpfit.recipe.choices import ColumnChoices, TrainingChoices
 from mlpfit.recipe.reading import read_problem
@@ -135,7 +135,7 @@ def predict(
     fitted, rows = load(net), as_table(table, reading)
     kept = [rows[name] for name in keep or ()]
     skipped = {rows[name].name for name in [*(keep or ()), *(ignore or ())]}
-    x = rows if fitted.inputs else _in_order(fitted, rows, skipped)
+    x = rows if encoding_of(fitted).inputs else _in_order(fitted, rows, skipped)
     columns = [(cells.name, _as_given(cells)) for cells in kept]
     for name, values in _answers(fitted, x, proba=proba):
         is_taken = name in dict(columns)
@@ -172,8 +172,8 @@ def evaluate(
     )
     for message in problem.warnings:
         warnings.warn(message, stacklevel=1)
-    predicted = scores.predictions(fitted, problem.targets, problem.x)
-    figures = scores.score(problem.targets, predicted, problem.y, problem.y.mean(0))
+    rows = np.arange(len(problem.x))
+    figures = scores.of_net(fitted, problem, rows, guess_from=rows).scores
     text = f"{len(problem.y):,} rows\n{as_text(scores.as_grid(figures))}"
     print(dumps(figures) if json else text)
 

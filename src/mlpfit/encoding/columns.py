@@ -8,8 +8,9 @@ from msgspec import Meta
 
 from mlpfit.base.checks import FLOAT32_MAX
 from mlpfit.base.errors import InputError, quote
-from mlpfit.base.types import Doubles, Label, Mask, TableLike
+from mlpfit.base.types import Doubles, Indices, Label, Mask, TableLike
 from mlpfit.encoding import doubts
+from mlpfit.encoding.blocks import Expanding, check_size
 from mlpfit.encoding.part import Part
 from mlpfit.tables.cells import GAP, UNKNOWN, Cells
 from mlpfit.tables.sources import as_table
@@ -21,7 +22,6 @@ Classes = tuple[tuple[Label, ...], ...]
 """The labels of each target's classes."""
 MAX_LEVELS = 256
 """How many categories of a column a fit tells apart."""
-_BLOCK_CELLS = 2**22
 
 
 class Column(Part, frozen=True):
@@ -139,12 +139,14 @@ class Columns(Part, frozen=True):
         return tuple(column.name for column in self.columns if column.kind == "number")
 
     def encode(self, given: TableLike, name: str) -> Doubles:
-        return np.concatenate(list(self.blocks(as_table(given))))
+        table = as_table(given)
+        check_size(table.length, inputs=self.width)
+        return self.inputs_of(table).whole()
 
-    def blocks(self, table: Table) -> Iterator[Doubles]:
-        """The inputs, some rows at a time, with one warning of all that is in doubt.
+    def inputs_of(self, table: Table) -> Expanding:
+        """The inputs, with one warning of all that is in doubt.
 
-        A caller that reports doubts in its own way uses `read`, `doubts` and `expand`.
+        A caller that reports doubts in its own way uses `read`, `doubts` and `expanding`.
         """
         table = table.with_numbers_in(self.number_names)
         values = self.read(table)
@@ -152,7 +154,7 @@ class Columns(Part, frozen=True):
         if table.is_file:
             found += summary_warnings(table, list(self.of_kind("number", values).values()))
         doubts.warn([*table.warnings, *found])
-        return self.expand(values)
+        return self.expanding(values, np.arange(table.length))
 
     def read(self, table: Table) -> list[Doubles]:
         """What each column reads: one number a row."""
@@ -163,12 +165,13 @@ class Columns(Part, frozen=True):
                 raise InputError(f"Row {row} has no {quote(column.name)}. For a gap, give None.")
         return values
 
-    def expand(self, values: Sequence[Doubles]) -> Iterator[Doubles]:
-        """The inputs for what `read` gave, in blocks: one-hot columns are far larger than that."""
-        step = max(1, _BLOCK_CELLS // self.width)
-        for start in range(0, len(values[0]) or 1, step):  # An empty table gives one empty block.
-            block = slice(start, start + step)
-            yield np.hstack([column.expand(own[block]) for column, own in self._each(values)])
+    def expanding(self, values: Sequence[Doubles], rows: Indices) -> Expanding:
+        """The inputs of these rows, from what `read` gave."""
+
+        def expand(block: Indices) -> Doubles:
+            return np.hstack([column.expand(own[block]) for column, own in self._each(values)])
+
+        return Expanding(expand, rows, self.width)
 
     def of_kind(self, kind: str, values: Sequence[Doubles]) -> dict[str, Doubles]:
         """Of what `read` gave, the columns of one kind, by name."""

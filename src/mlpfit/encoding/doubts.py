@@ -4,12 +4,11 @@ What is said of a single row holds none of its values. Python then shows it once
 move of a bot.
 """
 
-import inspect
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
 
+from mlpfit.base import errors
 from mlpfit.base.errors import quote
 from mlpfit.base.types import Doubles, Mask
 from mlpfit.tables import dates, ranges
@@ -64,12 +63,6 @@ def rows_of_nothing(table: Table, is_blank: Mask) -> list[str]:
 
 
 def warn(messages: Sequence[str]) -> None:
-    """Give them as one warning, placed at the line that called the library."""
-    if not messages:
-        return
-    level = 1
-    frame = inspect.currentframe()
-    while frame and frame.f_globals.get("__name__", "").startswith("mlpfit."):
-        frame = frame.f_back
-        level += 1
-    warnings.warn(" ".join(messages), stacklevel=level)
+    """Give them as one warning."""
+    if messages:
+        errors.warn(" ".join(messages))

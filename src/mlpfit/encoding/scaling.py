@@ -14,8 +14,9 @@ from mlpfit.base.checks import FLOAT32_MAX, finite
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import AnyArray, ArrayLike, Doubles, Floats, Indices, Rows
 from mlpfit.base.vocabulary import Spec, Vocabulary
+from mlpfit.encoding.blocks import Matrix, blocks_of
 from mlpfit.encoding.part import Part
-from mlpfit.encoding.spread import Spread, in_blocks
+from mlpfit.encoding.spread import Spread
 
 Scalers = Spec | Sequence[Spec | None]
 """The option `scale`: one scaler for all inputs, or one or None for each."""
@@ -49,12 +50,14 @@ class Scaling(Part, frozen=True):
         return cls.of(offset, scale)
 
     @classmethod
-    def standardizing(cls, x: Doubles, rows: Indices) -> "Scaling":
+    def standardizing(cls, x: Matrix, rows: Indices) -> "Scaling":
         """The standard scaling of these rows. It would blow a rare flag up, so 0/1 is centred."""
         offset, scale = standard(Spread.of_rows(x, rows))
         is_flag = np.ones(len(scale), bool)
-        for block in in_blocks(rows, len(scale)):
-            is_flag &= np.isin(x[block], (0, 1)).all(0)
+        for block in blocks_of(x, rows):
+            is_flag &= ((block == 0) | (block == 1)).all(0)
+            if not is_flag.any():
+                break
         return cls.of(offset, np.where(is_flag & (scale > 0), 1, scale))
 
     @cached_property
@@ -145,7 +148,7 @@ class TargetScaling(NamedTuple):
     deviation: AnyArray
 
     @classmethod
-    def standardizing(cls, y: Doubles, rows: Indices) -> "TargetScaling":
+    def standardizing(cls, y: Matrix, rows: Indices) -> "TargetScaling":
         spread = Spread.of_rows(y, rows)
         return cls(spread.mean, spread.deviation)
 

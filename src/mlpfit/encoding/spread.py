@@ -6,8 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mlpfit.base.types import Doubles, Indices
-
-_BLOCK_CELLS = 2**22
+from mlpfit.encoding.blocks import Matrix, blocks_of
 
 
 class Spread(NamedTuple):
@@ -34,14 +33,8 @@ class Spread(NamedTuple):
         return cls(mean, np.where(low < high, np.sqrt(squares / rows), 0), low, high)
 
     @classmethod
-    def of_rows(cls, values: Doubles, rows: Indices) -> "Spread":
-        return cls.measure(lambda: (values[block] for block in in_blocks(rows, values.shape[1])))
+    def of_rows(cls, values: Matrix, rows: Indices) -> "Spread":
+        return cls.measure(lambda: blocks_of(values, rows))
 
     def of_column(self, index: int) -> "Spread":
         return Spread(*(figures[index] for figures in self))
-
-
-def in_blocks(rows: Indices, width: int) -> list[Indices]:
-    """Row numbers in pieces, so that no more than one piece of the rows is ever copied."""
-    pieces = len(rows) * width // _BLOCK_CELLS + 1
-    return np.array_split(rows, min(len(rows), pieces))

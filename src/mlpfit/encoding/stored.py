@@ -31,7 +31,9 @@ def encode(encoding: Encoding) -> dict[str, Json]:
 
 def version_for(encoding: Encoding) -> int:
     """The first version of MlpJson that has a place for all of it."""
-    is_newer = encoding.units != NO_UNITS or encoding.frame != NO_FRAME_NAMES
+    columns = encoding.inputs.columns if isinstance(encoding.inputs, Columns) else ()
+    has_ranges = any(column.range for column in columns)
+    is_newer = has_ranges or encoding.units != NO_UNITS or encoding.frame != NO_FRAME_NAMES
     return 2 if is_newer else 1
 
 
@@ -104,6 +106,11 @@ def _check_columns(inputs: Columns) -> None:
             raise InputError(
                 f"The column {quote(column.name)} is of kind {column.kind}, but levels go with a "
                 "category, which needs them, and periods with a date."
+            )
+        if column.range and (column.range[0] > column.range[1] or column.levels):
+            raise InputError(
+                f"mlpfit.inputs.columns[{i}].range is {quote(list(column.range))}, but must be the "
+                "least and then the greatest value of a column that is not a category."
             )
         if not _are_distinct(column.levels):
             raise InputError(f"mlpfit.inputs.columns[{i}].levels lists a label twice.")

@@ -7,6 +7,7 @@ from pathlib import Path
 from mlpfit.base.saving import write_atomically
 from mlpfit.base.types import Json
 from mlpfit.encoding import stored
+from mlpfit.encoding.encoding import Encoding
 from mlpfit.net import graph, mlpjson
 from mlpfit.net.net import Net, encoding_of, head_of
 from mlpfit.tables.gaps import GAPS
@@ -23,9 +24,9 @@ _HEADING = """\
 
 
 def write(net: Net, path: Path) -> None:
-    head = head_of(net)
+    head, encoding = head_of(net), encoding_of(net)
     data = {
-        **stored.encode(encoding_of(net)),
+        **stored.encode(Encoding(encoding.inputs, encoding.outputs, encoding.scaling)),
         "sizes": net.sizes,
         "operations": [_encode(operation, net) for operation in graph.lower(net.layers)],
         "classes": [list(labels) for labels in head.classes],

@@ -28,6 +28,7 @@ from mlpfit.base.types import (
     PyTree,
 )
 from mlpfit.encoding import records
+from mlpfit.encoding.blocks import blocks_of
 from mlpfit.encoding.columns import Columns
 from mlpfit.encoding.encoding import NO_ENCODING, Encoding
 from mlpfit.encoding.scaling import NO_UNITS, Scaling, Units, scaled_inputs
@@ -127,7 +128,8 @@ class Net:
         if names is not None and is_labelled_row(x):
             x = dict(x.items())
         if isinstance(names, Columns) and is_table(x):
-            out = np.concatenate([self._predict(block, "x") for block in names.blocks(as_table(x))])
+            blocks = blocks_of(names.inputs_of(as_table(x)))
+            out = np.concatenate([self._predict(block, "x") for block in blocks])
         else:
             out = self._predict(as_array(self._encoding.read_inputs(x, "x"), "x"), "x")
         return out[0] if is_one_row(x) else out

@@ -1,11 +1,10 @@
 """From a table to a fitted net in one call."""
 
 import os
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 
-from mlpfit.base.errors import InputError
+from mlpfit.base.errors import InputError, warn
 from mlpfit.base.exporting import exported_from
 from mlpfit.base.types import FilePath, Names, TableLike
 from mlpfit.core.losses import Loss
@@ -70,7 +69,8 @@ def fit_table(
 
     Args:
         table: A pandas, polars or Arrow frame, dict rows, records, a dict of columns, or the path
-            of a CSV, TSV, xlsx, JSON Lines or Parquet file.
+            of a CSV, TSV, xlsx, JSON Lines or Parquet file. Text may be gzipped, or be standard
+            input, whose path is `-`.
         target: The column to predict, or several. By default the `net`'s, or the records' output.
         task: `"regression"` or `"classification"`. By default labels, booleans and a few whole
             numbers are classes.
@@ -141,25 +141,24 @@ def read_fit_and_score(
     else:
         problem = read_problem(table, reading, columns, origin)
     for message in problem.warnings:
-        warnings.warn(message, stacklevel=3)
+        warn(message)
     notes = [*problem.notes, *problem.warnings]
     if isinstance(origin, Net) and encoding_of(origin).inputs:
         notes.append("If the net has seen this table, give the same seed, for the same split.")
 
     fit = fitting.fit(problem, origin, training)
-    scored = fit.held_out if len(fit.held_out) else fit.training
-    actual, guess = problem.y[scored], problem.y[fit.training].mean(0)
-    predicted = scores.predictions(fit.net, problem.targets, problem.x[scored])
+    rows = fit.held_out if len(fit.held_out) else fit.training
+    scored = scores.of_net(fit.net, problem, rows, guess_from=fit.training)
     return TableResult(
         net=fit.net,
         history=fit.history,
-        scores=scores.score(problem.targets, predicted, actual, guess),
+        scores=scored.scores,
         task="classification" if problem.targets.classes else "regression",
         notes=[*notes, *fit.notes],
         validation_rows=problem.rows[fit.held_out],
         _targets=problem.targets,
-        _predicted=predicted,
-        _actual=actual,
+        _predicted=scored.predicted,
+        _actual=scored.actual,
     )
 
 

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import Doubles
+from mlpfit.encoding import frames
 from mlpfit.encoding.columns import Column, Columns, Target, Targets
 from mlpfit.encoding.records import Keys
 from mlpfit.net.net import Net, encoding_of, head_of
@@ -15,10 +16,15 @@ from mlpfit.tables.table import Table
 
 
 def input_columns(net: Net, table: Table, names: Sequence[str]) -> Keys | Columns:
-    """The net's own, or if it has none the columns of `names`, taken in order as numbers."""
-    own = encoding_of(net).inputs
+    """The net's own, or if it has none the columns of `names`, as numbers.
+
+    They are taken in order, unless they include those of a frame that the net was trained on.
+    """
+    own, from_frame = encoding_of(net).inputs, encoding_of(net).frame.inputs
     if own is not None:
         return own
+    if from_frame and frames.are_matched(names, from_frame, "The table"):
+        names = from_frame
     if len(names) != net.sizes[0]:
         raise InputError(
             f"The net has {net.sizes[0]} inputs with no names, so it needs as many columns, but "
@@ -61,8 +67,9 @@ def target_columns(
         if task not in (None, "classification" if own.classes else "regression"):
             raise InputError(f"task is {task!r}, but the net was fitted for the other one.")
         return own
-    if own is not None and (not names or set(names) == set(own.names)):
-        names = own.names
+    own_names = encoding_of(net).frame.outputs if own is None else own.names
+    if own_names and (not names or set(names) == set(own_names)):
+        names = own_names
     if not names:
         raise InputError("The net does not name its outputs, so give target.")
     is_binary = width == 1 and bool(head_of(net).classes)

@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from mlpfit.base.types import Doubles, Indices
+from mlpfit.base.types import Indices
+from mlpfit.encoding.blocks import Matrix, blocks_of, mean_of
 from mlpfit.encoding.columns import Columns, Targets
 from mlpfit.encoding.encoding import Encoding
 from mlpfit.net import graph
@@ -15,8 +16,8 @@ from mlpfit.net.net import Net, with_layer_weights
 class Problem:
     """A table's inputs and targets, encoded but not scaled."""
 
-    x: Doubles
-    y: Doubles
+    x: Matrix
+    y: Matrix
     """Values, or one-hot classes."""
     rows: Indices
     """The table's numbers for the rows of `x` and `y`."""
@@ -31,7 +32,8 @@ class Problem:
         """What a split should keep in proportion: each row's class of the first target, or 0."""
         if not self.targets.classes:
             return np.zeros(len(self.y), np.intp)
-        return self.y[:, : self.targets.class_counts[0]].argmax(1)
+        first = slice(self.targets.class_counts[0])
+        return np.concatenate([block[:, first].argmax(1) for block in blocks_of(self.y)])
 
     def with_unseen_levels_as_average(self, net: Net, training: Indices) -> Net:
         """The net, changed so that a level which no training row has acts as the average one.
@@ -43,14 +45,17 @@ class Problem:
             return net
         if net.layers[0].kernel_constraint or net.layers[0].bias_constraint:
             return net  # Moving its weights could take it past that.
+        if not any(column.levels for column in source.columns):
+            return net
         kernel, bias = (array.astype(float) for array in net.weights[0])
+        in_training, in_all = mean_of(self.x, training), mean_of(self.x, np.arange(len(self.x)))
         end = 0
         for column in source.columns:
             own = slice(end, end + column.width)
             end = own.stop
-            hot = self.x[:, own]
-            if column.levels and hot.any(1).all():
-                shares = hot[training].mean(0)
+            rows_with_a_one = round(in_all[own].sum() * len(self.x))
+            if column.levels and rows_with_a_one >= len(self.x):
+                shares = in_training[own]
                 average = shares @ kernel[own]
                 kernel[own] = (kernel[own] - average) * (shares > 0)[:, None]
                 bias += average

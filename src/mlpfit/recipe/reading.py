@@ -7,6 +7,7 @@ from mlpfit.base.checks import choice, names
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import DataLike, Doubles, Indices, Names, TableLike
 from mlpfit.encoding import records
+from mlpfit.encoding.blocks import Expanding, check_size, in_blocks
 from mlpfit.encoding.columns import Columns, Target, Targets
 from mlpfit.encoding.encoding import NO_ENCODING, Encoding, Side, by_names
 from mlpfit.encoding.records import Keys, Records
@@ -20,7 +21,6 @@ from mlpfit.tables.options import ReadOptions
 from mlpfit.tables.summaries import summary_warnings
 from mlpfit.tables.table import Table
 
-MAX_INPUT_CELLS = 2**31
 _COARSE_TARGET = 2**17
 """A mean of this many deviations leaves a float32 prediction steps of a hundredth of one."""
 
@@ -48,43 +48,38 @@ def _of_table(table: Table, choices: ColumnChoices, task: str | None, net: Net |
     inference = Inference(table, _columns(table, choices.categorical, "categorical"))
     targets = _targets(inference, choices, task, net)
     source = _inputs(inference, choices, targets, net)
-    if table.length * source.width > MAX_INPUT_CELLS:
-        raise InputError(
-            f"{table.length:,} rows of {source.width:,} inputs are too many to hold. "
-            "Trainer.fit streams arrays of any size."
-        )
+    check_size(table.length, inputs=source.width, outputs=targets.width)
+    has_names = net is not None and encoding_of(net).inputs is not None
     values = targets.read(table)
     rows = _rows_with_targets(inference, targets, values)
     if isinstance(source, Keys):
-        x = source.read(table)
-        numbers = dict(zip(source.names, x.T, strict=True))
+        matrix = source.read(table)
+        x = Expanding(matrix.__getitem__, rows, source.width)
+        numbers = dict(zip(source.names, matrix.T, strict=True))
         days: dict[str, Doubles] = {}
     else:
         read = source.read(table)
-        x = np.concatenate(list(source.expand(read)))
+        x = source.expanding(read, rows)
         numbers, days = source.of_kind("number", read), source.of_kind("date", read)
         inference.warnings += source.doubts(table, read)
         if net is not None:
-            source = matching.with_ranges_of(source, read, are_new=net.inputs is None)
+            source = matching.with_ranges_of(source, read, are_new=not has_names)
     inference.warnings += _odd_numbers(table, numbers, targets, values)
     for name, column in days.items():
         inference.warnings += marker_warnings(name, column, is_date=True)
-    y = targets.expand(values[rows])
-    if len(rows) < table.length:
-        x = x[rows]
 
     notes = [f"Read with {table.description}."] if table.layout else []
     notes += [_describe(target) for target in targets.targets]
-    if net is not None and net.inputs is None:
+    if net is not None and not has_names:
         notes.append(f"The net's inputs are, in order, {quote(list(source.names))}.")
     return Problem(
         x=x,
-        y=y,
+        y=Expanding(lambda block: targets.expand(values[block]), rows, targets.width),
         rows=rows,
         encoding=Encoding(source, targets),
         targets=targets,
         notes=notes,
-        warnings=[*table.warnings, *inference.warnings, *_coarse_targets(targets, y)],
+        warnings=[*table.warnings, *inference.warnings, *_coarse_targets(targets, values[rows])],
     )
 
 
@@ -141,7 +136,8 @@ def _inputs(
             raise InputError(f"{quote(min(both))} is in inputs, but is a target or ignored.")
     if net is None:
         return inference.inputs(chosen, are_chosen=choices.inputs is not None)
-    if net.inputs and (choices.inputs or choices.categorical or barred.intersection(net.inputs)):
+    own = encoding_of(net).inputs
+    if own and (choices.inputs or choices.categorical or barred.intersection(own.names)):
         raise InputError(f"The net keeps its own inputs, {quote(net.inputs)}.")
     source = matching.input_columns(net, table, chosen)
     _columns(table, source.names, "inputs")  # It refuses an absent one, which keys read as zeros.
@@ -181,6 +177,8 @@ def _odd_numbers(
 def _of_records(given: Records, net: Net | None) -> Problem:
     inputs, outputs = records.sides(given)
     encoding = (encoding_of(net) if net else NO_ENCODING).with_keys_of(inputs, outputs)
+    keys = {"inputs": encoding.inputs, "outputs": encoding.outputs}
+    check_size(len(inputs), **{name: side.width for name, side in keys.items() if side})
     x = _matrix_of(inputs, encoding.inputs, "input")
     y = _matrix_of(outputs, encoding.outputs, "output")
     if net and (x.shape[1], y.shape[1]) != (net.sizes[0], net.sizes[-1]):
@@ -197,8 +195,10 @@ def _of_records(given: Records, net: Net | None) -> Problem:
 
 
 def _matrix_of(rows: list[DataLike], side: Side | None, name: str) -> Doubles:
-    matrix = as_array(by_names(side, rows, name), name).astype(float).reshape(len(rows), -1)
-    checked(matrix, name)
+    matrix = as_array(by_names(side, rows, name), name).astype(float, copy=False)
+    matrix = matrix.reshape(len(rows), -1)
+    for block in in_blocks(np.arange(len(rows)), matrix.shape[1]):
+        checked(matrix[block], name, rows=block)
     return matrix
 
 

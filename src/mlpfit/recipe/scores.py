@@ -1,22 +1,38 @@
 """How well a net predicts a table's targets, in their own units and beside a trivial guess."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from mlpfit.base.text import Grid
-from mlpfit.base.types import Doubles
+from mlpfit.base.types import Doubles, Indices
+from mlpfit.encoding.blocks import blocks_of, mean_of
 from mlpfit.encoding.columns import Targets
 from mlpfit.net.head import Head, split_columns
 from mlpfit.net.net import Net
+from mlpfit.recipe.problem import Problem
 
 _LEAST_PROBABILITY = 1e-15
 
 
-def predictions(net: Net, targets: Targets, x: Doubles) -> Doubles:
-    """What `score` takes: values, or for classes their probabilities."""
-    out = net.predict(x)
+class Scored(NamedTuple):
+    """How a net did on some rows."""
+
+    predicted: Doubles
+    """Values, or for classes their probabilities."""
+    actual: Doubles
+    scores: dict[str, float]
+
+
+def of_net(net: Net, problem: Problem, rows: Indices, guess_from: Indices) -> Scored:
+    """On these rows, beside always guessing the mean target of the rows `guess_from`."""
+    targets = problem.targets
+    out = np.concatenate([net.predict(block) for block in blocks_of(problem.x, rows)])
     if targets.classes:
         out = Head.of(net.layers, targets).class_probabilities(out)
-    return out.astype(np.float64)
+    predicted, actual = out.astype(np.float64), problem.y[rows]
+    guess = mean_of(problem.y, guess_from)
+    return Scored(predicted, actual, score(targets, predicted, actual, guess))
 
 
 def score(targets: Targets, predicted: Doubles, y: Doubles, guess: Doubles) -> dict[str, float]:

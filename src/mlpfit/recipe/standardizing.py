@@ -9,9 +9,9 @@ import numpy as np
 
 from mlpfit.base.arrays import checked
 from mlpfit.base.types import Floats, Indices
+from mlpfit.encoding.blocks import in_blocks
 from mlpfit.encoding.encoding import NO_ENCODING, Encoding
 from mlpfit.encoding.scaling import NO_UNITS, Scaling, TargetScaling, Units, scaled_inputs
-from mlpfit.encoding.spread import in_blocks
 from mlpfit.net import graph
 from mlpfit.net.dense import is_free
 from mlpfit.net.net import (
@@ -60,10 +60,14 @@ class Standardizer:
 
     def apply(self, problem: Problem, rows: Indices) -> tuple[Floats, Floats]:
         """`x` and `y` of these rows, as they are trained on."""
-        blocks = in_blocks(rows, problem.x.shape[1])
-        x = [scaled_inputs(problem.x[block], self.inputs, "x", block) for block in blocks]
-        y = self.targets.apply(problem.y[rows]) if self.targets else problem.y[rows]
-        return np.concatenate(x), checked(y, "y", rows=rows)
+        x = np.empty((len(rows), problem.x.shape[1]), np.float32)
+        y = np.empty((len(rows), problem.y.shape[1]), np.float32)
+        for places in in_blocks(np.arange(len(rows)), x.shape[1] + y.shape[1]):
+            block = rows[places]
+            x[places] = scaled_inputs(problem.x[block], self.inputs, "x", block)
+            targets = self.targets.apply(problem.y[block]) if self.targets else problem.y[block]
+            y[places] = checked(targets, "y", rows=block)
+        return x, y
 
     def raw(self, net: Net) -> Net:
         """A net that was trained in these units, as one that takes and gives raw numbers."""

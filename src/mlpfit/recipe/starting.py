@@ -27,7 +27,7 @@ HIDDEN = (128, 128, 128)
 _FEW_ROWS, _WIDE_UNITS = 8192, 64
 """Wide layers get dropout if rows are few. With more, it would only cost accuracy and time."""
 _DROPOUT_FOR_CLASSES, _DROPOUT_FOR_NUMBERS = 0.25, 0.1
-_JUDGED_ROWS, _SOME_SHARE = 4096, 0.1
+_JUDGED_ROWS, _SOME_SHARE = 1024, 0.1
 _TAKEN_AS_TRAINED = "The net has no biases, but predicts better than the mean, so it is continued."
 _TAKEN_AS_NEW = (
     "The net has no biases and predicts hardly better than the mean, so it is taken as untrained: "
@@ -109,7 +109,7 @@ def _predicts_something(net: Net, problem: Problem, rows: Indices) -> bool:
     head = Head.of(net.layers, problem.targets)
     with np.errstate(all="ignore"):  # A new net may overflow on raw inputs.
         out = predict_in_doubles(net, problem.x[rows])
-        return head.share_explained(out, problem.y[rows, -head.outputs :]) > _SOME_SHARE
+        return head.share_explained(out, problem.y[rows][:, -head.outputs :]) > _SOME_SHARE
 
 
 def _fresh_net(problem: Problem, rows: int, choices: TrainingChoices) -> Net:

@@ -1,0 +1,71 @@
+"""Going through encoded rows a block at a time, as one-hot columns dwarf their table."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from mlpfit.base.errors import InputError
+from mlpfit.base.types import Doubles, Indices
+
+MAX_CELLS = {"inputs": 2**30, "outputs": 2**27}
+"""A fit holds its inputs once, as float32. Scoring takes several float64 copies of outputs."""
+_BLOCK_CELLS = 2**19
+_FEWEST_ROWS, _MOST_CELLS = 512, 2**23
+"""Each column of a block takes a call, so a wide table gets larger blocks."""
+
+
+@dataclass(frozen=True, eq=False)
+class Expanding:
+    """A matrix that is not held. Indexing it with row numbers makes those rows."""
+
+    expand: Callable[[Indices], Doubles]
+    """From the table's own row numbers."""
+    rows: Indices
+    width: int
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.rows), self.width
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, rows: Indices) -> Doubles:
+        return self.expand(self.rows[rows])
+
+    def whole(self) -> Doubles:
+        matrix = np.empty(self.shape)
+        for block in in_blocks(np.arange(len(self)), self.width):
+            matrix[block] = self[block]
+        return matrix
+
+
+Matrix = Doubles | Expanding
+
+
+def check_size(rows: int, **widths: int) -> None:
+    """Refuse to hold that many rows of `inputs` or `outputs`."""
+    for side, width in widths.items():
+        if rows * width > MAX_CELLS[side]:
+            raise InputError(
+                f"{rows:,} rows of {width:,} {side} are too many to hold: the limit is "
+                f"{MAX_CELLS[side]:,} cells. Trainer.fit streams arrays of any size."
+            )
+
+
+def in_blocks(rows: Indices, width: int) -> list[Indices]:
+    """Row numbers in pieces, so that no more than one piece of the rows is ever copied."""
+    cells = min(max(_BLOCK_CELLS, _FEWEST_ROWS * width), _MOST_CELLS)
+    pieces = len(rows) * width // cells + 1
+    return [rows] if pieces == 1 else np.array_split(rows, min(len(rows), pieces))
+
+
+def blocks_of(matrix: Matrix, rows: Indices | None = None) -> Iterator[Doubles]:
+    """These rows, or all, some at a time."""
+    chosen = np.arange(len(matrix)) if rows is None else rows
+    return (matrix[block] for block in in_blocks(chosen, matrix.shape[1]))
+
+
+def mean_of(matrix: Matrix, rows: Indices) -> Doubles:
+    return np.sum([block.sum(0) for block in blocks_of(matrix, rows)], 0) / len(rows)
