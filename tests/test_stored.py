@@ -3,13 +3,19 @@
 import json
 
 import jax.numpy as jnp
+import pandas as pd
 import pytest
+import safetensors
 
 import mlpfit
 from helpers import DATA, close, numbers
 
 STORED = DATA / "stored"
-EXPECTED = json.loads((STORED / "expected").read_text("utf-8"))
+EXPECTED = {
+    name: figures
+    for file in STORED.glob("expected*")
+    for name, figures in json.loads(file.read_text("utf-8")).items()
+}
 
 
 def objective(models, batch, context, key):
@@ -23,8 +29,9 @@ def test_nets_open_whole(path):
     assert net.to_json() == json.loads(path.read_text("utf-8"))
 
 
-def test_a_checkpoint_resumes():
-    trainer, expected = mlpfit.Trainer.load(STORED / "loss-v1.ckpt"), EXPECTED["loss-v1.ckpt"]
+@pytest.mark.parametrize("name", ["loss-v1.ckpt", "units-v2.ckpt"])
+def test_a_checkpoint_resumes(name):
+    trainer, expected = mlpfit.Trainer.load(STORED / name), EXPECTED[name]
     assert dict(trainer.history) == expected["history"]
     trainer.fit(expected["x"], expected["y"], epochs=2, batch_size=4)
     close(numbers(trainer.net), expected["resumed"])
@@ -35,3 +42,16 @@ def test_a_checkpoint_of_a_tree_resumes():
     expected = EXPECTED["objective-v1.ckpt"]
     trainer.fit(expected["batch"], epochs=2, batch_size=4)
     close([*numbers(trainer.net["net"]), trainer.net["shift"]], expected["resumed"])
+
+
+def test_a_net_finds_the_columns_of_its_frame():
+    expected = EXPECTED["frame-v2.json"]
+    frame = pd.DataFrame(expected["x"], columns=["a", "b", "c"]).iloc[:, ::-1]
+    close(mlpfit.load(STORED / "frame-v2.json").predict(frame), expected["y"])
+
+
+@pytest.mark.parametrize(("name", "version"), [("loss-v1.ckpt", 1), ("units-v2.ckpt", 2)])
+def test_a_checkpoint_is_written_as_the_oldest_version_that_holds_it(name, version, tmp_path):
+    mlpfit.Trainer.load(STORED / name).save(tmp_path / name)
+    with safetensors.safe_open(tmp_path / name, "numpy") as file:
+        assert json.loads(file.metadata()["mlpfit"])["version"] == version

@@ -54,6 +54,11 @@ def _is_cased_as_word(letters: str) -> bool:
     return letters.isupper() or letters[1:] == letters[1:].lower()
 
 
+def _is_plain_number(cell: Any) -> bool:
+    """Such cells, as in a bot's dict, need no parsing."""
+    return type(cell) in (float, int) and abs(cell) <= FLOAT32_MAX
+
+
 @dataclass(frozen=True, kw_only=True)
 class Context:
     """What the reading of one column depends on, beyond its own cells."""
@@ -151,9 +156,10 @@ class Cells:
 
         The column's `known` range may settle what 1.250 is.
         """
-        if self.array.dtype.kind in "fiub":
+        if self.array.dtype.kind in "fiub" or all(map(_is_plain_number, self.array)):
             numbers = self.array.astype(np.float64)
-            numbers[np.isin(numbers, list(self.gaps.numbers))] = np.nan
+            for marker in self.gaps.numbers:
+                numbers[numbers == marker] = np.nan
         else:
             self._refuse_strays(self.as_numbers, "a number like the others")
             numbers = self.spread(self._settled_numbers(known))
