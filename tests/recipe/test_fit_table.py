@@ -287,3 +287,10 @@ def test_a_net_that_was_trained_on_frames_finds_their_columns_in_a_table():
     table = pd.concat([x, y], axis=1).iloc[:, ::-1]
     again = fit_table(table, ["tax", "price"], net=net, epochs=0).net
     close(again.predict(x), net.predict(x), 1e-3)
+
+
+@pytest.mark.parametrize(("values", "task"), [(5, "regression"), (2, "classification")])
+def test_a_loss_for_numbers_overrules_the_guess_that_they_are_classes(values, task):
+    table = {"x": np.linspace(0, 1, 60) ** 2, "stars": np.arange(60) % values}
+    assert fit_table(table, "stars", hidden=[], epochs=0).task == "classification"
+    assert fit_table(table, "stars", loss="mae", hidden=[], epochs=0).task == task

@@ -242,3 +242,13 @@ def test_a_formula_gives_its_stored_value(read, stored, values, message):
     table = read(workbook(stored=stored, data=[["a", "b"], [1, 2], [3, "=1"]]), "t.xlsx")
     assert table["b"].values == values
     assert [message in warning for warning in table.warnings] == ([True] if message else [])
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "idle"),
+    [("t.csv", "a,b\n1,2\n", ["sheet"]), ("t.jsonl", '{"a": 1}\n', ["sep", "header", "sheet"])],
+)
+def test_an_option_for_another_kind_of_file_is_named(name, text, idle, tmp_path):
+    (tmp_path / name).write_text(text)
+    options = ReadOptions(sep=",", header=1, encoding="utf-8", sheet="data")
+    assert [said.split()[2] for said in as_table(tmp_path / name, options).warnings] == idle

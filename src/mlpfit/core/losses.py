@@ -146,6 +146,12 @@ def loss_name(loss: Loss) -> str | None:
     return None if callable(loss) else name_of(loss)
 
 
+def is_for_numbers(loss: Loss) -> bool:
+    """Whether choosing this loss says that the targets are amounts, and not classes."""
+    relative = ("mean_absolute_percentage_error", "mean_squared_logarithmic_error")
+    return loss_name(loss) in (*DISTANCES, *relative, "poisson")
+
+
 def link_of(loss: Loss) -> Link | None:
     """How a cross-entropy reads logits. Other losses take the outputs as they are."""
     return _LINKS.get(loss_name(loss))

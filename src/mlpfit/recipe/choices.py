@@ -23,6 +23,8 @@ class ColumnChoices:
     inputs: Names | None = None
     ignore: Names = ()
     categorical: Names = ()
+    loss_is_for_numbers: bool = False
+    """Whether the caller has chosen a loss that only a regression would have."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

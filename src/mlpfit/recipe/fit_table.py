@@ -7,7 +7,7 @@ from dataclasses import replace
 from mlpfit.base.errors import InputError, warn
 from mlpfit.base.exporting import exported_from
 from mlpfit.base.types import FilePath, Names, TableLike
-from mlpfit.core.losses import Loss
+from mlpfit.core.losses import Loss, is_for_numbers, parse_loss
 from mlpfit.core.model import NetLike, as_net
 from mlpfit.core.optimizers import Optimizer, Schedule
 from mlpfit.data.placement import Devices
@@ -134,6 +134,8 @@ def read_fit_and_score(
     if net is not None and training.hidden is not None:
         raise InputError("Give net or hidden, not both: a net has its own layers.")
     origin = _origin(net, training.seed)
+    if training.loss is not None:
+        columns = replace(columns, loss_is_for_numbers=is_for_numbers(parse_loss(training.loss)))
     if isinstance(origin, Setup):
         table = as_table(table, reading)
         columns = replace(columns, target=columns.target or origin.labels or None)

@@ -62,6 +62,7 @@ class Inference:
     table: Table
     categorical: Collection[str]
     """The columns that the caller says are categories."""
+    loss_is_for_numbers: bool = False
     warnings: list[str] = field(default_factory=list)
     """The decisions so far that a user may want to overrule."""
 
@@ -113,6 +114,10 @@ class Inference:
             by_kind.setdefault(self._kind(cells), []).append(cells)
         if "date" in by_kind:
             raise InputError(f"The target {quote(by_kind['date'][0].name)} must not be a date.")
+        may_follow_loss = self.loss_is_for_numbers and by_kind.keys() == {"number"}
+        # Two values stay classes: a loss of their probability is one of the number itself.
+        if may_follow_loss and any(len(np.unique(cells.as_numbers)) > 2 for cells in targets):
+            return True
         amounts = [cells for cells in by_kind.get("number", []) if not _are_codes(cells.numbers())]
         if amounts and "category" in by_kind:
             raise InputError(

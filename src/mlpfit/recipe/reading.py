@@ -45,7 +45,8 @@ def _of_table(table: Table, choices: ColumnChoices, task: str | None, net: Net |
     if not table.length:
         raise InputError("The table has no rows.")
     table = table.with_numbers_in(_may_be_numbers(table, choices, task, net))
-    inference = Inference(table, _columns(table, choices.categorical, "categorical"))
+    categorical = _columns(table, choices.categorical, "categorical")
+    inference = Inference(table, categorical, choices.loss_is_for_numbers)
     targets = _targets(inference, choices, task, net)
     source = _inputs(inference, choices, targets, net)
     check_size(table.length, inputs=source.width, outputs=targets.width)

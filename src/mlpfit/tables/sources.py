@@ -57,6 +57,29 @@ def as_table(value: TableLike, options: ReadOptions = _DEFAULTS) -> Table:
     """Read or wrap `value`. A `Table` is passed through, and keeps its own options."""
     if isinstance(value, Table):
         return value
+    table = _from_anything(value, options)
+    if options is not _DEFAULTS:
+        table.warnings.extend(_idle_options(table))
+    return table
+
+
+def _idle_options(table: Table) -> list[str]:
+    """A warning for each option that has been given, but means nothing for this kind of table."""
+    is_delimited = table.separator is not None
+    applies = {
+        "sep": is_delimited,
+        "header": bool(table.layout),
+        "encoding": table.encoding is not None,
+        "sheet": bool(table.layout) and not is_delimited,
+    }
+    return [
+        f"The option {name} is not for this kind of table, so it has no effect."
+        for name, is_used in applies.items()
+        if not is_used and getattr(table.options, name) is not None
+    ]
+
+
+def _from_anything(value: TableLike, options: ReadOptions) -> Table:
     if isinstance(value, str | os.PathLike):
         path = Path(value)
         with about("Standard input" if path == STANDARD_INPUT else value):
@@ -169,8 +192,10 @@ def _from_file(path: Path, options: ReadOptions) -> Table:
     if suffix == ".gz":
         suffix = Path(path.stem).suffix.lower()
     if suffix in (".jsonl", ".ndjson", ".json") or json_rows.is_json(content):
-        return _from_json(content, path, options, is_lines=suffix in (".jsonl", ".ndjson"))
-    return replace(read_delimited(content, path, options), encoding=encoding)
+        table = _from_json(content, path, options, is_lines=suffix in (".jsonl", ".ndjson"))
+    else:
+        table = read_delimited(content, path, options)
+    return replace(table, encoding=encoding)
 
 
 def _from_parquet(path: Path, options: ReadOptions) -> Table:

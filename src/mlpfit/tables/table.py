@@ -60,7 +60,7 @@ class Table:
     """For each key that some dict rows lack, the first such row."""
     is_file: bool = False
     encoding: str | None = None
-    """That of a delimited file."""
+    """That of a text file."""
     separator: str | None = None
     """That of a delimited file."""
     layout: str = ""
