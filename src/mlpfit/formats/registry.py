@@ -6,11 +6,13 @@ from pathlib import Path
 
 from mlpfit.base.checks import choice
 from mlpfit.base.errors import InputError
-from mlpfit.formats import brainjs, javascript, native, onnx, superalgos
+from mlpfit.base.saving import write_atomically
+from mlpfit.formats import brainjs, javascript, onnx, superalgos
 from mlpfit.formats.cursor import Cursor, Document
 from mlpfit.formats.tfjs import reading as tfjs_reading
 from mlpfit.formats.tfjs import writing as tfjs_writing
-from mlpfit.net.net import Net
+from mlpfit.net import mlpjson
+from mlpfit.net.net import Net, document_of, folded_for
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,19 @@ class Format:
     aliases: tuple[str, ...] = ()
 
 
-MLPJSON = Format("mlpjson", Reader(native.is_mlpjson, native.read), native.write)
+def _is_mlpjson(data: Cursor) -> bool:
+    return mlpjson.is_mlpjson(data.value)
+
+
+def _read_mlpjson(document: Document) -> Net:
+    return Net.from_json(document.data.value)
+
+
+def _write_mlpjson(net: Net, path: Path, *, plain: bool = False) -> None:
+    write_atomically(path, mlpjson.to_bytes(document_of(net, plain=plain)) + b"\n")
+
+
+MLPJSON = Format("mlpjson", Reader(_is_mlpjson, _read_mlpjson), _write_mlpjson)
 FORMATS = (
     MLPJSON,
     Format("tfjs", Reader(tfjs_reading.is_tfjs, tfjs_reading.read), tfjs_writing.write),
@@ -59,6 +73,6 @@ def save(net: Net, path: Path, format: str | None, *, plain: bool) -> None:
     if not plain:
         _WRITERS[name](net, path)
     elif name == MLPJSON.name:
-        native.write_plain(net, path)
+        _write_mlpjson(folded_for(net, "Plain MlpJson"), path, plain=True)
     else:
         raise InputError(f"plain is a form of MlpJson, but the format is {name!r}.")
