@@ -73,7 +73,7 @@ class Document:
     """A JSON file that has been parsed, as a format's reader is given it."""
 
     data: Cursor
-    folder: Path
-    """Where the file lies, and any more of the net."""
+    file: Path
+    """Any more of the net lies beside it."""
     seed: int | None
     """For drawing the weights, if the format holds none."""

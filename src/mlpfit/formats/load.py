@@ -9,6 +9,7 @@ from mlpfit.base.types import FilePath
 from mlpfit.formats import superalgos
 from mlpfit.formats.cursor import Cursor, Document
 from mlpfit.formats.registry import FORMATS
+from mlpfit.formats.tfjs.folder import MODEL
 from mlpfit.net.net import Net
 
 
@@ -32,7 +33,7 @@ def load_start(path: FilePath, *, seed: int | None) -> Net | superalgos.Setup:
             file = _model_in(file)
         content = read_json(file)
         if isinstance(content, dict):
-            document = Document(Cursor(content), file.parent, seed)
+            document = Document(Cursor(content), file, seed)
             for format in FORMATS:
                 if format.reader and format.reader.recognizes(document.data):
                     return format.reader.read(document)
@@ -40,7 +41,7 @@ def load_start(path: FilePath, *, seed: int | None) -> Net | superalgos.Setup:
 
 
 def _model_in(folder: Path) -> Path:
-    file = folder / "model.json"
+    file = folder / MODEL
     if not file.is_file():
         raise InputError("This is a folder, but has no model.json of TensorFlow.js's.")
     return file

@@ -12,6 +12,7 @@ from mlpfit.base.vocabulary import Spec
 from mlpfit.formats import names
 from mlpfit.formats.chain import Chain
 from mlpfit.formats.cursor import Cursor, Document
+from mlpfit.formats.tfjs import folder
 from mlpfit.formats.tfjs.options import as_loaded, read_options, roles_of
 from mlpfit.formats.tfjs.tensors import Tensors
 from mlpfit.net.activations import ACTIVATIONS
@@ -37,13 +38,12 @@ def is_tfjs(data: Cursor) -> bool:
 
 
 def read(document: Document) -> Net:
-    data = document.data
-    form = data.get("format", "layers-model")
+    form = document.data.get("format", "layers-model")
     if form.value != "layers-model":
         raise form.fault("but only a layers model can be read")
+    data, tensors = folder.read(document.file)
     topology = data["modelTopology"]
     steps = list(_steps(topology.get("model_config") or topology))
-    tensors = Tensors(data["weightsManifest"], document.folder)
     metadata = data.get("userDefinedMetadata")
     own_options = metadata.get("mlpfit").get("layers")
     is_keras_3 = _is_keras_3(data, steps[0])

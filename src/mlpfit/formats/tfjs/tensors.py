@@ -59,6 +59,8 @@ class Tensors:
         if self._bytes > MAX_FILE_BYTES:
             raise InputError(f"The weights take more than the limit, {MAX_FILE_BYTES:,} bytes.")
         content = b"".join(file.read_bytes() for file in files)
+        if len(content) != found:
+            raise InputError(f"The files {quote(group['paths'].value)} changed as they were read.")
         start = 0
         for entry, shape, dtype in entries:
             values = np.frombuffer(content, dtype, math.prod(shape), start)

@@ -2,22 +2,20 @@
 
 import json
 import re
-import uuid
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from mlpfit.base.saving import write_atomically
 from mlpfit.base.types import Floats, Json
 from mlpfit.formats import names
+from mlpfit.formats.tfjs import folder
 from mlpfit.formats.tfjs.options import as_loaded, roles_of, write_options
 from mlpfit.net import graph
 from mlpfit.net.dense import Dense, layer_label, training_options
 from mlpfit.net.net import Net
 from mlpfit.net.weights import Weights
 
-_MODEL, _WEIGHTS = "model.json", "weights.bin"
 _LOADABLE = (
     *("relu", "relu6", "elu", "selu", "sigmoid", "hard_sigmoid", "tanh", "softplus", "softsign"),
     *("swish", "mish", "gelu", "softmax", "log_softmax"),
@@ -30,20 +28,9 @@ def write(net: Net, path: Path) -> None:
     model, tensors = _encode(names.taking_numbers(net, "A TensorFlow.js model"))
     listed = [{"name": name, "shape": v.shape, "dtype": "float32"} for name, v in tensors.items()]
     content = b"".join(tensor.astype("<f4").tobytes() for tensor in tensors.values())
-    folder = path.parent if path.name == _MODEL else path
-    folder.mkdir(exist_ok=True)
-
-    def point_to(file: str) -> None:
-        write_atomically(folder / file, content)
-        manifest = {"weightsManifest": [{"paths": [file], "weights": listed}]}
-        write_atomically(folder / _MODEL, json.dumps(model | manifest).encode())
-
-    # Two files cannot be replaced in one step. By way of a third, the folder always holds a pair.
-    interim = f"weights-{uuid.uuid4().hex}.bin"
-    if (folder / _WEIGHTS).exists():
-        point_to(interim)
-    point_to(_WEIGHTS)
-    (folder / interim).unlink(missing_ok=True)
+    model["weightsManifest"] = [{"paths": [folder.WEIGHTS], "weights": listed}]
+    place = path.parent if path.name == folder.MODEL else path
+    folder.write(place, json.dumps(model).encode(), content)
 
 
 def _encode(net: Net) -> tuple[dict[str, Json], dict[str, Floats]]:
