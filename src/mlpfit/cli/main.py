@@ -1,64 +1,63 @@
-"""Running a command: results on standard output, and any trouble as one line on standard error."""
+"""Running a command: results on standard output, and any trouble as one line on standard error.
 
-import os
+This module imports little, as Ctrl-C gives a traceback until `main` has begun.
+"""
+
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from cyclopts import App, CycloptsError, Parameter
-
-from mlpfit import __version__
 from mlpfit.base.errors import DivergedError, InputError
-from mlpfit.cli import nets, tables
-from mlpfit.cli.output import one_line
-
-app = App(
-    "mlpfit",
-    help="Train dense networks on tables, and keep them as plain JSON.",
-    version=__version__,
-    default_parameter=Parameter(negative=(), show_default=False),
-    result_action="return_value",
-    exit_on_error=False,
-    print_error=False,
-    suppress_keyboard_interrupt=False,
-)
-_COMMANDS: list[Callable[..., None]] = [
-    nets.init,
-    tables.fit,
-    tables.predict,
-    tables.evaluate,
-    nets.summary,
-    nets.convert,
-]
-for _order, _command in enumerate(_COMMANDS):
-    app.command(_command, sort_key=_order)
+from mlpfit.cli import ctrl_c, streams
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """The exit status: 2 for a faulty command line, and 1 for any other failure."""
     try:
-        with warnings.catch_warnings():
+        with ctrl_c.always_stopping(), warnings.catch_warnings():
+            streams.prepare()
             warnings.showwarning = _show_warning
-            app(arguments)
-            sys.stdout.flush()
+            return _run(arguments)
     except BrokenPipeError:  # The reader, such as `head`, has had enough.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except KeyboardInterrupt:
         return _fail("Interrupted.", 130)
+    except Exception as error:
+        return _fail(_in_words(error), 1)
+    finally:
+        streams.drop_unwritable()
+
+
+def _run(arguments: Sequence[str] | None) -> int:
+    from cyclopts import CycloptsError
+
+    from mlpfit.cli.app import app
+
+    try:
+        app(arguments)
     except CycloptsError as error:
         return _fail(f"{error} See mlpfit --help.", 2)
-    except OSError as error:
-        return _fail(f"{error.filename}: {error.strerror}." if error.filename else error, 1)
-    except (InputError, DivergedError, MemoryError, ModuleNotFoundError, UnicodeError) as error:
-        return _fail(error, 1)
+    sys.stdout.flush()
     return 0
 
 
-def _fail(message: object, status: int) -> int:
-    print(f"mlpfit: {one_line(message)}", file=sys.stderr)
-    return status
-
-
 def _show_warning(message: Warning | str, *place: object, **more: object) -> None:
-    print(f"mlpfit: warning: {one_line(message)}", file=sys.stderr)
+    streams.tell(f"mlpfit: warning: {message}")
+
+
+def _in_words(error: Exception) -> str:
+    match error:
+        case InputError() | DivergedError() | ModuleNotFoundError():
+            return str(error)
+        case OSError(filename=None):
+            return f"{error.strerror or error}."
+        case OSError():
+            return f"{error.filename}: {error.strerror}."
+        case MemoryError():
+            return f"There is not enough memory. {error}".strip()
+    return f"{type(error).__name__}: {error}"
+
+
+def _fail(message: str, status: int) -> int:
+    streams.tell(f"mlpfit: {message}")
+    return status

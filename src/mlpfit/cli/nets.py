@@ -7,8 +7,9 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from mlpfit.cli.options import parse_sizes
-from mlpfit.cli.output import check_destination
+from mlpfit.cli.output import check_destination, destination
 from mlpfit.formats.load import load
+from mlpfit.formats.tfjs.folder import MODEL
 from mlpfit.net.dense import Dense
 from mlpfit.net.init import init as draw
 
@@ -37,7 +38,7 @@ def init(
     if out is None:
         print(json.dumps(net.to_json()))
     else:
-        net.save(out)
+        net.save(destination(out))
 
 
 def summary(net: Path, /) -> None:
@@ -66,5 +67,10 @@ def convert(
             .js or .mjs.
         plain: Refuse a net that readers of plain MlpJson cannot run.
     """
-    check_destination(out, source, *(source if source.is_dir() else source.parent).glob("*.bin"))
+    out, document = destination(out), _document_at(source)
+    check_destination(_document_at(out), document, *document.parent.glob("*.bin"))
     load(source).save(out, format=format, plain=plain)
+
+
+def _document_at(path: Path) -> Path:
+    return path / MODEL if path.is_dir() else path

@@ -8,14 +8,16 @@ from pathlib import Path
 
 from mlpfit.base.errors import InputError
 from mlpfit.base.types import AnyArray
+from mlpfit.cli.streams import without_controls
+from mlpfit.tables import numerals
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
-_FORMULA = re.compile(r"\s*[-+=@\N{FULLWIDTH EQUALS SIGN}].|[\t\n]", re.DOTALL)
-_NUMBER = re.compile(r"[-+]?\d+\.?\d*(e[-+]?\d+)?")
-
-
-def one_line(message: object) -> str:
-    return _without_controls(" ".join(str(message).split("\n")))
+_FORMULA = re.compile(
+    r"\s*[-+=@\N{FULLWIDTH HYPHEN-MINUS}\N{FULLWIDTH PLUS SIGN}\N{FULLWIDTH EQUALS SIGN}"
+    r"\N{FULLWIDTH COMMERCIAL AT}].|[\t\n]",
+    re.DOTALL,
+)
+_CELL_REFERENCE = re.compile(r"\W+[A-Z]+\$?\d")
+"""To the table reader -A$1 and -USD5 are amounts, but a spreadsheet would look them up."""
 
 
 def as_csv(names: Sequence[str], columns: Iterable[AnyArray]) -> str:
@@ -26,14 +28,21 @@ def as_csv(names: Sequence[str], columns: Iterable[AnyArray]) -> str:
     return text.getvalue()
 
 
-def check_destination(out: Path, *sources: Path | None) -> None:
-    """Refuse now what would fail, or would destroy an input, after the work is done."""
+def destination(out: Path) -> Path:
+    """The file that `--out` names. As a table's path does, - stands for the standard stream."""
+    return Path("/dev/stdout") if out == Path("-") else out
+
+
+def check_destination(out: Path, *sources: Path) -> None:
+    """Refuse to write where there is no folder, or over an input."""
     if not out.absolute().parent.is_dir():
         raise InputError(f"{out} cannot be written, as there is no folder {out.parent}.")
-    if out.exists() and any(
-        source and source.exists() and out.samefile(source) for source in sources
-    ):
-        raise InputError(f"{out} is also being read, so writing to it would lose it.")
+    if not out.is_file():  # A terminal may well be both read and written.
+        return
+    for source in sources:
+        file = Path("/dev/stdin") if source == Path("-") else source
+        if file.exists() and out.samefile(file):
+            raise InputError(f"{out} is also being read, so writing to it would lose it.")
 
 
 def _cells(column: AnyArray) -> Iterable[str]:
@@ -43,9 +52,10 @@ def _cells(column: AnyArray) -> Iterable[str]:
 
 def _cell(value: object) -> str:
     """What a spreadsheet would run as a formula gets a quote in front."""
-    text = _without_controls("" if value is None else str(value))
-    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+    text = without_controls("" if value is None else str(value))
+    return f"'{text}" if _FORMULA.match(text) and not _is_number(text) else text
 
 
-def _without_controls(text: str) -> str:
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+def _is_number(text: str) -> bool:
+    is_numeral = any(numerals.parse(text.strip(), mark) for mark in numerals.MARKS)
+    return is_numeral and not _CELL_REFERENCE.match(text)

@@ -2,7 +2,6 @@
 
 import sys
 import warnings
-from functools import partial
 from json import dumps
 from pathlib import Path
 from typing import Annotated
@@ -11,12 +10,12 @@ import numpy as np
 from cyclopts import Parameter
 
 from mlpfit.base.errors import InputError
-from mlpfit.base.saving import write_atomically
+from mlpfit.base.saving import check_writable, descriptor_of, write_atomically
 from mlpfit.base.text import as_text
 from mlpfit.base.types import AnyArray, DataLike
-from mlpfit.cli import compile_cache
+from mlpfit.cli import compile_cache, streams
 from mlpfit.cli.options import AUTOMATIC, Reading, Sizes, parse_sizes
-from mlpfit.cli.output import as_csv, check_destination
+from mlpfit.cli.output import as_csv, check_destination, destination
 from mlpfit.formats.load import load
 from mlpfit.formats.registry import format_for
 from mlpfit.net.net import Net, encoding_of, head_of
@@ -29,6 +28,7 @@ from mlpfit.tables.sources import as_table
 from mlpfit.tables.table import Table
 
 Names = list[str] | None
+_STDOUT = 1
 
 
 def fit(
@@ -59,7 +59,7 @@ def fit(
     """Fit a net to a table, save it, and show its scores on held-out rows.
 
     Args:
-        table: A CSV, TSV, xlsx, JSON Lines or Parquet file.
+        table: A CSV, TSV, .csv.gz, xlsx, JSON Lines or Parquet file, or - for standard input.
         out: The MlpJson file to write.
         target: The column to predict. Repeat it for several.
         net: A net to continue from, or a Superalgos tree to build.
@@ -80,9 +80,11 @@ def fit(
         log: Write a line for each epoch to standard error.
         json: Give the scores as JSON.
     """
+    out = destination(out)
     check_destination(out, table)
     if out.is_dir() or format_for(out) == "onnx":
         raise InputError(f"fit writes an MlpJson file, which {out} cannot be. Convert it after.")
+    check_writable(out)
     columns = ColumnChoices(
         target=target, task=task, inputs=inputs, ignore=ignore or (), categorical=categorical or ()
     )
@@ -97,14 +99,16 @@ def fit(
         batch_size=batch_size,
         patience=patience,
         timeout=timeout,
-        log=partial(print, file=sys.stderr) if log else False,
+        log=streams.tell if log else False,
     )
     compile_cache.turn_on()
     from mlpfit.recipe.fit_table import read_fit_and_score
 
     result = read_fit_and_score(table, net, reading, columns, training)
     result.net.save(out)
-    print(dumps(result.scores) if json else result)
+    has_taken_stdout = descriptor_of(out) == _STDOUT
+    shown = dumps(result.scores) if json else result
+    print(shown, file=sys.stderr if has_taken_stdout else sys.stdout)
 
 
 def predict(
@@ -122,16 +126,19 @@ def predict(
 
     Args:
         net: A net in any format that can be read.
-        table: Its columns are matched by name, or in order if the net has no names.
+        table: A file, or - for standard input. Its columns are matched by name, or in order if
+            the net has no names.
         out: The file to write. By default, standard output.
         proba: Add the probability of each class.
         keep: A column to copy to the output, such as an identifier. Repeat it for more.
         ignore: A column that a net with no names should skip. Repeat it for more.
     """
     if out is not None:
+        out = destination(out)
         check_destination(out, net, table)
         if out.suffix.lower() in (".xlsx", ".parquet", ".json", ".jsonl", ".tsv"):
             raise InputError(f"predict writes CSV, which {out} would not be taken for.")
+        check_writable(out)
     fitted, rows = load(net), as_table(table, reading)
     kept = [rows[name] for name in keep or ()]
     skipped = {rows[name].name for name in [*(keep or ()), *(ignore or ())]}
@@ -142,7 +149,8 @@ def predict(
         columns.append((f"predicted {name}" if is_taken else name, values))
     text = as_csv([name for name, _ in columns], [values for _, values in columns])
     if out is None:
-        sys.stdout.write(text)
+        # With PYTHONUNBUFFERED, a write that is cut short is not noticed until the next one.
+        print(text.removesuffix("\n"))
     else:
         write_atomically(out, text.encode())
 
@@ -161,7 +169,7 @@ def evaluate(
 
     Args:
         net: A net in any format that can be read.
-        table: The inputs and the targets.
+        table: A file with the inputs and the targets, or - for standard input.
         target: The column to compare with, if the net does not name it. Repeat it for several.
         ignore: A column that a net with no names should skip. Repeat it for more.
         json: Give the scores as JSON.

@@ -1,0 +1,89 @@
+"""Ctrl-C stops a command, even at a moment when Python or a library would drop it."""
+
+import gc
+import signal
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from helpers import run
+from mlpfit.cli import nets
+from mlpfit.cli.main import main
+
+
+def press():
+    signal.raise_signal(signal.SIGINT)
+
+
+def in_a_garbage_collection():
+    gc.callbacks.append(lambda phase, details: press())
+    gc.collect(0)
+    gc.callbacks.pop()
+
+
+def in_a_finalizer():
+    class Doomed:
+        def __del__(self):
+            press()
+
+    Doomed()
+
+
+def under_a_bare_except():
+    with suppress(BaseException):
+        press()
+
+
+def turned_into_another_error():
+    try:
+        press()
+    except KeyboardInterrupt:
+        raise ImportError("initialization failed") from None
+
+
+@pytest.mark.parametrize(
+    "moment",
+    [
+        press,
+        in_a_garbage_collection,
+        in_a_finalizer,
+        under_a_bare_except,
+        turned_into_another_error,
+    ],
+)
+def test_nothing_is_written_after_ctrl_c(moment, tmp_path, monkeypatch, capsys, request):
+    def press_and_draw(*arguments, draw=nets.draw, **options):
+        moment()
+        return draw(*arguments, **options)
+
+    # A shell starts a job in the background with the signal ignored.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
+    hooks = sys.gettrace(), sys.unraisablehook
+    monkeypatch.setattr(nets, "draw", press_and_draw)
+    assert main(["init", "2", "1", "--out", str(tmp_path / "net.json")]) == 130
+    assert capsys.readouterr() == ("", "mlpfit: Interrupted.\n")
+    assert not list(tmp_path.iterdir())
+    assert (sys.gettrace(), sys.unraisablehook) == hooks
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_ctrl_c_in_a_garbage_collection_while_jax_is_imported(tmp_path, monkeypatch):
+    code = """if True:
+        import gc, signal, sys
+        from mlpfit.cli.main import main
+        def press(phase, details):
+            if "jax" in sys.modules:
+                gc.callbacks.remove(press)
+                signal.raise_signal(signal.SIGINT)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        gc.callbacks.append(press)
+        sys.exit(main("fit table.csv --target y --out net.json".split()))
+    """
+    monkeypatch.chdir(tmp_path)
+    Path("table.csv").write_text("x,y\n" + "".join(f"{i / 3},{i / 7}\n" for i in range(40)))
+    Path("net.json").write_text("old")
+    done = run(sys.executable, "-c", code, status=130)
+    assert (done.stderr, Path("net.json").read_text()) == ("mlpfit: Interrupted.\n", "old")
