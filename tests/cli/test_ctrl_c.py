@@ -6,11 +6,20 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+import jax
 import pytest
 
 from helpers import run
 from mlpfit.cli import nets
 from mlpfit.cli.main import main
+
+
+@pytest.fixture(autouse=True)
+def usual_handler():
+    """A shell starts a job in the background with the signal ignored."""
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, handler)
 
 
 def press():
@@ -53,14 +62,11 @@ def turned_into_another_error():
         turned_into_another_error,
     ],
 )
-def test_nothing_is_written_after_ctrl_c(moment, tmp_path, monkeypatch, capsys, request):
+def test_nothing_is_written_after_ctrl_c(moment, tmp_path, monkeypatch, capsys):
     def press_and_draw(*arguments, draw=nets.draw, **options):
         moment()
         return draw(*arguments, **options)
 
-    # A shell starts a job in the background with the signal ignored.
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
     hooks = sys.gettrace(), sys.unraisablehook
     monkeypatch.setattr(nets, "draw", press_and_draw)
     assert main(["init", "2", "1", "--out", str(tmp_path / "net.json")]) == 130
@@ -68,6 +74,23 @@ def test_nothing_is_written_after_ctrl_c(moment, tmp_path, monkeypatch, capsys, 
     assert not list(tmp_path.iterdir())
     assert (sys.gettrace(), sys.unraisablehook) == hooks
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+@pytest.mark.parametrize("presses", [1, 3])
+def test_a_call_of_jax_is_left_to_finish_unless_ctrl_c_is_pressed_again(presses, monkeypatch):
+    found = []
+
+    def traced():
+        for number in range(presses):
+            press()
+            found.append(number)
+
+    def draw_after_jax(*arguments, draw=nets.draw, **options):
+        jax.eval_shape(traced)
+        return draw(*arguments, **options)
+
+    monkeypatch.setattr(nets, "draw", draw_after_jax)
+    assert (main(["init", "2", "1"]), found) == (130, [0])
 
 
 def test_ctrl_c_in_a_garbage_collection_while_jax_is_imported(tmp_path, monkeypatch):

@@ -31,9 +31,10 @@ def always_stopping() -> Iterator[None]:
 
     def on_signal(number: int, frame: FrameType | None) -> None:
         nonlocal was_pressed
+        can_wait = not was_pressed and _is_fragile(frame)
         was_pressed = True
         sys.settrace(_stop_in_our_code)
-        if not _is_stopping() and not _is_loading_extension(frame):
+        if not can_wait and not _is_stopping():
             raise _Interrupt
 
     def on_dropped(dropped: "sys.UnraisableHookArgs") -> None:
@@ -57,7 +58,7 @@ def always_stopping() -> Iterator[None]:
 
 
 def _stop_in_our_code(frame: FrameType, event: str, argument: object) -> None:
-    module = frame.f_globals.get("__name__", "")
+    module = _module_of(frame)
     if module.startswith("mlpfit.") and module != __name__ and not _is_stopping():
         raise _Interrupt
 
@@ -70,7 +71,17 @@ def _is_stopping() -> bool:
     return error is not None
 
 
-def _is_loading_extension(frame: FrameType | None) -> bool:
-    """An error while a C++ extension starts can abort the process."""
-    callers = (caller.f_code.co_qualname for caller, _ in traceback.walk_stack(frame))
-    return any(name.startswith("ExtensionFileLoader.") for name in callers)
+def _is_fragile(frame: FrameType | None) -> bool:
+    """Whether an error here could crash the process.
+
+    A C++ extension may abort if it is starting, and XLA would go on compiling while Python exits.
+    """
+    return any(
+        caller.f_code.co_qualname.startswith("ExtensionFileLoader.")
+        or _module_of(caller).startswith("jax.")
+        for caller, _ in traceback.walk_stack(frame)
+    )
+
+
+def _module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
