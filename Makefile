@@ -1,8 +1,10 @@
 # Each target does its own set-up, in a virtual environment that it makes with $(PYTHON).
+# $(CONSTRAINTS) may name a file of versions for pip to keep to.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/python -m pip install --quiet
+PINNED := $(if $(CONSTRAINTS),--constraint $(CONSTRAINTS) --build-constraint $(CONSTRAINTS))
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 NPM_PACKAGES := $(if $(shell command -v npm),tests/js/node_modules/.installed)
 KERNEL := $(shell find src/mlpfit/kernel/native -type f)
@@ -39,7 +41,7 @@ notebooks: $(VENV)/.group-test
 
 $(VENV)/.made:
 	$(PYTHON) -m venv $(VENV)
-	$(PIP) --upgrade "pip>=25.1"
+	$(PIP) --upgrade "pip>=25.3"
 	@touch $@
 
 $(VENV)/.demo: pyproject.toml $(KERNEL) $(VENV)/.made
@@ -47,7 +49,7 @@ $(VENV)/.demo: pyproject.toml $(KERNEL) $(VENV)/.made
 	@touch $@
 
 $(VENV)/.group-%: pyproject.toml $(KERNEL) $(VENV)/.made
-	$(PIP) --editable ".[all]" --group $*
+	$(PIP) $(PINNED) --editable ".[all]" --group $*
 	@touch $@
 
 # brain.js needs gpu.js, whose install script would compile OpenGL bindings that the tests never use.
