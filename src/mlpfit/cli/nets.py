@@ -62,7 +62,7 @@ def convert(
 
     Args:
         source: MlpJson, a brain.js network, a TensorFlow.js model or a Superalgos tree.
-        out: The file to write, or for tfjs the folder.
+        out: The file to write, - for standard output, or for tfjs the folder.
         format: mlpjson, tfjs, brainjs, onnx or js. By default mlpjson, unless OUT ends in .onnx,
             .js or .mjs.
         plain: Refuse a net that readers of plain MlpJson cannot run.

@@ -60,7 +60,7 @@ def fit(
 
     Args:
         table: A CSV, TSV, .csv.gz, xlsx, JSON Lines or Parquet file, or - for standard input.
-        out: The MlpJson file to write.
+        out: The MlpJson file to write, or - for standard output.
         target: The column to predict. Repeat it for several.
         net: A net to continue from, or a Superalgos tree to build.
         seed: The same seed gives the same net.
