@@ -7,16 +7,16 @@ parameter reads `kind`, or `kind = default`. Annotations are left out, as no cal
 import inspect
 import json
 import re
-from importlib import import_module
 from importlib.metadata import entry_points
 
 import jax
 import pandas as pd
-from cyclopts import App
 
 import mlpfit
 import mlpfit.sklearn
 from helpers import classification, regression
+from mlpfit.cli.app import app
+from mlpfit.cli.main import main
 
 MODULES = [mlpfit, mlpfit.core, mlpfit.sklearn]
 PRIVATE_CONSTRUCTORS = {
@@ -155,17 +155,17 @@ def parameters(function):
 
 def commands():
     (script,) = entry_points(group="console_scripts", name="mlpfit")
-    (app,) = (x for x in vars(import_module(script.module)).values() if isinstance(x, App))
+    assert script.load() is main
     found = {}
     for name in app:
         if name.startswith("-"):
             found[f"$ mlpfit {name}"] = {"kind": "flag"}
         else:
-            found[f"$ mlpfit {name}"] = {"kind": "command", "parameters": arguments(app, name)}
+            found[f"$ mlpfit {name}"] = {"kind": "command", "parameters": arguments(name)}
     return found
 
 
-def arguments(app, command):
+def arguments(command):
     found = {}
     for argument in app[command].assemble_argument_collection(
         default_parameter=app.default_parameter

@@ -72,7 +72,8 @@ def test_javascript_encodes_columns_as_python_does(tmp_path):
     bad = [rows[0] | {"area": "5 m2"}, rows[0] | {"sold": "2023-02-30"}, {"area": 1}, [1, 2]]
     jobs = [{"file": file, "x": x} for x in [good, rows[0], *bad]]
     many, one, *errors = javascript("module.mjs", jobs)
-    close(many, net.predict(good), 1e-4)
+    with pytest.warns(UserWarning, match="'sold' is far outside"):
+        close(many, net.predict(good), 1e-4)
     assert one == many[0]
     for error, word in zip(errors, ["area", "sold", "town", "length"], strict=True):
         assert word in error["error"]

@@ -66,8 +66,10 @@ def test_an_unseen_category_and_a_new_gap_act_as_the_middle(result):
     def price(**changes):
         return result.net.predict(ROWS[0] | changes)[0]
 
-    assert price(town="Köln") < price(town="Oslo") == price(town=None) < price(town="Nice")
-    assert price(area=None) == pytest.approx(price(area=FRAME.area.median()))
+    with pytest.warns(UserWarning, match="Unlike in training"):
+        unseen, no_town, no_area = price(town="Oslo"), price(town=None), price(area=None)
+    assert price(town="Köln") < unseen == no_town < price(town="Nice")
+    assert no_area == pytest.approx(price(area=FRAME.area.median()))
 
 
 def test_a_numeric_table_gives_plain_mlpjson_of_raw_numbers(tmp_path):
@@ -96,6 +98,7 @@ def test_a_column_that_float32_cannot_fold_keeps_an_offset(tmp_path):
         net.save(tmp_path / "net.json", plain=True)
 
 
+@pytest.mark.filterwarnings("ignore:In 'y', letter case tells")
 @pytest.mark.parametrize(
     ("values", "task", "classes"),
     [

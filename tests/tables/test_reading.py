@@ -65,6 +65,7 @@ SAVED = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:Empty rows among", "ignore:.* holds totals")
 @pytest.mark.parametrize("name", SAVED)
 def test_ways_of_saving(tmp_path, clean, name):
     assert fit(saved(tmp_path, SAVED[name])).net == clean
@@ -181,12 +182,14 @@ def test_codes_that_look_like_numbers_stay_as_written(tmp_path, labels):
 def test_a_last_row_called_total_is_data_unless_it_adds_up(tmp_path):
     net = mlpfit.init([1, 1], inputs=["a"])
     assert len(net.predict(saved(tmp_path, "firm,a\nBP,1\nEni,2\nTotal,4\n"))) == 3
-    assert len(net.predict(saved(tmp_path, "firm,a\nBP,1\nEni,2\nTotal,3\n"))) == 2
+    with pytest.warns(UserWarning, match="line 4 holds totals"):
+        assert len(net.predict(saved(tmp_path, "firm,a\nBP,1\nEni,2\nTotal,3\n"))) == 2
     assert len(net.predict(saved(tmp_path, "firm,a\nTotal,1\nEni,2\nTotal,3\n"))) == 3
 
 
 def test_times_of_day_and_short_dotted_dates(tmp_path, clean):
-    assert fit([row | {"sold": f"{row['sold']:%d.%m.%y}"} for row in ROWS]).net == clean
+    with pytest.warns(UserWarning, match="read as 2022-08-31 but may be 2031-08-22"):
+        assert fit([row | {"sold": f"{row['sold']:%d.%m.%y}"} for row in ROWS]).net == clean
     rows = [{"at": f"{i % 24}:{i:02}", "price": i % 24 + i / 60} for i in range(60)]
     net = fit(rows).net
     assert net.sizes[0] == 1

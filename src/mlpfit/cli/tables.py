@@ -1,7 +1,6 @@
 """The commands that take a table: `fit`, `predict` and `evaluate`."""
 
 import sys
-import warnings
 from json import dumps
 from pathlib import Path
 from typing import Annotated
@@ -9,7 +8,7 @@ from typing import Annotated
 import numpy as np
 from cyclopts import Parameter
 
-from mlpfit.base.errors import InputError
+from mlpfit.base.errors import InputError, warn
 from mlpfit.base.saving import check_writable, descriptor_of, write_atomically
 from mlpfit.base.text import as_text
 from mlpfit.base.types import AnyArray, DataLike
@@ -179,7 +178,7 @@ def evaluate(
         table, reading, ColumnChoices(target=target, ignore=ignore or ()), fitted
     )
     for message in problem.warnings:
-        warnings.warn(message, stacklevel=1)
+        warn(message)
     rows = np.arange(len(problem.x))
     figures = scores.of_net(fitted, problem, rows, guess_from=rows).scores
     text = f"{len(problem.y):,} rows\n{as_text(scores.as_grid(figures))}"
@@ -191,7 +190,7 @@ def _in_order(net: Net, table: Table, skipped: set[str]) -> DataLike:
     names = [name for name in table.columns if name not in skipped]
     x = matching.input_columns(net, table, names).encode(table, "table")
     if any(numerals.parse(name, ".") for name in names):
-        warnings.warn("The header has numbers. If it is data, give --header 0.", stacklevel=1)
+        warn("The header has numbers. If it is data, give --header 0.")
     return x
 
 

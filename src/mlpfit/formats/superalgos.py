@@ -1,10 +1,9 @@
 """A Superalgos Learning System, saved or running: layers and training options, but no weights."""
 
-import warnings
 from dataclasses import dataclass
 
 from mlpfit.base.checks import choice, count, finite, flag, whole
-from mlpfit.base.errors import InputError, printable, quote
+from mlpfit.base.errors import InputError, printable, quote, warn
 from mlpfit.base.files import parse_json
 from mlpfit.base.types import Json
 from mlpfit.base.vocabulary import Spec
@@ -74,10 +73,9 @@ def read_tree(data: Cursor, *, seed: int | None, name: str | None = None) -> Set
     features = stack["inputLayer"].get("inputFeatures").get("dataFeatures").items()
     net = init([_input_size(stack["inputLayer"], len(features)), *filter(None, layers)], seed=seed)
     if features and len(features) != net.sizes[0]:
-        warnings.warn(
+        warn(
             f"The Input Shape is {net.sizes[0]}, but there are {len(features)} Data Features, so "
-            "their names and scalers are not used.",
-            stacklevel=2,
+            "their names and scalers are not used."
         )
         features = []
     labelled = stack.get("outputLayer").get("outputLabels").get("dataLabels").items()
@@ -159,7 +157,7 @@ def _layer(entry: Cursor) -> Dense | None:
     if not group.get("layer"):
         if group and group.get("type").value != "Basic Layers":
             raise InputError(f"{entry.place} holds {_named(group).place}, not a Dense Layer.")
-        warnings.warn(f"{entry.place} is empty, so it is left out.", stacklevel=2)
+        warn(f"{entry.place} is empty, so it is left out.")
         return None
     node = _child(group.called(entry.place), "layer", "Dense Layer").called(entry.place)
     dtype = _setting(node.get("dtype"), "float32")

@@ -1,11 +1,10 @@
 """A layer's training options in `model.json`, both ways."""
 
-import warnings
 from typing import Any
 
 import numpy as np
 
-from mlpfit.base.errors import InputError
+from mlpfit.base.errors import InputError, warn
 from mlpfit.base.types import AnyArray, Floats
 from mlpfit.base.vocabulary import Spec, name_of
 from mlpfit.formats.cursor import Cursor
@@ -80,7 +79,7 @@ def _initializer(node: Cursor) -> Spec | None:
     try:
         return parse_initializer(_named(node), node.place) if node else None
     except InputError as error:
-        warnings.warn(f"{error} The layer gets the default initializer.", stacklevel=2)
+        warn(f"{error} The layer gets the default initializer.")
         return None
 
 

@@ -1,13 +1,12 @@
 """From a layers model to a `Net`."""
 
 import re
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from mlpfit.base.checks import below_one, finite, whole
-from mlpfit.base.errors import InputError, printable, quote
+from mlpfit.base.errors import InputError, printable, quote, warn
 from mlpfit.base.vocabulary import Spec
 from mlpfit.formats import names
 from mlpfit.formats.chain import Chain
@@ -151,10 +150,9 @@ def _add_dense(chain: Chain, config: Cursor, tensors: Tensors, ours: Cursor) -> 
         loaded = as_loaded(layer, role, stored)
         found.append(loaded)
         if loaded is not stored:
-            warnings.warn(
+            warn(
                 f"{config.place} breaks its {role}_constraint, which is applied now, as "
-                "TensorFlow.js does on loading.",
-                stacklevel=2,
+                "TensorFlow.js does on loading."
             )
     options |= {key: option.value for key, option in ours.entries().items()}
     chain.add(layer_from_options(options | {"units": layer.units}, ours.place), *found)

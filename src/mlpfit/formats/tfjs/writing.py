@@ -2,11 +2,11 @@
 
 import json
 import re
-import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from mlpfit.base.errors import warn
 from mlpfit.base.types import Floats, Json
 from mlpfit.formats import names
 from mlpfit.formats.tfjs import folder
@@ -103,7 +103,7 @@ def _expressible(layer: Dense, weights: Weights, label: str) -> Dense:
             without[f"{role}_constraint"] = None
     if without:
         message = f"TensorFlow.js will train {label} without its {' and '.join(without)}."
-        warnings.warn(message, stacklevel=2)
+        warn(message)
     return replace(layer, **without)
 
 
