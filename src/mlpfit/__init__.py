@@ -1,20 +1,13 @@
 """Train dense networks with JAX, Flax and optax, and keep them as plain JSON.
 
-The names listed here and in `mlpfit.core` are the public interface. Those that need JAX load on
-first use, so a program that only predicts never imports it.
+The names listed here and in `mlpfit.core` are the public interface. Each loads on first use, so a
+program that only predicts never imports JAX, and a command handles Ctrl-C from its start.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING
 
 from mlpfit import old_pickles
-from mlpfit.base.errors import DivergedError, InputError
-from mlpfit.formats.load import load
-from mlpfit.net.dense import Dense
-from mlpfit.net.init import init
-from mlpfit.net.initializers import Initializer, initializer
-from mlpfit.net.net import Net
-from mlpfit.net.polyak import polyak
 
 __version__ = "0.1.0"
 
@@ -44,8 +37,13 @@ __all__ = [
 ]
 
 _ON_FIRST_USE = {
+    "Dense": "mlpfit.net.dense",
+    "DivergedError": "mlpfit.base.errors",
     "History": "mlpfit.training.history",
+    "Initializer": "mlpfit.net.initializers",
+    "InputError": "mlpfit.base.errors",
     "Model": "mlpfit.core.model",
+    "Net": "mlpfit.net.net",
     "Status": "mlpfit.training.history",
     "Sweep": "mlpfit.sweep.result",
     "TableResult": "mlpfit.recipe.table_result",
@@ -54,11 +52,22 @@ _ON_FIRST_USE = {
     "fit_net": "mlpfit.training.fit_net",
     "fit_table": "mlpfit.recipe.fit_table",
     "from_superalgos": "mlpfit.training.from_superalgos",
+    "init": "mlpfit.net.init",
+    "initializer": "mlpfit.net.initializers",
+    "load": "mlpfit.formats.load",
+    "polyak": "mlpfit.net.polyak",
 }
 
 if TYPE_CHECKING:
     from mlpfit import core
+    from mlpfit.base.errors import DivergedError, InputError
     from mlpfit.core.model import Model
+    from mlpfit.formats.load import load
+    from mlpfit.net.dense import Dense
+    from mlpfit.net.init import init
+    from mlpfit.net.initializers import Initializer, initializer
+    from mlpfit.net.net import Net
+    from mlpfit.net.polyak import polyak
     from mlpfit.recipe.fit_table import fit_table
     from mlpfit.recipe.table_result import TableResult
     from mlpfit.sweep.fit_many import fit_many

@@ -110,3 +110,8 @@ def test_ctrl_c_in_a_garbage_collection_while_jax_is_imported(tmp_path, monkeypa
     Path("net.json").write_text("old")
     done = run(sys.executable, "-c", code, status=130)
     assert (done.stderr, Path("net.json").read_text()) == ("mlpfit: Interrupted.\n", "old")
+
+
+def test_nothing_slow_is_imported_before_ctrl_c_is_handled():
+    code = "import sys, mlpfit.cli.main; print({'numpy', 'cyclopts'} & sys.modules.keys())"
+    assert run(sys.executable, "-c", code).stdout == "set()\n"
