@@ -1,6 +1,7 @@
 import json
 import os
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -77,3 +78,16 @@ def test_saving_keeps_links_and_permissions(tmp_path):
 def test_a_missing_folder_is_reported_under_the_given_path(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"absent/net\.json"):
         NET.save(tmp_path / "absent" / "net.json")
+
+
+def test_a_file_that_is_replaced_as_it_is_opened_is_read_whole(tmp_path, monkeypatch):
+    file, longer = tmp_path / "net.json", tmp_path / "longer.json"
+    file.write_text("[1]")
+    longer.write_text("[1, 2, 3]")
+
+    def replace_and_open(path, *arguments, open=Path.open):
+        longer.replace(file)
+        return open(path, *arguments)
+
+    monkeypatch.setattr(Path, "open", replace_and_open)
+    assert files.read_json(file) == [1, 2, 3]

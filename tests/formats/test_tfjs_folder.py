@@ -173,3 +173,9 @@ def test_a_pipe_is_no_place_for_a_folder(tmp_path):
     with pytest.raises(FileExistsError, match="is a folder"):
         OLD.save(tmp_path / "pipe", format="tfjs")
     assert (tmp_path / "pipe").is_fifo()
+
+
+def test_a_link_to_a_folder_that_is_yet_to_be_made(tmp_path):
+    (tmp_path / "latest").symlink_to("first")
+    OLD.save(tmp_path / "latest", format="tfjs")
+    assert mlpfit.load(tmp_path / "first") == OLD

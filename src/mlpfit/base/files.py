@@ -36,10 +36,10 @@ def about(path: FilePath) -> Iterator[None]:
 
 
 def read_bytes(path: Path) -> bytes:
-    size = path.stat().st_size
-    if size > MAX_FILE_BYTES:
-        raise InputError(f"The file has {size:,} bytes, but the limit is {MAX_FILE_BYTES:,}.")
     with path.open("rb") as file:
+        size = os.fstat(file.fileno()).st_size  # The path may by now lead to a newer file.
+        if size > MAX_FILE_BYTES:
+            raise InputError(f"The file has {size:,} bytes, but the limit is {MAX_FILE_BYTES:,}.")
         return file.read(size) if size else _read_stream(file)  # A pipe's size is 0.
 
 

@@ -51,6 +51,8 @@ def read(file: Path) -> tuple[Cursor, Tensors]:
 
 def write(folder: Path, model: bytes, weights: bytes) -> None:
     """Write both files. After a failure the folder is as it was, or absent if it was."""
+    if folder.is_symlink() and not folder.exists():
+        folder = Path(os.path.realpath(folder))
     if not os.path.lexists(folder):
         with _turn_at(folder.parent):
             if not os.path.lexists(folder):  # Another save may have come first.
