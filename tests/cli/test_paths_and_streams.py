@@ -2,6 +2,7 @@
 
 import csv
 import errno
+import gzip
 import io
 import json
 import os
@@ -163,3 +164,17 @@ def test_a_warning_is_one_plain_line_on_standard_error(monkeypatch, capsys):
     assert call("predict net.json table.csv") == 0
     out, err = capsys.readouterr()
     assert (out.count("\n"), err) == (41, "mlpfit: warning: Column 'a\\x1b[2J' is odd.\n")
+
+
+def test_predictions_are_gzipped_if_their_name_says_so():
+    for name in "out.csv", "out.csv.gz":
+        assert main(["predict", "net.json", "table.csv", "-o", name]) == 0
+    assert gzip.decompress(Path("out.csv.gz").read_bytes()) == Path("out.csv").read_bytes()
+
+
+@pytest.mark.parametrize("net", ["model", "model/model.json"])
+@pytest.mark.parametrize("out", ["model/weights.bin", "model/model.json"])
+def test_predict_does_not_write_over_any_file_of_its_net(net, out, capsys):
+    NET.save("model", format="tfjs")
+    assert main(["predict", net, "table.csv", "-o", out]) == 1
+    assert "is also being read" in capsys.readouterr().err

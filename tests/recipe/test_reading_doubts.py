@@ -127,8 +127,14 @@ def test_a_year_of_two_digits_may_come_first():
 
 def test_the_range_settles_a_date():
     net = net_for({"d": [date(2024, 1, 1) + timedelta(i) for i in range(20)], "y": NOISE[:20]})
-    for text in "24-01-10", "10/01/24", "01/10/2024", "10/01/2024":
-        close(net.predict({"d": text}), net.predict({"d": "2024-01-10"}))
+    meant = net.predict({"d": "2024-01-10"})
+    close(net.predict({"d": "24-01-10"}), meant)
+    for text in "10/01/24", "01/10/2024", "10/01/2024":  # Later in the year is no less likely.
+        with pytest.warns(UserWarning, match="read as 2024-01-10 but may be 2024-10-01"):
+            close(net.predict({"d": text}), meant)
+    autumn = net_for({"d": [date(2024, 10, 1 + i) for i in range(20)], "y": NOISE[:20]})
+    for text in "01/10/2024", "10/01/2024":
+        close(autumn.predict({"d": text}), autumn.predict({"d": "2024-10-01"}))
     with pytest.warns(UserWarning, match="read as 2024-01-02 but may be 2024-02-01"):
         net.predict({"d": "01/02/2024"})
     with pytest.raises(InputError, match="dayfirst"):
@@ -164,6 +170,38 @@ def test_one_warning_names_every_column_that_is_unlike_training(net):
 )
 def test_an_ordinary_row_gives_no_warning(net, change):
     assert np.isfinite(net.predict(ROWS[0] | change)).all()
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [({"area": None}, "'area' has gaps in 31 of 60 rows"), ({"town": "Oslo"}, "in 31 of 60 rows")],
+)
+def test_a_column_is_named_if_most_of_it_is_unlike_training(net, change, said):
+    net.predict([row | change for row in ROWS[:30]] + ROWS[30:])
+    with pytest.warns(UserWarning, match=said):
+        net.predict([row | change for row in ROWS[:31]] + ROWS[31:])
+
+
+def test_booleans_as_pandas_writes_them_beside_gaps(net, tmp_path):
+    rows, truths = ([ROWS[0] | {"lift": x} for x in xs] for xs in (["1.0", "0.0"], [True, False]))
+    close(net.predict(rows), net.predict(truths))
+    net.save(tmp_path / "net.mjs")
+    (found,) = javascript("module.mjs", [{"file": tmp_path / "net.mjs", "x": rows}])
+    close(found, net.predict(truths), 1e-4)
+
+
+def test_the_names_that_are_asked_for_show_the_header(saved):
+    rows = [f"{'xy'[i % 2]},{i * i % 97},{i * 37 % 101}" for i in range(30)]
+    found = problem(saved("town,10,90", *rows), "90")
+    assert (found.encoding.inputs.names, len(found.rows)) == (("town", "10"), 30)
+    assert "line 1 is taken for the header" in found.warnings[0]
+    net = net_for(saved("town,10,90", *rows), "90")
+    with pytest.warns(UserWarning, match="line 1 is taken for the header"):
+        assert len(net.predict(saved("town,10,90", *rows))) == 30
+    with pytest.raises(InputError, match="The first row was read as data"):
+        problem(saved("town,10,90", *rows), "95")
+    with pytest.raises(InputError, match="If that is more than one column, give sep"):
+        problem(saved("hours y", "1 100", "2 107"))
 
 
 def test_one_odd_row_after_another_is_told_once(net):
@@ -229,12 +267,21 @@ DATA = [f"{'xy'[i % 2]},{i % 7},{i * 1.5}" for i in range(40)]
         ([*DATA, "n,40,40", "mean,2.875,29.25", "25%,1,14.625", "max,6,58.5"], [42, 43, 44, 45]),
         (["All,115,1170", *DATA], [2]),
         ([*DATA[:20], "A,57,285", *DATA[20:], "B,58,885"], [22, 43]),
+        (["Total x,57,285", *DATA[:20], "Total y,58,885", *DATA[20:]], [2, 23]),
+        ([*DATA[:20], "x Average,2.85,14.25", *DATA[20:], "y Average,2.9,44.25"], [22, 43]),
+        (["Mean,2.88,29.25", *DATA], [2]),
     ],
     ids=lambda value: value[-1] if isinstance(value[-1], str) else "",
 )
 def test_summary_rows_are_named(saved, rows, lines):
     places = "; ".join(f"t.csv, line {line}" for line in lines)
     assert f"read as data: {places}." in problem(saved("c,b,y", *rows)).warnings[-1]
+
+
+def test_a_last_row_may_sum_one_column_and_average_the_others(saved):
+    rows = [f"{row},{i * i % 17}" for i, row in enumerate(DATA)]
+    found = problem(saved("c,b,y,d", *rows, "Razem,2.875,1170,7.7"))
+    assert "read as data: t.csv, line 42." in found.warnings[-1]
 
 
 def test_summary_rows_in_a_frame_and_at_prediction(saved):
@@ -252,6 +299,9 @@ def test_summary_rows_in_a_frame_and_at_prediction(saved):
         {"x": np.arange(60) % 4, "y": np.arange(60) % 4 * 100.5},
         {name: np.arange(60) % 12 * (i + 0.5) for i, name in enumerate("abcdy")},
         {"x": [1, 10, 100, 1000] * 15, "y": NOISE},
+        {"x": [19, 29, 49, 99, 199, 999] * 10, "y": NOISE},
+        {"x": ["Poor", "Good", "Average", "Total loss"] * 15, "y": NOISE},
+        {"x": ["Poor", "Average", "Good"] * 20, "y": [1, 2, 3] * 20, "z": [2, 4, 6] * 20},
         {"x": np.rint(2 * NOISE + 3), "y": np.where(NOISE > 0, np.exp(NOISE), 0)},
     ],
 )
@@ -271,6 +321,11 @@ def test_regular_numbers_are_neither_summaries_nor_markers(columns):
         (np.arange(60) % 5, [98, 99] * 3, "98 and 99,"),
         (np.arange(60) % 30 + 1990, [0] * 9, "have 0,"),
         (NOISE, [1e20], "1e+20,"),
+        (NOISE * 1e5 + 5e5, [-999], "-999,"),
+        (NOISE * 1.5e5 + 6e5, [999999] * 2, "999999,"),
+        (NOISE * 30 + 100, [-999.25] * 2, "-999.25,"),
+        (np.arange(60) % 6 + 1, [65535] * 2, "65535,"),
+        (np.arange(60) % 6 + 1, [-1] * 5, "-1,"),
     ],
 )
 def test_markers_for_a_gap_are_named_in_inputs_and_targets(usual, markers, named):
@@ -316,6 +371,7 @@ def test_real_tables_give_no_warning():
     ("labels", "classes"),
     [
         (["0", "1", "0.0", "1.0"], (0, 1)),
+        (["0", "1", "0.000e+00", "1.000e+00"], (0, 1)),
         (["1", "+1", "-1", "-1.00"], (-1, 1)),
         (["1", "1.0", "x", "y", "z", "w"], ("1", "w", "x", "y", "z")),
         (["1", "01", "2"], ("01", "1", "2")),

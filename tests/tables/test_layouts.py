@@ -8,6 +8,7 @@ import sys
 import zipfile
 
 import openpyxl
+import pandas as pd
 import pytest
 
 from mlpfit import InputError
@@ -73,6 +74,9 @@ def test_names_may_look_like_data(read, content, names):
         ("Ann,23,170\nBo,31,181\nCy,19,165\n", 3, "line 1 is taken for data"),
         ("e,x,s\np,x,y\ne,b,s\np,b,y\n", 4, "line 1 is taken for data"),
         ("land,2023,2024\nPeru,1800,2500\nChad,2300,1700\n", 2, "line 1 is taken for the header"),
+        ("400,410\n" + "1,0\n0,1\n" * 3, 7, "line 1 is taken for data"),
+        ("0,1\n" + "0.5,1.5\n-0.5,0.1\n" * 3, 7, "line 1 is taken for data"),
+        ('"a" "b"\n"1" 5 6\n"2" 7 8\n', 2, "line 1 is one cell short"),
         ("1,2,\na,b,c\n3,4,5\n6,7,8\n", 2, "line 1 looks like data"),
         ("1,,3\n4,,6\n", 2, "the last of 3 is called 'column 2'"),
         ("a,b\n1,2\n,\n3,4\n", 2, "1 in all. The first: t.csv, line 3"),
@@ -86,6 +90,24 @@ def test_a_guess_or_a_lost_row_is_named(read, content, length, message):
     table = read(content)
     assert (table.length, len(table.warnings)) == (length, 1)
     assert message in table.warnings[0]
+
+
+@pytest.mark.parametrize(
+    "content", ["# a b\n5 6\n7 8\n", "a\tb\nx\t5\t6\ny\t7\t8\n", "   a  b\n0  5  6\n1  7  8\n"]
+)
+def test_headers_as_numpy_r_and_pandas_write_them(read, content):
+    table = read(content)
+    assert (table["a"].numbers().tolist(), table["b"].numbers().tolist()) == ([5, 7], [6, 8])
+
+
+def test_a_title_that_is_one_cell_short_is_no_header(read):
+    table = read("Sales\tMay\na\tb\tc\n1\t2\t3\n4\t5\t6\n")
+    assert (list(table.columns), table.warnings) == (["a", "b", "c"], [])
+
+
+def test_a_short_header_among_commas_may_hide_decimal_commas(read):
+    with pytest.raises(InputError, match="Line 2 has 3 cells"):
+        read("a,b\n1,5,2\n2,5,3\n")
 
 
 def test_quotes_that_merge_rows_explain_a_row_of_the_wrong_width(read):
@@ -155,6 +177,23 @@ def test_rows_inside_an_object(read, document, indent):
     assert cells(read(json.dumps(document, indent=indent), "t.json")) == COLUMNS
 
 
+@pytest.mark.parametrize("orient", ["columns", "index", "split", "table", "records"])
+def test_json_as_pandas_writes_it(read, orient):
+    table = read(pd.DataFrame(ROWS).to_json(orient=orient), "t.json")
+    assert cells(table).items() >= COLUMNS.items()
+
+
+def test_json_of_columns(read):
+    assert cells(read(json.dumps(COLUMNS), "t.json")) == COLUMNS
+    assert read(json.dumps({"input": [1, 2], "output": [3, 4]}), "t.json").length == 1
+
+
+def test_keys_that_are_spelt_in_two_ways_are_named(read):
+    (warning,) = read('{"area": 1, "b": 1}\n{"Area": 2}\n', "t.jsonl").warnings
+    assert "['Area', 'area'] are read as different columns" in warning
+    assert read('{"x": 1, "X": 1}\n{"x": 2}\n', "t.jsonl").warnings == []
+
+
 def test_json_that_is_not_one_list_of_rows(read):
     with pytest.raises(InputError, match=r"under \['train', 'test'\]"):
         read(json.dumps({"train": ROWS, "test": ROWS}), "t.json")
@@ -219,6 +258,29 @@ def test_a_sheet_with_more_of_the_table_is_named(read):
     content = workbook(may=[["a"], [1]], june=[["a"], [2], [3]], notes=[["Read me"]])
     (warning,) = read(content, "t.xlsx").warnings
     assert "Only the sheet 'june' is read, though ['may']" in warning
+
+
+def test_sheets_are_compared_by_what_they_hold(read):
+    notes = [["Read me"], *[[]] * 20, [*[None] * 20, "far"]]
+    content = workbook(notes=notes, may=[["a"], [1]], june=[["June"], [], ["a"], [2], [3]])
+    (warning,) = read(content, "t.xlsx", header=3).warnings
+    assert "Only the sheet 'june' is read, though ['may']" in warning
+
+
+def test_a_cell_that_is_merged_down_is_in_each_row(tmp_path):
+    columns = {"town": ["Nice", "Nice", "Nice", "Lyon", "Lyon"], "n": [1, 2, 3, 1, 2]}
+    columns["y"] = [5, 3, 8, 1, 9]
+    pd.DataFrame(columns).set_index(["town", "n"]).to_excel(tmp_path / "t.xlsx", startrow=2)
+    book = openpyxl.load_workbook(tmp_path / "t.xlsx")
+    book.active["A1"] = "A title"
+    book.active.merge_cells("A1:C2")
+    book.save(tmp_path / "t.xlsx")
+    assert cells(as_table(tmp_path / "t.xlsx")) == columns
+
+
+def test_a_formula_with_no_value_is_no_name(read):
+    with pytest.raises(InputError, match="The name of column 2 is a formula that has never"):
+        read(workbook(data=[["a", "=1"], [1, 2]]), "t.xlsx")
 
 
 def test_a_formula_with_no_value_is_refused_where_it_is_used(read):

@@ -7,9 +7,8 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from mlpfit.cli.options import parse_sizes
-from mlpfit.cli.output import check_destination, destination
+from mlpfit.cli.output import check_destination, destination, document_at, files_of
 from mlpfit.formats.load import load
-from mlpfit.formats.tfjs.folder import MODEL
 from mlpfit.net.dense import Dense
 from mlpfit.net.init import init as draw
 
@@ -67,10 +66,6 @@ def convert(
             .js or .mjs.
         plain: Refuse a net that readers of plain MlpJson cannot run.
     """
-    out, document = destination(out), _document_at(source)
-    check_destination(_document_at(out), document, *document.parent.glob("*.bin"))
+    out = destination(out)
+    check_destination(document_at(out), *files_of(source))
     load(source).save(out, format=format, plain=plain)
-
-
-def _document_at(path: Path) -> Path:
-    return path / MODEL if path.is_dir() else path

@@ -9,6 +9,7 @@ from pathlib import Path
 from mlpfit.base.errors import InputError
 from mlpfit.base.types import AnyArray
 from mlpfit.cli.streams import without_controls
+from mlpfit.formats.tfjs.folder import MODEL
 from mlpfit.tables import numerals
 
 _FORMULA = re.compile(
@@ -31,6 +32,16 @@ def as_csv(names: Sequence[str], columns: Iterable[AnyArray]) -> str:
 def destination(out: Path) -> Path:
     """The file that `--out` names. As a table's path does, - stands for the standard stream."""
     return Path("/dev/stdout") if out == Path("-") else out
+
+
+def document_at(path: Path) -> Path:
+    return path / MODEL if path.is_dir() else path
+
+
+def files_of(net: Path) -> list[Path]:
+    """Those that loading the net may read."""
+    document = document_at(net)
+    return [document, *document.parent.glob("*.bin")]
 
 
 def check_destination(out: Path, *sources: Path) -> None:

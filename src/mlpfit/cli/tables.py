@@ -1,5 +1,6 @@
 """The commands that take a table: `fit`, `predict` and `evaluate`."""
 
+import gzip
 import sys
 from json import dumps
 from pathlib import Path
@@ -14,7 +15,7 @@ from mlpfit.base.text import as_text
 from mlpfit.base.types import AnyArray, DataLike
 from mlpfit.cli import compile_cache, streams
 from mlpfit.cli.options import AUTOMATIC, Reading, Sizes, parse_sizes
-from mlpfit.cli.output import as_csv, check_destination, destination
+from mlpfit.cli.output import as_csv, check_destination, destination, files_of
 from mlpfit.formats.load import load
 from mlpfit.formats.registry import format_for
 from mlpfit.net.net import Net, encoding_of, head_of
@@ -127,18 +128,19 @@ def predict(
         net: A net in any format that can be read.
         table: A file, or - for standard input. Its columns are matched by name, or in order if
             the net has no names.
-        out: The file to write. By default, standard output.
+        out: The file to write, gzipped if it ends in .gz. By default, standard output.
         proba: Add the probability of each class.
         keep: A column to copy to the output, such as an identifier. Repeat it for more.
         ignore: A column that a net with no names should skip. Repeat it for more.
     """
     if out is not None:
         out = destination(out)
-        check_destination(out, net, table)
+        check_destination(out, *files_of(net), table)
         if out.suffix.lower() in (".xlsx", ".parquet", ".json", ".jsonl", ".tsv"):
             raise InputError(f"predict writes CSV, which {out} would not be taken for.")
         check_writable(out)
-    fitted, rows = load(net), as_table(table, reading)
+    fitted = load(net)
+    rows = as_table(table, reading, fitted.inputs or ())
     kept = [rows[name] for name in keep or ()]
     skipped = {rows[name].name for name in [*(keep or ()), *(ignore or ())]}
     x = rows if encoding_of(fitted).inputs else _in_order(fitted, rows, skipped)
@@ -150,6 +152,8 @@ def predict(
     if out is None:
         # With PYTHONUNBUFFERED, a write that is cut short is not noticed until the next one.
         print(text.removesuffix("\n"))
+    elif out.suffix.lower() == ".gz":
+        write_atomically(out, gzip.compress(text.encode(), mtime=0))
     else:
         write_atomically(out, text.encode())
 

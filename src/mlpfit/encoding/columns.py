@@ -100,12 +100,10 @@ class Column(Part, frozen=True):
             return None
         if self.range and len(values) == 1 and self.range[0] <= values[0] <= self.range[1]:
             return None  # A bot asks at every move, and this saves it the calls to NumPy.
-        are_many = len(values) >= doubts.MANY_ROWS
-        found = None
-        if are_many or not self.flag:
-            found = doubts.only_gaps(cells, values)
-        if self.levels and (are_many or len(self.levels) < MAX_LEVELS):
-            return found or doubts.only_unknown(cells.with_gaps(self.missing), values, self.levels)
+        found = doubts.of_gaps(cells, values, are_usual=self.flag)
+        if self.levels:
+            cells, had_more = cells.with_gaps(self.missing), len(self.levels) >= MAX_LEVELS
+            return found or doubts.of_unknown(cells, values, self.levels, are_usual=had_more)
         if self.range:
             is_date = self.kind == "date"
             return found or doubts.far_outside(cells, values, self.range, is_date=is_date)
@@ -139,7 +137,7 @@ class Columns(Part, frozen=True):
         return tuple(column.name for column in self.columns if column.kind == "number")
 
     def encode(self, given: TableLike, name: str) -> Doubles:
-        table = as_table(given)
+        table = as_table(given, expected=self.names)
         check_size(table.length, inputs=self.width)
         return self.inputs_of(table).whole()
 
@@ -152,7 +150,7 @@ class Columns(Part, frozen=True):
         values = self.read(table)
         found = self.doubts(table, values)
         if table.is_file:
-            found += summary_warnings(table, list(self.of_kind("number", values).values()))
+            found += summary_warnings(table, self.of_kind("number", values))
         doubts.warn([*table.warnings, *found])
         return self.expanding(values, np.arange(table.length))
 

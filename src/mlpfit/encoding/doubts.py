@@ -16,7 +16,7 @@ from mlpfit.tables.cells import UNKNOWN, Cells
 from mlpfit.tables.ranges import Range
 from mlpfit.tables.table import Table
 
-MANY_ROWS = 10
+_MANY_ROWS = 10
 """In fewer rows, a column may by chance have nothing but gaps, or rare categories."""
 
 
@@ -37,19 +37,34 @@ def far_outside(cells: Cells, values: Doubles, known: Range, *, is_date: bool) -
     return f"{said} in {is_far.sum():,} of {len(values):,} rows ({first})"
 
 
-def only_gaps(cells: Cells, values: Doubles) -> str | None:
-    return f"{quote(cells.name)} has only gaps" if np.isnan(values).all() else None
+def of_gaps(cells: Cells, values: Doubles, *, are_usual: bool) -> str | None:
+    """What to say of a column that has only gaps, or mostly gaps where training had none."""
+    is_gap = np.isnan(values)
+    if is_gap.all() and (len(values) >= _MANY_ROWS or not are_usual):
+        return f"{quote(cells.name)} has only gaps"
+    if _are_most(is_gap) and not are_usual:
+        return f"{quote(cells.name)} has gaps in {is_gap.sum():,} of {len(values):,} rows"
+    return None
 
 
-def only_unknown(cells: Cells, places: Doubles, levels: Sequence[object]) -> str | None:
-    """What to say of a column of categories in which none is among the `levels`."""
+def of_unknown(
+    cells: Cells, places: Doubles, levels: Sequence[object], *, are_usual: bool
+) -> str | None:
+    """The same for categories that are not among the `levels`."""
     is_unknown = places == UNKNOWN
-    if (places >= 0).any() or not is_unknown.any():
-        return None
+    are_all = is_unknown.any() and not (places >= 0).any()
     said = f"{quote(cells.name)} has none of the categories {quote(list(levels))}"
+    if _are_most(is_unknown) and not (are_all or are_usual):
+        said += f" in {is_unknown.sum():,} of {len(places):,} rows"
+    elif not are_all or (are_usual and len(places) < _MANY_ROWS):
+        return None
     if len(places) == 1:
         return said
     return f"{said}, but others such as {quote(cells.values[cells.codes[is_unknown.argmax()]])}"
+
+
+def _are_most(rows: Mask) -> bool:
+    return len(rows) >= _MANY_ROWS and 2 * int(rows.sum()) > len(rows)
 
 
 def rows_of_nothing(table: Table, is_blank: Mask) -> list[str]:

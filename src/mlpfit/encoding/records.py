@@ -46,9 +46,10 @@ class Keys(Part, frozen=True):
             return self._of_rows([given], name)
         if isinstance(given, list | tuple):
             return self._of_rows(given, name)
-        table = as_table(given).with_numbers_in(self.names)
+        table = as_table(given, expected=self.names).with_numbers_in(self.names)
         numbers = self.read(table)
-        summaries = summary_warnings(table, list(numbers.T)) if table.is_file else []
+        columns = dict(zip(self.names, numbers.T, strict=True))
+        summaries = summary_warnings(table, columns) if table.is_file else []
         doubts.warn([*table.warnings, *summaries])
         return numbers
 
@@ -86,11 +87,13 @@ def is_records(value: DataLike) -> bool:
     return is_dict_rows(value) and isinstance(value[0].get("input"), _ROW_TYPES)
 
 
-def table_or_records(given: TableLike, options: ReadOptions) -> Table | Records:
+def table_or_records(
+    given: TableLike, options: ReadOptions, expected: Sequence[str]
+) -> Table | Records:
     """A table that holds records, as one from a JSON file may, gives those."""
     if is_records(given):
         return given
-    table = as_table(given, options)
+    table = as_table(given, options, expected)
     if table.length and {"input", "output"} <= table.columns.keys():
         inputs, outputs = table.columns["input"], table.columns["output"]
         if isinstance(inputs[0], _ROW_TYPES):

@@ -174,9 +174,13 @@ function asDays(cell) {
 }
 
 const TRUTH = new Map(Object.entries({ true: 1, yes: 1, 1: 1, false: 0, no: 0, 0: 0 }));
+function asTruth(cell) {
+  return TRUTH.get(String(cell).toLowerCase().replace(/^([01])[.,]0$/, "$1"));
+}
+
 const READERS = {
   number: { read: asNumber, wanted: "a number" },
-  boolean: { read: (cell) => TRUTH.get(String(cell).toLowerCase()), wanted: "true or false" },
+  boolean: { read: asTruth, wanted: "true or false" },
   date: { read: asDays, wanted: "a Date, or text such as 2024-12-31" },
 };
 

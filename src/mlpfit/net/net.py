@@ -128,7 +128,7 @@ class Net:
         if names is not None and is_labelled_row(x):
             x = dict(x.items())
         if isinstance(names, Columns) and is_table(x):
-            blocks = blocks_of(names.inputs_of(as_table(x)))
+            blocks = blocks_of(names.inputs_of(as_table(x, expected=names.names)))
             out = np.concatenate([self._predict(block, "x") for block in blocks])
         else:
             out = self._predict(as_array(self._encoding.read_inputs(x, "x"), "x"), "x")

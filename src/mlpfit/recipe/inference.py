@@ -51,7 +51,7 @@ _IDENTIFIER_NAME = re.compile(
 _AXIS_NAME = re.compile(r"(?i)year|month|week|day|date|hour|time|step|epoch|age|^[a-z]\d?$")
 """Names of columns that count up and still mean something, such as year, t or x1."""
 _LEADING_ZERO = re.compile(r"0\d")
-_WHOLE = re.compile(r"[-+]?(0|[1-9]\d*)([.,]0*)?")
+_WHOLE = re.compile(r"[-+]?(0|[1-9]\d*)([.,]0*)?|-?\d\.\d+e\+\d+")
 _KINDS_BY_DTYPE = {"b": "boolean", "M": "date"}
 
 

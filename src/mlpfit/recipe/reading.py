@@ -32,7 +32,11 @@ def read_problem(
     task = choices.task
     if task is not None:
         task = choice(task, "task", ["regression", "classification"])
-    table = records.table_or_records(given, options)
+    if choices.target is None:
+        expected = tuple(net.inputs or ()) if net else ()
+    else:
+        expected = names(choices.target, "target")
+    table = records.table_or_records(given, options, expected)
     if isinstance(table, Table):
         return _of_table(table, choices, task, net)
     picks_columns = choices.target not in (None, "output") or choices.inputs or choices.ignore
@@ -169,7 +173,7 @@ def _odd_numbers(
         elif not any(isinstance(label, str) for label in target.classes):
             places = np.nan_to_num(own, nan=len(target.classes)).astype(np.intp)
             codes[target.name] = np.array([*target.classes, np.nan])[places]
-    found = summary_warnings(table, list(amounts.values()))
+    found = summary_warnings(table, amounts)
     for name, column in (amounts | codes).items():
         found += marker_warnings(name, column)
     return found

@@ -30,13 +30,21 @@ UNKNOWN = -2
 
 UNCOMPUTED = "\0a formula"
 """What stands for a workbook's formula that has no value. No workbook's text can hold a NUL."""
+NOT_COMPUTED = (
+    "is a formula that has never been computed. Open the workbook in a spreadsheet program, and "
+    "save it."
+)
 
 _GAPS_OR_CLASSES = frozenset({"none", "nil", "missing", "-"})
 """Gaps that are classes when they stand in a target: none, mild and severe, or + and -."""
 _TRUTH_WORDS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
+_ZERO_FRACTION = re.compile(r"(?<=\d)[.,]0$")
+"""pandas writes a column of booleans with gaps as 1.0 and 0.0."""
 _LETTERS = re.compile(r"[^\W\d_]+")
 _SHORTEST_WORD = 3
 """Shorter text is taken for a code."""
+_DAYS_AHEAD = 366
+"""New dates mostly follow those of training, so a range rules out none in the year after it."""
 
 
 def label_key(label: object) -> str:
@@ -176,8 +184,9 @@ class Cells:
 
     def booleans(self) -> Doubles:
         """Each row's 1 for true or 0 for false. Any other value is an error."""
+        keys = (_ZERO_FRACTION.sub("", label_key(value).lower()) for value in self.values)
         spellings = _TRUTH_WORDS | {"1": 1.0, "0": 0.0}
-        parsed = [spellings.get(label_key(value).lower(), math.nan) for value in self.values]
+        parsed = [spellings.get(key, math.nan) for key in keys]
         self._refuse_strays(np.array(parsed, float), "true or false")
         return self.spread(parsed)
 
@@ -303,6 +312,7 @@ class Cells:
         return self._settle(
             readings,
             known,
+            ahead=_DAYS_AHEAD,
             may_guess=(first[code], second[code]) != (day_first, month_first),
             show=dates.as_text,
             remedy="Write it as 2024-12-31, or give dayfirst",
@@ -316,11 +326,12 @@ class Cells:
         may_guess: bool,
         show: Callable[[float], str],
         remedy: str,
+        ahead: float = 0,
     ) -> Doubles:
         """The only reading that the range allows, or else a guess with a warning, or an error."""
         guess = readings[0] if may_guess else None
         if known:
-            readings = ranges.likely(readings, known) or readings
+            readings = ranges.likely(readings, known, ahead) or readings
             if len(readings) == 1:
                 return readings[0]
             inside = ranges.inside(readings, known)
@@ -361,10 +372,7 @@ class Cells:
                 f"{self._place(row)} is {quote(array[row])}, but a cell must hold one value."
             ) from None
         if UNCOMPUTED in codes:
-            raise InputError(
-                f"{self._place(by_row.index(codes[UNCOMPUTED]))} is a formula that has never been "
-                "computed. Open the workbook in a spreadsheet program, and save it."
-            )
+            raise InputError(f"{self._place(by_row.index(codes[UNCOMPUTED]))} {NOT_COMPUTED}")
         return _Factorized(list(codes), np.array(by_row, np.intp))
 
 

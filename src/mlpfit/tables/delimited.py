@@ -5,7 +5,7 @@ The csv module parses it, because pandas pads a short row in silence and has no 
 
 import csv
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -13,13 +13,16 @@ from typing import NamedTuple
 import numpy as np
 
 from mlpfit.base.errors import InputError
-from mlpfit.tables import separators
-from mlpfit.tables.grid import Grid, find_table
+from mlpfit.tables import numerals, separators
+from mlpfit.tables.cells import CellArray
+from mlpfit.tables.grid import ROWS_LOOKED_AT, Grid, find_table
 from mlpfit.tables.options import ReadOptions
 from mlpfit.tables.table import Table, file_name
 
 _DECLARED_SEPARATOR = re.compile(r'"?sep=(.)"?[,;\t]*(?=\n)', re.IGNORECASE)
 """A first line that Excel understands."""
+_FEWEST_LINES = 3
+"""With fewer, the first line is no likelier to be the odd one than the second."""
 _TEXTS_SHARED = 2**16
 """How many distinct texts are remembered, so that cells that repeat one share its memory."""
 
@@ -38,7 +41,9 @@ class _Row(NamedTuple):
     """More than one only if a quote holds a line break."""
 
 
-def read_delimited(content: str, path: Path, options: ReadOptions) -> Table:
+def read_delimited(
+    content: str, path: Path, options: ReadOptions, expected: Sequence[str] = ()
+) -> Table:
     """The table in `content`, which is the text of the file at `path`."""
     if "\0" in content:
         raise InputError(
@@ -57,11 +62,46 @@ def read_delimited(content: str, path: Path, options: ReadOptions) -> Table:
         sep = separators.guess_separator(content)
     grid, merged = _parse(content, sep)
     doubts = [_describe_merged(merged, path)] if merged else []
+    if options.header != 0 and sep in (separators.SPACES, "\t"):
+        doubts += _line_up_header(grid, path)
     try:
-        table = find_table(grid, path, options)
+        table = find_table(grid, path, options, expected)
     except InputError as error:
         raise InputError(" ".join([str(error), *doubts])) from None
     return replace(table, separator=sep, warnings=[*doubts, *table.warnings])
+
+
+def _line_up_header(grid: Grid, path: Path) -> list[str]:
+    """Move a first line that is one cell off every other, and give a warning if that is a guess.
+
+    NumPy starts it with a lone #, and R and pandas give no name to the column of row names.
+    """
+    rows = np.flatnonzero(grid.widths)[:ROWS_LOOKED_AT]
+    if len(rows) < _FEWEST_LINES or len(set(grid.widths[rows[1:]])) > 1:
+        return []
+    first, width = rows[0], grid.widths[rows[1]]
+    names = grid.cells[first, : grid.widths[first]].tolist()
+    doubts = []
+    if len(names) == width + 1 and names[0] == "#":
+        names = [*names[1:], ""]
+    elif len(names) == width - 1 > 1 and _are_named_rows(grid.cells[rows[1:], :width]):
+        names = ["", *names]
+        doubts.append(
+            f"{file_name(path)}, line {grid.lines[first]} is one cell short, so the first column "
+            "is taken for the names of the rows."
+        )
+    else:
+        return []
+    grid.cells[first, : len(names)] = names
+    grid.widths[first] = width
+    return doubts
+
+
+def _are_named_rows(cells: CellArray) -> bool:
+    """Whether these are all data, each with a first cell of its own and none with one to spare."""
+    are_distinct = len(set(cells[:, 0])) == len(cells)
+    starts_with_data = any(map(numerals.is_number, cells[0, 1:]))
+    return are_distinct and starts_with_data and any(cells[:, -1])
 
 
 def _rows(content: str, sep: str) -> Iterator[_Row]:

@@ -1,8 +1,9 @@
 """Reading one sheet of an Excel workbook."""
 
+import re
 import warnings
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +16,7 @@ from mlpfit.base.errors import InputError, quote
 from mlpfit.base.extras import require
 from mlpfit.base.files import MAX_FILE_BYTES
 from mlpfit.tables.cells import UNCOMPUTED, CellArray
-from mlpfit.tables.grid import Grid, find_table
+from mlpfit.tables.grid import ROWS_LOOKED_AT, Grid, find_table
 from mlpfit.tables.options import ReadOptions
 from mlpfit.tables.table import Table, file_name
 
@@ -24,6 +25,7 @@ _Worksheet: TypeAlias = Any
 _Place: TypeAlias = tuple[int, int]
 """A cell's row and column, counted from 0."""
 
+_MERGED = re.compile(rb'mergeCell\s+ref="([A-Z]{1,3})([1-9]\d{0,6}):[A-Z]{1,3}(\d{1,7})"')
 _MAX_CELLS = MAX_FILE_BYTES // 8
 """One cell in a far corner makes a sheet vast, and each empty one takes a pointer."""
 
@@ -37,25 +39,27 @@ class _Sheet(NamedTuple):
     """The cells with a value such as #DIV/0!. They read as gaps."""
 
 
-def read_excel(path: Path, options: ReadOptions) -> Table:
+def read_excel(path: Path, options: ReadOptions, expected: Sequence[str]) -> Table:
     """The table on the sheet that the options name, or else on the largest that is not hidden."""
     with _opened(path, computed=False) as book:
         sheets = {page.title: _read(page) for page in _candidates(book, options.sheet)}
-    name = max(sheets, key=lambda name: sheets[name].cells.size)
+        name = max(sheets, key=lambda name: np.count_nonzero(sheets[name].cells != ""))
+        merged = list(_merged_rows(book[name]))
     sheet = sheets[name]
     if sheet.formulas:  # openpyxl gives either the formulas or their values.
         with _opened(path, computed=True) as book:
             _fill_in_values(sheet, book[name])
+    _fill_down(sheet.cells, merged)
 
     height, width = sheet.cells.shape
     grid = Grid(
         cells=sheet.cells, widths=np.full(height, width), lines=np.arange(1, height + 1), unit="row"
     )
-    table = find_table(grid, path, options)
+    table = find_table(grid, path, options, expected)
     choice = f"sheet {quote(name)}"
     if len(sheets) > 1:
         choice += ", the largest"
-    doubts = [f"{file_name(path)}: {doubt}" for doubt in _doubts(sheets, name)]
+    doubts = [f"{file_name(path)}: {doubt}" for doubt in _doubts(sheets, name, table)]
     return replace(table, layout=f"{choice}, {table.layout}", warnings=[*doubts, *table.warnings])
 
 
@@ -141,7 +145,24 @@ def _fill_in_values(sheet: _Sheet, page: _Worksheet) -> None:
             sheet.errors.append(place)
 
 
-def _doubts(sheets: dict[str, _Sheet], name: str) -> Iterator[str]:
+def _merged_rows(page: _Worksheet) -> Iterator[tuple[_Place, int]]:
+    """The first cell of each merged range, and the row after its last."""
+    column_number = require("openpyxl.utils", extra="table").column_index_from_string
+    # openpyxl tells of these only if it holds the whole workbook, at fifty times the file's size.
+    with page._get_source() as source:  # noqa: SLF001
+        for letters, first, last in _MERGED.findall(source.read()):
+            yield (int(first) - 1, column_number(letters.decode()) - 1), int(last)
+
+
+def _fill_down(cells: CellArray, merged: list[tuple[_Place, int]]) -> None:
+    """A cell that is merged down over rows of data is the value of each. Only the first has it."""
+    is_data = (cells != "").any(axis=1)
+    for (first, column), end in merged:
+        if first < len(cells) and column < cells.shape[1]:
+            cells[first:end, column][is_data[first:end]] = cells[first, column]
+
+
+def _doubts(sheets: dict[str, _Sheet], name: str, table: Table) -> Iterator[str]:
     sheet = sheets[name]
     if sheet.errors:
         yield (
@@ -154,18 +175,18 @@ def _doubts(sheets: dict[str, _Sheet], name: str) -> Iterator[str]:
             f"Every formula, from {_address(sheet.formulas[0])} on, has the value 0. If they have "
             "never been computed, open the workbook in a spreadsheet program, and save it."
         )
-    heading = _first_row(sheet)
-    alike = [other for other in sheets if other != name and _first_row(sheets[other]) == heading]
-    if heading and alike:
+    alike = [other for other in sheets if other != name and _has_header(sheets[other], table)]
+    if alike:
         yield (
-            f"Only the sheet {quote(name)} is read, though {quote(alike)} start as it does. To "
+            f"Only the sheet {quote(name)} is read, though {quote(alike)} have its columns too. To "
             "choose, give sheet."
         )
 
 
-def _first_row(sheet: _Sheet) -> list[object]:
-    rows = ([cell for cell in row if cell != ""] for row in sheet.cells)
-    return next(filter(None, rows), [])
+def _has_header(sheet: _Sheet, table: Table) -> bool:
+    """Whether one of the first rows names most of the table's columns."""
+    rows = ({str(cell).strip() for cell in row} for row in sheet.cells[:ROWS_LOOKED_AT])
+    return any(2 * len(row & table.columns.keys()) > len(table.columns) for row in rows)
 
 
 def _address(place: _Place) -> str:

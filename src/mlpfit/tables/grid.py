@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
@@ -13,11 +13,11 @@ import numpy as np
 from mlpfit.base.errors import InputError
 from mlpfit.base.types import Indices, Mask
 from mlpfit.tables import numerals
-from mlpfit.tables.cells import UNCOMPUTED, CellArray
+from mlpfit.tables.cells import NOT_COMPUTED, UNCOMPUTED, CellArray
 from mlpfit.tables.gaps import GAPS, Gaps
 from mlpfit.tables.header import Verdict, judge
 from mlpfit.tables.options import ReadOptions
-from mlpfit.tables.table import Table, by_name, file_name, locator
+from mlpfit.tables.table import Table, by_name, file_name, fold_name, locator
 
 ROWS_LOOKED_AT = 200
 """A file's layout is judged by so many of its first rows."""
@@ -52,7 +52,7 @@ class Grid:
         return self.cells[row, self.filled[row]]
 
 
-def find_table(grid: Grid, path: Path, options: ReadOptions) -> Table:
+def find_table(grid: Grid, path: Path, options: ReadOptions, expected: Sequence[str]) -> Table:
     """The table in the grid of the file at `path`. Its `layout` says what was decided."""
     rows = np.flatnonzero(grid.filled.any(axis=1))
     if not len(rows):
@@ -61,6 +61,8 @@ def find_table(grid: Grid, path: Path, options: ReadOptions) -> Table:
     warnings: list[str] = []
     if options.header is None:
         row, verdict = _guess_header(grid, rows[:ROWS_LOOKED_AT], options)
+        if not verdict.is_header and _has_names(grid.contents(row), expected):
+            verdict = Verdict.PERHAPS_NAMES
         header = row if verdict.is_header else None
         warnings += _header_doubts(grid, row, verdict, place)
     else:
@@ -128,6 +130,10 @@ def _guess_header(grid: Grid, rows: Indices, options: ReadOptions) -> tuple[int,
     return int(rows[full]), verdict
 
 
+def _has_names(cells: CellArray, names: Sequence[str]) -> bool:
+    return bool(names) and set(map(fold_name, names)) <= {fold_name(str(cell)) for cell in cells}
+
+
 def _header_doubts(
     grid: Grid, row: int, verdict: Verdict, place: Callable[[int], str]
 ) -> Iterator[str]:
@@ -170,6 +176,8 @@ def _skips_columns(grid: Grid, columns: Indices) -> bool:
 def _column_names(grid: Grid, header: int | None, columns: Indices) -> list[str]:
     names = []
     for number, column in enumerate(columns, start=1):
+        if header is not None and grid.cells[header, column] == UNCOMPUTED:
+            raise InputError(f"The name of column {number} {NOT_COMPUTED}")
         if header is not None and grid.filled[header, column]:
             names.append(str(grid.cells[header, column]))
         else:

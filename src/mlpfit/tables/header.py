@@ -11,6 +11,9 @@ from mlpfit.tables.gaps import Gaps
 
 _FEWEST_NUMBERED = 3
 """A row that counts 0, 1, 2 is a header. A mere 0, 1 may well be data."""
+_FEWEST_COMPARED = 10
+"""Beside fewer numbers, a row may well stand out by chance."""
+_MOST = 0.75
 _YEARS = range(1900, 2101)
 
 
@@ -59,7 +62,7 @@ def judge(row: CellArray, below: CellArray, gaps: Gaps) -> Verdict:
     if _is_numbering([cell for cell, _ in numbers]):
         return Verdict.NAMES
     if not labels_recur:
-        return Verdict.DATA
+        return Verdict.PERHAPS_DATA if _are_unlike(numbers) else Verdict.DATA
     return _judge_by_numbers(numbers)
 
 
@@ -71,6 +74,18 @@ def _judge_by_numbers(numbers: list[tuple[object, list[object]]]) -> Verdict:
     are_years = bool(own) and all(value in _YEARS for value in own)
     counts_up = len(own) > 1 and bool((np.diff(own) == 1).all())
     return Verdict.PERHAPS_NAMES if are_years or counts_up else Verdict.PERHAPS_DATA
+
+
+def _are_unlike(numbers: list[tuple[object, list[object]]]) -> bool:
+    """For a row of nothing but numbers, such as wavelengths or `0,1` above measurements."""
+    below = np.array([_value(value) for _, values in numbers for value in values])
+    if len(below) < _FEWEST_COMPARED or any(len(values) < 3 for _, values in numbers):
+        return False
+    own = np.array([_value(cell) for cell, _ in numbers])
+    counts_up = len(own) > 1 and (np.diff(own) > 0).all() and (own == np.rint(own)).all()
+    if counts_up and (below != np.rint(below)).mean() > _MOST:
+        return True
+    return all(_stands_out(cell, values) for cell, values in numbers)
 
 
 def _kind(cell: object) -> str:

@@ -32,6 +32,9 @@ def of_document(content: str, *, may_be_one_row: bool) -> list[Json] | None:
     document = parse_json(content)
     if isinstance(document, list):
         return document
+    rows = None if may_be_one_row else _of_saved_frame(document)
+    if rows is not None:
+        return rows
     lists = _lists_of_rows(document, _DEEPEST)
     is_wrapper = bool(lists) and (len(document) == 1 or "data" in lists or not may_be_one_row)
     if not is_wrapper:
@@ -57,6 +60,29 @@ def by_line(content: str) -> dict[int, Json]:
             raise InputError(f"Line {number} is {quote(row)}, but must be an object.")
         rows[number] = row
     return rows
+
+
+def _of_saved_frame(document: dict[str, Json]) -> list[Json] | None:
+    """The rows of a frame that was saved as columns and data, by its index, or by its columns."""
+    names, data = document.get("columns"), document.get("data")
+    if isinstance(names, list) and isinstance(data, list):
+        is_even = all(isinstance(row, list) and len(row) == len(names) for row in data)
+        if is_even and len(set(map(str, names))) == len(names):
+            return [dict(zip(map(str, names), row, strict=True)) for row in data]
+    if not document or {"input", "output"} <= document.keys():  # That is one record.
+        return None
+    parts = [dict(enumerate(v)) if isinstance(v, list) else v for v in document.values()]
+    if not all(_holds_cells(part) and part.keys() == parts[0].keys() for part in parts):
+        return None
+    if all(map(str.isdecimal, document)) and not all(str(key).isdecimal() for key in parts[0]):
+        return parts
+    return [
+        {name: part[key] for name, part in zip(document, parts, strict=True)} for key in parts[0]
+    ]
+
+
+def _holds_cells(part: Json) -> bool:
+    return isinstance(part, dict) and not any(isinstance(v, dict | list) for v in part.values())
 
 
 def _lists_of_rows(holder: dict[str, Json], depth: int) -> dict[str, list[Json]]:

@@ -37,12 +37,16 @@ def are_far(values: Doubles, known: Range) -> Mask:
     return far
 
 
-def likely(readings: Sequence[Doubles], known: Range) -> list[Doubles]:
-    """Those ways to read a column that the range does not speak against."""
+def likely(readings: Sequence[Doubles], known: Range, ahead: float) -> list[Doubles]:
+    """Those ways to read a column that the range does not speak against.
+
+    It says nothing against a value that is no further than `ahead` above it.
+    """
+    low, high = known
     return [
         values
         for values in readings
-        if not _are_widths_away(values, known).any()
+        if not (_are_widths_away(values, known) & ((values < low) | (values > high + ahead))).any()
         and not _are_too_small(values, known, _UNLIKELY_RATIO).any()
     ]
 

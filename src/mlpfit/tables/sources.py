@@ -17,7 +17,7 @@ from mlpfit.tables.cells import CellArray
 from mlpfit.tables.delimited import read_delimited
 from mlpfit.tables.excel import read_excel
 from mlpfit.tables.options import ReadOptions
-from mlpfit.tables.table import Table, by_name, locator
+from mlpfit.tables.table import Table, by_name, file_name, fold_name, locator
 
 if TYPE_CHECKING:
     import narwhals
@@ -53,11 +53,16 @@ def is_labelled_row(value: DataLike) -> bool:
     return is_series and any(isinstance(label, str) for label in value.index)
 
 
-def as_table(value: TableLike, options: ReadOptions = _DEFAULTS) -> Table:
-    """Read or wrap `value`. A `Table` is passed through, and keeps its own options."""
+def as_table(
+    value: TableLike, options: ReadOptions = _DEFAULTS, expected: Sequence[str] = ()
+) -> Table:
+    """Read or wrap `value`. A `Table` is passed through, and keeps its own options.
+
+    The names that are `expected` of it show a file's header, should that look like data.
+    """
     if isinstance(value, Table):
         return value
-    table = _from_anything(value, options)
+    table = _from_anything(value, options, expected)
     if options is not _DEFAULTS:
         table.warnings.extend(_idle_options(table))
     return table
@@ -79,11 +84,11 @@ def _idle_options(table: Table) -> list[str]:
     ]
 
 
-def _from_anything(value: TableLike, options: ReadOptions) -> Table:
+def _from_anything(value: TableLike, options: ReadOptions, expected: Sequence[str]) -> Table:
     if isinstance(value, str | os.PathLike):
         path = Path(value)
         with about("Standard input" if path == STANDARD_INPUT else value):
-            return replace(_from_file(path, options), is_file=True)
+            return replace(_from_file(path, options, expected), is_file=True)
     if _is_frame(value):
         return _from_frame(value, options)
     if is_one_row(value):
@@ -182,19 +187,19 @@ def _series_cells(series: "narwhals.Series[Any]") -> CellArray:
     return _objects(series.to_list())
 
 
-def _from_file(path: Path, options: ReadOptions) -> Table:
+def _from_file(path: Path, options: ReadOptions, expected: Sequence[str]) -> Table:
     suffix = path.suffix.lower()
     if suffix in (".parquet", ".pq"):
         return _from_parquet(path, options)
     if suffix in (".xlsx", ".xlsm"):
-        return read_excel(path, options)
+        return read_excel(path, options, expected)
     content, encoding = read_text(path, options.encoding)
     if suffix == ".gz":
         suffix = Path(path.stem).suffix.lower()
     if suffix in (".jsonl", ".ndjson", ".json") or json_rows.is_json(content):
         table = _from_json(content, path, options, is_lines=suffix in (".jsonl", ".ndjson"))
     else:
-        table = read_delimited(content, path, options)
+        table = read_delimited(content, path, options, expected)
     return replace(table, encoding=encoding)
 
 
@@ -210,10 +215,26 @@ def _from_parquet(path: Path, options: ReadOptions) -> Table:
 
 def _from_json(content: str, path: Path, options: ReadOptions, *, is_lines: bool) -> Table:
     """A key that a row leaves out is a gap."""
+    rows = None
     if json_rows.is_one_document(content):
         rows = json_rows.of_document(content, may_be_one_row=is_lines)
-        if rows is not None:
-            return replace(_from_rows(rows, options), absent={})
-    rows_by_line = json_rows.by_line(content)
-    table = _from_rows(list(rows_by_line.values()), options)
-    return replace(table, absent={}, where=locator(path, "line", list(rows_by_line)))
+    if rows is not None:
+        table = _from_rows(rows, options)
+    else:
+        by_line = json_rows.by_line(content)
+        table = _from_rows(list(by_line.values()), options)
+        table = replace(table, where=locator(path, "line", list(by_line)))
+    return replace(table, absent={}, warnings=_twin_keys(table, path))
+
+
+def _twin_keys(table: Table, path: Path) -> list[str]:
+    """A warning of each key that some rows seem to spell in another way."""
+    by_folded_name: dict[str, list[str]] = {}
+    for key in table.absent:
+        by_folded_name.setdefault(fold_name(key), []).append(key)
+    return [
+        f"{file_name(path)}: The keys {quote(sorted(keys))} are read as different columns, each "
+        "with gaps. If they are one, spell them alike."
+        for keys in by_folded_name.values()
+        if len(keys) > 1
+    ]

@@ -1,15 +1,18 @@
-"""Finding rows that sum up other rows, such as totals and averages, by their numbers alone.
+"""Finding rows that sum up other rows, such as totals and averages.
 
 Small whole numbers often add up by accident. So each match is weighed by how likely it was to come
-about by chance: its rounding, over the spread of its column.
+about by chance: its rounding, over the spread of its column. With a label such as Total, a rough
+match is enough.
 """
 
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from mlpfit.base.types import Doubles
+from mlpfit.base.types import Doubles, Mask
+from mlpfit.tables.cells import CellArray
 from mlpfit.tables.table import Table
 
 _FEWEST_SUMMED = 3
@@ -25,6 +28,16 @@ _CHANCE = 1e-3
 _CHANCE_OF_SMALL_SUM = 0.01
 """A sum of numbers of both signs passes near their own size again and again."""
 
+_LABEL = re.compile(
+    r"\b((sub)?total[es]?|totaal|sum|summe|(zwischen|gesamt)summe|gesamt|overall"
+    r"|average|avg|mean|moyenne|mittelwert|promedio)\b",
+    re.IGNORECASE,
+)
+_LONGEST_LABEL = 60
+_LABELLED_TOLERANCE = 5e-3
+_MOST_LABELLED = 50
+"""So many labelled rows are looked at."""
+
 _Statistic = Callable[[Doubles], float]
 _STATISTICS: tuple[_Statistic, ...] = (
     np.mean,
@@ -36,14 +49,18 @@ _STATISTICS: tuple[_Statistic, ...] = (
 )
 
 
-def summary_warnings(table: Table, columns: Sequence[Doubles]) -> list[str]:
-    """One that names the rows which look like summaries of the table's `columns`, or none."""
+def summary_warnings(table: Table, numbers: Mapping[str, Doubles]) -> list[str]:
+    """One that names the rows which look like summaries of the table's `numbers`, or none."""
+    columns = list(numbers.values())
     if table.length <= _FEWEST_SUMMED or not columns:
         return []
     rows = set(_sums(columns))
     rows.update(_last_block(columns, rows))
-    if _is_sum(columns, 0, slice(1, None)):
-        rows.add(0)
+    last = table.length - 1
+    ends = {0: slice(1, None), last: slice(last)}
+    rows.update(row for row, others in ends.items() if _is_sum(columns, row, others))
+    for name in table.columns.keys() - map(table.find, numbers):
+        rows.update(_labelled(table.columns[name], columns))
     if not rows:
         return []
     places = "; ".join(map(table.where, sorted(rows)[:_MOST_NAMED]))
@@ -51,6 +68,36 @@ def summary_warnings(table: Table, columns: Sequence[Doubles]) -> list[str]:
         f"Rows that look like totals, averages or other summaries are read as data: {places}. "
         "Remove any that is one."
     ]
+
+
+def _labelled(cells: CellArray, columns: Sequence[Doubles]) -> list[int]:
+    """The rows that `cells` calls summaries, if the numbers of most bear that out."""
+    if cells.dtype != object:
+        return []
+    texts = {cell for cell in cells if isinstance(cell, str) and len(cell) <= _LONGEST_LABEL}
+    labels = set(filter(_LABEL.search, texts))
+    if not labels:
+        return []
+    is_labelled = np.array([isinstance(cell, str) and cell in labels for cell in cells])
+    bounds = [-1, *np.flatnonzero(is_labelled).tolist(), len(cells)][: _MOST_LABELLED + 2]
+    found = []
+    for before, row, after in zip(bounds, bounds[1:], bounds[2:], strict=False):
+        groups = slice(before + 1, row), slice(row + 1, after), ~is_labelled
+        if any(_is_sum_or_mean(columns, row, group) for group in groups):
+            found.append(row)
+    return found if 2 * len(found) >= len(bounds) - 2 else []
+
+
+def _is_sum_or_mean(columns: Sequence[Doubles], row: int, others: slice | Mask) -> bool:
+    lead = 0
+    for value, parts in _beside(columns, row, others, fewest=2):
+        tolerance = max(_rounding(value), _LABELLED_TOLERANCE * abs(value))
+        is_mean = abs(value - parts.mean()) <= tolerance
+        if not is_mean and abs(value - parts.sum()) > tolerance:
+            lead -= 1
+        elif not is_mean or parts.std() > 4 * tolerance:  # Else any row might be at the mean.
+            lead += 1
+    return lead > 0
 
 
 def _sums(columns: Sequence[Doubles]) -> Iterator[int]:
@@ -83,14 +130,14 @@ def _near_running_sums(columns: Sequence[Doubles]) -> list[int]:
 
 
 def _is_sum(columns: Sequence[Doubles], row: int, others: slice) -> bool:
-    """Half of the numbers are enough, as a row of totals may also hold rates and averages."""
+    """Half of the numbers that are no averages are enough, as such a row may also hold rates."""
     chance = 1.0
     lead = 0
     for value, parts in _beside(columns, row, others):
         are_whole = (parts == np.rint(parts)).all()
         tolerance = 0.5 if are_whole else _SUM_TOLERANCE * abs(value)
         if abs(value - parts.sum()) > tolerance:
-            lead -= 1
+            lead -= int(abs(value - parts.mean()) > _rounding(value))
         elif value:
             lead += 1
             own = min(1, 2 * tolerance / max(abs(value), np.ptp(parts)))
@@ -152,12 +199,14 @@ def _has_numbers(columns: Sequence[Doubles], row: int) -> bool:
     return any(not math.isnan(column[row]) for column in columns)
 
 
-def _beside(columns: Sequence[Doubles], row: int, others: slice) -> Iterator[tuple[float, Doubles]]:
+def _beside(
+    columns: Sequence[Doubles], row: int, others: slice | Mask, fewest: int = _FEWEST_SUMMED
+) -> Iterator[tuple[float, Doubles]]:
     """Each number of a row, with those that its column has in other rows, if they are enough."""
     for column in columns:
         parts = column[others]
         parts = parts[~np.isnan(parts)]
-        if len(parts) >= _FEWEST_SUMMED and not math.isnan(column[row]):
+        if len(parts) >= fewest and not math.isnan(column[row]):
             yield float(column[row]), parts
 
 

@@ -115,7 +115,12 @@ class Table:
         listed = ", ".join(map(quote, list(self.columns)[:_NAMES_LISTED]))
         if len(self.columns) > _NAMES_LISTED:
             listed += ", ..."
-        return InputError(f"There is no column {quote(name)}.{hint} Found: {listed}.")
+        message = f"There is no column {quote(name)}.{hint} Found: {listed}."
+        if "no header" in self.layout:
+            message += " The first row was read as data. If it has names, give header."
+        if self.separator and len(self.columns) == 1:
+            message += " If that is more than one column, give sep."
+        return InputError(message)
 
     @cached_property
     def _gaps(self) -> Gaps:
