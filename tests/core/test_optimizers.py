@@ -183,3 +183,30 @@ def test_the_precision_holds_inside_the_optimizer():
     products = [line for line in text.splitlines() if "dot_general" in line]
     assert len(products) > 8
     assert all("HIGHEST" in line for line in products)
+
+
+def test_a_rate_that_is_kept_twice_over_follows_lr():
+    def inner(learning_rate):
+        return optax.inject_hyperparams(optax.sgd)(learning_rate)
+
+    found = descend(optimizer=optax.inject_hyperparams(inner), lr=lambda step: 0.1 * (step < 2))
+    assert found == pytest.approx(3 * 0.8**2)
+
+
+@pytest.mark.parametrize(
+    "optimizer", [lambda lr: optax.sgd(0.1), optax.inject_hyperparams(optax.rprop)]
+)
+def test_a_new_rate_that_would_change_no_update_is_refused(optimizer):
+    with pytest.raises(InputError, match="does not use it"):
+        Trainer(init([3, 1]), optimizer=optimizer).lr = 0.5
+
+
+def test_a_part_of_an_optimizer_is_not_given_the_rate_for_something_else():
+    with pytest.raises(InputError, match="first argument is b1"):
+        Trainer(init([3, 1]), optimizer=optax.scale_by_adam)
+
+
+def test_an_optimizer_with_its_own_rate_overrides_a_stored_one(tmp_path):
+    Trainer(init([3, 1]), optimizer="sgd", lr=0.1).save(tmp_path / "run.ckpt")
+    assert Trainer.load(tmp_path / "run.ckpt", optimizer={"name": "sgd", "lr": 0.5}).lr == 0.5
+    assert Trainer.load(tmp_path / "run.ckpt", optimizer=optax.sgd(0.5)).lr is None

@@ -72,3 +72,27 @@ def test_a_loss_may_weigh_outputs_and_may_pair_rows_on_purpose():
     info = Trainer(NET, loss=weighted, metrics=[paired]).step(X, Y)
     close(info.loss, np.mean((Y - p) ** 2 @ [1, 3]))
     close(info.metrics["paired"], Y[:, 0].mean() - p[:, 0].mean())
+
+
+def constant(models, batch, context, key):
+    return 0.0
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: NET.to_flax()(X, key=0), "key is 0"),
+        (lambda: NET.to_flax().reinit(0), "key is 0"),
+        (lambda: Trainer({1: NET, "a": NET}, objective=constant), "Reading net as a pytree"),
+        (
+            lambda: Trainer(NET, objective=constant).step(
+                {"k": jax.random.split(jax.random.key(0))}
+            ),
+            "k cannot be read as an array",
+        ),
+        (lambda: Trainer(NET, loss=lambda y, p: p[:, 0] * 2**40).step(X, Y), "OverflowError"),
+    ],
+)
+def test_what_else_jax_would_choke_on(call, message):
+    with pytest.raises(InputError, match=message):
+        call()

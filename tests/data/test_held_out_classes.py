@@ -30,3 +30,15 @@ def test_sorted_labels_warn_and_mixed_ones_do_not(loss, outputs, y, unseen):
 def test_numbers_have_no_classes(recwarn):
     fit("mse", 1, SORTED * 0.5)
     assert not recwarn
+
+
+def test_shares_are_no_classes(recwarn):
+    fit("categorical_crossentropy", 3, np.r_[np.full((29, 3), 1 / 3), [[0.2, 0.2, 0.6]]])
+    assert not recwarn
+
+
+def test_a_row_of_weight_zero_teaches_no_class():
+    trainer, labels = Trainer(init([1, 2]), loss="sparse_categorical_crossentropy"), [0, 1] * 15
+    weights = np.r_[[1, 0] * 10, [1] * 10]
+    with pytest.warns(UserWarning, match=r"classes \[1\]"):
+        trainer.fit(np.ones((30, 1)), labels, sample_weight=weights, epochs=0, validation_split=0.3)

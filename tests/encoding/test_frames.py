@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 from helpers import close, regression
-from mlpfit import Net, Trainer, fit_many, fit_net, init
+from mlpfit import Dense, InputError, Net, Trainer, fit_many, fit_net, fit_table, init, polyak
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 X, Y = regression(40, inputs=3, outputs=2)
@@ -79,3 +79,70 @@ def test_a_refused_step_leaves_no_names():
     with pytest.raises(ValueError, match="finite"):
         trainer.step(FRAME * np.inf, Y)
     assert trainer.net == NET
+
+
+@pytest.mark.parametrize(
+    "labels", [[2019, 2020, 2021], ["a", "b", 0], [("p", 1), ("p", 2), ("q", 1)]], ids=str
+)
+def test_labels_need_not_be_text(labels):
+    frame = FRAME.set_axis(pd.Index(labels), axis=1)
+    net = fitted(frame).net
+    close(net.predict(frame.iloc[:, [2, 0, 1]]), net.predict(X))
+
+
+def test_rows_of_a_frame_are_matched_too():
+    net = fitted().net
+    for rows in [row for _, row in SHUFFLED.iterrows()], list(SHUFFLED.itertuples()):
+        close(net.predict(rows), net.predict(X))
+
+
+def test_records_go_by_the_names_of_an_earlier_frame():
+    sides = zip(SHUFFLED.to_dict("records"), TARGETS[["v", "u"]].to_dict("records"), strict=True)
+    records = [{"input": x, "output": y} for x, y in sides]
+    by_records, by_arrays = fitted(), fitted()
+    by_records.fit(records, epochs=1)
+    by_arrays.fit(X, Y, epochs=1)
+    close(by_records.predict(X), by_arrays.predict(X))
+    with pytest.warns(UserWarning, match="taken in order"):
+        fitted().fit([{"input": {"p": 1, "q": 2, "r": 3}, "output": [0, 1]}], epochs=1)
+
+
+def test_a_column_of_values_for_actions_is_none_of_the_outputs():
+    values, actions = pd.DataFrame({"value": Y[:, 0]}), np.zeros(40, int)
+    trainer = fitted()
+    expected = np.mean((trainer.predict(X)[:, 0] - Y[:, 0]) ** 2)
+    close(trainer.evaluate(FRAME, values, action=actions)["loss"], expected)
+
+
+def test_mixing_nets_whose_columns_were_in_other_orders_warns():
+    one, other = fitted().net, fitted(SHUFFLED).net
+    for mix in lambda: one.with_weights(other), lambda: polyak(one, other, tau=0.5):
+        with pytest.warns(UserWarning, match="in different orders"):
+            mix()
+
+
+def test_a_sweep_gives_a_new_net_the_names_of_the_others():
+    sweep = fit_many([NET, fitted().net], SHUFFLED, Y, epochs=0)
+    assert [net.inputs for net in sweep] == [list("abc")] * 2
+    with pytest.raises(InputError, match="frames with different columns"):
+        fit_many([fitted(SHUFFLED).net, fitted().net], X, Y, epochs=0)
+
+
+@pytest.mark.parametrize(
+    ("loss", "outputs"), [("sparse_categorical_crossentropy", 2), ("binary_crossentropy", 1)]
+)
+def test_a_table_classifier_is_given_its_labels_under_any_loss(loss, outputs):
+    table = FRAME.assign(kind=1 + (X[:, 0] > 0))
+    start = init([3, Dense(outputs, "softmax" if outputs > 1 else "sigmoid")], seed=0)
+    net = fit_table(table, "kind", net=start, epochs=3, seed=0).net
+    chances = net.predict_proba(table)[np.arange(40), table.kind - 1]
+    for rows in table.kind > 0, table.kind == 1:
+        for y in table[rows], table.kind[rows]:
+            found = Trainer(net, loss=loss).evaluate(table[rows], y)
+            close(found["loss"], -np.log(chances[rows]).mean())
+
+
+def test_logits_as_targets_of_a_table_classifier_are_named():
+    net = fit_table(FRAME.assign(kind=X[:, 0] > 0), "kind", hidden=[], epochs=0).net
+    with pytest.warns(UserWarning, match="compare probabilities"):
+        Trainer(net).evaluate(X, np.full((40, 2), 3.0))

@@ -2,6 +2,7 @@ import gc
 import weakref
 from typing import NamedTuple
 
+import flax.struct
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -135,6 +136,23 @@ def test_the_context_takes_nets_in_every_form_and_evaluate_turns_their_dropout_o
 class Transition(NamedTuple):
     obs: dict
     target: np.ndarray
+
+
+def test_fields_may_be_nested_in_dataclasses_and_tuples():
+    @flax.struct.dataclass
+    class Observation:
+        parts: tuple
+
+    def nested(model, batch, context, key):
+        obs = jnp.concatenate(batch["obs"].parts, axis=1)
+        return squared(model, batch | {"obs": obs}, context, key)
+
+    info = Trainer(NET, objective=nested).step(
+        {"obs": Observation((X[:, :1], X[:, 1:])), "target": Y}
+    )
+    close(info.loss, np.mean((NET.predict(X) - Y) ** 2))
+    rows = Trainer(NET, objective=squared).step({"obs": tuple(X), "target": Y})
+    close(rows.loss, info.loss)
 
 
 def test_nested_fields_arrive_as_they_were_given():

@@ -71,3 +71,25 @@ def test_the_model_of_a_scaled_net_is_on_the_trainers_device():
     trainer.fit(X, Y, epochs=0, scale="standard")
     assert trainer.model.params["Dense_0"]["kernel"].devices() == {device}
     close(trainer.model(np.float32(X)), trainer.predict(X))
+
+
+@pytest.mark.parametrize("last", [Dense(1), Dense(1, use_bias=False)])
+def test_a_rough_net_without_biases_keeps_its_function_too(last):
+    net = Net([Dense(1), last], [([[2], [3], [1]], [0]), ([[1]], [0])])
+    y = net.predict(X) + np.random.default_rng(0).normal(0, 8, (50, 1))
+    trainer = Trainer(net)
+    trainer.fit(X, y, epochs=0, scale="standard")
+    close(trainer.predict(X), net.predict(X))
+    frozen = Net([Dense(1, trainable=False), last], net.weights)
+    with pytest.warns(UserWarning, match="scale changes what this net computes"):
+        Trainer(frozen).fit(X, y, epochs=0, scale="standard")
+
+
+def test_a_resumed_trainer_knows_what_it_measured(tmp_path):
+    live = Trainer(NET, seed=0)
+    live.fit(X, Y, epochs=1, scale=["standard", None, {"name": "min_max", "minimum": -1}])
+    live.save(tmp_path / "run.ckpt")
+    resumed = Trainer.load(tmp_path / "run.ckpt")
+    for trainer in live, resumed:
+        trainer.fit(X, Y, epochs=1, scale="min_max")
+    assert resumed.net == live.net

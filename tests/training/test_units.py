@@ -151,3 +151,28 @@ def test_a_net_without_biases_is_judged_by_its_error():
     drawn = fit_table(table, "y", net=Net([Dense(1)], [([[0], [0]], [0])]), epochs=0, seed=0)
     assert drawn.net.predict(x).mean() == pytest.approx(250, abs=10)
     assert "taken as untrained" in drawn.notes[-1]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"bias_initializer": {"name": "constant", "value": 0.01}},
+        {"bias_initializer": "random_normal"},
+        {"use_bias": False},
+    ],
+)
+def test_a_new_net_is_known_whatever_its_biases_start_as(options):
+    net = mlpfit.init([3, Dense(4, "tanh", **options), 1], seed=0)
+    table = dict(zip("abcy", [*X.T, Y[:, 0]], strict=True))
+    assert "taken as untrained" in fit_table(table, "y", net=net, epochs=0).notes[-1]
+
+
+def test_a_note_says_if_the_targets_cannot_be_standardized():
+    table = dict(zip("abcy", [*X.T, Y[:, 0]], strict=True))
+    notes = fit_table(table, "y", net=mlpfit.init([3, Dense(1, "relu")]), epochs=0).notes
+    assert any("fitted in their own units" in note for note in notes)
+
+
+def test_a_target_network_takes_on_the_units():
+    net = in_raw_units(random_net([3, 4, 2]))
+    assert mlpfit.polyak(Net(net.layers, net.weights), net, tau=1) == net

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from helpers import close, numbers, regression
-from mlpfit import Dense, Trainer, init
+from mlpfit import Dense, InputError, Trainer, init
 
 X, Y = regression(300)
 Y = np.float32(Y > 0)
@@ -53,3 +53,8 @@ def test_scale_does_not_measure_them():
         np.where(COUNTS[:, None], X, 999), Y, sample_weight=COUNTS, epochs=0, scale="min_max"
     )
     close(fitted.net.to_json()["mlpfit"]["scaling"]["offset"], X[COUNTS].min(0))
+
+
+def test_they_cannot_be_all_that_is_validated_on():
+    with pytest.raises(InputError, match="all have a weight of 0"):
+        trainer().fit(X, Y, epochs=9, validation_data=(X, Y, np.zeros(300)), patience=2)

@@ -31,8 +31,9 @@ def as_array(value: ArrayLike, name: str) -> NDArray[Any]:
         raise InputError(f"{_place(name, np.argwhere(value.mask)[0])} is masked, not a number.")
     try:
         array = np.asarray(value)
-    except ValueError as error:
-        _find_fault(value, name)
+    except (TypeError, ValueError) as error:  # The first is for JAX's random keys.
+        if isinstance(error, ValueError):
+            _find_fault(value, name)
         raise InputError(f"{name} cannot be read as an array: {error}") from None
     if array.dtype.kind in "fiub" or np.can_cast(array.dtype, np.float32):
         return array

@@ -6,7 +6,15 @@ from typing import Any
 
 from mlpfit.base.errors import InputError
 
-_MISUSES = (TypeError, ValueError, IndexError, KeyError, AttributeError, NotImplementedError)
+_MISUSES = (
+    TypeError,
+    ValueError,
+    IndexError,
+    KeyError,
+    AttributeError,
+    NotImplementedError,
+    OverflowError,
+)
 """What JAX raises for code that it cannot trace."""
 _TRACING_ADVICE = (
     "It is traced by JAX, so its arrays have no values yet: use jax.numpy in place of NumPy and "

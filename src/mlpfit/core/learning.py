@@ -72,7 +72,8 @@ class Learner:
             raise InputError(f"state is {quote(state)}, but must be a State, as init gives.")
         if self._rule.objective.has_one_net:
             context = None  # A loss has no use for a caller's.
-        context = jax.tree.map(apart_from_caller, with_nets_as_models(context))
+        with blaming("Reading context as a pytree"):
+            context = jax.tree.map(apart_from_caller, with_nets_as_models(context))
         fields = {}
         for name, values in nesting.flatten(batch).items():
             with blaming(f"Reading the field {name} as an array"):

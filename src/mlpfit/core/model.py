@@ -55,11 +55,14 @@ class Model:
         self, x: ArrayLike, *, key: PRNGKeyArray | None = None
     ) -> Float[Array, "*batch out"]:
         """Map `(..., in)` to `(..., out)`. Giving a `key` turns dropout on."""
+        if key is not None:
+            _check_key(key)
         with settings.for_tracing():
             return outputs(self, x, key).values
 
     def reinit(self, key: PRNGKeyArray) -> "Model":
         """A model with fresh weights from the layers' initializers. It can be jitted or mapped."""
+        _check_key(key)
         with settings.for_tracing():
             weights = draw_weights(self.sizes[0], self.layers, _KeySource(key))
             params = to_params(self.layers, weights)
@@ -175,6 +178,11 @@ def map_models(function: Callable[..., PyTree], tree: PyTree, *rest: PyTree) -> 
         *rest,
         is_leaf=is_model,
     )
+
+
+def _check_key(key: object) -> None:
+    if not hasattr(key, "dtype"):
+        raise InputError(f"key is {quote(key)}, but must be one that jax.random.key gives.")
 
 
 class _KeySource:

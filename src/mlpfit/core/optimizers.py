@@ -1,5 +1,6 @@
 """Optimizers by name, with TensorFlow.js's defaults, built from optax."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TypeAlias
@@ -24,6 +25,7 @@ Schedule = Callable[[Array], ArrayLike]
 """The rate, as a function of the number of updates made."""
 Rate = Number | Schedule
 FACTORY_LR = 0.001
+RATE_KEYS = ("lr", "learningRate", "learning_rate")
 MAX_FLAT_WEIGHTS = 2**14
 """Above this, joining the gradients costs more than the kernels that it saves."""
 
@@ -168,12 +170,13 @@ def parse_optimizer(optimizer: Optimizer, lr: Rate | None) -> tuple[Optimizer, R
             )
         return optimizer, None
     if callable(optimizer):
+        _check_takes_rate(optimizer)
         return hashable(optimizer), FACTORY_LR if lr is None else lr
     arguments = {}
     if isinstance(optimizer, Mapping):
         # A schedule may stand where the number does, so the rate is taken out before the checks.
         arguments = dict(optimizer)
-        for key in ("lr", "learningRate", "learning_rate"):
+        for key in RATE_KEYS:
             if key not in optimizer:
                 continue
             if lr is not None:
@@ -201,7 +204,7 @@ def build(
 
 
 def check_follows_rate(optimizer: Optimizer, params: PyTree) -> None:
-    """Refuse a rate that changes, if the optimizer reads its rate only to make its first state."""
+    """Refuse a rate that changes, unless the optimizer reads its rate at each update."""
     if not callable(optimizer):
         return
 
@@ -210,16 +213,25 @@ def check_follows_rate(optimizer: Optimizer, params: PyTree) -> None:
 
     def update(lr: Number, params: PyTree, state: PyTree) -> PyTree:
         extras = {"value": jnp.zeros(()), "grad": params, "value_fn": optax.tree.sum}
-        return _with_current_rate(optimizer, lr).update(params, state, params, **extras)
+        return _with_current_rate(optimizer, lr).update(params, state, params, **extras)[0]
 
-    if not any(jax.tree.leaves(_depends_on_rate(init, params))):
-        return
     state = jax.eval_shape(init, FACTORY_LR, params)
     if not any(jax.tree.leaves(_depends_on_rate(update, params, state))):
         raise InputError(
-            "lr cannot change or be a schedule, as this optimizer takes it only as the starting "
-            "value of its own state."
+            "lr cannot change or be a schedule, as this optimizer does not use it, or takes it "
+            "only as the starting value of its own state."
         )
+
+
+def _check_takes_rate(factory: Callable[..., Transformation]) -> None:
+    """optax also has parts, such as `scale_by_adam`, whose first argument is something else."""
+    if inspect.isfunction(factory) and factory.__module__.startswith("optax."):
+        first = next(iter(inspect.signature(factory).parameters), "lr")
+        if not any(word in first for word in ("rate", "step_size", "lr", "args")):
+            raise InputError(
+                f"optimizer is {factory.__name__}, whose first argument is {first} and not the "
+                "rate. Pass a function of the rate, or a ready transformation."
+            )
 
 
 def _as_transformation(optimizer: Optimizer) -> Optimizer:
@@ -241,18 +253,22 @@ def _with_current_rate(factory: Callable[..., Transformation], lr: Number | None
     made = _made_by(factory, lr)
 
     def is_injected(node: object) -> bool:
-        return hasattr(node, "hyperparams") and hasattr(node, "_replace")
+        return {"hyperparams", "inner_state"} <= set(getattr(node, "_fields", ()))
 
     def refresh(old: PyTree, new: PyTree, is_of_rate: PyTree) -> PyTree:
         if not is_injected(old):
             return old
         rates = {key: new.hyperparams[key] for key, flag in is_of_rate.hyperparams.items() if flag}
-        return old._replace(hyperparams=old.hyperparams | rates)
+        inner = refresh_all(old.inner_state, new.inner_state, is_of_rate.inner_state)
+        return old._replace(hyperparams=old.hyperparams | rates, inner_state=inner)
+
+    def refresh_all(old: PyTree, new: PyTree, is_of_rate: PyTree) -> PyTree:
+        return jax.tree.map(refresh, old, new, is_of_rate, is_leaf=is_injected)
 
     def update(grads: PyTree, state: PyTree, params: PyTree, **extras: object) -> PyTree:
         if any(map(is_injected, jax.tree.leaves(state, is_leaf=is_injected))):
             flags = _depends_on_rate(lambda lr: _made_by(factory, lr).init(params))
-            state = jax.tree.map(refresh, state, made.init(params), flags, is_leaf=is_injected)
+            state = refresh_all(state, made.init(params), flags)
         return made.update(grads, state, params, **extras)
 
     return optax.GradientTransformationExtraArgs(made.init, update)

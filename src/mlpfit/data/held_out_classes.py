@@ -1,5 +1,7 @@
 """Noticing that a split at the tail of sorted data leaves a class with nothing to train on."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from mlpfit.base import rules
@@ -9,6 +11,8 @@ from mlpfit.data.datasets import Dataset
 from mlpfit.data.fields import Field
 
 _BLOCK_ROWS = 2**14
+_MOST_SMOOTHING = 0.25
+"""Targets that are further from 0 and 1 are shares, such as those of a policy."""
 
 
 def warn_of(training: Dataset, validation: Dataset) -> None:
@@ -41,18 +45,21 @@ def _classes_in(data: Dataset) -> set[int]:
     return found
 
 
-def _blocks(data: Dataset) -> list[AnyArray]:
-    return [
-        data.rows[start : start + _BLOCK_ROWS] for start in range(0, len(data.rows), _BLOCK_ROWS)
-    ]
+def _blocks(data: Dataset) -> Iterator[AnyArray]:
+    """The rows that count."""
+    counting = data.counting()
+    for start in range(0, len(data.rows), _BLOCK_ROWS):
+        block = slice(start, start + _BLOCK_ROWS)
+        if counting[block].any():
+            yield np.asarray(data.rows[block])[counting[block]]
 
 
-def _classes_of(field: Field, rows: range) -> set[int] | None:
+def _classes_of(field: Field, rows: AnyArray) -> set[int] | None:
     """None if the targets are not labels, but numbers to regress on."""
-    y = field.rows(np.asarray(rows))
-    if y.dtype.kind == "f" and field.intake.rule is not rules.PROBABILITY:
-        has_only_labels = np.isin(y, (-1, 0, 1)).all()
-        if not has_only_labels:
+    y = field.rows(rows)
+    if y.dtype.kind == "f" and not np.isin(y, (-1, 0, 1)).all():
+        are_smoothed_labels = (np.minimum(y, 1 - y) <= _MOST_SMOOTHING).all()
+        if field.intake.rule is not rules.PROBABILITY or not are_smoothed_labels:
             return None
     classes = np.flatnonzero((y > 0.5).any(0)) if y.shape[1] > 1 else np.unique(y.round())
     return set(classes.astype(int).tolist())

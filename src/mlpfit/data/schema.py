@@ -9,8 +9,9 @@ import numpy as np
 
 from mlpfit.base import nesting
 from mlpfit.base.arrays import as_array, checked, is_shards
-from mlpfit.base.errors import InputError, quote
+from mlpfit.base.errors import InputError, quote, warn
 from mlpfit.base.functions import blaming
+from mlpfit.base.rules import FLOAT32
 from mlpfit.base.types import AnyArray, ArrayLike, DataLike, DType, PyTree, Shape
 from mlpfit.core.model import with_nets_as_models
 from mlpfit.core.objectives import Objective, batch_length
@@ -22,9 +23,11 @@ from mlpfit.data.placement import Placement
 from mlpfit.encoding import records
 from mlpfit.encoding.encoding import Encoding
 from mlpfit.encoding.scaling import TargetScaling
+from mlpfit.tables.sources import is_table
 
 Given = dict[str, DataLike]
 """The data of a call, by the name of each field."""
+_ROWS_LOOKED_AT = 1024
 
 
 class Unverified(NamedTuple):
@@ -150,11 +153,33 @@ class Schema:
 
     def _with_tables_encoded(self, given: Given) -> Given:
         are_arrays = type(given.get("x")) is np.ndarray and type(given.get("y")) is np.ndarray
-        if self.objective.has_one_net and not are_arrays:
-            for name, read in ("x", self.encoding.read_inputs), ("y", self.encoding.read_outputs):
-                if name in given:
-                    given[name] = read(given[name], name)
+        if not self.objective.has_one_net:
+            return given
+        if not are_arrays and "x" in given:
+            given["x"] = self.encoding.read_inputs(given["x"], "x")
+        if self.encoding.classes and "y" in given and "action" not in given:
+            given["y"] = self._labels(given["y"])
+        elif not are_arrays and "y" in given:
+            given["y"] = self.encoding.read_outputs(given["y"], "y")
         return given
+
+    def _labels(self, y: DataLike) -> DataLike:
+        """`y` for a table's classifier. A table, or its target's column, holds the labels."""
+        _, targets = self.encoding.names
+        is_column = getattr(y, "ndim", 0) == 1 and (getattr(y, "name", None),) == targets
+        if is_column and set(y) <= set(self.encoding.classes[0]):
+            y = {targets[0]: list(y)}
+        takes_indices = self.objective.rule_for(self.models, "y", FLOAT32).dtype.kind == "i"
+        if is_table(y):
+            hot = self.encoding.read_outputs(y, "y")
+            return hot.argmax(1) if takes_indices else hot[:, -self.models.sizes[-1] :]
+        are_floats = isinstance(y, np.ndarray) and y.ndim > 0 and y.dtype.kind == "f"
+        if are_floats and not takes_indices and (np.abs(y[:_ROWS_LOOKED_AT]) > 1).any():
+            warn(
+                "y has values beyond 1, but the losses of a table's classifier compare "
+                "probabilities. To train its logits, use Net(net.layers, net.weights)."
+            )
+        return y
 
 
 def _lists_shards(value: DataLike, *, x_is_sharded: bool) -> bool:

@@ -64,8 +64,11 @@ def divide(
         divisions = []
         for split in validation.splits_of(len(data.rows)):
             held_out = data.pick(split.validation) if len(split.validation) else given
-            if validation.split is not None and schema.objective.has_one_net and held_out:
-                held_out_classes.warn_of(data.pick(split.training), held_out)
+            if held_out and schema.objective.has_one_net:
+                if not held_out.counting().any():
+                    raise InputError("No row is left to validate on, as all have a weight of 0.")
+                if validation.split is not None:
+                    held_out_classes.warn_of(data.pick(split.training), held_out)
             divisions.append(Division(training.pick(split.training), held_out, split))
         return divisions
 

@@ -1,5 +1,6 @@
 """What a net's inputs and outputs stand for: names, a table's columns, classes and scaling."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from mlpfit.base.checks import FLOAT32_MAX
@@ -36,6 +37,14 @@ class Encoding:
     def class_counts(self) -> tuple[int, ...]:
         return tuple(map(len, self.classes))
 
+    @property
+    def names(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """Those of the inputs and those of the outputs, from a frame if there are no others."""
+        return (
+            self.inputs.names if self.inputs else self.frame.inputs,
+            self.outputs.names if self.outputs else self.frame.outputs,
+        )
+
     def input_name(self, index: int) -> str:
         """How a message names one input."""
         if self.inputs is None:
@@ -65,13 +74,20 @@ class Encoding:
         """These names, for weights that go with the scaling and the units of `other`."""
         return replace(self, scaling=other.scaling, units=other.units)
 
+    def is_reordering_of(self, other: "Encoding") -> bool:
+        """Whether a side has the same names as there, but in another order."""
+        return any(
+            ours != theirs and set(ours) == set(theirs)
+            for ours, theirs in zip(self.names, other.names, strict=True)
+        )
+
     def with_keys_of(self, x: DataLike, y: DataLike) -> "Encoding":
         """With names learnt from dict rows, on each side that has none yet."""
         inputs, outputs = self.inputs, self.outputs
         if inputs is None and is_dict_rows(x):
-            inputs = Keys.learn(x)
+            inputs = _keys_of(x, self.frame.inputs, "input")
         if outputs is None and is_dict_rows(y):
-            outputs = Keys.learn(y)
+            outputs = _keys_of(y, self.frame.outputs, "output")
         return replace(self, inputs=inputs, outputs=outputs)
 
     def with_frame_names_of(self, x: DataLike, y: DataLike, sizes: list[int]) -> "Encoding":
@@ -105,6 +121,16 @@ def by_names(side: Side | None, given: DataLike, name: str) -> DataLike:
             "to init, or fit it to records first."
         )
     return given
+
+
+def _keys_of(rows: Sequence[object], frame_names: tuple[str, ...], name: str) -> Keys:
+    """Those of the frame that the net was fitted to, in its order, unless the rows have others."""
+    keys = Keys.learn(rows)
+    if not frame_names:
+        return keys
+    are_known = set(keys.names) <= set(frame_names)
+    is_same = are_known or frames.are_matched(keys.names, frame_names, name)
+    return Keys(frame_names) if is_same else keys
 
 
 def _read(side: Side | None, frame_names: tuple[str, ...], given: DataLike, name: str) -> DataLike:

@@ -25,19 +25,30 @@ NO_FRAME_NAMES = FrameNames()
 def learn(given: DataLike, width: int) -> tuple[str, ...]:
     """The names of a frame of that width, or of a first shard, if they can tell columns apart."""
     names = _names_of(given[0] if is_shards(given) else given)
-    return tuple(names) if len(names) == len(set(names)) == width else ()
+    are_distinct = len(names) == len(set(names)) == width
+    return tuple(names) if are_distinct and not _is_numbering(names) else ()
 
 
 def in_order(given: DataLike, names: Sequence[str], place: str) -> DataLike:
-    """A frame, a row of one or shards, with just the columns of `names` and in their order."""
+    """A frame, rows of one or shards, with just the columns of `names` and in their order."""
     if not names:
         return given
     if is_shards(given):
         return [in_order(shard, names, f"{place}[{i}]") for i, shard in enumerate(given)]
+    if isinstance(given, list) and given and _names_of(given[0]):
+        return [in_order(row, names, place) for row in given]
     found = _names_of(given)
-    if not found or not are_matched(found, names, place) or found == list(names):
+    # A lone column, such as one of classes or of an action's values, stands for no named one.
+    says_nothing = len(found) == 1 < len(names) or _is_numbering(found)
+    if found == list(names) or (says_nothing and not set(names) <= set(found)):
         return given
-    return given.select(list(names)) if _is_arrow(given) else given[list(names)]
+    if not are_matched(found, names, place):
+        return given
+    labels = dict(zip(found, _labels_of(given), strict=True))
+    if isinstance(given, tuple):
+        return [getattr(given, name) for name in names]
+    wanted = [labels[name] for name in names]
+    return given.select(wanted) if _is_arrow(given) else given[wanted]
 
 
 def are_matched(found: Sequence[str], names: Sequence[str], place: str) -> bool:
@@ -53,14 +64,21 @@ def are_matched(found: Sequence[str], names: Sequence[str], place: str) -> bool:
 
 
 def _names_of(given: DataLike) -> list[str]:
-    """An array has none, and nor has a frame that numbers its columns."""
+    return list(map(str, _labels_of(given)))
+
+
+def _labels_of(given: DataLike) -> Sequence[object]:
+    """The columns of a frame or of a row of one, as it calls them. An array has none."""
     if is_labelled_row(given):
-        names = list(given.index)
-    elif _is_arrow(given):
-        names = given.column_names
-    else:
-        names = list(getattr(given, "columns", ()))
-    return names if all(isinstance(name, str) for name in names) else []
+        return list(given.index)
+    if isinstance(given, tuple):
+        return getattr(given, "_fields", ())
+    return given.column_names if _is_arrow(given) else list(getattr(given, "columns", ()))
+
+
+def _is_numbering(names: Sequence[str]) -> bool:
+    """Whether they are what a frame has when it is given none."""
+    return all(name == str(i) for i, name in enumerate(names))
 
 
 def _is_arrow(given: DataLike) -> bool:

@@ -110,6 +110,14 @@ def parse_initializer(value: object, place: str) -> Spec:
     return spec
 
 
+def constant_of(initializer: Spec | Initializer) -> float | None:
+    """The value that every weight starts with, if there is one."""
+    spec = parse_initializer(initializer, "initializer")
+    if name_of(spec) == "constant":
+        return INITIALIZERS.arguments(spec)["value"]
+    return {"zeros": 0.0, "ones": 1.0}.get(name_of(spec))
+
+
 def draw(spec: Spec, shape: Shape, source: distributions.Source) -> AnyArray:
     """Draw from `source`, unless the initializer has a seed of its own."""
     seed = INITIALIZERS.arguments(spec).get("seed")

@@ -32,7 +32,7 @@ from mlpfit.encoding.blocks import blocks_of
 from mlpfit.encoding.columns import Columns
 from mlpfit.encoding.encoding import NO_ENCODING, Encoding
 from mlpfit.encoding.scaling import NO_UNITS, Scaling, Units, scaled_inputs
-from mlpfit.net import flax_params, graph, mlpjson
+from mlpfit.net import flax_params, graph, initializers, mlpjson
 from mlpfit.net.dense import Dense, has_bound, is_free
 from mlpfit.net.forward import Forward, Values
 from mlpfit.net.head import Head
@@ -91,9 +91,8 @@ class Net:
     @property
     def inputs(self) -> list[str] | None:
         """The names of the columns or keys that the net reads, if it has any."""
-        if self._encoding.inputs:
-            return list(self._encoding.inputs.names)
-        return list(self._encoding.frame.inputs) or None
+        inputs, _ = self._encoding.names
+        return list(inputs) or None
 
     @property
     def outputs(self) -> list[str] | None:
@@ -172,6 +171,7 @@ class Net:
             raise InputError(f"other is {quote(other)}, but must be a Net of sizes {self.sizes}.")
         net = with_trusted_weights(self, checked_weights(self._layers, other._weights))
         theirs = other._encoding
+        warn_if_reordered(self, other)
         if theirs.units == NO_UNITS and theirs.scaling == self._encoding.scaling:
             return net  # Such as weights from a `Model`. They are still in these units.
         return with_encoding(net, self._encoding.with_numbers_of(theirs))
@@ -272,6 +272,15 @@ def encoding_of(net: Net) -> Encoding:
     return net._encoding
 
 
+def warn_if_reordered(one: Net, other: Net) -> None:
+    """For nets whose weights are about to be taken to mean the same."""
+    if one._encoding is not other._encoding and one._encoding.is_reordering_of(other._encoding):
+        warn(
+            "These nets have the same names for their inputs or outputs, but in different orders, "
+            "so the weights of one do not suit the other."
+        )
+
+
 def head_of(net: Net) -> Head:
     """What the net's outputs mean. It is worked out once, as a bot may ask at every move."""
     if net._head is None:
@@ -348,10 +357,13 @@ def rescaled(net: Net, scaling: Scaling) -> Net:
     return with_encoding(net, replace(old, scaling=scaling, units=Units(outputs=old.units.outputs)))
 
 
-def has_biases(net: Net) -> bool:
-    """Whether any bias has left the zeros that it was drawn as."""
-    pairs = zip(net._layers, net._weights, strict=True)
-    return any(layer.bias_initializer == "zeros" and bias.any() for layer, (_, bias) in pairs)
+def has_moved_biases(net: Net) -> bool:
+    """Whether any bias has left the value that it starts with. Of random ones, nothing is known."""
+    starts = (initializers.constant_of(layer.bias_initializer) for layer in net._layers)
+    return any(
+        layer.use_bias and start is not None and (bias != np.float32(start)).any()
+        for layer, start, (_, bias) in zip(net._layers, starts, net._weights, strict=True)
+    )
 
 
 def folded(net: Net) -> Net:

@@ -10,7 +10,8 @@ from mlpfit.base.checks import proportion
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.exporting import exported_from
 from mlpfit.base.types import AnyArray, PyTree
-from mlpfit.net.net import Net, encoding_of, with_trusted_weights
+from mlpfit.encoding.scaling import NO_UNITS
+from mlpfit.net.net import Net, encoding_of, warn_if_reordered, with_encoding, with_trusted_weights
 from mlpfit.net.weights import Weights
 
 Tree = TypeVar("Tree")
@@ -47,9 +48,12 @@ def _mix(target: PyTree, online: PyTree, tau: float, place: str) -> PyTree:
 def _mix_nets(target: Net, online: Net, tau: float, place: str) -> Net:
     if encoding_of(target).scaling != encoding_of(online).scaling:
         raise InputError(f"target{place} and online{place} scale their inputs differently.")
+    warn_if_reordered(target, online)
     pairs = _mix(target.weights, online.weights, tau, place)
     weights = tuple(Weights(read_only(kernel), read_only(bias)) for kernel, bias in pairs)
     mixed = with_trusted_weights(target, weights)
+    if encoding_of(target).units == NO_UNITS != encoding_of(online).units:
+        mixed = with_encoding(mixed, encoding_of(target).with_numbers_of(encoding_of(online)))
     if all(layer.use_bias for layer in target.layers):
         return mixed
     return target.with_weights(mixed)  # This refuses a bias that `online` has brought in.

@@ -18,20 +18,26 @@ from mlpfit.formats.superalgos import Setup
 from mlpfit.net.dense import Dense
 from mlpfit.net.head import Head
 from mlpfit.net.init import init
-from mlpfit.net.net import Net, encoding_of, predict_in_doubles, with_encoding
+from mlpfit.net.net import Net, encoding_of, has_moved_biases, predict_in_doubles, with_encoding
 from mlpfit.recipe.choices import TrainingChoices
 from mlpfit.recipe.problem import Problem
 from mlpfit.recipe.standardizing import Standardizer
+from mlpfit.training.scaling import JUDGED_ROWS, SOME_SHARE
 
 HIDDEN = (128, 128, 128)
 _FEW_ROWS, _WIDE_UNITS = 8192, 64
 """Wide layers get dropout if rows are few. With more, it would only cost accuracy and time."""
 _DROPOUT_FOR_CLASSES, _DROPOUT_FOR_NUMBERS = 0.25, 0.1
-_JUDGED_ROWS, _SOME_SHARE = 1024, 0.1
-_TAKEN_AS_TRAINED = "The net has no biases, but predicts better than the mean, so it is continued."
+_TAKEN_AS_TRAINED = (
+    "The net looks untrained, but predicts better than the mean, so it is continued."
+)
 _TAKEN_AS_NEW = (
-    "The net has no biases and predicts hardly better than the mean, so it is taken as untrained: "
-    "its weights start out on standardized numbers."
+    "The net predicts hardly better than the mean and its biases show no training, so it is taken "
+    "as untrained: its weights start out on standardized numbers."
+)
+_RAW_TARGETS = (
+    "The last layer cannot undo a scaling, so the targets are fitted in their own units. Unless "
+    "they are near 1 in size, end in a plain linear layer."
 )
 
 
@@ -86,6 +92,8 @@ def start(
     else:
         net = origin or _fresh_net(problem, len(rows), choices)
         standardizer = Standardizer.learn(net, problem, rows)
+        if standardizer.targets is None and not problem.targets.classes:
+            notes.append(_RAW_TARGETS)
         is_trained = origin is not None
         if origin is not None and _looks_new(origin):
             is_trained = _predicts_something(origin, problem, rows)
@@ -97,19 +105,18 @@ def start(
 
 def _looks_new(net: Net) -> bool:
     """Whether the net may be as it was drawn, and so suit standardized numbers as it is."""
-    could_have_moved = all(layer.use_bias and layer.trainable for layer in net.layers)
-    has_biases = any(bias.any() for _, bias in net.weights)
+    has_frozen_layer = not all(layer.trainable for layer in net.layers)
     encoding = encoding_of(net)
     has_been_scaled = encoding.scaling is not None or encoding.units != NO_UNITS
-    return could_have_moved and not has_biases and not has_been_scaled
+    return not (has_frozen_layer or has_moved_biases(net) or has_been_scaled)
 
 
 def _predicts_something(net: Net, problem: Problem, rows: Indices) -> bool:
-    rows = rows[:: len(rows) // _JUDGED_ROWS + 1]
+    rows = rows[:: len(rows) // JUDGED_ROWS + 1]
     head = Head.of(net.layers, problem.targets)
     with np.errstate(all="ignore"):  # A new net may overflow on raw inputs.
         out = predict_in_doubles(net, problem.x[rows])
-        return head.share_explained(out, problem.y[rows][:, -head.outputs :]) > _SOME_SHARE
+        return head.share_explained(out, problem.y[rows][:, -head.outputs :]) > SOME_SHARE
 
 
 def _fresh_net(problem: Problem, rows: int, choices: TrainingChoices) -> Net:

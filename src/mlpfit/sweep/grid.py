@@ -13,10 +13,11 @@ from mlpfit.base.checks import count
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import ArrayLike, DataLike, PyTree
 from mlpfit.core.model import NetLike, is_net
+from mlpfit.encoding.frames import NO_FRAME_NAMES
 from mlpfit.encoding.records import is_records
 from mlpfit.encoding.scaling import NO_UNITS
 from mlpfit.net.init import Sizes, init
-from mlpfit.net.net import Net, encoding_of
+from mlpfit.net.net import Net, encoding_of, with_encoding
 from mlpfit.training import trees
 
 StartingNets: TypeAlias = Sizes | NetLike | Sequence[NetLike] | PyTree
@@ -125,13 +126,22 @@ def _given_nets(net: PyTree, *, is_tree: bool) -> list[PyTree]:
     for name, architecture in zip(by_name, architectures, strict=True):
         if architecture != architectures[0]:
             raise InputError(f"{name} and net[0] differ in sizes, layers or names, but must not.")
-    return nets
+    return nets if is_tree else _with_one_frame(nets)
+
+
+def _with_one_frame(nets: list[Net]) -> list[Net]:
+    """The data is read once, so a net that has met no frame takes the names of those that have."""
+    frames = {encoding_of(net).frame for net in nets} - {NO_FRAME_NAMES}
+    if len(frames) > 1:
+        raise InputError("The nets were fitted to frames with different columns, but must not be.")
+    frame = frames.pop() if frames else NO_FRAME_NAMES
+    return [with_encoding(net, replace(encoding_of(net), frame=frame)) for net in nets]
 
 
 def _architecture(leaf: Net | ArrayLike) -> object:
     if not isinstance(leaf, Net):
         return leaf.shape
-    return leaf.sizes, leaf.layers, replace(encoding_of(leaf), units=NO_UNITS)
+    return leaf.sizes, leaf.layers, replace(encoding_of(leaf), units=NO_UNITS, frame=NO_FRAME_NAMES)
 
 
 def _is_data_set(value: object) -> bool:

@@ -17,6 +17,7 @@ from mlpfit.base.errors import InputError, printable, quote
 from mlpfit.base.files import as_path, parse_json
 from mlpfit.base.types import AnyArray, FilePath, Json, PyTree
 from mlpfit.core.model import is_net
+from mlpfit.core.optimizers import RATE_KEYS
 from mlpfit.core.packing import is_key
 from mlpfit.core.update import State, UpdateRule
 from mlpfit.data.shuffling import Shuffler
@@ -24,6 +25,7 @@ from mlpfit.net import mlpjson
 from mlpfit.net.net import Net, document_of
 from mlpfit.training import trees
 from mlpfit.training.history import History
+from mlpfit.training.scaling import Measurement
 
 VERSION = 2
 """The newest that is read. A checkpoint has the version of the newest MlpJson in it."""
@@ -32,7 +34,12 @@ Arrays = dict[str, AnyArray]
 
 
 def encode(
-    nets: PyTree, rule: UpdateRule, state: State, shuffler: Shuffler, history: History
+    nets: PyTree,
+    rule: UpdateRule,
+    state: State,
+    shuffler: Shuffler,
+    history: History,
+    measured: Measurement | None,
 ) -> bytes:
     nets = trees.snapshot(nets, state.model)
     arrays: Arrays = {"step": state.step, "key": state.key}
@@ -49,6 +56,7 @@ def encode(
             "options": options,
             "functions": functions,
             "epoch": shuffler.epoch,
+            **({"scale": measured.to_json()} if measured else {}),
             "history": {
                 "keys": list(history),
                 "stop_reason": history.stop_reason,
@@ -71,6 +79,7 @@ class Checkpoint:
     """Those of `Trainer`: the stored ones, overridden by the caller's."""
     shuffler: Shuffler
     history: History
+    measured: Measurement | None
     arrays: Arrays
     has_new_rate: bool
     """Whether the caller has overridden the number that it was saved with."""
@@ -137,14 +146,24 @@ def _decode(description: dict[str, Json], arrays: Arrays, given: dict[str, Any])
         raise InputError(f"net has {structure.num_leaves} parts, but {len(leaves)} are stored.")
     past, stored_rate = description["history"], description["options"].get("lr")
     figures = {key: arrays[f"history/{i}"] for i, key in enumerate(past["keys"])}
+    options = description["options"] | given
+    if "lr" not in given and _has_own_rate(given.get("optimizer")):
+        options.pop("lr", None)
     return Checkpoint(
         structure.unflatten(leaves),
-        description["options"] | given,
+        options,
         Shuffler(arrays["shuffle"].tolist(), count(description["epoch"], "epoch")),
         History(figures, past["stop_reason"], optional(count)(past["best_epoch"], "best_epoch")),
+        Measurement.from_json(description["scale"]) if "scale" in description else None,
         arrays,
         has_new_rate=stored_rate is not None and given.get("lr", stored_rate) != stored_rate,
     )
+
+
+def _has_own_rate(optimizer: object) -> bool:
+    if isinstance(optimizer, Mapping):
+        return not optimizer.keys().isdisjoint(RATE_KEYS)
+    return hasattr(optimizer, "update")
 
 
 def _options(rule: UpdateRule) -> tuple[dict[str, Json], list[str]]:

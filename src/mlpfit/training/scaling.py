@@ -7,8 +7,8 @@ import numpy as np
 from mlpfit.base import rules
 from mlpfit.base.arrays import is_shards
 from mlpfit.base.errors import InputError, warn
-from mlpfit.base.types import DataLike
-from mlpfit.base.vocabulary import Spec
+from mlpfit.base.types import DataLike, Json
+from mlpfit.base.vocabulary import Spec, spec_to_json
 from mlpfit.data.datasets import Dataset
 from mlpfit.data.fields import GivenField
 from mlpfit.data.placement import Placement
@@ -19,15 +19,17 @@ from mlpfit.net.net import (
     apply_layers,
     can_be_rescaled,
     encoding_of,
-    has_biases,
+    has_moved_biases,
     head_of,
     rescaled,
     with_encoding,
 )
 
-_JUDGED_ROWS = 4096
-_SOME_SHARE, _GREAT_SHARE = 0.1, 0.9
-"""Of the targets' variance. A net that was just drawn may explain some of it by luck."""
+JUDGED_ROWS = 4096
+SOME_SHARE = 0.1
+"""A net that explains more of the targets' variance has something to lose."""
+_GREAT_SHARE = 0.9
+"""One that was just drawn does not explain so much by luck."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,15 @@ class Measurement:
             raise InputError("scale has no rows to measure, as all have a weight of 0.")
         spread = Spread.measure(lambda: given.chosen_rows(counting))
         return cls(scalers, Scaling.learn(scalers, spread))
+
+    def to_json(self) -> dict[str, Json]:
+        scalers = list(map(spec_to_json, self.scalers))
+        return {"scalers": scalers, "offset": self.scaling.offset, "scale": self.scaling.scale}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Json]) -> "Measurement":
+        scaling = Scaling.of(stored["offset"], stored["scale"])
+        return cls(parse_scalers(stored["scalers"], len(scaling.offset)), scaling)
 
 
 def scaled(
@@ -66,9 +77,16 @@ def scaled(
             "which differs from that of these rows. Leave scale out of later fits."
         )
         return net
-    if updates or encoding.units.inputs or _predicts_from_raw_inputs(net, training):
+    share = 1.0 if updates or encoding.units.inputs else _share_explained(net, training)
+    is_surely_trained = has_moved_biases(net) or share > _GREAT_SHARE
+    if share > SOME_SHARE and (is_surely_trained or can_be_rescaled(net)):
         return _with_same_function(net, asked.scaling)
-    if has_biases(net):
+    if share > SOME_SHARE:
+        warn(
+            "scale changes what this net computes, as layers[0] cannot make up for it. If the net "
+            "has been trained on raw inputs, leave scale out."
+        )
+    elif is_surely_trained:
         warn(
             "scale changes what this net computes. It has been trained, but does not predict these "
             "targets from the raw inputs, so its weights are taken to be for scaled ones."
@@ -85,9 +103,9 @@ def _with_same_function(net: Net, scaling: Scaling) -> Net:
     return rescaled(net, scaling)
 
 
-def _predicts_from_raw_inputs(net: Net, training: Dataset) -> bool:
+def _share_explained(net: Net, training: Dataset) -> float:
     rows = np.flatnonzero(training.counting())
-    rows = rows[:: len(rows) // _JUDGED_ROWS + 1]
+    rows = rows[:: len(rows) // JUDGED_ROWS + 1]
     fields, head = training.fields, head_of(net)
     with np.errstate(all="ignore"):  # A new net may overflow on raw inputs.
         out, y = apply_layers(net, fields["x"].rows(rows)), fields["y"].rows(rows)
@@ -99,4 +117,4 @@ def _predicts_from_raw_inputs(net: Net, training: Dataset) -> bool:
             y = y == np.arange(head.outputs)
         if has_indices or fields["y"].intake.rule is rules.PROBABILITY:
             head = head.read_with("softmax" if (y.sum(1) == 1).all() else "sigmoid")
-        return head.share_explained(out, y) > (_SOME_SHARE if has_biases(net) else _GREAT_SHARE)
+        return head.share_explained(out, y)

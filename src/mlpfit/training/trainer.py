@@ -380,8 +380,8 @@ class Trainer(Generic[Nets]):
     ) -> dict[str, float]:
         """The `loss`, the number of `rows` and the metrics, with `correct` beside an accuracy.
 
-        Dropout and penalties are left out, and so are rows of weight 0. `batch_size` matters only
-        to an objective, which sees the data in batches of that size.
+        Dropout and penalties are left out, and weights count as in `fit`. `batch_size` matters
+        only to an objective, which sees the data in batches of that size.
         """
         forks.claim_jax()
         schema, placement = self._schema, self._engine.placement
@@ -412,7 +412,12 @@ class Trainer(Generic[Nets]):
         with settings.for_running(), hosts.together(engine.placement):
             if hosts.is_first(engine.placement):
                 content = checkpoint.encode(
-                    self._nets, engine.rule, engine.read_state(), self._shuffler, self.history
+                    self._nets,
+                    engine.rule,
+                    engine.read_state(),
+                    self._shuffler,
+                    self.history,
+                    self._measured,
                 )
                 write_atomically(path, content)
 
@@ -443,6 +448,7 @@ class Trainer(Generic[Nets]):
             self._engine.write_state(saved.fill(self._engine.read_state()))
         self._shuffler = saved.shuffler
         self._history = saved.history
+        self._measured = saved.measured
 
     def _use(self, schema: Schema) -> None:
         """Take on the names or the scaling that a fit has learnt."""

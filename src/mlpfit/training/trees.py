@@ -4,6 +4,7 @@ import jax
 import numpy as np
 
 from mlpfit.base.arrays import as_floats, read_only
+from mlpfit.base.functions import blaming
 from mlpfit.base.types import AnyArray, PyTree
 from mlpfit.core.model import NetLike, as_net, is_model, is_net, on_host
 from mlpfit.core.units import TreeUnits
@@ -23,7 +24,8 @@ def as_nets(tree: PyTree) -> PyTree:
             return without_scaling(as_net(leaf, name), "An objective")
         return read_only(as_floats(leaf, name))
 
-    return jax.tree.map_with_path(convert, tree, is_leaf=is_net)
+    with blaming("Reading net as a pytree"):
+        return jax.tree.map_with_path(convert, tree, is_leaf=is_net)
 
 
 def as_trained(value: NetLike | PyTree, *, is_tree: bool, name: str = "net") -> PyTree:
