@@ -105,9 +105,10 @@ def test_a_title_that_is_one_cell_short_is_no_header(read):
     assert (list(table.columns), table.warnings) == (["a", "b", "c"], [])
 
 
-def test_a_short_header_among_commas_may_hide_decimal_commas(read):
-    with pytest.raises(InputError, match="Line 2 has 3 cells"):
-        read("a,b\n1,5,2\n2,5,3\n")
+@pytest.mark.parametrize("content", ["a,b\n1,5,2\n2,5,3\n", "7\t5\n1\t5\t2\n2\t5\t3\n"])
+def test_a_short_first_line_may_hide_decimal_commas_or_a_lost_cell(read, content):
+    with pytest.raises(InputError, match="has 3"):
+        read(content)
 
 
 def test_quotes_that_merge_rows_explain_a_row_of_the_wrong_width(read):

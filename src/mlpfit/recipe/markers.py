@@ -64,9 +64,9 @@ def _at_the_start(distinct: Doubles, counts: Indices) -> Iterator[tuple[float, i
 def _is_marker(value: float, count: int, rest: Doubles, counts: Indices) -> bool:
     """`rest` is the column's other distinct values, the nearest first, and `counts` their rows."""
     # By way of the middle, as the other end may have a marker of its own.
-    width = 2 * abs(rest[0] - np.median(rest))
-    distance = abs(value - rest[0])
-    if _has_nines_of_a_marker(value, rest, distance / width):
+    width = 2 * abs(float(rest[0] - np.median(rest)))
+    distance = abs(value - float(rest[0]))
+    if _has_nines_of_a_marker(value, rest, distance / width if width else np.inf):
         return True
     is_setting = len(rest) <= _MANY_VALUES and value >= 0
     if distance > width * _ANY_WIDTHS:

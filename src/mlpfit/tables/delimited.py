@@ -81,10 +81,13 @@ def _line_up_header(grid: Grid, path: Path) -> list[str]:
         return []
     first, width = rows[0], grid.widths[rows[1]]
     names = grid.cells[first, : grid.widths[first]].tolist()
+    are_names = not any(map(numerals.is_number, names))
     doubts = []
     if len(names) == width + 1 and names[0] == "#":
         names = [*names[1:], ""]
-    elif len(names) == width - 1 > 1 and _are_named_rows(grid.cells[rows[1:], :width]):
+    elif (
+        len(names) == width - 1 > 1 and are_names and _are_named_rows(grid.cells[rows[1:], :width])
+    ):
         names = ["", *names]
         doubts.append(
             f"{file_name(path)}, line {grid.lines[first]} is one cell short, so the first column "

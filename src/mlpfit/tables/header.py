@@ -11,9 +11,10 @@ from mlpfit.tables.gaps import Gaps
 
 _FEWEST_NUMBERED = 3
 """A row that counts 0, 1, 2 is a header. A mere 0, 1 may well be data."""
-_FEWEST_COMPARED = 10
+_FEWEST_COMPARED, _FEWEST_ROWS = 10, 3
 """Beside fewer numbers, a row may well stand out by chance."""
 _MOST = 0.75
+"""Whole numbers stand out above numbers of which this share have a fraction."""
 _YEARS = range(1900, 2101)
 
 
@@ -79,10 +80,10 @@ def _judge_by_numbers(numbers: list[tuple[object, list[object]]]) -> Verdict:
 def _are_unlike(numbers: list[tuple[object, list[object]]]) -> bool:
     """For a row of nothing but numbers, such as wavelengths or `0,1` above measurements."""
     below = np.array([_value(value) for _, values in numbers for value in values])
-    if len(below) < _FEWEST_COMPARED or any(len(values) < 3 for _, values in numbers):
+    if len(below) < _FEWEST_COMPARED or any(len(values) < _FEWEST_ROWS for _, values in numbers):
         return False
     own = np.array([_value(cell) for cell, _ in numbers])
-    counts_up = len(own) > 1 and (np.diff(own) > 0).all() and (own == np.rint(own)).all()
+    counts_up = len(own) > 1 and (own[1:] > own[:-1]).all() and (own == np.rint(own)).all()
     if counts_up and (below != np.rint(below)).mean() > _MOST:
         return True
     return all(_stands_out(cell, values) for cell, values in numbers)
