@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from mlpfit.base.errors import InputError
+from mlpfit.base.files import STANDARD_INPUT
 from mlpfit.base.types import AnyArray
 from mlpfit.cli.streams import without_controls
 from mlpfit.formats.tfjs.folder import MODEL
@@ -51,7 +52,7 @@ def check_destination(out: Path, *sources: Path) -> None:
     if not out.is_file():  # A terminal may well be both read and written.
         return
     for source in sources:
-        file = Path("/dev/stdin") if source == Path("-") else source
+        file = Path("/dev/stdin") if source == STANDARD_INPUT else source
         if file.exists() and out.samefile(file):
             raise InputError(f"{out} is also being read, so writing to it would lose it.")
 
@@ -68,5 +69,4 @@ def _cell(value: object) -> str:
 
 
 def _is_number(text: str) -> bool:
-    is_numeral = any(numerals.parse(text.strip(), mark) for mark in numerals.MARKS)
-    return is_numeral and not _CELL_REFERENCE.match(text)
+    return numerals.is_number(text) and not _CELL_REFERENCE.match(text)

@@ -362,7 +362,8 @@ def _keys(tree: PyTree) -> list[object]:
     """The keys of a dict and of the dicts in it."""
     if not isinstance(tree, Mapping):
         return []
-    return [{key: _keys(part)} if _keys(part) else key for key, part in tree.items()]
+    inner = {key: _keys(part) for key, part in tree.items()}
+    return [{key: keys} if keys else key for key, keys in inner.items()]
 
 
 def _one_hot(index: Shaped[Array, " batch"], width: int) -> Float[Array, "batch out"]:

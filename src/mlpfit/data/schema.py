@@ -152,9 +152,9 @@ class Schema:
         return self._intakes[name, dtype]
 
     def _with_tables_encoded(self, given: Given) -> Given:
-        are_arrays = type(given.get("x")) is np.ndarray and type(given.get("y")) is np.ndarray
         if not self.objective.has_one_net:
             return given
+        are_arrays = type(given.get("x")) is np.ndarray and type(given.get("y")) is np.ndarray
         if not are_arrays and "x" in given:
             given["x"] = self.encoding.read_inputs(given["x"], "x")
         if self.encoding.classes and "y" in given and "action" not in given:

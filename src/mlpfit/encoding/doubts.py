@@ -53,11 +53,13 @@ def of_unknown(
     """The same for categories that are not among the `levels`."""
     is_unknown = places == UNKNOWN
     are_all = is_unknown.any() and not (places >= 0).any()
-    said = f"{quote(cells.name)} has none of the categories {quote(list(levels))}"
-    if _are_most(is_unknown) and not (are_all or are_usual):
-        said += f" in {is_unknown.sum():,} of {len(places):,} rows"
-    elif not are_all or (are_usual and len(places) < _MANY_ROWS):
+    if are_all and (len(places) >= _MANY_ROWS or not are_usual):
+        extent = ""
+    elif _are_most(is_unknown) and not are_usual:
+        extent = f" in {is_unknown.sum():,} of {len(places):,} rows"
+    else:
         return None
+    said = f"{quote(cells.name)} has none of the categories {quote(list(levels))}{extent}"
     if len(places) == 1:
         return said
     return f"{said}, but others such as {quote(cells.values[cells.codes[is_unknown.argmax()]])}"

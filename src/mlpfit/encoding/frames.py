@@ -44,9 +44,9 @@ def in_order(given: DataLike, names: Sequence[str], place: str) -> DataLike:
         return given
     if not are_matched(found, names, place):
         return given
-    labels = dict(zip(found, _labels_of(given), strict=True))
     if isinstance(given, tuple):
         return [getattr(given, name) for name in names]
+    labels = dict(zip(found, _labels_of(given), strict=True))
     wanted = [labels[name] for name in names]
     return given.select(wanted) if _is_arrow(given) else given[wanted]
 

@@ -53,10 +53,8 @@ def decode(ours: Mapping[str, Json]) -> Encoding:
         _check_columns(inputs)
     if isinstance(outputs, Targets):
         _check_targets(outputs)
-    units, frame = (
-        section("units", Units) or NO_UNITS,
-        section("frame", FrameNames) or NO_FRAME_NAMES,
-    )
+    units = section("units", Units) or NO_UNITS
+    frame = section("frame", FrameNames) or NO_FRAME_NAMES
     return Encoding(inputs, outputs, section("scaling", Scaling), units, frame)
 
 

@@ -15,7 +15,7 @@ from mlpfit.recipe.problem import Problem
 _LEAST_PROBABILITY = 1e-15
 
 
-class Scored(NamedTuple):
+class Outcome(NamedTuple):
     """How a net did on some rows."""
 
     predicted: Doubles
@@ -24,7 +24,7 @@ class Scored(NamedTuple):
     scores: dict[str, float]
 
 
-def of_net(net: Net, problem: Problem, rows: Indices, guess_from: Indices) -> Scored:
+def of_net(net: Net, problem: Problem, rows: Indices, guess_from: Indices) -> Outcome:
     """On these rows, beside always guessing the mean target of the rows `guess_from`."""
     targets = problem.targets
     out = np.concatenate([net.predict(block) for block in blocks_of(problem.x, rows)])
@@ -32,7 +32,7 @@ def of_net(net: Net, problem: Problem, rows: Indices, guess_from: Indices) -> Sc
         out = Head.of(net.layers, targets).class_probabilities(out)
     predicted, actual = out.astype(np.float64), problem.y[rows]
     guess = mean_of(problem.y, guess_from)
-    return Scored(predicted, actual, score(targets, predicted, actual, guess))
+    return Outcome(predicted, actual, score(targets, predicted, actual, guess))
 
 
 def score(targets: Targets, predicted: Doubles, y: Doubles, guess: Doubles) -> dict[str, float]:

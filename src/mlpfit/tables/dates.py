@@ -107,6 +107,11 @@ def days(value: object) -> Days:
     return Days(count, count, count)
 
 
+def is_date(value: object) -> bool:
+    """Whether any way to read the value gives a date or a time."""
+    return not all(map(math.isnan, days(value)))
+
+
 def as_text(count: float) -> str:
     """Days since 1970 as a message shows them: the date, or for the first day the time."""
     first, last = days(date.min).day_first, days(date.max).day_first

@@ -148,7 +148,7 @@ def _fill_in_values(sheet: _Sheet, page: _Worksheet) -> None:
 def _merged_rows(page: _Worksheet) -> Iterator[tuple[_Place, int]]:
     """The first cell of each merged range, and the row after its last."""
     column_number = require("openpyxl.utils", extra="table").column_index_from_string
-    # openpyxl tells of these only if it holds the whole workbook, at fifty times the file's size.
+    # openpyxl tells of these only if it holds the whole workbook in memory.
     with page._get_source() as source:  # noqa: SLF001
         for letters, first, last in _MERGED.findall(source.read()):
             yield (int(first) - 1, column_number(letters.decode()) - 1), int(last)

@@ -92,7 +92,7 @@ def _are_unlike(numbers: list[tuple[object, list[object]]]) -> bool:
 def _kind(cell: object) -> str:
     if numerals.is_number(cell):
         return "number"
-    return "label" if all(map(math.isnan, dates.days(cell))) else "date"
+    return "date" if dates.is_date(cell) else "label"
 
 
 def _are_mostly(values: list[object], kind: str) -> bool:

@@ -1,7 +1,6 @@
 """Splitting the lines of delimited text into cells, and working out what to split them at."""
 
 import csv
-import math
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -82,8 +81,7 @@ def _is_lined_up(by_spaces: _Rows, by_rival: _Rows, rival: str) -> bool:
 def _which_are_numbers(cell: str) -> list[bool]:
     """One entry a word, or none for a cell that is one value, such as 1 234,5 or 31 Dec 2024."""
     text = cell.strip()
-    is_date = not all(map(math.isnan, dates.days(text)))
-    if is_date or numerals.is_number(text):
+    if dates.is_date(text) or numerals.is_number(text):
         return []
     return list(map(numerals.is_number, text.split()))
 

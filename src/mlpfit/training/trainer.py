@@ -286,10 +286,11 @@ class Trainer(Generic[Nets]):
                 validation = Validation(data=validation_data, split=validation_split)
                 schema = self._schema.with_keys_of(x).with_frame_names_of(x, y)
                 given = schema.name_fields(x, y, action=action, sample_weight=sample_weight)
-                start = _Start(schema, self._measured)
+                start, all_rows = _Start(schema, self._measured), schema.dataset(given)
                 if scale is not None:
-                    start = self._scaled(schema, scale, given, validation, class_weight)
-                all_rows = start.schema.dataset(given)
+                    start = self._scaled(schema, scale, given, all_rows, validation, class_weight)
+                if start.schema is not schema:  # The rows now go through a new scaling.
+                    all_rows = start.schema.dataset(given)
                 ((data,),) = divide(start.schema, [all_rows], validation, class_weight)
                 context = schema.context(context)
                 member = Member(
@@ -462,11 +463,11 @@ class Trainer(Generic[Nets]):
         schema: Schema,
         scale: Scalers,
         given: Given,
+        data: Dataset,
         validation: Validation,
         class_weight: ClassWeights | None,
     ) -> _Start:
         schema.objective.check_option("scale")
-        data = schema.dataset(given)
         (split,) = validation.splits_of(len(data.rows))
         training = Dataset(weigh_classes(schema, data.fields, class_weight), split.training)
         asked = scaling.Measurement.of(scale, given["x"], training, schema.placement)
