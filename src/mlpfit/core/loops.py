@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
+from mlpfit.backend.packing import pack
 from mlpfit.base.types import PyTree
 from mlpfit.core.objectives import Batch, RowCount, StepStats, Tallies
-from mlpfit.core.packing import pack
 from mlpfit.core.update import State, UpdateRule, assess, is_finite, is_flat, update
 
 RowCounts = Int[Array, " steps"]

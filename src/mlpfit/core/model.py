@@ -10,11 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from mlpfit.backend import settings
 from mlpfit.base import forks
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.exporting import exported_from
 from mlpfit.base.types import ArrayLike, MlpJson, PyTree, Shape
-from mlpfit.core import route, settings
+from mlpfit.core import route
 from mlpfit.net.dense import Dense
 from mlpfit.net.flax_params import flax_name, to_params
 from mlpfit.net.head import Outputs

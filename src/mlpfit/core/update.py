@@ -12,6 +12,8 @@ import optax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float, Int32, PRNGKeyArray, UInt32
 
+from mlpfit.backend.packing import pack
+from mlpfit.backend.settings import MATMUL_PRECISIONS
 from mlpfit.base.checks import Check, choice, function, non_negative, positive
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.exporting import exported_from
@@ -41,9 +43,7 @@ from mlpfit.core.optimizers import (
     check_follows_rate,
     parse_optimizer,
 )
-from mlpfit.core.packing import pack
 from mlpfit.core.route import Route, opened
-from mlpfit.core.settings import MATMUL_PRECISIONS
 from mlpfit.core.units import RAW, InUnits, TreeUnits
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from mlpfit.backend.packing import is_key
 from mlpfit.base import nesting
 from mlpfit.base.arrays import as_array, checked, is_shards
 from mlpfit.base.errors import InputError, quote, warn
@@ -15,7 +16,6 @@ from mlpfit.base.rules import FLOAT32
 from mlpfit.base.types import AnyArray, ArrayLike, DataLike, DType, PyTree, Shape
 from mlpfit.core.model import with_nets_as_models
 from mlpfit.core.objectives import Objective, batch_length
-from mlpfit.core.packing import is_key
 from mlpfit.data import hosts
 from mlpfit.data.datasets import Dataset
 from mlpfit.data.fields import GivenField, Intake, as_data

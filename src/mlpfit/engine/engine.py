@@ -7,10 +7,10 @@ from typing import NamedTuple, TypeVar
 import jax
 import numpy as np
 
+from mlpfit.backend import settings
+from mlpfit.backend.packing import Packed, pack
 from mlpfit.base.types import AnyArray, Floats, Indices, Mask, PyTree
-from mlpfit.core import settings
 from mlpfit.core.objectives import Batch, Objective
-from mlpfit.core.packing import Packed, pack
 from mlpfit.core.units import TreeUnits
 from mlpfit.core.update import State, UpdateRule, check_rate_can_change
 from mlpfit.data.batching import Batching

@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 
+from mlpfit.backend import settings
 from mlpfit.base import forks
 from mlpfit.base.arrays import is_shards
 from mlpfit.base.rules import FINITE
 from mlpfit.base.types import DataLike, Floats
-from mlpfit.core import settings
 from mlpfit.data.batching import Batching
 from mlpfit.data.datasets import Dataset
 from mlpfit.data.feeds import Feed, Resident

@@ -9,9 +9,9 @@ from typing import NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 
+from mlpfit.backend.packing import Layout, Packed, pack
 from mlpfit.base.types import PyTree, TreeStructure
 from mlpfit.core import loops, update
-from mlpfit.core.packing import Layout, Packed, pack
 from mlpfit.core.route import Route
 from mlpfit.core.units import TreeUnits
 from mlpfit.core.update import State, UpdateRule

@@ -154,7 +154,7 @@ def last_activation(layers: Sequence[Dense]) -> str | None:
     return "linear" if layers[-1].activation == "linear" else None
 
 
-def difference_from_chain(layers: Sequence[Dense], activations: Sequence[Spec]) -> str | None:
+def difference_from_bare(layers: Sequence[Dense], activations: Sequence[Spec]) -> str | None:
     """In words, the first way in which the layers are not just weights and these activations."""
     for i, (layer, activation) in enumerate(zip(layers, activations, strict=True)):
         wanted: list[Operation] = [Affine(i, layer.units, layer.use_bias)]

@@ -15,8 +15,7 @@ from mlpfit.encoding.encoding import Encoding
 from mlpfit.encoding.records import Keys
 from mlpfit.net import graph
 from mlpfit.net.dense import Dense, layer_from_options, plain_layer
-from mlpfit.net.distributions import NumPySource, Source
-from mlpfit.net.initializers import draw
+from mlpfit.net.initializers import NumPySource, Source, draw
 from mlpfit.net.net import Net, with_encoding
 
 MAX_WEIGHTS = 2**30

@@ -148,7 +148,7 @@ def _vector_text(vector: Floats) -> bytes:
 
 def _obstacle_to_plain(layers: tuple[Dense, ...], encoding: Encoding) -> str | None:
     activations = ["relu"] * (len(layers) - 1) + ["linear"]
-    difference = graph.difference_from_chain(layers, activations)
+    difference = graph.difference_from_bare(layers, activations)
     if difference is None and encoding.scaling:
         return f"{encoding.first_scaled_input()} is offset and scaled before layers[0]"
     return difference

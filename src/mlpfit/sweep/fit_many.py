@@ -7,10 +7,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from mlpfit.backend import settings
 from mlpfit.base.errors import DivergedError, InputError
 from mlpfit.base.exporting import exported_from
 from mlpfit.base.types import ArrayLike, DataLike, Floats, PyTree
-from mlpfit.core import settings
 from mlpfit.core.losses import Loss
 from mlpfit.core.objectives import ObjectiveFunction
 from mlpfit.core.optimizers import Optimizer, Schedule

@@ -16,8 +16,8 @@ from typing import TypeVar
 
 import jax
 
+from mlpfit.backend import settings
 from mlpfit.base.types import AnyArray, PyTree
-from mlpfit.core import settings
 from mlpfit.core.update import UpdateRule
 from mlpfit.data.feeds import Resident
 from mlpfit.data.placement import Device, Placement, cores, memory_advice, place

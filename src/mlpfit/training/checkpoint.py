@@ -12,13 +12,13 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from mlpfit.backend.packing import is_key
 from mlpfit.base.checks import count, optional
 from mlpfit.base.errors import InputError, printable, quote
 from mlpfit.base.files import as_path, parse_json
 from mlpfit.base.types import AnyArray, FilePath, Json, PyTree
 from mlpfit.core.model import is_net
 from mlpfit.core.optimizers import RATE_KEYS
-from mlpfit.core.packing import is_key
 from mlpfit.core.update import State, UpdateRule
 from mlpfit.data.shuffling import Shuffler
 from mlpfit.net import mlpjson

@@ -9,13 +9,13 @@ import jax
 import numpy as np
 from typing_extensions import TypeVar
 
+from mlpfit.backend import settings
 from mlpfit.base import forks
 from mlpfit.base.checks import whole
 from mlpfit.base.errors import DivergedError, InputError
 from mlpfit.base.exporting import exported_from
 from mlpfit.base.saving import write_atomically
 from mlpfit.base.types import ArrayLike, DataLike, FilePath, Floats, MlpJson, PyTree
-from mlpfit.core import settings
 from mlpfit.core.learning import Info
 from mlpfit.core.losses import Loss
 from mlpfit.core.model import Model, let_flax_serialize

@@ -5,7 +5,7 @@ from typing import Any
 from mlpfit.base.checks import count, whole
 from mlpfit.base.errors import InputError, printable
 from mlpfit.base.types import Floats
-from mlpfit.formats.chain import Chain
+from mlpfit.formats.builder import Builder
 from mlpfit.formats.cursor import Cursor
 from mlpfit.net import graph
 from mlpfit.net.dense import Dense
@@ -24,7 +24,7 @@ def read(data: Cursor) -> Net:
     nodes = data["layers"].items()
     if not nodes or nodes[0]["type"].value != "Input" or nodes[0].get("width", 1).value != 1:
         raise InputError("layers[0] must be an Input of width 1, a column.")
-    chain = Chain(nodes[0]["height"].read(whole))
+    builder = Builder(nodes[0]["height"].read(whole))
     current = 0  # The node that holds the value so far.
     unused: set[int] = set()  # Random nodes, which hold weights, that nothing has read yet.
     product: Floats | None = None  # A matrix that a bias may still follow.
@@ -44,23 +44,23 @@ def read(data: Cursor) -> Net:
             continue
         if product is not None:
             bias = take(links, label)["weights"].floats(len(product), 1) if kind == "Add" else None
-            chain.add(Dense(len(product)), product.T, None if bias is None else bias[:, 0])
+            builder.add(Dense(len(product)), product.T, None if bias is None else bias[:, 0])
             product = None
         elif kind == "Add":
             raise InputError(f"{label} is not the bias of a Multiply, but a net has no branches.")
         if kind == "Multiply" and links[1] == current:
             matrix = take(links, label)
-            product = matrix["weights"].floats(matrix["height"].read(whole), chain.width)
+            product = matrix["weights"].floats(matrix["height"].read(whole), builder.width)
         elif kind != "Add" and links != [current]:
             raise InputError(f"{label} must read node {current}, as a net has no branches.")
         elif kind in _ACTIVATIONS:
-            chain.activate(_ACTIVATIONS[kind], label)
+            builder.activate(_ACTIVATIONS[kind], label)
         current = i
     if product is not None:
-        chain.add(Dense(len(product)), product.T)
+        builder.add(Dense(len(product)), product.T)
     if unused:
         raise InputError(f"layers[{min(unused)}] (Random) is not part of a dense layer.")
-    return chain.net()
+    return builder.net()
 
 
 def encode(net: Net) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from mlpfit.base.errors import InputError, quote
 from mlpfit.base.vocabulary import Spec, name_of
 from mlpfit.encoding.encoding import Encoding
 from mlpfit.encoding.records import Keys
-from mlpfit.formats.chain import Chain
+from mlpfit.formats.builder import Builder
 from mlpfit.formats.cursor import Cursor
 from mlpfit.net import graph
 from mlpfit.net.activations import ACTIVATIONS
@@ -25,12 +25,12 @@ def read(data: Cursor) -> Net:
     if activation == "leaky_relu":
         slope = data.get("trainOpts").get("leakyReluAlpha", _SLOPE).read(proportion)
         activation = {"name": activation, "alpha": slope}
-    chain = Chain(sizes[0])
+    builder = Builder(sizes[0])
     for units, layer in zip(sizes[1:], layers[1:], strict=True):
-        matrix = layer["weights"].floats(units, chain.width)
-        chain.add(Dense(units, activation), matrix.T, layer["biases"].floats(units))
+        matrix = layer["weights"].floats(units, builder.width)
+        builder.add(Dense(units, activation), matrix.T, layer["biases"].floats(units))
     keys = _keys(data.get("inputLookup")), _keys(data.get("outputLookup"))
-    return with_encoding(chain.net(), Encoding(*keys))
+    return with_encoding(builder.net(), Encoding(*keys))
 
 
 def read_version_1(data: Cursor) -> Net:
@@ -41,25 +41,27 @@ def read_version_1(data: Cursor) -> Net:
     if activation == "leaky_relu":
         activation, gain = "relu", _SLOPE
     nodes = [_node_names(layer, size) for layer, size in zip(layers, sizes, strict=True)]
-    chain = Chain(sizes[0])
+    builder = Builder(sizes[0])
     for layer, before, own in zip(layers[1:], nodes, nodes[1:], strict=False):
         matrix = [_weights_by_name(layer[name]["weights"], before) for name in own]
         biases = [layer[name]["bias"].read(finite) for name in own]
-        chain.add(Dense(len(own)), as_floats(matrix, layer.place).T, as_floats(biases, layer.place))
-        chain.activate(activation, layer.place, gain=gain)
+        builder.add(
+            Dense(len(own)), as_floats(matrix, layer.place).T, as_floats(biases, layer.place)
+        )
+        builder.activate(activation, layer.place, gain=gain)
 
     def keys(names: list[str], flag: str) -> Keys | None:
         return Keys(tuple(names)) if data.get(flag).value or not _is_numbered(names) else None
 
     encoding = Encoding(keys(nodes[0], "inputLookup"), keys(nodes[-1], "outputLookup"))
-    return with_encoding(chain.net(), encoding)
+    return with_encoding(builder.net(), encoding)
 
 
 def fits(net: Net) -> bool:
     """Whether all layers share one of the activations that this form has, and do nothing else."""
     shared = net.layers[0].activation
     is_known = name_of(shared) in _ACTIVATIONS and 0 < _slope(shared) < 1
-    return is_known and not graph.difference_from_chain(net.layers, [shared] * len(net.layers))
+    return is_known and not graph.difference_from_bare(net.layers, [shared] * len(net.layers))
 
 
 def encode(net: Net) -> dict[str, Any]:

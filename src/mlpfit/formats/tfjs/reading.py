@@ -9,7 +9,7 @@ from mlpfit.base.checks import below_one, finite, whole
 from mlpfit.base.errors import InputError, printable, quote, warn
 from mlpfit.base.vocabulary import Spec
 from mlpfit.formats import names
-from mlpfit.formats.chain import Chain
+from mlpfit.formats.builder import Builder
 from mlpfit.formats.cursor import Cursor, Document
 from mlpfit.formats.tfjs import folder
 from mlpfit.formats.tfjs.options import as_loaded, read_options, roles_of
@@ -47,20 +47,20 @@ def read(document: Document) -> Net:
     own_options = metadata.get("mlpfit").get("layers")
     is_keras_3 = _is_keras_3(data, steps[0])
 
-    chain = Chain(_input_width(topology, steps[0]))
+    builder = Builder(_input_width(topology, steps[0]))
     for step in steps:
         config = step.config
         if step.kind == "Dense":
-            _add_dense(chain, config, tensors, own_options.get(config["name"].text()))
+            _add_dense(builder, config, tensors, own_options.get(config["name"].text()))
         if step.kind == "Dropout":
-            chain.drop(config["rate"].read(below_one), config.place)
+            builder.drop(config["rate"].read(below_one), config.place)
         elif step.kind != "InputLayer":
             activation = _activation(step)
             # Keras 3 gives hard_sigmoid a slope of 1/6, where TensorFlow.js's is 1/5.
             gain = 5 / 6 if is_keras_3 and activation == "hard_sigmoid" else 1
-            chain.activate(activation, config.place, gain=gain)
+            builder.activate(activation, config.place, gain=gain)
     tensors.check_all_taken()
-    return names.with_note(chain.net(), metadata)
+    return names.with_note(builder.net(), metadata)
 
 
 def _steps(model: Cursor) -> Iterator[_Step]:
@@ -139,12 +139,12 @@ def _input_width(topology: Cursor, first: _Step) -> int:
     return sizes[1].read(whole)
 
 
-def _add_dense(chain: Chain, config: Cursor, tensors: Tensors, ours: Cursor) -> None:
+def _add_dense(builder: Builder, config: Cursor, tensors: Tensors, ours: Cursor) -> None:
     """`ours` has the options that our writer could tell only in its note."""
     options = read_options(config)
     layer = layer_from_options(options, config.place)
     found = []
-    shapes = (chain.width, layer.units), (layer.units,)
+    shapes = (builder.width, layer.units), (layer.units,)
     for role, shape in zip(roles_of(layer), shapes, strict=False):
         stored = tensors.take(f"{layer.name}/{role}", shape)
         loaded = as_loaded(layer, role, stored)
@@ -155,7 +155,7 @@ def _add_dense(chain: Chain, config: Cursor, tensors: Tensors, ours: Cursor) -> 
                 "TensorFlow.js does on loading."
             )
     options |= {key: option.value for key, option in ours.entries().items()}
-    chain.add(layer_from_options(options | {"units": layer.units}, ours.place), *found)
+    builder.add(layer_from_options(options | {"units": layer.units}, ours.place), *found)
 
 
 def _activation(step: _Step) -> Spec:

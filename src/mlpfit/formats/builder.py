@@ -14,7 +14,7 @@ _MAX_IDENTITY_WEIGHTS = 2**24
 _COMMUTE_WITH_DROPOUT = ("relu", "leaky_relu")
 
 
-class Chain:
+class Builder:
     """A net as it is built, one step at a time.
 
     A step joins the layer before it if it can, and else gets a frozen identity layer.
