@@ -124,7 +124,7 @@ def test_only_the_layer_graph_knows_what_a_link_is():
 
 def test_only_the_update_rule_chooses_between_objectives():
     users = {name for name, node in nodes(ast.Name) if node.id in ("Supervised", "Custom")}
-    assert users == {"mlpfit.core.update"}
+    assert users == {"mlpfit.core.rule"}
 
 
 def test_every_class_says_what_it_is():

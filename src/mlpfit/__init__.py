@@ -25,6 +25,7 @@ __all__ = [
     "Sweep",
     "TableResult",
     "Trainer",
+    "chain",
     "core",
     "fit_many",
     "fit_net",
@@ -48,6 +49,7 @@ _ON_FIRST_USE = {
     "Sweep": "mlpfit.sweep.result",
     "TableResult": "mlpfit.recipe.table_result",
     "Trainer": "mlpfit.training.trainer",
+    "chain": "mlpfit.net.init",
     "fit_many": "mlpfit.sweep.fit_many",
     "fit_net": "mlpfit.training.fit_net",
     "fit_table": "mlpfit.recipe.fit_table",
@@ -64,7 +66,7 @@ if TYPE_CHECKING:
     from mlpfit.core.model import Model
     from mlpfit.formats.load import load
     from mlpfit.net.dense import Dense
-    from mlpfit.net.init import init
+    from mlpfit.net.init import chain, init
     from mlpfit.net.initializers import Initializer, initializer
     from mlpfit.net.net import Net
     from mlpfit.net.polyak import polyak

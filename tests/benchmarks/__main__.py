@@ -11,9 +11,19 @@ os.environ["KERAS_BACKEND"] = "jax"
 import jax
 
 import mlpfit
-from benchmarks import acting, fitting, measuring, repeating, starting, streaming, sweeping, tables
+from benchmarks import (
+    acting,
+    agents,
+    fitting,
+    measuring,
+    repeating,
+    starting,
+    streaming,
+    sweeping,
+    tables,
+)
 
-PARTS = fitting, acting, sweeping, starting, streaming, repeating, tables
+PARTS = fitting, acting, agents, sweeping, starting, streaming, repeating, tables
 ROWS = {name: row for part in PARTS for name, row in part.ROWS.items()}
 ONLY_ON_ACCELERATORS = [*fitting.LARGE_ROWS, "1024-nets"]
 

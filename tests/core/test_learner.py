@@ -10,6 +10,7 @@ import mlpfit
 from helpers import close, in_batches, numbers, regression, sgd_by_hand
 from mlpfit import Dense, InputError, Net
 from mlpfit.core import learner, loops, update
+from mlpfit.core.rule import UpdateRule
 
 X, Y = regression(40)
 NET = mlpfit.init([3, 5, 1], seed=0)
@@ -64,7 +65,7 @@ def test_bad_shapes_raise_while_tracing(batch, message):
 
 
 def looped(fixed, rows, precision="highest"):
-    rule = update.UpdateRule.of(
+    rule = UpdateRule.of(
         optimizer="adam",
         lr=None,
         loss="mse",

@@ -65,7 +65,8 @@ def test_labels_keep_their_types(labels):
         ({"scaling": {"offset": [0, 0]}}, "mlpfit.scaling is .*required field scale"),
         ({"scaling": {"offset": [0, 0], "scale": [1, float("nan")]}}, r"scaling.scale\[1\] is nan"),
         ({"scaling": {"offset": [0, "\ud800"], "scale": [1, 1]}}, "mlpfit.scaling"),
-        ({"scaling": {"offset": [0, 0], "scale": [1, 1], "clip": 3}}, "'clip'"),
+        ({"scaling": {"offset": [0, 0], "scale": [1, 1], "limit": 3}}, "'limit'"),
+        ({"scaling": {"offset": [0, 0], "scale": [1, 1], "clip": 0}}, "clip is 0"),
         ({"outputs": {"targets": [{"name": "a", "classes": [1]}, {"name": "b"}]}}, "and without"),
     ],
 )

@@ -52,7 +52,7 @@ def test_recorded_models(folder):
 
 
 def test_exports_run_in_tensorflow_js_and_come_back_whole(tmp_path):
-    activations = [name for name in ACTIVATIONS.functions if name != "gelu_new"]
+    activations = [name for name in ACTIVATIONS.functions if name not in ("gelu_new", "sin")]
     nets = [random_net([3, Dense(4, name), 2]) for name in activations]
     full = Dense(
         4,
@@ -197,7 +197,8 @@ def test_what_a_net_cannot_be(tmp_path, layers, message):
 
 
 @pytest.mark.parametrize(
-    "last", [Dense(3, "gelu_new", name="x"), Dense(3, residual=True, name="x")]
+    "last",
+    [Dense(3, "gelu_new", name="x"), Dense(3, "sin", name="x"), Dense(3, norm="rms", name="x")],
 )
 def test_what_tensorflow_js_cannot_load(tmp_path, last):
     with pytest.raises(InputError, match=r"layers\[1\] \('x'\)"):

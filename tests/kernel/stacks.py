@@ -9,6 +9,7 @@ import pytest
 from hypothesis import strategies as st
 
 from mlpfit import Dense
+from mlpfit.base.vocabulary import name_of
 from mlpfit.core.stack import Stack
 from mlpfit.kernel import library, passes
 from mlpfit.kernel.layers import ELEMENTWISE, fuse
@@ -37,13 +38,19 @@ class Case:
         for i, layer in enumerate(self.layers):
             kernel = rng.standard_normal((inputs, layer.units), np.float32) / inputs**0.5
             bias = {"bias": rng.standard_normal(layer.units, np.float32)} if layer.use_bias else {}
+            for role, width in ("pre_norm", inputs), ("norm", layer.units):
+                if spec := getattr(layer, role):
+                    offset, gain = rng.standard_normal((2, width), np.float32) / 2
+                    own = {"bias": offset} if name_of(spec) == "layer" else {}
+                    params[f"Dense_{i}_{role}"] = own | {"scale": 1 + gain}
             params[f"Dense_{i}"], inputs = bias | {"kernel": kernel}, layer.units
         x = rng.standard_normal((self.rows, self.inputs), np.float32)
         return params, x, rng.standard_normal((self.rows, inputs), np.float32)
 
 
 def in_order(params):
-    return [w for i in range(len(params)) for _, w in sorted(params[f"Dense_{i}"].items())]
+    names = [f"Dense_{i}{end}" for i in range(len(params)) for end in ("_pre_norm", "", "_norm")]
+    return [w for name in names for _, w in sorted(params.get(name, {}).items())]
 
 
 def by_flax(layers, params, x, by_out):
@@ -58,8 +65,8 @@ def by_flax(layers, params, x, by_out):
         return Stack(layers).apply({"params": params}, x, key=key, capture_intermediates=True)
 
     out, pull_back, seen = jax.vjp(outputs, params, x, has_aux=True)
-    for i in range(len(layers)):
-        (logits,) = seen["intermediates"][f"Dense_{i}"]["__call__"]
+    for i, layer in enumerate(layers):
+        (logits,) = seen["intermediates"][f"Dense_{i}" + "_norm" * bool(layer.norm)]["__call__"]
         distance = jnp.abs(logits[:, :, None] - KINKS[None, None])
         is_near = ((distance < 1e-5) & (distance > 0)).any((1, 2))
         by_out = jnp.where(is_near[:, None], 0, by_out)
@@ -99,17 +106,23 @@ def activation_of(name):
 
 # Around the widths of vectors and panels, and around the depth of a panel.
 _sizes = st.integers(1, 70) | st.sampled_from([1, 8, 16, 32, 64, 128, 255, 256, 257, 300])
+# On a row of one or two values, a small epsilon would blow rounding up.
+_norms = st.sampled_from(
+    [None, None, None, *({"name": n, "epsilon": 0.1} for n in ("layer", "rms"))]
+)
 
 
 @st.composite
 def cases(draw):
     inputs = width = draw(_sizes)
-    layers = []
+    layers, widths = [], [inputs]
     for _ in range(draw(st.integers(1, 4))):
-        is_residual = draw(st.sampled_from([False, False, False, True]))
-        width = width if is_residual else draw(_sizes)
+        link = draw(st.sampled_from([0, 0, 0, *range(1, len(widths) + 1)]))
+        width = widths[-link] if link else draw(_sizes)
         activation = draw(st.just("relu") | st.sampled_from(ELEMENTWISE).map(activation_of))
-        layer = Dense(width, activation, use_bias=draw(st.booleans()), residual=is_residual)
+        layer = Dense(width, activation, use_bias=draw(st.booleans()), residual=link)
+        layer = replace(layer, pre_norm=draw(_norms), norm=draw(_norms))
+        widths.append(width)
         layers.append(replace(layer, dropout=draw(st.sampled_from([0, 0, 0.3]))))
     return Case(tuple(layers), inputs, draw(_sizes | st.integers(250, 600)))
 
@@ -123,6 +136,19 @@ EDGE_CASES = {
     "a last piece of one input": Case((Dense(1),), 17, 1),
     "a tail that underflows": Case(
         (Dense(2, "relu"), *[Dense(2, residual=True)] * 5, Dense(99, "gelu")), 1, 99
+    ),
+    "links that cross and share a start": Case(
+        (RELU, replace(RELU, residual=2), replace(TANH, residual=2), replace(TANH, residual=4)),
+        33,
+        70,
+    ),
+    "norms at both ends, in shards": Case(
+        (Dense(48, "relu", pre_norm="layer", norm="layer"), Dense(21, norm="rms", residual=2)),
+        21,
+        900,
+    ),
+    "norms after relu, in pieces": Case(
+        (Dense(300, "relu"), Dense(300, "relu", pre_norm="rms", norm="layer", dropout=0.3)), 19, 40
     ),
     "relu at the end": Case((Dense(1, "elu"), RELU), 300, 19),
     "every activation": Case(

@@ -14,6 +14,7 @@ from helpers import ROOT
 from kernel.stacks import INSTRUCTION_SETS, needs_kernel
 from mlpfit.core import loops, update
 from mlpfit.core.route import Route
+from mlpfit.core.rule import UpdateRule
 from mlpfit.kernel.choice import Kernel
 
 NATIVE = ROOT / "src" / "mlpfit" / "kernel" / "native"
@@ -43,7 +44,7 @@ def test_the_library_has_no_way_to_start_a_thread():
 @needs_kernel
 @pytest.mark.parametrize(("width", "matrices"), [(5, []), (200, [(3, 200), (200, 200), (200, 1)])])
 def test_a_small_net_stays_one_vector_from_step_to_step(width, matrices):
-    rule = update.UpdateRule.of(
+    rule = UpdateRule.of(
         optimizer="sgd",
         lr=0.1,
         loss="mse",

@@ -67,7 +67,7 @@ def test_dropout_stands_between_the_activation_and_the_link_and_only_in_training
     trained = Fork(0), Affine(0, 3, True), Activation(0, "tanh"), Dropout(0, 0.5), Join(0)
     assert graph.lower(layers, training=True) == (*trained, Affine(1, 2, False))
     assert graph.lower(layers) == (*trained[:3], Join(0), Affine(1, 2, False))
-    assert fuse(trained) == (FusedLayer(3, True, "tanh", dropout=0.5, adds_input=True),)
+    assert fuse(trained) == (FusedLayer(trained[1], "tanh", dropout=0.5, link=1),)
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,7 @@ def test_dropout_stands_between_the_activation_and_the_link_and_only_in_training
         (Affine(0, 3, True), Activation(0, "tanh"), Activation(0, "relu")),
         (Affine(0, 3, True), Dropout(0, 0.5), Dropout(0, 0.5)),
         (Fork(0), Affine(0, 3, True), Join(0), Dropout(0, 0.5)),
-        (Fork(1), Affine(0, 3, True), Affine(1, 3, True), Join(1)),
+        (Fork(0), Fork(1), Affine(0, 3, True), Join(0), Join(1)),
     ],
 )
 def test_the_kernel_refuses_known_operations_in_an_order_that_it_does_not_have(operations):

@@ -60,14 +60,20 @@ class Packed:
         """Wait for the arrays, and give the tree as read-only NumPy views of them."""
         return self._tree_of([a if is_key(a) else np.asarray(a) for a in self.arrays])
 
+    def fetch_leaf(self, number: int) -> AnyArray:
+        """One of the leaves of `fetch`, for which only its own array is read."""
+        place = self.layout.places[number]
+        return _cut(np.asarray(self.arrays[place.array]), place)
+
     def _tree_of(self, arrays: Sequence[AnyArray]) -> PyTree:
-        leaves = []
-        for index, start, stop, shape in self.layout.places:
-            array = arrays[index]
-            if shape is not None:
-                array = array[..., start:stop].reshape(array.shape[:-1] + shape)
-            leaves.append(array)
+        leaves = [_cut(arrays[place.array], place) for place in self.layout.places]
         return self.layout.structure.unflatten(leaves)
+
+
+def _cut(array: AnyArray, place: _Place) -> AnyArray:
+    if place.shape is None:
+        return array
+    return array[..., place.start : place.stop].reshape(array.shape[:-1] + place.shape)
 
 
 def pack(tree: PyTree) -> Packed:
@@ -96,6 +102,11 @@ def pack(tree: PyTree) -> Packed:
         for index, group in enumerate(groups)
     ]
     return Packed(tuple(arrays), Layout(structure, tuple(places)))
+
+
+def have_same_structure(one: PyTree, other: PyTree) -> bool:
+    structure: TreeStructure = jax.tree.structure(one)
+    return bool(structure == jax.tree.structure(other))
 
 
 def is_key(array: AnyArray) -> bool:

@@ -31,6 +31,7 @@ _FUNCTIONS: dict[str, Callable[..., jax.Array]] = {
     "mish": jax.nn.mish,
     "gelu": partial(jax.nn.gelu, approximate=False),
     "gelu_new": partial(jax.nn.gelu, approximate=True),
+    "sin": jnp.sin,
     "softmax": jax.nn.softmax,
     "log_softmax": jax.nn.log_softmax,
 }

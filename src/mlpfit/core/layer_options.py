@@ -12,9 +12,13 @@ from jaxtyping import Array, Float
 
 from mlpfit.base.types import PyTree
 from mlpfit.core.model import Model, map_models, models_in
+from mlpfit.net import graph
 from mlpfit.net.dense import Dense
 from mlpfit.net.flax_params import Params, flax_name
 from mlpfit.net.regularization import CONSTRAINTS, REGULARIZERS
+
+_OF_NORM = "norm"
+"""A norm is frozen and scaled with its layer, but has no penalty or constraint."""
 
 
 def params_of(models: PyTree) -> PyTree:
@@ -48,7 +52,7 @@ def constrain(models: PyTree, updated: PyTree) -> PyTree:
     def settle(layer: Dense, role: str, old: Array, new: Array) -> Array:
         if not layer.trainable:
             return old
-        spec = getattr(layer, f"{role}_constraint")
+        spec = None if role == _OF_NORM else getattr(layer, f"{role}_constraint")
         if spec is None:
             return new
         # Models that `vmap` has stacked have axes in front, and each is constrained by itself.
@@ -79,7 +83,7 @@ def without_dropout(models: PyTree) -> PyTree:
 def _map_weights(
     function: Callable[[Dense, str, Array, Array], Array], models: PyTree, params: PyTree
 ) -> PyTree:
-    """Call `function(layer, "kernel" or "bias", the model's array, the array in params)`."""
+    """Call `function(layer, "kernel", "bias" or _OF_NORM, the model's array, that in params)`."""
 
     def over(model: Model, own: Params) -> Params:
         mapped = {}
@@ -89,6 +93,12 @@ def _map_weights(
                 role: function(layer, role, old, own[name][role])
                 for role, old in model.params[name].items()
             }
+            for norm in graph.norms_of(i, layer):
+                name = flax_name(i, norm.role)
+                mapped[name] = {
+                    key: function(layer, _OF_NORM, old, own[name][key])
+                    for key, old in model.params[name].items()
+                }
         return mapped
 
     return map_models(over, models, params)

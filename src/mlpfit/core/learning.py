@@ -24,7 +24,8 @@ from mlpfit.core.optimizers import (
     Rate,
     Scheduled,  # noqa: F401 (pickles of 0.1.0 look for it here)
 )
-from mlpfit.core.update import State, UpdateRule, is_finite, start, update
+from mlpfit.core.rule import OrByPart, UpdateRule
+from mlpfit.core.update import State, is_finite, start, update
 
 
 @exported_from("mlpfit.core")
@@ -45,13 +46,16 @@ class Info(NamedTuple):
 class Learner:
     """An optimizer and what it minimises. Make one with `mlpfit.core.learner`.
 
-    It is a pytree whose leaves are the rate and the clipping norm, so neither is compiled in.
+    It is a pytree whose leaves are the rates, clipping norms and taus, so none is compiled in.
     """
 
     _rule: UpdateRule
 
     def init(self, model: PyTree, key: PRNGKeyArray) -> State:
-        """The state before the first update of a `Model`, or of a tree of models and arrays."""
+        """The state before the first update of a `Model`, or of a tree of models and arrays.
+
+        Its `model` has the parts that `targets` adds.
+        """
         let_flax_serialize()
         with settings.for_tracing():
             with blaming("Drawing from key, which must be one that jax.random.key gives,"):
@@ -83,18 +87,22 @@ class Learner:
 
     def _step(self, state: State, batch: Batch, context: PyTree) -> tuple[State, Info]:
         rows = batch_length(batch)
-        state, (tallies, residuals) = update(self._rule, state, batch, rows, context)
+        state, (tallies, residuals, by_row) = update(self._rule, state, batch, rows, context)
         # Figures are worked out for epochs of steps, so this is an epoch of one step.
         as_epoch = {name: tally[None, None] for name, tally in tallies.items()}
         figures = self._rule.objective.figures(as_epoch, jnp.full((1, 1), rows, jnp.float32))
         metrics = {name: values[0] for name, values in figures.items() if name != "loss"}
+        metrics |= by_row or {}
         return state, Info(tallies["loss"], residuals, metrics, is_finite(state, tallies["loss"]))
 
     def __reduce__(self) -> tuple[Callable[[], "Learner"], tuple[()], dict[str, Any]]:
         # `learner` would refuse numbers that `vmap` has stacked, so they are put in afterwards.
         options = self._rule.options()
-        numbers = {
-            name: options.pop(name) for name in ("lr", "clip_norm") if not callable(options[name])
+        numbers: dict[str, Any] = {
+            name: options.pop(name)
+            for name in ("lr", "clip_norm", "targets")
+            if name in options
+            and not any(map(callable, jax.tree.leaves(options[name], is_leaf=callable)))
         }
         return partial(learner, **options), (), numbers
 
@@ -110,11 +118,13 @@ class Learner:
 def learner(
     *,
     optimizer: Optimizer = "adam",
-    lr: Rate | None = None,
+    lr: OrByPart[Rate] | None = None,
     loss: Loss = "mse",
     metrics: Sequence[Loss] = (),
-    objective: ObjectiveFunction | None = None,
-    clip_norm: Number | None = None,
+    objective: OrByPart[ObjectiveFunction] | None = None,
+    clip_norm: OrByPart[Number] | None = None,
+    targets: Mapping[str, Number] | None = None,
+    every: Mapping[str, int] | None = None,
     precision: str = "highest",
 ) -> Learner:
     """Make the pure pair `init` and `step`. The options are `Trainer`'s; numbers may be traced.
@@ -133,6 +143,8 @@ def learner(
         metrics=metrics,
         objective=objective,
         clip_norm=clip_norm,
+        targets=targets,
+        every=every,
         precision=precision,
     )
     return Learner(rule)

@@ -15,7 +15,8 @@ from jaxtyping import Array, Bool, Int
 from mlpfit.backend.packing import pack
 from mlpfit.base.types import PyTree
 from mlpfit.core.objectives import Batch, RowCount, StepStats, Tallies
-from mlpfit.core.update import State, UpdateRule, assess, is_finite, is_flat, update
+from mlpfit.core.rule import UpdateRule
+from mlpfit.core.update import State, assess, is_finite, is_flat, update
 
 RowCounts = Int[Array, " steps"]
 Body = Callable[[PyTree, Batch, RowCount], tuple[PyTree, PyTree]]
@@ -45,9 +46,12 @@ def train(
     context: PyTree,
     *,
     fixed: bool,
-    residuals: bool = False,
+    by_row: bool = False,
 ) -> Trained:
-    """Update on each batch. Finiteness is checked once, at the end, as NaN does not go away."""
+    """Update on each batch. `by_row` keeps the residuals, and the metrics that have one a row.
+
+    Finiteness is checked once, at the end, as NaN does not go away.
+    """
     flat = is_flat(rule, state.model)
 
     def to_carry(state: State) -> State:
@@ -58,8 +62,8 @@ def train(
 
     def body(carry: State, batch: Batch, rows: RowCount) -> tuple[State, StepStats]:
         state, stats = update(rule, from_carry(carry), batch, rows, context)
-        if not residuals:
-            stats = stats._replace(residuals=None)
+        if not by_row:
+            stats = StepStats(stats.tallies, None)
         return to_carry(state), stats
 
     loop = _fixed_loop if fixed else _counted_loop

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import jax
@@ -16,11 +16,12 @@ from mlpfit.base.errors import InputError, quote
 from mlpfit.base.exporting import exported_from
 from mlpfit.base.types import ArrayLike, MlpJson, PyTree, Shape
 from mlpfit.core import route
+from mlpfit.encoding.scaling import Scaler, Scaling
 from mlpfit.net.dense import Dense
 from mlpfit.net.flax_params import flax_name, to_params
 from mlpfit.net.head import Outputs
 from mlpfit.net.init import draw_weights
-from mlpfit.net.net import Net, without_scaling
+from mlpfit.net.net import Net, encoding_of, folded_for, scaler_of
 
 if TYPE_CHECKING:
     from mlpfit.core.stack import Stack
@@ -39,13 +40,19 @@ class Model:
     params: dict[str, dict[str, Array]]
     layers: tuple[Dense, ...] = field(metadata={"static": True})
     _precision: str = field(default="highest", metadata={"static": True})
+    _fixed_scaling: Scaling | None = field(default=None, metadata={"static": True})
+    """The scaling of a model that a caller holds, where no optimizer of theirs can move it."""
+    _scaler: Scaler | None = None
+    """The scaling of a model inside an update, where a new one must not compile anything."""
 
     @property
     def module(self) -> "Stack":
         # Flax is slow to import, and training on the CPU kernel does without it.
         from mlpfit.core.stack import Stack
 
-        return Stack(self.layers, self._precision, parent=None)
+        scaler = _scaler_in(self)
+        scale_inputs = None if scaler is None else partial(_scale, scaler)
+        return Stack(self.layers, self._precision, scale_inputs, parent=None)
 
     @property
     def sizes(self) -> list[int]:
@@ -90,6 +97,9 @@ def outputs(model: Model, x: ArrayLike, key: PRNGKeyArray | None) -> Outputs:
         )
     if x.shape[-1:] != (inputs,):
         raise InputError(f"x has shape {x.shape}, but the model takes (..., {inputs}).")
+    scaler = _scaler_in(model)
+    if scaler is not None:
+        x, model = _scale(scaler, x), without_scaler(model)
     if model._precision != "bfloat16":
         from_kernel = route.kernel_outputs(model.layers, model.params, x, key)
         if from_kernel is not None:
@@ -107,15 +117,43 @@ def with_precision(models: PyTree, precision: str) -> PyTree:
 
 
 def on_host(net: Net) -> Model:
-    """A model whose leaves are the net's own read-only arrays."""
+    """The net's layers, with its own read-only arrays as leaves. They take scaled inputs."""
     return Model(to_params(net.layers, net.weights), net.layers)
+
+
+def for_objective(net: Net) -> Model:
+    """`on_host`, but taking raw inputs."""
+    return replace(on_host(net), _scaler=scaler_of(net, "An objective"))
+
+
+def for_caller(net: Net) -> Model:
+    """`on_host`, but taking raw inputs, and with only weights as leaves."""
+    net = folded_for(net, "A Model")
+    scaler_of(net, "A Model")  # It raises for a scaling that float32 cannot apply.
+    return replace(on_host(net), _fixed_scaling=encoding_of(net).scaling)
+
+
+def without_scaler(model: Model) -> Model:
+    return replace(model, _fixed_scaling=None, _scaler=None)
+
+
+def _scaler_in(model: Model) -> Scaler | None:
+    return Scaler.of(model._fixed_scaling) if model._fixed_scaling else model._scaler
+
+
+def _scale(scaler: Scaler, x: Float[Array, "*batch in"]) -> Float[Array, "*batch in"]:
+    offset, remainder, scale = (jnp.broadcast_to(vector, x.shape) for vector in scaler[:3])
+    scaled = (x - offset - remainder) * scale
+    if scaler.clip is None:
+        return scaled
+    return jnp.where(jnp.isinf(x), scaled, jnp.clip(scaled, -scaler.clip, scaler.clip))
 
 
 def to_device(net: Net) -> Model:
     forks.claim_jax()
     let_flax_serialize()
     with jax.transfer_guard("allow"):
-        return jax.device_put(on_host(net))
+        return jax.device_put(for_caller(net))
 
 
 @cache
@@ -156,9 +194,11 @@ def with_nets_as_models(context: PyTree) -> PyTree:
     """A context with a `Model` for each `Net` and each MlpJson in it."""
 
     def convert(node: PyTree) -> PyTree:
+        if is_model(node) and node._fixed_scaling:
+            return replace(node, _fixed_scaling=None, _scaler=Scaler.of(node._fixed_scaling))
         if is_model(node) or not is_net(node):
             return node
-        return on_host(without_scaling(as_net(node), "An objective"))
+        return for_objective(as_net(node))
 
     return jax.tree.map(convert, context, is_leaf=is_net)
 

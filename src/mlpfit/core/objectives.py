@@ -41,6 +41,8 @@ ObjectiveFunction = Callable[[Any, Any, Any, Any], Any]
 DataOption = Literal["scale", "class_weight", "context"]
 """The options of a fit that only one kind of objective has a use for."""
 FIELDS = ("x", "y", "action", "sample_weight")
+OF_UPDATE = ("grad_norm", "lr")
+"""Figures of the update itself, which can be named as metrics beside any objective."""
 _TAME = 1e15
 """An input of this size can be squared in float32."""
 
@@ -50,6 +52,8 @@ class StepStats(NamedTuple):
 
     tallies: Tallies
     residuals: AnyArray | None
+    by_row: dict[str, AnyArray] | None = None
+    """An objective's metrics that have one value a row. The tallies have their means."""
 
 
 Assessment = tuple[Float[Array, ""], StepStats]
@@ -67,6 +71,10 @@ class Objective(Protocol):
     @property
     def metrics(self) -> tuple[Metric, ...]:
         """Those that are known before the first step."""
+
+    @property
+    def by_part(self) -> Mapping[str, "Objective"]:
+        """If each part of the tree has an objective of its own, those in their order."""
 
     def __call__(
         self,
@@ -112,6 +120,10 @@ class Supervised:
     metrics: tuple[Metric, ...]
     class_counts: tuple[int, ...] = ()
     """Of a table's classifier. A `Model` does not know them, but they are part of its `Head`."""
+
+    @property
+    def by_part(self) -> Mapping[str, Objective]:
+        return {}
 
     def __post_init__(self) -> None:
         has_labels = self.loss == SPARSE or self.class_counts
@@ -161,7 +173,12 @@ class Supervised:
         metrics = {
             metric.key: metric.figure(tallies[metric.key], counted) for metric in self.metrics
         }
-        return {"loss": _mean_over_rows(tallies["loss"], rows), **metrics}
+        means = {
+            key: _mean_over_rows(tallies[key], rows)
+            for key in OF_UPDATE
+            if key in tallies and key not in metrics
+        }
+        return {"loss": _mean_over_rows(tallies["loss"], rows), **metrics, **means}
 
     def row_shapes(
         self, models: PyTree, given: Mapping[str, Shape], prefix: str = ""
@@ -242,40 +259,15 @@ class Supervised:
         return (1,), "the sparse loss takes one class index a row"
 
 
-@dataclass(frozen=True)
-class Custom:
-    """A caller's own objective, over any tree of models and any fields.
+class OwnObjective:
+    """What a caller's own objectives ask of the data: any tree of models, and any fields.
 
-    It may take means across its batch, so it is never given padding.
+    One may take means across its batch, so it is never given padding.
     """
 
     allows_padding: ClassVar[bool] = False
     has_one_net: ClassVar[bool] = False
     metrics: ClassVar[tuple[Metric, ...]] = ()
-
-    function: ObjectiveFunction
-
-    def __call__(
-        self,
-        models: PyTree,
-        batch: Batch,
-        context: PyTree,
-        key: PRNGKeyArray,
-        rows: RowCount,
-        deviation: Array | None = None,
-    ) -> Assessment:
-        with blaming("The objective"):
-            result = self._call(models, nesting.nest(batch), context, key)
-        has_metrics = isinstance(result, tuple) and len(result) == 2
-        loss, metrics = result if has_metrics else (result, {})
-        if not isinstance(metrics, Mapping):
-            raise InputError(f"The objective's metrics are {quote(metrics)}, but must be a dict.")
-        tallies = {
-            check_key(name, "A metric of the objective"): _scalar(value, f"metric {name!r}")
-            for name, value in metrics.items()
-        }
-        tallies["loss"] = _scalar(loss, "loss")
-        return tallies["loss"], StepStats(tallies, None)
 
     def figures(self, tallies: Tallies, rows: AnyArray) -> dict[str, AnyArray]:
         loss_first = ["loss", *(name for name in tallies if name != "loss")]
@@ -297,6 +289,53 @@ class Custom:
         if option == "class_weight":
             raise InputError("class_weight cannot go with an objective. Weigh the rows.")
 
+
+@dataclass(frozen=True)
+class Custom(OwnObjective):
+    """One function of the caller's."""
+
+    function: ObjectiveFunction
+    part: str | None = None
+    """The part that it trains, if it does not train the whole tree."""
+
+    @property
+    def by_part(self) -> Mapping[str, Objective]:
+        return {}
+
+    def __call__(
+        self,
+        models: PyTree,
+        batch: Batch,
+        context: PyTree,
+        key: PRNGKeyArray,
+        rows: RowCount,
+        deviation: Array | None = None,
+    ) -> Assessment:
+        with blaming(self._label):
+            result = self._call(models, nesting.nest(batch), context, key)
+        has_metrics = isinstance(result, tuple) and len(result) == 2
+        loss, metrics = result if has_metrics else (result, {})
+        owner = (
+            "The objective's" if self.part is None else f"For {quote(self.part)}, the objective's"
+        )
+        if not isinstance(metrics, Mapping):
+            raise InputError(f"{owner} metrics are {quote(metrics)}, but must be a dict.")
+        length = batch_length(batch)
+        figures = {
+            check_key(name, "A metric of the objective"): _figure(
+                value, f"{owner} metric {name!r}", length
+            )
+            for name, value in metrics.items()
+        }
+        by_row = {name: values for name, values in figures.items() if values.ndim}
+        tallies = figures | {name: values.mean() for name, values in by_row.items()}
+        tallies["loss"] = _figure(loss, f"{owner} loss")
+        return tallies["loss"], StepStats(tallies, None, by_row)
+
+    @property
+    def _label(self) -> str:
+        return "The objective" if self.part is None else f"The objective of {quote(self.part)}"
+
     def options(self) -> dict[str, object]:
         return {"objective": self.function}
 
@@ -306,14 +345,14 @@ class Custom:
                 return self.function(models, batch, context, key)
         except KeyError as error:
             raise InputError(
-                f"The objective asked for {error}, which is not there. The models are "
+                f"{self._label} asked for {error}, which is not there. The models are "
                 f"{_keys(models)}, the batch has {_keys(batch)} and the context has "
                 f"{_keys(context)}."
             ) from error
         except ValueError as error:
             if not losses.is_rank_promotion(error):
                 raise
-            raise losses.rank_promotion_refusal("The objective", error) from error
+            raise losses.rank_promotion_refusal(self._label, error) from error
 
 
 def batch_length(batch: Batch, prefix: str = "") -> int:
@@ -372,13 +411,16 @@ def _one_hot(index: Shaped[Array, " batch"], width: int) -> Float[Array, "batch 
     return jnp.where(hot.any(-1, keepdims=True), hot.astype(jnp.float32), jnp.nan)
 
 
-def _scalar(value: object, name: str) -> Float[Array, ""]:
+def _figure(value: object, name: str, rows: int | None = None) -> Array:
+    """A real scalar, or if `rows` is given perhaps one value a row."""
     shape = getattr(value, "shape", None)
-    if not isinstance(value, int | float) and shape != ():
+    shapes = [()] if rows is None else [(), (rows,), (rows, 1)]
+    if not isinstance(value, int | float) and shape not in shapes:
         found = f"is {quote(value)}" if shape is None else f"has shape {shape}"
-        raise InputError(f"The objective's {name} {found}, but must be a scalar.")
+        or_by_row = "" if rows is None else f", or have one value a row: ({rows},)"
+        raise InputError(f"{name} {found}, but must be a scalar{or_by_row}.")
     if jnp.iscomplexobj(value):
-        raise InputError(f"The objective's {name} is complex, but must be a real number.")
+        raise InputError(f"{name} is complex, but must be a real number.")
     return jnp.asarray(value, jnp.float32)
 
 

@@ -24,6 +24,8 @@ Number = float | Float[Array, ""]
 Schedule = Callable[[Array], ArrayLike]
 """The rate, as a function of the number of updates made."""
 Rate = Number | Schedule
+Rates = Rate | Mapping[str, Rate]
+"""One for a whole tree, or one for each of its parts."""
 FACTORY_LR = 0.001
 RATE_KEYS = ("lr", "learningRate", "learning_rate")
 MAX_FLAT_WEIGHTS = 2**14
@@ -159,7 +161,7 @@ OPTIMIZERS = Vocabulary(
 )
 
 
-def parse_optimizer(optimizer: Optimizer, lr: Rate | None) -> tuple[Optimizer, Rate | None]:
+def parse_optimizer(optimizer: Optimizer, lr: Rates | None) -> tuple[Optimizer, Rates | None]:
     """The optimizer without its rate, and the rate, which is None for a ready transformation."""
     optimizer = _as_transformation(optimizer)
     if isinstance(optimizer, optax.GradientTransformation):

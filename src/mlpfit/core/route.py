@@ -21,7 +21,7 @@ from mlpfit.core.activations import activate
 from mlpfit.core.optimizers import MAX_FLAT_WEIGHTS
 from mlpfit.kernel import passes
 from mlpfit.kernel.choice import Kernel
-from mlpfit.kernel.layers import FusedLayer, fuse
+from mlpfit.kernel.layers import FusedLayer, Records, describe, fuse
 from mlpfit.net import graph
 from mlpfit.net.dense import Dense
 from mlpfit.net.flax_params import Params, flax_name
@@ -77,10 +77,11 @@ def kernel_outputs(
     rows = x.reshape(-1, x.shape[-1])
     if fused is None or not len(rows):
         return None
-    weights = _weights(fused, params, inputs=x.shape[-1])
+    records = describe(x.shape[-1], fused)
+    weights = _weights(fused, records, params)
     if weights is None:
         return None
-    key_data = _key_data(fused, key, len(rows))
+    key_data = _key_data(records, key, len(rows))
     if key_data is None:
         route.obstacle = "the kernel cannot draw JAX's dropout masks with this kind of key"
         return None
@@ -90,7 +91,7 @@ def kernel_outputs(
     route.was_taken = True
 
     out = passes.apply(route.kernel, fused, weights, rows, key_data)
-    out = out.reshape(*x.shape[:-1], fused[-1].units)
+    out = out.reshape(*x.shape[:-1], out.shape[-1])
     return Outputs(out) if ending is None else Outputs(activate(ending.spec, out), out)
 
 
@@ -102,29 +103,32 @@ def _divide(operations: graph.Graph) -> tuple[Fused | None, graph.Activation | N
     return fuse(operations), None
 
 
-def _weights(layers: Fused, params: Params, inputs: int) -> list[Array] | None:
+def _weights(layers: Fused, records: Records, params: Params) -> list[Array] | None:
     """The arrays in the kernel's order, unless an objective has made them into something else."""
     weights = []
-    for i, layer in enumerate(layers):
-        if layer.adds_input and layer.units != inputs:
+    for i, (layer, record) in enumerate(zip(layers, records, strict=True)):
+        start, units = layer.start, record["units"]
+        if layer.link and records[i + 1 - layer.link]["inputs"] != units:
             return None
-        shapes: dict[str, Shape] = {"bias": (layer.units,)} if layer.use_bias else {}
-        shapes["kernel"] = inputs, layer.units
+        shapes: dict[str, Shape] = {"bias": (units,)} if record["has_bias"] else {}
+        if isinstance(start, graph.Norm):
+            name, shapes["scale"] = flax_name(start.layer, start.role), (units,)
+        else:
+            name, shapes["kernel"] = flax_name(start.layer), (record["inputs"], units)
         for role, shape in shapes.items():
-            array = params.get(flax_name(i), {}).get(role)
+            array = params.get(name, {}).get(role)
             if array is None or array.shape != shape or array.dtype != jnp.float32:
                 return None
             weights.append(array)
-        inputs = layer.units
     if sum(array.size for array in weights) > MAX_FLAT_WEIGHTS:
         return weights
     # A small net is trained as this same vector, so XLA drops the joining and the cutting.
     return [jnp.concatenate([array.ravel() for array in weights])]
 
 
-def _key_data(layers: Fused, key: PRNGKeyArray | None, rows: int) -> AnyArray | None:
+def _key_data(records: Records, key: PRNGKeyArray | None, rows: int) -> AnyArray | None:
     """The key's two words, or no words if unused. None if the kernel's masks would not be JAX's."""
-    mask_sizes = [rows * layer.units for layer in layers if layer.dropout]
+    mask_sizes = [rows * int(record["units"]) for record in records if record["keep"] < 1]
     if key is None or not mask_sizes:
         return np.zeros(0, np.uint32)
     draws_alike = jax.random.key_impl(key) == "threefry2x32" and max(mask_sizes) < 2**32

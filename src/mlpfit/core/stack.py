@@ -1,5 +1,7 @@
 """The layers as a Flax module: the reference for every other way of computing them."""
 
+from collections.abc import Callable
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -14,10 +16,14 @@ from mlpfit.net.head import Outputs
 
 
 class Stack(nn.Module):
-    """One `flax.linen.Dense` for each layer, named `Dense_0`, `Dense_1` and so on."""
+    """One `flax.linen.Dense` for each layer, named `Dense_0`, `Dense_1` and so on.
+
+    Its norms are Flax's `LayerNorm` and `RMSNorm`, named like `Dense_0_norm`.
+    """
 
     layers: tuple[Dense, ...]
     precision: str = "highest"
+    scale_inputs: Callable[[Array], Array] | None = None
 
     def __call__(
         self, x: Float[Array, "*batch in"], *, key: PRNGKeyArray | None = None
@@ -26,12 +32,16 @@ class Stack(nn.Module):
 
     @nn.compact
     def outputs(self, x: Float[Array, "*batch in"], key: PRNGKeyArray | None) -> Outputs:
+        if self.scale_inputs is not None:
+            x = self.scale_inputs(x)
         forked = {}
         for operation in graph.lower(self.layers, training=key is not None):
             before = x
             match operation:
                 case graph.Affine():
                     x = _dense(operation, self.precision, last=len(self.layers) - 1)(x)
+                case graph.Norm():
+                    x = _norm(operation)(x)
                 case graph.Activation():
                     x = activate(operation.spec, x)
                 case graph.Dropout() if key is not None:
@@ -49,6 +59,16 @@ def _dropout(x: Array, rate: float, key: PRNGKeyArray) -> Array:
     """What `flax.linen.Dropout` gives, but with the same mask in 64-bit mode."""
     is_kept = jax.random.bernoulli(key, jnp.float32(1 - rate), x.shape)
     return jnp.where(is_kept, x / (1 - rate), 0)
+
+
+def _norm(norm: graph.Norm) -> nn.Module:
+    # The fast variance is a difference of squares, which loses its digits on a row far from 0.
+    return (nn.LayerNorm if norm.centres else nn.RMSNorm)(
+        epsilon=norm.epsilon,
+        dtype=jnp.float32,
+        use_fast_variance=False,
+        name=flax_name(norm.layer, norm.role),
+    )
 
 
 def _dense(affine: graph.Affine, precision: str, *, last: int) -> nn.Dense:

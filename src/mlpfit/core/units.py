@@ -8,16 +8,20 @@ gradients, penalties and the optimizer see them as they were before the scaling 
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
+from itertools import islice
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from mlpfit.base.types import AnyArray, PyTree
-from mlpfit.core.model import Model, map_models
+from mlpfit.core.model import Model, map_models, models_in
 from mlpfit.encoding.scaling import NO_UNITS, Scaling, Units
 from mlpfit.net.flax_params import Params, flax_name
+
+Key = TypeVar("Key")
 
 
 class _Side(NamedTuple):
@@ -52,13 +56,21 @@ class TreeUnits(NamedTuple):
             return None
         return 1 / self.each[0].outputs.scale[None]
 
+    def by_key(self, tree: dict[Key, PyTree]) -> dict[Key, "TreeUnits"]:
+        """The units under each key of the dict that these are for."""
+        each, found = iter(self.each), {}
+        for key in sorted(tree):  # type: ignore[type-var]
+            own = tuple(islice(each, len(models_in(tree[key]))))
+            found[key] = TreeUnits(own if jax.tree.leaves(own) else ())
+        return found
+
     def standardize(self, models: PyTree, params: PyTree) -> PyTree:
         """The models' own `params`, in standardized units."""
         return self._map(_standardize, models, params)
 
     def stretch(self, models: PyTree, changes: PyTree) -> PyTree:
         """Changes to standardized weights as changes to raw ones, before `recentre`."""
-        return self._map(lambda units, _, own: _rescale(units, own, jnp.multiply), models, changes)
+        return self._map(partial(_rescale, apply=jnp.multiply), models, changes)
 
     def recentre(self, models: PyTree, params: PyTree) -> PyTree:
         """Let each first bias make up for what its kernel has really moved from the model's."""
@@ -108,20 +120,23 @@ def _side(scaling: Scaling | None) -> _Side | None:
 
 def _standardize(units: _ModelUnits, model: Model, params: Params) -> Params:
     params = _copy(params)
-    first, last = params[flax_name(0)], params[flax_name(len(params) - 1)]
+    first, last = params[flax_name(0)], params[flax_name(len(model.layers) - 1)]
     if units.inputs and _has_free_bias(model):
         first["bias"] += _product(units.inputs.offset, first["kernel"])
     if units.outputs and "bias" in last:
         last["bias"] -= units.outputs.offset
-    return _rescale(units, params, jnp.divide)
+    return _rescale(units, model, params, jnp.divide)
 
 
 def _rescale(
-    units: _ModelUnits, params: Params, apply: Callable[[AnyArray, AnyArray], AnyArray]
+    units: _ModelUnits,
+    model: Model,
+    params: Params,
+    apply: Callable[[AnyArray, AnyArray], AnyArray],
 ) -> Params:
     """`apply` each weight's factor from standardized to raw."""
     params = _copy(params)
-    first, last = params[flax_name(0)], params[flax_name(len(params) - 1)]
+    first, last = params[flax_name(0)], params[flax_name(len(model.layers) - 1)]
     if units.inputs:
         first["kernel"] = apply(first["kernel"], units.inputs.scale[:, None])
     if units.outputs:

@@ -1,9 +1,14 @@
-"""The update step. Every way of training in this library compiles this one function."""
+"""The update step. Every way of training in this library compiles this one function.
 
-from collections.abc import Iterator, Sequence
+A tree has one optimizer state, or one for each part if any option is given by part. Both cases
+take the same way here, with the whole tree as a single part that is called None.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,37 +19,22 @@ from jaxtyping import Array, Bool, Float, Int32, PRNGKeyArray, UInt32
 
 from mlpfit.backend.packing import pack
 from mlpfit.backend.settings import MATMUL_PRECISIONS
-from mlpfit.base.checks import Check, choice, function, non_negative, positive
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.exporting import exported_from
-from mlpfit.base.functions import blaming, hashable
+from mlpfit.base.functions import blaming
 from mlpfit.base.types import PyTree
-from mlpfit.base.vocabulary import spec_to_json
-from mlpfit.core import layer_options
-from mlpfit.core.losses import Loss, parse_loss
-from mlpfit.core.metrics import parse_metrics
+from mlpfit.core import layer_options, parts
 from mlpfit.core.model import with_precision
-from mlpfit.core.objectives import (
-    Batch,
-    Custom,
-    Objective,
-    ObjectiveFunction,
-    RowCount,
-    StepStats,
-    Supervised,
-)
-from mlpfit.core.optimizers import (
-    MAX_FLAT_WEIGHTS,
-    Number,
-    Optimizer,
-    Rate,
-    Scheduled,
-    build,
-    check_follows_rate,
-    parse_optimizer,
-)
+from mlpfit.core.objectives import Assessment, Batch, Objective, RowCount, StepStats, Tallies
+from mlpfit.core.optimizers import MAX_FLAT_WEIGHTS, Scheduled, build, check_follows_rate
 from mlpfit.core.route import Route, opened
+from mlpfit.core.rule import UpdateRule, of_part
 from mlpfit.core.units import RAW, InUnits, TreeUnits
+from mlpfit.net.polyak import between
+
+Result = TypeVar("Result")
+Parts = dict[str | None, PyTree]
+"""Something of each part, or of the whole tree under None."""
 
 
 @exported_from("mlpfit.core")
@@ -60,130 +50,54 @@ class State(NamedTuple):
     """Key data, into which `step` is folded for dropout and for an objective's `key`."""
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True, eq=False)
-class UpdateRule:
-    """An optimizer and what it minimises: a trainer's or a `Learner`'s options, checked.
-
-    It is a pytree whose leaves are the rate and the clipping norm, so neither is compiled in.
-    """
-
-    lr: Number | Scheduled | None
-    """None if the optimizer has a rate of its own."""
-    clip_norm: Number | None
-    optimizer: Optimizer = field(metadata={"static": True})
-    objective: Objective = field(metadata={"static": True})
-    precision: str = field(metadata={"static": True})
-    route: Route | None = field(default=None, metadata={"static": True})
-    """Only a trainer's programs have one. A caller's own code may transform the step at will."""
-
-    @classmethod
-    def of(
-        cls,
-        *,
-        optimizer: Optimizer,
-        lr: Rate | None,
-        loss: Loss,
-        metrics: Sequence[Loss],
-        objective: ObjectiveFunction | None,
-        clip_norm: Number | None,
-        precision: str,
-        class_counts: tuple[int, ...] = (),
-    ) -> "UpdateRule":
-        """Check a caller's options. `class_counts` are those of the net's encoding."""
-        optimizer, lr = parse_optimizer(optimizer, lr)
-        loss, parsed_metrics = parse_loss(loss), parse_metrics(metrics)
-        minimised: Objective = Supervised(loss, parsed_metrics, class_counts)
-        if objective is not None:
-            if loss != "mean_squared_error" or parsed_metrics:
-                raise InputError("objective replaces loss and metrics: have it return its metrics.")
-            minimised = Custom(hashable(function(objective, "objective")))
-        if clip_norm is not None:
-            clip_norm = _unless_traced(positive, clip_norm, "clip_norm")
-        precision = choice(precision, "precision", MATMUL_PRECISIONS)
-        rule = cls(None, clip_norm, optimizer, minimised, precision)
-        return rule if lr is None else rule.with_lr(lr)
-
-    def with_lr(self, lr: Rate) -> "UpdateRule":
-        parse_optimizer(self.optimizer, lr)  # It refuses a rate that the optimizer cannot take.
-        if isinstance(lr, Scheduled):
-            return replace(self, lr=lr)
-        if callable(lr):
-            return replace(self, lr=Scheduled(hashable(lr)))
-        return replace(self, lr=_unless_traced(non_negative, lr, "lr"))
-
-    @property
-    def lr_as_given(self) -> Any:
-        """The rate or the schedule, or None."""
-        if isinstance(self.lr, Scheduled) and not self.lr.numbers:
-            return self.lr.function
-        return self.lr
-
-    def options(self) -> dict[str, Any]:
-        """The options of `Trainer` that give this rule."""
-        return {
-            "optimizer": spec_to_json(self.optimizer),
-            "lr": self.lr_as_given,
-            "clip_norm": self.clip_norm,
-            "precision": self.precision,
-            **self.objective.options(),
-        }
-
-
 def start(
     rule: UpdateRule, models: PyTree, key_data: UInt32[Array, " 2"], units: TreeUnits = RAW
 ) -> State:
-    """The state before the first update."""
-    models = jax.tree.map(_as_parameter, models)
+    """The state before the first update. `units` are those of the tree with its targets."""
+    models = jax.tree.map(_as_parameter, parts.with_targets(models, rule.targets))
     if not jax.tree.leaves(models):
         raise InputError(f"There is nothing to train in {quote(models)}.")
-    step = jnp.zeros((), jnp.int32)
-    params = units.standardize(models, layer_options.params_of(models))
-    if isinstance(rule.lr, Scheduled):
+    rule.check_parts(models)
+    for followed in rule.targets:
+        parts.check_can_follow(followed, models)
+    if rule.has_schedule:
         check_rate_can_change(rule, models)
-    with _optimizing(rule):
-        opt_state = _transformation(rule, step, params).init(params)
-    return State(models, InUnits(units, opt_state).as_opt_state(), step, key_data)
+    step = jnp.zeros((), jnp.int32)
+    opt_states: Parts = {}
+    for name, own_units in _units_by_part(rule, models, units).items():
+        own = _split(rule, models)[name]
+        params = own_units.standardize(own, layer_options.params_of(own))
+        with _optimizing(rule):
+            opt_state = _transformation(rule, name, step, params).init(params)
+        opt_states[name] = InUnits(own_units, opt_state).as_opt_state()
+    return State(models, _joined(opt_states), step, key_data)
 
 
 def update(
     rule: UpdateRule, state: State, batch: Batch, rows: RowCount, context: PyTree
 ) -> tuple[State, StepStats]:
     """One step on the first `rows` rows of `batch`."""
-    models, (units, opt_state) = state.model, InUnits.of(state.opt_state)
-    computing, context = with_precision((models, context), rule.precision)
-    raw = layer_options.params_of(models)
-    params = units.standardize(models, raw)
+    data = _Data(batch, rows, with_precision(context, rule.precision))
+    if rule.objective.by_part:
+        each = {}
+        for turn, (name, objective) in enumerate(rule.objective.by_part.items()):
+            key = parts.key_for(_key(state), turn)
+            state, each[name] = _take_turn(rule, state, objective, [name], data, key)
+        stats = parts.joint_stats(each)
+    else:
+        names = _trained(rule, state.model)
+        state, stats = _take_turn(rule, state, rule.objective, names, data, _key(state))
+    return _move_targets(rule, state)._replace(step=optax.safe_increment(state.step)), stats
 
-    def loss_of(trial: PyTree, route: Route | None) -> tuple[Float[Array, ""], StepStats]:
-        trial = layer_options.stop_frozen(models, trial)
-        moved = layer_options.with_params(computing, units.moved(models, raw, params, trial))
-        with opened(route):
-            loss, stats = rule.objective(moved, batch, context, _key(state), rows, units.deviation)
-        penalties = layer_options.penalties(layer_options.with_params(models, trial))
-        tallies = {**stats.tallies, "loss": sum(penalties, start=stats.tallies["loss"])}
-        return sum(penalties, start=loss), stats._replace(tallies=tallies)
 
-    def value_fn(trial: PyTree) -> Float[Array, ""]:
-        """For line searches, which may take derivatives that the kernel does not have."""
-        return loss_of(trial, None)[0]
-
-    with _multiplying(rule), blaming("Taking the gradient of the loss or objective"):
-        (loss, stats), grads = jax.value_and_grad(loss_of, has_aux=True)(params, rule.route)
-    if rule.clip_norm is not None:
-        grads, _ = optax.clip_by_global_norm(rule.clip_norm).update(grads, optax.EmptyState())
-    apply_updates = _apply_flat if is_flat(rule, params) else optax.apply_updates
-    with _optimizing(rule):
-        updates, opt_state = _transformation(rule, state.step, params).update(
-            grads, opt_state, params, value=loss, grad=grads, value_fn=value_fn
-        )
-        raw = apply_updates(
-            raw, units.stretch(models, layer_options.scale_updates(models, updates))
-        )
-    raw = units.recentre(models, layer_options.constrain(models, raw))
-    opt_state = InUnits(units, opt_state).as_opt_state()
-    step = optax.safe_increment(state.step)
-    return State(layer_options.with_params(models, raw), opt_state, step, state.key), stats
+def in_units(rule: UpdateRule, state: State, units: TreeUnits) -> State:
+    """The state, with its optimizer going on in other units."""
+    old = _split(rule, state.opt_state)
+    new = {
+        name: InUnits(own, InUnits.of(old[name]).state).as_opt_state()
+        for name, own in _units_by_part(rule, state.model, units).items()
+    }
+    return state._replace(opt_state=_joined(new))
 
 
 def assess(
@@ -198,7 +112,8 @@ def assess(
 
 def check_rate_can_change(rule: UpdateRule, models: PyTree) -> None:
     with _optimizing(rule):
-        check_follows_rate(rule.optimizer, layer_options.params_of(models))
+        for name in _trained(rule, models):
+            check_follows_rate(rule.optimizer, layer_options.params_of(_split(rule, models)[name]))
 
 
 def is_flat(rule: UpdateRule, weights: PyTree) -> bool:
@@ -241,25 +156,200 @@ def _tiny_sum(vector: Array) -> Array:
     return jnp.dot(vector, jnp.full(len(vector), 2.0**-64, jnp.float32), precision="highest")
 
 
+class _Data(NamedTuple):
+    """What an update is made on."""
+
+    batch: Batch
+    rows: RowCount
+    context: PyTree
+
+
+@dataclass(frozen=True)
+class _Trainee:
+    """The models and arrays that one optimizer state trains."""
+
+    models: PyTree
+    units: TreeUnits
+    opt_state: PyTree
+
+    @cached_property
+    def raw(self) -> PyTree:
+        return layer_options.params_of(self.models)
+
+    def standard(self) -> PyTree:
+        """The weights as the optimizer sees them."""
+        return self.units.standardize(self.models, self.raw)
+
+    def tried(self, standard: PyTree, trial: PyTree) -> tuple[PyTree, list[Array]]:
+        """The models with a `trial` in place of their `standard` weights, and its penalties."""
+        trial = layer_options.stop_frozen(self.models, trial)
+        moved = self.units.moved(self.models, self.raw, standard, trial)
+        penalties = layer_options.penalties(layer_options.with_params(self.models, trial))
+        return layer_options.with_params(self.models, moved), penalties
+
+    def updated(self, rule: UpdateRule, updates: PyTree) -> PyTree:
+        models, units = self.models, self.units
+        apply_updates = _apply_flat if is_flat(rule, self.raw) else optax.apply_updates
+        with _optimizing(rule):
+            updates = units.stretch(models, layer_options.scale_updates(models, updates))
+            raw = apply_updates(self.raw, updates)
+        raw = units.recentre(models, layer_options.constrain(models, raw))
+        return layer_options.with_params(models, raw)
+
+
+def _take_turn(
+    rule: UpdateRule,
+    state: State,
+    objective: Objective,
+    names: Sequence[str | None],
+    data: _Data,
+    key: PRNGKeyArray,
+) -> tuple[State, StepStats]:
+    """Move the named parts down the gradient of one objective."""
+    models, opt_states = _split(rule, state.model), _split(rule, state.opt_state)
+    trainees = {name: _Trainee(models[name], *InUnits.of(opt_states[name])) for name in names}
+    params = {name: trainee.standard() for name, trainee in trainees.items()}
+    deviation = trainees[None].units.deviation if None in trainees else None
+
+    def loss_of(trials: Parts, route: Route | None) -> Assessment:
+        tried, penalties = dict(models), []
+        for name, trainee in trainees.items():
+            tried[name], own_penalties = trainee.tried(params[name], trials[name])
+            penalties += own_penalties
+        tree = with_precision(_joined(tried), rule.precision)
+        with opened(route):
+            loss, stats = objective(tree, data.batch, data.context, key, data.rows, deviation)
+        tallies = {**stats.tallies, "loss": sum(penalties, start=stats.tallies["loss"])}
+        return sum(penalties, start=loss), stats._replace(tallies=tallies)
+
+    def with_gradient() -> tuple[Assessment, Parts]:
+        return jax.value_and_grad(loss_of, has_aux=True)(params, rule.route)
+
+    def without_gradient() -> tuple[Assessment, Parts]:
+        return loss_of(params, rule.route), optax.tree.zeros_like(params)
+
+    def descend(name: str | None) -> tuple[PyTree, PyTree]:
+        def value_fn(trial: PyTree) -> Float[Array, ""]:
+            """For line searches, which may take derivatives that the kernel does not have."""
+            return loss_of(params | {name: trial}, None)[0]
+
+        trainee, grad = trainees[name], clipped[name]
+        with _optimizing(rule):
+            updates, opt_state = _transformation(rule, name, state.step, params[name]).update(
+                grad, trainee.opt_state, params[name], value=loss, grad=grad, value_fn=value_fn
+            )
+        return trainee.updated(rule, updates), InUnits(trainee.units, opt_state).as_opt_state()
+
+    # A part that sits an update out still reports its loss, and its gradient's norm if asked to.
+    may_skip_gradient = len(names) == 1 and "grad_norm" not in rule.logged
+    is_needed = _is_due(rule, names[0], state.step) if may_skip_gradient else None
+    with _multiplying(rule), blaming("Taking the gradient of the loss or objective"):
+        (loss, stats), grads = _when(is_needed, with_gradient, without_gradient)
+    clipped = _clipped(rule, grads)
+    new_models, new_opt_states = dict(models), dict(opt_states)
+    for name in names:
+        new_models[name], new_opt_states[name] = _when(
+            _is_due(rule, name, state.step),
+            partial(descend, name),
+            partial(tuple, [models[name], opt_states[name]]),
+        )
+    state = state._replace(model=_joined(new_models), opt_state=_joined(new_opt_states))
+    return state, stats._replace(tallies=_with_logged(rule, stats.tallies, grads, state.step))
+
+
+def _move_targets(rule: UpdateRule, state: State) -> State:
+    def moved(target: PyTree, online: PyTree, tau: Array) -> PyTree:
+        old, new = layer_options.params_of((target, online))
+        return layer_options.with_params(target, jax.tree.map(partial(between, tau=tau), old, new))
+
+    for name, tau in rule.targets.items():
+        tree, target = state.model, parts.target_of(name)
+        new = _when(
+            _is_due(rule, target, state.step),
+            partial(moved, tree[target], tree[name], jnp.asarray(tau, jnp.float32)),
+            partial(tree.get, target),
+        )
+        state = state._replace(model=tree | {target: new})
+    return state
+
+
+def _clipped(rule: UpdateRule, grads: Parts) -> Parts:
+    """One norm is for the whole gradient of an objective, and a dict of them for each part's."""
+
+    def clip(tree: PyTree, norm: Array | None) -> PyTree:
+        if norm is None:
+            return tree
+        return optax.clip_by_global_norm(norm).update(tree, optax.EmptyState())[0]
+
+    if isinstance(rule.clip_norm, dict):
+        return {name: clip(own, of_part(rule.clip_norm, name)) for name, own in grads.items()}
+    return clip(grads, of_part(rule.clip_norm, None))
+
+
+def _with_logged(rule: UpdateRule, tallies: Tallies, grads: Parts, step: Array) -> Tallies:
+    logged = {}
+    if "grad_norm" in rule.logged:
+        whole: Parts = {} if rule.objective.by_part else {None: grads}
+        for name, own in (grads | whole).items():
+            logged[parts.figure_of(name, "grad_norm")] = jnp.asarray(
+                optax.tree.norm(own), jnp.float32
+            )
+    if "lr" in rule.logged:
+        logged |= {parts.figure_of(name, "lr"): _rate(rule, name, step) for name in grads}
+    for name in logged.keys() & tallies.keys():
+        raise InputError(f"A metric is called {quote(name)}, as is a figure of the update.")
+    return tallies | logged
+
+
+def _is_due(rule: UpdateRule, name: str | None, step: Array) -> Bool[Array, ""] | None:
+    """Whether a part moves in this update. None if it does in every one."""
+    period = 1 if name is None else dict(rule.every).get(name, 1)
+    return None if period == 1 else step % period == period - 1
+
+
+def _when(
+    condition: Array | None, then: Callable[[], Result], otherwise: Callable[[], Result]
+) -> Result:
+    return then() if condition is None else jax.lax.cond(condition, then, otherwise)
+
+
+def _trained(rule: UpdateRule, tree: PyTree) -> Sequence[str | None]:
+    return rule.trained_parts(tree) or [None]
+
+
+def _split(rule: UpdateRule, tree: PyTree) -> Parts:
+    return tree if rule.parts_named else {None: tree}
+
+
+def _joined(split: Parts) -> PyTree:
+    return split.get(None, split)
+
+
+def _units_by_part(
+    rule: UpdateRule, models: PyTree, units: TreeUnits
+) -> dict[str | None, TreeUnits]:
+    each = units.by_key(_split(rule, models))
+    return {name: each[name] for name in _trained(rule, models)}
+
+
+def _rate(rule: UpdateRule, name: str | None, step: Int32[Array, ""]) -> Float[Array, ""]:
+    given = of_part(rule.lr, name)
+    with blaming("The schedule that was given as lr"):
+        lr = jnp.asarray(given(step) if isinstance(given, Scheduled) else given, jnp.float32)
+    if lr.shape != ():
+        raise InputError(f"lr has shape {lr.shape}, but must be a single number.")
+    return lr
+
+
 def _transformation(
-    rule: UpdateRule, step: Int32[Array, ""], params: PyTree
+    rule: UpdateRule, name: str | None, step: Int32[Array, ""], params: PyTree
 ) -> optax.GradientTransformationExtraArgs:
-    lr = None
-    if rule.lr is not None:
-        with blaming("The schedule that was given as lr"):
-            given = rule.lr(step) if isinstance(rule.lr, Scheduled) else rule.lr
-            lr = jnp.asarray(given, jnp.float32)
-        if lr.shape != ():
-            raise InputError(f"lr has shape {lr.shape}, but must be a single number.")
+    lr = None if rule.lr is None else _rate(rule, name, step)
     return build(rule.optimizer, lr, weights=optax.tree.size(params))
 
 
 def _key(state: State) -> PRNGKeyArray:
     return jax.random.fold_in(jax.random.wrap_key_data(state.key, impl="threefry2x32"), state.step)
-
-
-def _unless_traced(check: Check, value: Number, name: str) -> Number:
-    return value if isinstance(value, jax.core.Tracer) else check(value, name)
 
 
 def _as_parameter(leaf: object) -> Array:

@@ -147,7 +147,7 @@ class Schema:
     def intake(self, name: str, dtype: DType) -> Intake:
         if (name, dtype) not in self._intakes:
             rule = self.objective.rule_for(self.models, name, dtype)
-            scaling = self.encoding.scaling if name == "x" else None
+            scaling = self.encoding.scaling if name == "x" and self.objective.has_one_net else None
             self._intakes[name, dtype] = Intake(rule, scaling)
         return self._intakes[name, dtype]
 

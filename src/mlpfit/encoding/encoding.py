@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from mlpfit.base.checks import FLOAT32_MAX
+from mlpfit.base.checks import FLOAT32_MAX, optional, positive
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import DataLike
 from mlpfit.encoding import frames
@@ -38,6 +38,10 @@ class Encoding:
         return tuple(map(len, self.classes))
 
     @property
+    def clips(self) -> bool:
+        return self.scaling is not None and self.scaling.clip is not None
+
+    @property
     def names(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
         """Those of the inputs and those of the outputs, from a frame if there are no others."""
         return (
@@ -65,6 +69,8 @@ class Encoding:
             _check_side(self.outputs, "outputs", outputs)
         if self.scaling and not len(self.scaling.offset) == len(self.scaling.scale) == inputs:
             raise InputError(f"The scaling must have an offset and a scale for {inputs} inputs.")
+        if self.scaling:
+            optional(positive)(self.scaling.clip, "The scaling's clip")
         _check_units(self.units.inputs, "inputs", inputs)
         _check_units(self.units.outputs, "outputs", outputs)
         _check_side(Keys(self.frame.inputs) if self.frame.inputs else None, "inputs", inputs)
@@ -147,7 +153,7 @@ def _check_units(units: Scaling | None, what: str, size: int) -> None:
     is_usable = all(abs(offset) <= FLOAT32_MAX for offset in units.offset) and all(
         1 / FLOAT32_MAX <= abs(scale) <= FLOAT32_MAX for scale in units.scale
     )
-    if not (is_usable and len(units.offset) == len(units.scale) == size):
+    if not (is_usable and units.clip is None and len(units.offset) == len(units.scale) == size):
         raise InputError(
             f"The units must have a float32 offset, and a scale other than 0, for {size} {what}."
         )

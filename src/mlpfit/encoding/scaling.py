@@ -3,14 +3,15 @@
 All of it is done in float64, as an input such as 1.7e9 ± 100 has no digits to spare in float32.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from mlpfit.base.arrays import checked
-from mlpfit.base.checks import FLOAT32_MAX, finite
+from mlpfit.base.arrays import as_array, checked
+from mlpfit.base.checks import FLOAT32_MAX, finite, optional, positive
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import AnyArray, ArrayLike, Doubles, Floats, Indices, Rows
 from mlpfit.base.vocabulary import Spec, Vocabulary
@@ -21,9 +22,21 @@ from mlpfit.encoding.spread import Spread
 Scalers = Spec | Sequence[Spec | None]
 """The option `scale`: one scaler for all inputs, or one or None for each."""
 
-_MAX_FOLDED_OFFSET = 4096
+MAX_FOLDED_OFFSET = 4096
 """In units of an input's spread. There, float32 rounds it by 1/4000 of that spread."""
+_MAX_FLOAT32_OFFSET = 2**17
 _LEAST_FOLDED_SCALE, _GREATEST_FOLDED_SCALE = 1e-30, 1e30
+
+
+class InputScaling(NamedTuple):
+    """How a net scales its inputs, in the terms of `Net.with_scaling`.
+
+    An input that never varied in a fit has a `std` of infinity.
+    """
+
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    clip: float | None
 
 
 class Scaling(Part, frozen=True):
@@ -34,10 +47,27 @@ class Scaling(Part, frozen=True):
 
     offset: tuple[float, ...]
     scale: tuple[float, ...]
+    clip: float | None = None
+    """The scaled inputs are kept within this of 0. `fold`, `adopt` and `split` leave it out."""
 
     @classmethod
-    def of(cls, offset: ArrayLike, scale: ArrayLike) -> "Scaling":
-        return cls(tuple(map(float, offset)), tuple(map(float, scale)))
+    def of(cls, offset: ArrayLike, scale: ArrayLike, clip: float | None = None) -> "Scaling":
+        return cls(tuple(map(float, offset)), tuple(map(float, scale)), clip)
+
+    @classmethod
+    def given(cls, mean: ArrayLike, std: ArrayLike, clip: object, inputs: int) -> "Scaling":
+        """The arguments of `Net.with_scaling`, checked."""
+        means, deviations = _each_input(mean, "mean", inputs), _each_input(std, "std", inputs)
+        for i in np.flatnonzero(deviations < 1 / FLOAT32_MAX):
+            raise InputError(
+                f"std[{i}] is {deviations[i]}, but must be above 0. For an input that has not "
+                "varied, give 1, or add a small number as in sqrt(variance + 1e-8)."
+            )
+        return cls.of(means.tolist(), (1 / deviations).tolist(), optional(positive)(clip, "clip"))
+
+    def as_given(self) -> InputScaling:
+        std = tuple(1 / scale if scale else math.inf for scale in self.scale)
+        return InputScaling(self.offset, std, self.clip)
 
     @classmethod
     def learn(cls, scalers: Scalers, spread: Spread) -> "Scaling":
@@ -67,7 +97,11 @@ class Scaling(Part, frozen=True):
     def apply(self, x: AnyArray) -> Doubles:
         offset, scale = self._vectors
         with np.errstate(over="ignore", invalid="ignore"):
-            return (np.asarray(x, np.float64) - offset) * scale
+            scaled = (np.asarray(x, np.float64) - offset) * scale
+        if self.clip is None:
+            return scaled
+        # An infinite input stays so, for the checks to find.
+        return np.where(np.isinf(x), scaled, np.minimum(np.maximum(scaled, -self.clip), self.clip))
 
     def changed_inputs(self) -> list[int]:
         offset, scale = self._vectors
@@ -76,13 +110,22 @@ class Scaling(Part, frozen=True):
     def keeping_constants(self, old: "Scaling | None" = None) -> "Scaling":
         """This scaling, but inputs that never varied keep their effect: their `old` scale, or 1."""
         offset, scale = self._vectors
-        return Scaling.of(offset, np.where(scale == 0, old.scale if old else 1, scale))
+        return Scaling.of(offset, np.where(scale == 0, old.scale if old else 1, scale), self.clip)
+
+    def coarse_inputs(self) -> list[int]:
+        """Those so far from 0 that float32 cannot hold them to a hundredth of their spread."""
+        offset, scale = self._vectors
+        with np.errstate(over="ignore"):
+            is_far = np.abs(offset * scale) > _MAX_FLOAT32_OFFSET
+        is_extreme = (np.abs(offset) > FLOAT32_MAX) | (np.abs(scale) > FLOAT32_MAX)
+        is_lost = (scale != 0) & (np.abs(scale) < _LEAST_FOLDED_SCALE)
+        return np.flatnonzero(is_far | is_extreme | is_lost).tolist()
 
     def split(self) -> tuple["Scaling", "Scaling"]:
         """The part that float32 weights can absorb, and the rest. Each input is in just one."""
         offset, scale = self._vectors
         size = np.abs(scale)
-        is_near_zero = np.abs(offset) * size <= _MAX_FOLDED_OFFSET
+        is_near_zero = np.abs(offset) * size <= MAX_FOLDED_OFFSET
         is_moderate = (size >= _LEAST_FOLDED_SCALE) & (size <= _GREATEST_FOLDED_SCALE)
         folds = is_near_zero & (is_moderate | (size == 0))
         return (
@@ -90,7 +133,7 @@ class Scaling(Part, frozen=True):
             Scaling.of(np.where(folds, 0, offset), np.where(folds, 1, scale)),
         )
 
-    def fold(self, kernel: Floats, bias: Floats) -> tuple[Doubles, Doubles]:
+    def fold(self, kernel: AnyArray, bias: AnyArray) -> tuple[Doubles, Doubles]:
         """Weights that take raw inputs, from those that take scaled ones."""
         offset, scale = self._vectors
         raw_kernel = kernel.astype(np.float64) * scale[:, None]
@@ -115,6 +158,26 @@ class Scaling(Part, frozen=True):
         raw_kernel = kernel * np.array(old.scale)[:, None]
         new_kernel = raw_kernel / _infinite_if_zero(scale)[:, None]
         return new_kernel, bias + (offset - old.offset) @ raw_kernel
+
+
+class Scaler(NamedTuple):
+    """A `Scaling` as float32 arrays, for ONNX and for a compiled call that takes it as data."""
+
+    offset: AnyArray
+    remainder: AnyArray
+    """What float32 rounded off the offset, which may be much of an input's spread."""
+    scale: AnyArray
+    clip: AnyArray | None
+
+    @classmethod
+    def of(cls, scaling: Scaling) -> "Scaler":
+        offset = np.array(scaling.offset, np.float32)
+        return cls(
+            offset,
+            (np.array(scaling.offset) - offset).astype(np.float32),
+            np.array(scaling.scale, np.float32),
+            None if scaling.clip is None else np.array(scaling.clip, np.float32),
+        )
 
 
 class Units(Part, frozen=True):
@@ -203,6 +266,18 @@ def min_max(
 SCALERS = Vocabulary(
     {"standard": standard, "min_max": min_max}, checks={"minimum": finite, "maximum": finite}
 )
+
+
+def _each_input(values: ArrayLike, name: str, inputs: int) -> Doubles:
+    array = as_array(values, name)
+    if array.shape not in ((), (inputs,)):
+        raise InputError(
+            f"{name} has shape {array.shape}, but must be one number, or one for each of the "
+            f"{inputs} inputs."
+        )
+    array = np.broadcast_to(array.astype(np.float64), inputs)
+    checked(array, name)
+    return array
 
 
 def _infinite_if_zero(divisor: Doubles) -> Doubles:

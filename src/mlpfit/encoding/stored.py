@@ -33,8 +33,8 @@ def version_for(encoding: Encoding) -> int:
     """The first version of MlpJson that has a place for all of it."""
     columns = encoding.inputs.columns if isinstance(encoding.inputs, Columns) else ()
     has_ranges = any(column.range for column in columns)
-    is_newer = has_ranges or encoding.units != NO_UNITS or encoding.frame != NO_FRAME_NAMES
-    return 2 if is_newer else 1
+    has_notes = encoding.units != NO_UNITS or encoding.frame != NO_FRAME_NAMES
+    return 2 if has_ranges or has_notes or encoding.clips else 1
 
 
 def decode(ours: Mapping[str, Json]) -> Encoding:

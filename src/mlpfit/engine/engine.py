@@ -8,11 +8,12 @@ import jax
 import numpy as np
 
 from mlpfit.backend import settings
-from mlpfit.backend.packing import Packed, pack
-from mlpfit.base.types import AnyArray, Floats, Indices, Mask, PyTree
+from mlpfit.backend.packing import Packed, have_same_structure, pack
+from mlpfit.base.types import AnyArray, Floats, Mask, PyTree
 from mlpfit.core.objectives import Batch, Objective
+from mlpfit.core.rule import UpdateRule
 from mlpfit.core.units import TreeUnits
-from mlpfit.core.update import State, UpdateRule, check_rate_can_change
+from mlpfit.core.update import State, check_rate_can_change, in_units
 from mlpfit.data.batching import Batching
 from mlpfit.data.feeds import Chunk
 from mlpfit.data.placement import Placement
@@ -71,7 +72,7 @@ class Engine:
         """Go on with another rate. Only a schedule is compiled in."""
         if rule.lr != self.rule.lr:
             self.check_takes_new_rates()
-        if callable(rule.lr) or callable(self.rule.lr):
+        if not have_same_structure(rule, self.rule):
             self._programs = programs_for(
                 rule, self.state.model, self.placement, self.stacked, self._kernel
             )
@@ -92,6 +93,13 @@ class Engine:
         )
         self.write_state(self.read_state()._replace(step=old.step))
 
+    def replace_models(self, models: PyTree, units: TreeUnits | None) -> None:
+        """Go on from other weights with the same optimizer state, in new `units` if given."""
+        if units is None:
+            self.state = self.state._replace(model=jax.tree.map(self.placement.put, pack(models)))
+        else:
+            self.write_state(in_units(self.rule, self.read_state()._replace(model=models), units))
+
     def capacity(self, batchings: Sequence[Batching], epochs: int) -> int:
         """The steps to compile a chunk for, if the run has to pause after that many epochs."""
         steps = chunk_size.most_steps(batchings, self._weights, self.placement)
@@ -104,11 +112,11 @@ class Engine:
         return self._run(self._programs.train, chunk, context)
 
     def step(self, batch: Batch, rows: int, context: PyTree) -> ChunkResult:
-        """One update of a lone member, which also gives residuals."""
+        """One update of a lone member, which also gives its figures by row."""
         return self._programs.step(self._numbers, self.state, batch, np.int32(rows), context)
 
     def steps(self, chunk: Chunk, context: PyTree) -> ChunkResult:
-        """`train`, which also gives residuals."""
+        """`train`, which also gives the figures by row."""
         return self._run(self._programs.steps, chunk, context)
 
     def adopt(self, result: ChunkResult) -> None:
@@ -136,6 +144,10 @@ class Engine:
     def read_state(self) -> State:
         return State(self.state.model.fetch(), *self.state.rest.fetch())
 
+    def read_step(self) -> int:
+        """A lone member's number of updates, without fetching the optimizer's state."""
+        return int(self.state.fetch_step())
+
     def write_state(self, state: State) -> None:
         self.state = jax.tree.map(self.placement.put, PackedState.of(state))
 
@@ -152,19 +164,6 @@ class Engine:
         return chunk.batches.lend(
             lambda arrays: program(self._numbers, self.state, arrays, rows, context)
         )
-
-
-def finite_steps(
-    engine: Engine, replay: Callable[[Indices], ChunkResult], steps: Indices, was_finite: Mask
-) -> Indices:
-    """How many of its `steps` each member can take before it diverges, found by bisection."""
-    good, bad = np.where(was_finite, steps, 0), steps
-    while (bad - good > 1).any():
-        middle = (good + bad) // 2
-        _, is_finite = engine.fetch(replay(middle).measured)
-        good = np.where(is_finite, middle, good)
-        bad = np.where(is_finite, bad, middle)
-    return good
 
 
 def _arguments_of(start: MemberStart) -> tuple[Floats, Packed, AnyArray, TreeUnits]:

@@ -5,7 +5,7 @@ import jax
 from mlpfit.base.types import PyTree
 from mlpfit.core.model import models_in
 from mlpfit.core.route import suits_kernel
-from mlpfit.core.update import UpdateRule
+from mlpfit.core.rule import UpdateRule
 from mlpfit.data.placement import Placement
 from mlpfit.kernel import choice
 

@@ -10,11 +10,13 @@ import jax
 import jax.numpy as jnp
 
 from mlpfit.backend.packing import Layout, Packed, pack
-from mlpfit.base.types import PyTree, TreeStructure
+from mlpfit.base.types import AnyArray, PyTree, TreeStructure
 from mlpfit.core import loops, update
+from mlpfit.core.model import without_scaler
 from mlpfit.core.route import Route
+from mlpfit.core.rule import UpdateRule
 from mlpfit.core.units import TreeUnits
-from mlpfit.core.update import State, UpdateRule
+from mlpfit.core.update import State
 from mlpfit.data.placement import Placement
 from mlpfit.kernel.choice import XLA, Kernel, explain_xla
 
@@ -36,6 +38,9 @@ class PackedState(NamedTuple):
 
     def unpack(self) -> State:
         return State(self.model.unpack(), *self.rest.unpack())
+
+    def fetch_step(self) -> AnyArray:
+        return self.rest.fetch_leaf(-2)  # Only the key comes after it.
 
 
 @jax.tree_util.register_static
@@ -109,11 +114,12 @@ class Programs:
         self.start = jit(start)
         self.train = training(partial(loops.train, fixed=fixed), kernel)
         self.step = training(loops.train_once, kernel.from_rest() if kernel else None)
-        self.steps = training(partial(loops.train, fixed=fixed, residuals=True), kernel)
+        self.steps = training(partial(loops.train, fixed=fixed, by_row=True), kernel)
         self.score = jit(score, over_data)
         self.select = jit(select)
         self.unpack = jit(lambda packed: packed.unpack())
-        self.predict = jax.jit(lambda model, x: model.unpack()(x))
+        # Its inputs have been scaled on the host, in float64.
+        self.predict = jax.jit(lambda model, x: without_scaler(model.unpack())(x))
 
 
 def _kernel_taken(route: Route | None) -> _Name:

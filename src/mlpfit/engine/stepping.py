@@ -7,16 +7,15 @@ sound. It waits for that result, after which the call has let go of the caller's
 import numpy as np
 
 from mlpfit.base.errors import DivergedError
-from mlpfit.base.types import AnyArray, Doubles, Indices, PyTree
+from mlpfit.base.types import AnyArray, Doubles, Floats, Indices, PyTree
 from mlpfit.core.learning import Info
 from mlpfit.core.objectives import Tallies
 from mlpfit.data.batching import bucket, padded_width
 from mlpfit.data.feeds import Batches, Chunk
 from mlpfit.data.schema import Unverified
-from mlpfit.engine.engine import Engine, finite_steps
+from mlpfit.engine.divergence import ADVICE, blamed_parts, finite_steps
+from mlpfit.engine.engine import Engine
 from mlpfit.engine.programs import ChunkResult
-
-ADVICE = "The trainer keeps its last finite state. Try a lower lr, clip_norm, or scaled data."
 
 
 def step(engine: Engine, given: Unverified, context: PyTree) -> Info:
@@ -24,15 +23,19 @@ def step(engine: Engine, given: Unverified, context: PyTree) -> Info:
     batch = _pad(given.arrays, axis=0, size=_width(engine, rows))
     result = engine.step(engine.placement.put_rows(batch, axis=0), rows, context)
     given.check_values()
-    (tallies, residuals), finite = result.measured.fetch()
+    (tallies, residuals, by_row), finite = result.measured.fetch()
     if not finite:
-        raise _diverged(engine)
+        raise _diverged(engine, result)
     engine.adopt(result)
 
-    metrics = {}
-    if len(tallies) > 1:  # There is more than the loss.
+    metrics: dict[str, float | Floats]
+    if engine.objective.metrics:
         as_steps = {key: tally[None] for key, tally in tallies.items()}
         metrics = {key: float(each[0]) for key, each in _metrics(engine, as_steps, rows).items()}
+    else:  # Each tally is its own figure, which spares an RL loop the arithmetic.
+        metrics = {key: float(tally) for key, tally in tallies.items() if key != "loss"}
+    if by_row:
+        metrics |= {key: values.copy() for key, values in by_row.items()}
     if residuals is not None:
         residuals = residuals[:rows].copy()
     return Info(float(tallies["loss"]), residuals, metrics, finite=True)
@@ -43,16 +46,17 @@ def step_many(engine: Engine, given: Unverified, context: PyTree) -> Info:
     chunk = _as_chunk(engine, given.arrays, steps, rows)
     result = engine.steps(chunk, context)
     given.check_values()
-    (tallies, residuals), finite = result.measured.fetch()
+    (tallies, residuals, by_row), finite = result.measured.fetch()
     if not finite:
-        _keep_finite_steps(engine, chunk, context)
-        raise _diverged(engine)
+        raise _diverged(engine, _keep_finite_steps(engine, chunk, context))
     engine.adopt(result)
 
     tallies = {key: values[:steps] for key, values in tallies.items()}
     if residuals is not None:
         residuals = residuals[:steps, :rows].copy()
-    return Info(tallies["loss"].copy(), residuals, _metrics(engine, tallies, rows), finite=True)
+    metrics = _metrics(engine, tallies, rows)
+    metrics |= {key: values[:steps].copy() for key, values in (by_row or {}).items()}
+    return Info(tallies["loss"].copy(), residuals, metrics, finite=True)
 
 
 def _as_chunk(engine: Engine, arrays: dict[str, AnyArray], steps: int, rows: int) -> Chunk:
@@ -66,13 +70,17 @@ def _as_chunk(engine: Engine, arrays: dict[str, AnyArray], steps: int, rows: int
     return Chunk(Batches(engine.placement.put_rows(batches, axis=1)), counts)
 
 
-def _keep_finite_steps(engine: Engine, chunk: Chunk, context: PyTree) -> None:
+def _keep_finite_steps(engine: Engine, chunk: Chunk, context: PyTree) -> ChunkResult:
+    """Adopt the steps before the one that diverged, and give the result of that one."""
+
     def replay(steps: Indices) -> ChunkResult:
         return engine.steps(chunk.first_steps(steps), context)
 
     sound = finite_steps(engine, replay, chunk.steps, was_finite=np.array([False]))
+    failed = replay(sound + 1)
     engine.adopt(replay(sound))
     chunk.batches.reclaim()  # They may be the caller's own arrays.
+    return failed
 
 
 def _width(engine: Engine, rows: int) -> int:
@@ -97,6 +105,6 @@ def _metrics(engine: Engine, tallies: Tallies, rows: int) -> dict[str, Doubles]:
     return {key: values for key, values in figures.items() if key != "loss"}
 
 
-def _diverged(engine: Engine) -> DivergedError:
-    number = int(engine.read_state().step) + 1
-    return DivergedError(f"Training reached NaN or infinity in step {number}. {ADVICE}")
+def _diverged(engine: Engine, failed: ChunkResult) -> DivergedError:
+    where = f"step {engine.read_step() + 1}{blamed_parts(engine, failed)}"
+    return DivergedError(f"Training reached NaN or infinity in {where}. {ADVICE}")

@@ -14,7 +14,7 @@ from mlpfit.tables.gaps import GAPS
 
 _ACTIVATIONS = (
     *("relu", "relu6", "leaky_relu", "elu", "selu", "sigmoid", "hard_sigmoid", "tanh", "softplus"),
-    *("softsign", "swish", "mish", "gelu", "gelu_new", "softmax", "log_softmax"),
+    *("softsign", "swish", "mish", "gelu", "gelu_new", "sin", "softmax", "log_softmax"),
 )
 """Those that `predict.js` has."""
 _HEADING = """\
@@ -46,6 +46,10 @@ def _encode(operation: graph.Operation, net: Net) -> dict[str, Json]:
             return {"kind": "affine", **mlpjson.stored_weights(net.weights[operation.layer])}
         case graph.Activation() if operation.name in _ACTIVATIONS:
             return {"kind": "activation", "name": operation.name, **operation.arguments}
+        case graph.Norm():
+            gain, offset = net.norms[operation.layer][operation.role]
+            settings = {"centres": operation.centres, "epsilon": operation.epsilon}
+            return {"kind": "norm", **settings, "w": gain, "b": offset}
         case graph.Fork():
             return {"kind": "fork", "layer": operation.layer}
         case graph.Join():

@@ -1,5 +1,7 @@
 """Names and classes in formats that take only numbers. They travel in a note that others ignore."""
 
+from dataclasses import replace
+
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import Json
 from mlpfit.encoding import stored
@@ -11,6 +13,11 @@ from mlpfit.net.net import Net, encoding_of, with_encoding, without_scaling
 
 def taking_numbers(net: Net, taker: str) -> Net:
     """The net with its scaling folded in. One whose columns need encoding is refused."""
+    check_takes_numbers(net, taker)
+    return without_scaling(net, taker)
+
+
+def check_takes_numbers(net: Net, taker: str) -> None:
     inputs = encoding_of(net).inputs
     for column in inputs.columns if isinstance(inputs, Columns) else ():
         if column.kind in ("category", "date") or column.flag:
@@ -19,12 +26,11 @@ def taking_numbers(net: Net, taker: str) -> Net:
                 f"{taker} cannot encode the column {quote(column.name)}, which {what}. "
                 "The format 'js' can."
             )
-    return without_scaling(net, taker)
 
 
 def note(net: Net, layer_options: dict[str, Json] | None = None) -> dict[str, Json]:
     """`{"mlpfit": ...}`, or nothing if there is nothing to say."""
-    encoding = encoding_of(net)
+    encoding = replace(encoding_of(net), scaling=None)  # The format itself has applied that.
     ours = stored.encode(encoding)
     if layer_options:
         ours["layers"] = layer_options

@@ -11,12 +11,14 @@ import numpy as np
 from mlpfit.base.extras import require
 from mlpfit.base.saving import write_atomically
 from mlpfit.base.types import ArrayLike
+from mlpfit.encoding.scaling import Scaler
 from mlpfit.formats import names
 from mlpfit.net import graph
-from mlpfit.net.net import Net
+from mlpfit.net.net import Net, folded_for, scaler_of
+from mlpfit.net.weights import NormWeights
 
 _OPSET, _IR_VERSION = 17, 8
-"""Old enough for every runtime in use. Gelu and Mish came later, so they are spelt out."""
+"""Old enough for every runtime in use. Gelu, Mish and RMS norms came later, and are spelt out."""
 _OPERATORS: dict[str, tuple[str, dict[str, Any]]] = {
     "relu": ("Relu", {}),
     "leaky_relu": ("LeakyRelu", {}),
@@ -27,6 +29,7 @@ _OPERATORS: dict[str, tuple[str, dict[str, Any]]] = {
     "tanh": ("Tanh", {}),
     "softplus": ("Softplus", {}),
     "softsign": ("Softsign", {}),
+    "sin": ("Sin", {}),
     "softmax": ("Softmax", {"axis": -1}),
     "log_softmax": ("LogSoftmax", {"axis": -1}),
 }
@@ -34,10 +37,12 @@ _SPELT_OUT = ("relu6", "swish", "mish", "gelu", "gelu_new")
 
 
 def write(net: Net, path: Path) -> None:
-    net = names.taking_numbers(net, "ONNX")
+    names.check_takes_numbers(net, "ONNX")
+    net = folded_for(net, "ONNX")
+    scaler = scaler_of(net, "ONNX")
     onnx = require("onnx", extra="onnx")
     nodes = _Nodes(onnx)
-    _add_layers(nodes, net, "input")
+    _add_layers(nodes, net, "input" if scaler is None else _scale(nodes, scaler, "input"))
     nodes.nodes[-1].output[0] = "output"
 
     def rows(name: str, width: int) -> list[Any]:
@@ -62,7 +67,7 @@ class _Nodes:
         self.nodes: list[Any] = []
         self.constants: list[Any] = []
 
-    def __call__(self, operator: str, *inputs: str | ArrayLike, **attributes: float) -> str:
+    def __call__(self, operator: str, *inputs: str | ArrayLike, **attributes: object) -> str:
         """Add a node, and give the name of its result. Inputs are names or constants."""
         named = [value if isinstance(value, str) else self._constant(value) for value in inputs]
         result = f"{operator}_{len(self.nodes)}"
@@ -75,6 +80,19 @@ class _Nodes:
         return name
 
 
+def _scale(node: _Nodes, scaler: Scaler, x: str) -> str:
+    x = node("Mul", node("Sub", node("Sub", x, scaler.offset), scaler.remainder), scaler.scale)
+    return x if scaler.clip is None else node("Clip", x, -scaler.clip, scaler.clip)
+
+
+def _normalize(node: _Nodes, norm: graph.Norm, weights: NormWeights, x: str) -> str:
+    if norm.centres:
+        return node("LayerNormalization", x, *weights, axis=-1, epsilon=norm.epsilon)
+    mean_square = node("ReduceMean", node("Mul", x, x), axes=[-1])
+    deviation = node("Sqrt", node("Add", mean_square, norm.epsilon))
+    return node("Mul", node("Div", x, deviation), weights.gain)
+
+
 def _add_layers(node: _Nodes, net: Net, x: str) -> None:
     forked = {}
     for operation in graph.lower(net.layers):
@@ -83,6 +101,8 @@ def _add_layers(node: _Nodes, net: Net, x: str) -> None:
                 x = node("Gemm", x, *net.weights[operation.layer])
             case graph.Activation() if operation.name in (*_OPERATORS, *_SPELT_OUT):
                 x = _activate(node, operation, x)
+            case graph.Norm():
+                x = _normalize(node, operation, net.norms[operation.layer][operation.role], x)
             case graph.Fork():
                 forked[operation.layer] = x
             case graph.Join():

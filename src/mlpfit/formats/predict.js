@@ -65,6 +65,7 @@ const ACTIVATIONS = {
   mish: each((x) => x * Math.tanh(softplus(x))),
   gelu: each((x) => x * normalCdf(x)),
   gelu_new: each((x) => x * sigmoid(Math.sqrt(8 / Math.PI) * (x + 0.044715 * x ** 3))),
+  sin: each(Math.sin),
   softmax,
   log_softmax: logSoftmax,
 };
@@ -75,6 +76,11 @@ const OPERATIONS = {
       for (let i = 0, at = o * x.length; i < x.length; i++) sum += w[at + i] * x[i];
       return sum;
     }),
+  norm: (x, { w, b, centres, epsilon }) => {
+    const mean = centres ? total(x) / x.length : 0;
+    const deviation = Math.sqrt(total(x.map((value) => (value - mean) ** 2)) / x.length + epsilon);
+    return x.map((value, i) => ((value - mean) / deviation) * w[i] + b[i]);
+  },
   activation: (x, step) => ACTIVATIONS[step.name](x, step),
   fork: (x, { layer }, forked) => (forked[layer] = x),
   join: (x, { layer }, forked) => x.map((value, i) => value + forked[layer][i]),
@@ -114,10 +120,15 @@ function numbersOf(row) {
   if (x.length !== NET.sizes[0]) throw fault("A row's length", x.length, NET.sizes[0]);
   return x.map((value, i) => {
     const raw = typeof value === "number" || typeof value === "boolean" ? +value : NaN;
-    const scaled = NET.scaling ? (raw - NET.scaling.offset[i]) * NET.scaling.scale[i] : raw;
+    const scaled = NET.scaling && Number.isFinite(raw) ? scale(raw, i) : raw;
     if (!Number.isFinite(Math.fround(scaled))) throw fault(`Input ${i}`, value, "a finite number");
     return Math.fround(scaled);
   });
+}
+
+function scale(raw, i) {
+  const { offset, scale: factor, clip: limit = Infinity } = NET.scaling;
+  return clip((raw - offset[i]) * factor[i], -limit, limit);
 }
 
 function cellOf(row, { name, missing = [] }) {

@@ -1,17 +1,16 @@
 """Which layer graphs the kernel can compute, and how they are described to it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
+from typing import TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
-from mlpfit.net.graph import Activation, Affine, Dropout, Fork, Graph, Join, Operation
+from mlpfit.net.graph import Activation, Affine, Dropout, Fork, Graph, Join, Norm
 
 ELEMENTWISE = (
     *("linear", "relu", "relu6", "leaky_relu", "elu", "selu", "sigmoid", "hard_sigmoid"),
-    *("tanh", "softplus", "softsign", "swish", "mish", "gelu", "gelu_new"),
+    *("tanh", "softplus", "softsign", "swish", "mish", "gelu", "gelu_new", "sin"),
 )
 """The kernel's activations, in the order of `Activation` in `native/routines.h`."""
 
@@ -19,64 +18,77 @@ RECORD = np.dtype(
     [
         ("inputs", np.int32),
         ("units", np.int32),
+        ("is_norm", np.int32),
+        ("epsilon", np.float32),
+        ("has_bias", np.int32),
         ("activation", np.int32),
         ("alpha", np.float32),
         ("keep", np.float32),
-        ("has_bias", np.int32),
-        ("is_residual", np.int32),
+        ("number", np.uint32),
+        ("link", np.int32),
+        ("starts_link", np.int32),
     ]
 )
 """`Layer` in `native/stack.h`."""
+Records: TypeAlias = np.ndarray
+"""One `RECORD` for each layer."""
 
 
 @dataclass(frozen=True)
 class FusedLayer:
-    """What the kernel does in one go: a product, an activation, dropout, and adding the input."""
+    """What the kernel does in one go: a product or a norm, an activation, dropout, and a link."""
 
-    units: int
-    use_bias: bool
+    start: Affine | Norm
     activation: str = "linear"
     alpha: float = 0.0
     dropout: float = 0.0
-    adds_input: bool = False
+    link: int = 0
+    """It adds the input of the last so many fused layers, or nothing."""
 
 
 def fuse(operations: Graph) -> tuple[FusedLayer, ...] | None:
     """The graph as the kernel's layers, or None if the kernel cannot compute all of it."""
-    fused = []
-    for _, of_one_layer in groupby(operations, lambda operation: operation.layer):
-        layer = _fuse_layer(of_one_layer)
-        if layer is None:
-            return None
-        fused.append(layer)
+    fused: list[FusedLayer] = []
+    forks: dict[int, int] = {}
+    for before, operation in zip((None, *operations), operations, strict=False):
+        # The kernel does the steps of a fused layer in this order and no other.
+        match before, operation:
+            case _, Affine() | Norm():
+                fused.append(FusedLayer(operation))
+            case Affine() | Norm(), Activation() if operation.name in ELEMENTWISE:
+                alpha = operation.arguments.get("alpha", 0.0)
+                fused[-1] = replace(fused[-1], activation=operation.name, alpha=alpha)
+            case Affine() | Norm() | Activation(), Dropout():
+                fused[-1] = replace(fused[-1], dropout=operation.rate)
+            case Affine() | Norm() | Activation() | Dropout(), Join():
+                fused[-1] = replace(fused[-1], link=len(fused) - forks.pop(operation.layer))
+            case _, Fork():
+                forks[operation.layer] = len(fused)
+            case _:
+                return None
     return tuple(fused)
 
 
-def _fuse_layer(operations: Iterable[Operation]) -> FusedLayer | None:
-    """From the outside in, as the kernel does them in this order and no other."""
-    match list(operations):
-        case [Fork(), *inner, Join()]:
-            layer = _fuse_layer(inner)
-            return layer and replace(layer, adds_input=True)
-        case [*inner, Affine() | Activation() as last, Dropout(rate=rate)]:
-            layer = _fuse_layer([*inner, last])
-            return layer and replace(layer, dropout=rate)
-        case [Affine() as affine, Activation() as activation] if activation.name in ELEMENTWISE:
-            alpha = activation.arguments.get("alpha", 0.0)
-            return FusedLayer(affine.units, affine.use_bias, activation.name, alpha)
-        case [Affine() as affine]:
-            return FusedLayer(affine.units, affine.use_bias)
-    return None
-
-
-def describe(inputs: int, layers: Sequence[FusedLayer]) -> NDArray[np.void]:
+def describe(inputs: int, layers: Sequence[FusedLayer]) -> Records:
     """One record for each layer."""
     records = np.zeros(len(layers), RECORD)
-    records["units"] = [layer.units for layer in layers]
-    records["inputs"] = [inputs, *records["units"][:-1]]
-    records["activation"] = [ELEMENTWISE.index(layer.activation) for layer in layers]
-    records["alpha"] = [layer.alpha for layer in layers]
-    records["keep"] = [1 - layer.dropout for layer in layers]
-    records["has_bias"] = [layer.use_bias for layer in layers]
-    records["is_residual"] = [layer.adds_input for layer in layers]
+    for i, layer in enumerate(layers):
+        record, start = records[i], layer.start
+        record["inputs"] = inputs
+        if isinstance(start, Norm):
+            record["is_norm"], record["epsilon"] = True, start.epsilon
+            record["has_bias"] = start.centres
+        else:
+            inputs, record["has_bias"] = start.units, start.use_bias
+        record["units"], record["number"] = inputs, start.layer
+        record["activation"], record["alpha"] = ELEMENTWISE.index(layer.activation), layer.alpha
+        record["keep"], record["link"] = 1 - layer.dropout, layer.link
+        if layer.link:
+            records[i + 1 - layer.link]["starts_link"] = True
     return records
+
+
+def count_weights(records: Records) -> int:
+    """Those that a row is multiplied by."""
+    kernel_rows = np.where(records["is_norm"], 1, records["inputs"])
+    return int(kernel_rows.astype(np.int64) @ records["units"])

@@ -11,7 +11,7 @@ from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
 from mlpfit.kernel import library
 from mlpfit.kernel.choice import Kernel
-from mlpfit.kernel.layers import FusedLayer, describe
+from mlpfit.kernel.layers import FusedLayer, count_weights, describe
 
 Array = jax.Array
 Result = jax.ShapeDtypeStruct
@@ -36,8 +36,9 @@ class _Calls:
     def forward(self, x: Array, key_data: Array, weights: list[Array]) -> Sequence[Array]:
         """The outputs, and the tape for `backward`."""
         rows, inputs = x.shape
-        tape_size = library.load().tape_size(describe(inputs, self.layers), rows)
-        results = [_floats(rows, self.layers[-1].units), _memory(tape_size)]
+        records = describe(inputs, self.layers)
+        tape_size = library.load().tape_size(records, rows)
+        results = [_floats(rows, int(records[-1]["units"])), _memory(tape_size)]
         return self._call(library.FORWARD, results, x, key_data, *weights)
 
     def backward(self, saved: "_Saved", by_out: Array) -> tuple[Array | None, list[Array] | None]:
@@ -55,12 +56,11 @@ class _Calls:
     def _call(self, name: str, results: list[Result], x: Array, *rest: Array) -> Sequence[Array]:
         rows, inputs = x.shape
         records = describe(inputs, self.layers)
-        weights = int(records["inputs"].astype(np.int64) @ records["units"])
         return jax.ffi.ffi_call(name, results, vmap_method="sequential")(
             x,
             *rest,
             instruction_set=self.kernel.instruction_set,
-            threads=np.int64(self.kernel.threads_for(rows * weights)),
+            threads=np.int64(self.kernel.threads_for(rows * count_weights(records))),
             layers=records.view(np.int32),
         )
 
@@ -92,8 +92,9 @@ def apply(
 ) -> Array:
     """Map `x` `(rows, in)` to `(rows, out)`.
 
-    The float32 `weights` hold each layer's bias, if it has one, and then its kernel. Neighbours
-    may be joined into one vector. `key_data` is a threefry key's, or empty if no layer has dropout.
+    The float32 `weights` hold each layer's bias, if it has one, and then its kernel. For a norm
+    those are its offset and its gain. Neighbours may be joined into one vector. `key_data` is a
+    threefry key's, or empty if no layer has dropout.
     """
     return _apply(_Calls(kernel, layers), weights, x, key_data)
 

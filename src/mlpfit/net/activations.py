@@ -1,10 +1,10 @@
-"""Activations in NumPy. `mlpfit.core.activations` has the same ones in JAX."""
+"""Activations and norms in NumPy. `mlpfit.core.activations` and Flax have the same in JAX."""
 
 import math
 
 import numpy as np
 
-from mlpfit.base.checks import finite
+from mlpfit.base.checks import finite, number_check
 from mlpfit.base.types import Floats
 from mlpfit.base.vocabulary import Spec, Vocabulary
 
@@ -76,6 +76,10 @@ def gelu_new(x: Floats) -> Floats:
     return 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (z + 0.044715 * z * z * z)))
 
 
+def sin(x: Floats) -> Floats:
+    return np.sin(x)
+
+
 def softmax(x: Floats) -> Floats:
     powers = np.exp(x - x.max(axis=-1, keepdims=True))
     return powers / powers.sum(axis=-1, keepdims=True)
@@ -91,7 +95,7 @@ ACTIVATIONS = Vocabulary(
         function.__name__: function
         for function in (
             *(linear, relu, relu6, leaky_relu, elu, selu, sigmoid, hard_sigmoid, tanh),
-            *(softplus, softsign, swish, mish, gelu, gelu_new, softmax, log_softmax),
+            *(softplus, softsign, swish, mish, gelu, gelu_new, sin, softmax, log_softmax),
         )
     },
     aliases={"silu": "swish"},
@@ -102,3 +106,25 @@ ACTIVATIONS = Vocabulary(
 
 def activate_in_numpy(spec: Spec, x: Floats) -> Floats:
     return ACTIVATIONS.bind(spec)(x)
+
+
+def layer_norm(x: Floats, *, epsilon: float = 1e-5) -> Floats:
+    return rms_norm(x - _mean(x), epsilon=epsilon)
+
+
+def rms_norm(x: Floats, *, epsilon: float = 1e-5) -> Floats:
+    return x / np.sqrt(_mean(x * x) + epsilon)
+
+
+def _mean(x: Floats) -> Floats:
+    """On one row, `x.mean` takes several times as long."""
+    return np.add.reduce(x, axis=-1, keepdims=True) / x.shape[-1]
+
+
+NORMS = Vocabulary(
+    {"layer": layer_norm, "rms": rms_norm},
+    aliases={"layer_norm": "layer", "rms_norm": "rms"},
+    # A smaller one would be 0 in float32, and a row of equal values would then give NaN.
+    checks={"epsilon": number_check("a number from 1e-30 up", lambda value: value >= 1e-30)},
+    argument_aliases={"eps": "epsilon"},
+)

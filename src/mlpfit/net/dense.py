@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, fields
 from functools import lru_cache
 
+import numpy as np
+
 from mlpfit.base.checks import (
     Check,
     below_one,
@@ -18,11 +20,24 @@ from mlpfit.base.errors import InputError, quote
 from mlpfit.base.exporting import exported_from
 from mlpfit.base.types import Json
 from mlpfit.base.vocabulary import Spec, spec_to_json
-from mlpfit.net.activations import ACTIVATIONS
+from mlpfit.net.activations import ACTIVATIONS, NORMS
 from mlpfit.net.initializers import Initializer, parse_initializer
 from mlpfit.net.regularization import CONSTRAINTS, REGULARIZERS
 
 MAX_LAYERS = 1000
+
+
+def _link_length(value: object, name: str) -> int:
+    """A number of layers. 0 and 1 are kept as False and True, as files of version 1 have them."""
+    if isinstance(value, bool | np.bool_):
+        return bool(value)
+    if not isinstance(value, int | np.integer) or not 0 <= value <= MAX_LAYERS:
+        raise InputError(
+            f"{name} is {quote(value)}, but must be True, False or the number of layers that the "
+            "link spans."
+        )
+    return int(value) if value > 1 else bool(value)
+
 
 _CHECKS: dict[str, Check] = {
     "units": whole,
@@ -36,7 +51,9 @@ _CHECKS: dict[str, Check] = {
     "kernel_constraint": optional(CONSTRAINTS.parse),
     "bias_constraint": optional(CONSTRAINTS.parse),
     "dropout": below_one,
-    "residual": flag,
+    "residual": _link_length,
+    "norm": optional(NORMS.parse),
+    "pre_norm": optional(NORMS.parse),
     "lr_scale": non_negative,
     "name": optional(text),
 }
@@ -45,14 +62,16 @@ _CHECKS: dict[str, Check] = {
 @exported_from("mlpfit")
 @dataclass(frozen=True, repr=False)
 class Dense:
-    """A fully connected layer: `activation(x @ kernel + bias)`. It holds no weights.
+    """A fully connected layer: `activation(norm(pre_norm(x) @ kernel + bias))`, with no weights.
 
-    An activation, initializer, regularizer or constraint is a name or `{"name": ..., argument:
-    value}`, spelt as in TensorFlow.js or in Python, and is kept in its Python spelling.
+    An activation, norm, initializer, regularizer or constraint is a name or `{"name": ...,
+    argument: value}`, spelt as in TensorFlow.js or in Python, and is kept in its Python spelling.
 
-    `dropout` is the share of activated outputs that training sets to zero. `residual` then adds
-    the layer's input. `lr_scale` multiplies the layer's updates. Constraints are applied after
-    every update. The default kernel initializer is TensorFlow.js's, not Keras's or Flax's.
+    `norm` and `pre_norm` are `"layer"` or `"rms"`. Their `epsilon` is PyTorch's 1e-5 by default,
+    not Flax's 1e-6. `dropout` is the share of activated outputs that training sets to zero.
+    `residual=n` then adds what the last n layers were given, before any `pre_norm`, and True is 1.
+    `lr_scale` multiplies the layer's updates. Constraints are applied after every update. The
+    default kernel initializer is TensorFlow.js's, not Keras's or Flax's.
 
     >>> Dense(64, "hardSigmoid", kernel_regularizer={"name": "l2", "l2": 0.001})
     Dense(64, 'hard_sigmoid', kernel_regularizer={'name': 'l2', 'l2': 0.001})
@@ -70,7 +89,9 @@ class Dense:
     kernel_constraint: Spec | None = None
     bias_constraint: Spec | None = None
     dropout: float = 0.0
-    residual: bool = False
+    residual: int = False
+    norm: Spec | None = None
+    pre_norm: Spec | None = None
     lr_scale: float = 1.0
     name: str | None = None
 
@@ -91,7 +112,8 @@ class Dense:
         Dense.__init__(self, **options)  # An option that is newer than the pickle gets its default.
 
 
-FUNCTION_OPTIONS = ("activation", "residual")
+NORM_OPTIONS = ("pre_norm", "norm")
+FUNCTION_OPTIONS = ("activation", "residual", *NORM_OPTIONS)
 """The options that change a net's predictions. `mlpfit.net.graph` says how."""
 TRAINING_OPTIONS = tuple(
     field.name for field in fields(Dense) if field.name not in ("units", *FUNCTION_OPTIONS)

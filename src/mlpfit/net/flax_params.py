@@ -3,53 +3,103 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from mlpfit.base.arrays import read_only
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import AnyArray, Floats, PyTree
-from mlpfit.net.dense import Dense, plain_layer
-from mlpfit.net.weights import Weights
+from mlpfit.net import graph
+from mlpfit.net.dense import NORM_OPTIONS, Dense, plain_layer
+from mlpfit.net.weights import NormWeights, Weights
 
 LayerParams = Mapping[str, AnyArray]
-"""A `"kernel"`, and a `"bias"` if the layer has one."""
+"""A Dense's `"kernel"` or a norm's `"scale"`, and a `"bias"` if it has one."""
 Params = dict[str, dict[str, AnyArray]]
-"""Those of each layer, under its `flax_name`."""
+"""Those of each Dense and each norm, under its `flax_name`."""
 
 
-def flax_name(index: int) -> str:
-    return f"Dense_{index}"
+def flax_name(index: int, norm_role: str | None = None) -> str:
+    """That of a layer's Dense, or of one of its norms."""
+    return f"Dense_{index}" if norm_role is None else f"Dense_{index}_{norm_role}"
 
 
-def to_params(layers: Sequence[Dense], weights: Iterable[tuple[AnyArray, AnyArray]]) -> Params:
-    return {
-        flax_name(i): {"kernel": kernel, "bias": bias} if layer.use_bias else {"kernel": kernel}
-        for i, (layer, (kernel, bias)) in enumerate(zip(layers, weights, strict=True))
-    }
+def to_params(layers: Sequence[Dense], weights: Iterable[Weights]) -> Params:
+    params = {}
+    for i, (layer, own) in enumerate(zip(layers, weights, strict=True)):
+        params[flax_name(i)] = {"kernel": own.kernel} | (
+            {"bias": own.bias} if layer.use_bias else {}
+        )
+        for norm in graph.norms_of(i, layer):
+            gain, offset = own.norms[norm.role]
+            params[flax_name(i, norm.role)] = {"scale": gain} | (
+                {"bias": offset} if norm.centres else {}
+            )
+    return params
 
 
-def from_params(params: Params) -> tuple[Weights, ...]:
+def from_params(params: Params, layers: int) -> tuple[Weights, ...]:
     """Views of finite NumPy parameters that nobody will write to, such as a trainer's own."""
-    return to_weights(params[flax_name(i)] for i in range(len(params)))
+    if len(params) == layers:  # No norms, so an RL loop is spared the search for them.
+        return tuple(_as_weights(params[flax_name(i)], {}) for i in range(layers))
+    weights = []
+    for i in range(layers):
+        norms = {
+            role: params[name] for role in NORM_OPTIONS if (name := flax_name(i, role)) in params
+        }
+        weights.append(_as_weights(params[flax_name(i)], norms))
+    return tuple(weights)
 
 
-def to_weights(entries: Iterable[LayerParams]) -> tuple[Weights, ...]:
-    return tuple(Weights(entry["kernel"], _bias_of(entry)) for entry in entries)
-
-
-def find_layers(variables: PyTree) -> list[LayerParams]:
-    """Each Dense layer in the variables of a caller's module, or of a list of modules, in order."""
+def read_variables(
+    variables: PyTree, layers: Sequence[Dense] | None
+) -> tuple[Sequence[Dense], list[Weights]]:
+    """The layers and weights of a caller's module, or of a list of modules."""
     modules = variables if isinstance(variables, list | tuple) else [variables]
-    entries = [entry for module in modules for entry in _find_in(module)]
-    for i, entry in enumerate(entries):
+    found = [_find_in(module) for module in modules]
+    denses = [entry for each in found for entry in each.denses]
+    norms = [entry for each in found for entry in each.norms]
+    for i, entry in enumerate(denses):
         shape = np.shape(entry["kernel"])
         if len(shape) != 2:
             raise InputError(f"layers[{i}].kernel has shape {shape}, but must be (in, out).")
-    return entries
+    if layers is None:
+        layers = _plain_layers(denses)
+    if not isinstance(layers, list | tuple) or not all(isinstance(each, Dense) for each in layers):
+        raise InputError(f"layers is {quote(layers)}, but must be a list of Dense.")
+    placed = _place_norms(norms, layers)
+    return layers, [_as_weights(entry, placed.get(i, {})) for i, entry in enumerate(denses)]
 
 
-def plain_layers(entries: Sequence[LayerParams]) -> list[Dense]:
+class _FoundNorm(NamedTuple):
+    """A norm among a caller's variables."""
+
+    name: str
+    params: LayerParams
+
+
+class _Found(NamedTuple):
+    """The variables of one module, each kind in order."""
+
+    denses: list[LayerParams]
+    norms: list[_FoundNorm]
+
+
+def _as_weights(dense: LayerParams, norms: Mapping[str, LayerParams]) -> Weights:
+    own = {
+        role: NormWeights(norm["scale"], _bias_of(norm, "scale")) for role, norm in norms.items()
+    }
+    return Weights.of(dense["kernel"], _bias_of(dense, "kernel"), own)
+
+
+def _bias_of(entry: LayerParams, beside: str) -> Floats:
+    if "bias" in entry:
+        return np.asarray(entry["bias"])
+    return read_only(np.zeros(np.shape(entry[beside])[-1:]))
+
+
+def _plain_layers(entries: Sequence[LayerParams]) -> list[Dense]:
     """Relu layers and a linear last one, in the sizes of these parameters."""
     layers = []
     for i, entry in enumerate(entries):
@@ -58,13 +108,38 @@ def plain_layers(entries: Sequence[LayerParams]) -> list[Dense]:
     return layers
 
 
-def _bias_of(entry: LayerParams) -> Floats:
-    if "bias" in entry:
-        return np.asarray(entry["bias"])
-    return read_only(np.zeros(np.shape(entry["kernel"])[-1:]))
+def _place_norms(
+    found: list[_FoundNorm], layers: Sequence[Dense]
+) -> dict[int, dict[str, LayerParams]]:
+    """For each layer, the variables of its norms. Those of one kind are taken in order."""
+    wanted = [norm for i, layer in enumerate(layers) for norm in graph.norms_of(i, layer)]
+    if len(found) != len(wanted):
+        raise InputError(
+            f"The variables hold {len(found)} norms, {quote([norm.name for norm in found])}, but "
+            f"the layers have {len(wanted)}. Give layers= that say where each stands."
+        )
+    left, placed = list(found), dict[int, dict[str, LayerParams]]()
+    for norm in wanted:
+        own_name = flax_name(norm.layer, norm.role)
+        suited = [each for each in left if each.name == own_name]
+        suited += [each for each in left if _could_be(each, norm)]
+        if not suited:
+            raise InputError(
+                f"layers[{norm.layer}] {norm.describe()}, but the variables have only "
+                f"{quote([each.name for each in left])} left for it."
+            )
+        placed.setdefault(norm.layer, {})[norm.role] = suited[0].params
+        left = [each for each in left if each is not suited[0]]
+    return placed
 
 
-def _find_in(variables: PyTree) -> list[LayerParams]:
+def _could_be(found: _FoundNorm, norm: graph.Norm) -> bool:
+    if found.name.startswith(("LayerNorm", "RMSNorm")):  # The names that Flax gives.
+        return found.name.startswith("LayerNorm") == norm.centres
+    return ("bias" in found.params) == norm.centres
+
+
+def _find_in(variables: PyTree) -> _Found:
     if not isinstance(variables, Mapping) or not variables:
         raise InputError(
             f"Found {quote(variables)}, but need a Model or the variables of Dense layers."
@@ -73,19 +148,43 @@ def _find_in(variables: PyTree) -> list[LayerParams]:
         others = set(variables) - {"kernel", "bias"}
         if others:
             raise InputError(f"A Dense layer has only kernel and bias, but found {quote(others)}.")
-        return [variables]
+        return _Found([variables], [])
+    if _is_norm("", variables):
+        return _Found([], [_FoundNorm("", variables)])
     if len(variables) == 1:  # "params", or a module that wraps the stack
         return _find_in(*variables.values())
-    for name, entry in variables.items():
-        if not isinstance(entry, Mapping) or "kernel" not in entry:
+    norms = [name for name, entry in variables.items() if _is_norm(str(name), entry)]
+    denses = [name for name in variables if name not in norms]
+    for name in denses:
+        if not isinstance(variables[name], Mapping) or "kernel" not in variables[name]:
             raise InputError(
-                f"The variables hold {quote(name)} beside others, but it is not a Dense layer."
+                f"The variables hold {quote(name)} beside others, but it is not a Dense layer, a "
+                "LayerNorm or an RMSNorm."
             )
-    return [_find_in(variables[name])[0] for name in _in_order(list(variables))]
+    return _Found(
+        [_find_in(variables[name]).denses[0] for name in _in_order(denses)],
+        [_FoundNorm(str(name), variables[name]) for name in _norms_in_order(norms)],
+    )
+
+
+def _is_norm(name: str, entry: object) -> bool:
+    """Flax's other norms have the same variables, so only their names tell them apart."""
+    is_other = name.startswith(("BatchNorm", "GroupNorm", "InstanceNorm"))
+    return not is_other and isinstance(entry, Mapping) and set(entry) - {"bias"} == {"scale"}
+
+
+def _norms_in_order(names: list[str]) -> list[str]:
+    """Ours are found by name. Flax numbers each of its two kinds by itself."""
+    ours = [name for name in names if re.fullmatch(r"Dense_\d+_(pre_)?norm", str(name))]
+    of_rms = [name for name in names if str(name).startswith("RMSNorm")]
+    rest = [name for name in names if name not in ours + of_rms]
+    return ours + _in_order(of_rms) + _in_order(rest)
 
 
 def _in_order(names: list[str]) -> list[str]:
     """JAX sorts dict keys as text, so their order says nothing: only a number at the end does."""
+    if len(names) <= 1:
+        return names
     stems, by_number = set(), {}
     for name in names:
         match = re.fullmatch(r"(.*?)(\d{1,9})", str(name))

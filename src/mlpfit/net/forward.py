@@ -8,7 +8,7 @@ import numpy as np
 from mlpfit.base.types import AnyArray, Doubles, Floats
 from mlpfit.net import graph
 from mlpfit.net.dense import Dense
-from mlpfit.net.graph import Activation, Affine, Fork, Join
+from mlpfit.net.graph import Activation, Affine, Fork, Join, Norm
 from mlpfit.net.weights import Weights
 
 Values = TypeVar("Values", Floats, Doubles)
@@ -46,6 +46,11 @@ class Forward:
                 x += bias
             elif type(operation) is Activation:
                 x = operation.in_numpy(x)
+            elif type(operation) is Norm:
+                gain, offset = weights[operation.layer].norms[operation.role]
+                x = operation.in_numpy(x)
+                x *= gain
+                x += offset
             elif type(operation) is Fork:
                 forked[operation.layer] = x
             elif type(operation) is Join:

@@ -1,4 +1,4 @@
-"""Making a net with fresh weights."""
+"""Making a net: from sizes with fresh weights, or from other nets in a row."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
@@ -9,14 +9,14 @@ import numpy as np
 from mlpfit.base.checks import count, names, optional, whole
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.exporting import exported_from
-from mlpfit.base.types import AnyArray
 from mlpfit.base.vocabulary import Spec
 from mlpfit.encoding.encoding import Encoding
 from mlpfit.encoding.records import Keys
-from mlpfit.net import graph
+from mlpfit.net import graph, surgery
 from mlpfit.net.dense import Dense, layer_from_options, plain_layer
 from mlpfit.net.initializers import NumPySource, Source, draw
-from mlpfit.net.net import Net, with_encoding
+from mlpfit.net.net import Net, contents_of, encoding_of, net_of, with_encoding
+from mlpfit.net.weights import Weights, fresh_norms
 
 MAX_WEIGHTS = 2**30
 Sizes = Sequence[int | Dense | Mapping[str, Any]]
@@ -60,10 +60,46 @@ def init(
     return with_encoding(Net(layers, list(draw_weights(width, layers, source))), encoding)
 
 
-def draw_weights(
-    inputs: int, layers: tuple[Dense, ...], source: Source
-) -> Iterator[tuple[AnyArray, AnyArray]]:
-    """A `(kernel, bias)` for each layer, from its initializers."""
+@exported_from("mlpfit")
+def chain(*nets: Net) -> Net:
+    """One net that gives each net's outputs to the next, such as a trunk's to a head.
+
+    It has the first one's input names and scaling, and the last one's output names. The scaling of
+    any later net is folded, as by `Net.folded`.
+
+    >>> chain(init([3, Dense(16, "relu")]), init([16, 2])).sizes
+    [3, 16, 2]
+    """
+    if not nets:
+        raise InputError("chain needs at least one net.")
+    for i, net in enumerate(nets):
+        if not isinstance(net, Net):
+            raise InputError(
+                f"nets[{i}] is {quote(net)}, but must be a Net, as in chain(trunk, head)."
+            )
+    contents = contents_of(nets[0])
+    for i, (before, after) in enumerate(pairwise(nets)):
+        _check_follows(before, after, i)
+        contents = surgery.joined(contents, contents_of(after.folded()))
+    return net_of(contents)
+
+
+def _check_follows(before: Net, after: Net, i: int) -> None:
+    if before.sizes[-1] != after.sizes[0]:
+        raise InputError(
+            f"nets[{i}] has {before.sizes[-1]} outputs, so nets[{i + 1}] must have as many inputs, "
+            f"but it has {after.sizes[0]}."
+        )
+    (_, given), (taken, _) = encoding_of(before).names, encoding_of(after).names
+    if given != taken and set(given) == set(taken):
+        raise InputError(
+            f"nets[{i}] gives {quote(list(given))}, but nets[{i + 1}] takes them in the order "
+            f"{quote(list(taken))}. Put them in that order with select."
+        )
+
+
+def draw_weights(inputs: int, layers: tuple[Dense, ...], source: Source) -> Iterator[Weights]:
+    """Those of each layer, from its initializers."""
     for i, layer in enumerate(layers):
         bias_initializer = layer.bias_initializer if layer.use_bias else "zeros"
         try:
@@ -71,7 +107,7 @@ def draw_weights(
             bias = draw(cast(Spec, bias_initializer), (layer.units,), source)
         except InputError as error:
             raise InputError(f"layers[{i}]: {error}") from None
-        yield kernel, bias
+        yield Weights.of(kernel, bias, fresh_norms(layer, inputs))
         inputs = layer.units
 
 

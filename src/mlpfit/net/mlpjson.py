@@ -1,7 +1,9 @@
 """MlpJson, both ways. This is the one place that knows the stored layout of weights."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -9,14 +11,16 @@ import orjson
 
 from mlpfit.base.arrays import as_floats
 from mlpfit.base.checks import as_int_if_whole, choice, json_value, whole
-from mlpfit.base.errors import InputError, quote
+from mlpfit.base.errors import InputError, quote, warn
 from mlpfit.base.types import Floats, Json, MlpJson
+from mlpfit.base.vocabulary import name_of
 from mlpfit.encoding import stored
 from mlpfit.encoding.encoding import Encoding
 from mlpfit.net import graph
+from mlpfit.net.activations import NORMS
 from mlpfit.net.dense import (
-    FUNCTION_OPTIONS,
     MAX_LAYERS,
+    NORM_OPTIONS,
     TRAINING_OPTIONS,
     Dense,
     function_options,
@@ -24,12 +28,15 @@ from mlpfit.net.dense import (
     plain_layer,
     training_options,
 )
-from mlpfit.net.weights import Weights
+from mlpfit.net.weights import Norms, NormWeights, Weights
 
 VERSION = 2
 """The newest that is read. A net is written as the oldest that can hold it."""
-_ALWAYS_WRITTEN = {"activation": "linear", "residual": False}
-"""The dense form spells these options out even at their defaults."""
+_ENTRY_OPTIONS = {"activation": "linear", "residual": False}
+"""The options that stand beside `w` and `b`. The dense form spells even these defaults out.
+
+Any other key there may be someone else's, so norms stand under "mlpfit".
+"""
 _TOP_KEYS = ("sizes", "layers", "dense", "mlpfit")
 
 # The shortest decimal of this one float32 (and its negative) reads back as its neighbour when it
@@ -61,6 +68,8 @@ def decode(data: object) -> Contents:
     form, sizes, entries = _outline(data)
     options = ours.get("layers", [{}] * len(entries))
     _check_objects(options, "mlpfit.layers", len(entries))
+    norms = ours.get("norms", [{}] * len(entries))
+    _check_objects(norms, "mlpfit.norms", len(entries))
 
     layers, weights = [], []
     foreign = [_foreign_keys(data, _TOP_KEYS, "")]
@@ -70,25 +79,28 @@ def decode(data: object) -> Contents:
         why = f"sizes {n_in} -> {n_out}"
         w = _numbers(entry, "w", place, n_in * n_out, why)
         b = _numbers(entry, "b", place, n_out, why)
-        weights.append(Weights(w.reshape(n_out, n_in).T, b))
         if form == "dense":
             layer = _dense_layer(entry, n_out, place)
         else:
             layer = _plain_layer(entry, n_out, place, last=i == len(entries) - 1)
+        layer, own_norms = _with_norms(layer, n_in, norms[i], f"mlpfit.norms[{i}]")
         layers.append(_with_options(layer, options[i], f"mlpfit.layers[{i}]"))
-        foreign.append(_foreign_keys(entry, ("w", "b", *FUNCTION_OPTIONS), f"{place}."))
+        weights.append(Weights.of(w.reshape(n_out, n_in).T, b, own_norms))
+        foreign.append(_foreign_keys(entry, ("w", "b", *_ENTRY_OPTIONS), f"{place}."))
+        _warn_of_stray_norms(entry, place)
     encoding = stored.decode(ours)
-    if encoding.scaling and form == "layers":
+    if form == "layers" and (encoding.scaling or any(norms)):
+        effect = "scaling changes the inputs" if encoding.scaling else "norms changes the outputs"
         raise InputError(
-            "mlpfit.scaling changes the inputs, but readers of 'layers' would ignore it. Rename "
-            "'layers' to 'dense' to have it honoured."
+            f"mlpfit.{effect}, but readers of 'layers' would ignore it. Rename 'layers' to "
+            "'dense' to have it honoured."
         )
     others = json.dumps(foreign) if any(foreign) else ""
     return Contents(tuple(layers), tuple(weights), encoding, others)
 
 
 def encode(contents: Contents, *, plain: bool = False) -> dict[str, Json]:
-    """The document, with NumPy vectors for `w` and `b`. It is plain if the net allows that."""
+    """The document, with NumPy vectors for its weights. It is plain if the net allows that."""
     layers, weights, encoding, foreign = contents
     obstacle = _obstacle_to_plain(layers, encoding)
     if plain and obstacle:
@@ -99,16 +111,20 @@ def encode(contents: Contents, *, plain: bool = False) -> dict[str, Json]:
 
     entries = []
     for layer, pair, others in zip(layers, weights, foreign_in_layers, strict=True):
-        function = _ALWAYS_WRITTEN | function_options(layer) if form == "dense" else {}
+        given = _ENTRY_OPTIONS | function_options(layer)
+        function = {key: given[key] for key in _ENTRY_OPTIONS} if form == "dense" else {}
         entries.append({**function, **stored_weights(pair), **others})
     sizes = [len(weights[0].kernel), *(layer.units for layer in layers)]
     data: dict[str, Json] = {"sizes": sizes, form: entries}
 
     options = [training_options(layer) for layer in layers]
     ours = {"layers": options} if any(options) else {}
+    if any(own.norms for own in weights):
+        ours["norms"] = list(map(_stored_norms, layers, weights))
     ours |= stored.encode(encoding)
     if ours or form == "dense":
-        data["mlpfit"] = {"version": stored.version_for(encoding), **ours}
+        version = 2 if graph.needs_version_2(layers) else stored.version_for(encoding)
+        data["mlpfit"] = {"version": version, **ours}
     return data | foreign_at_top
 
 
@@ -117,15 +133,28 @@ def stored_weights(weights: Weights) -> dict[str, Floats]:
     return {"w": weights.kernel.T.ravel(), "b": weights.bias}
 
 
-def entries_of(data: MlpJson) -> list[dict[str, Json]]:
-    """The layers of a document, whichever form it has."""
-    return data["dense" if "dense" in data else "layers"]
+def foreign_with_layers(foreign: str, *, before: int = 0, after: int = 0) -> str:
+    """Other people's keys, for a net that gains so many layers at either end."""
+    if not foreign:
+        return foreign
+    at_top, *in_layers = json.loads(foreign)
+    return json.dumps([at_top, *[{}] * before, *in_layers, *[{}] * after])
+
+
+def vector_places(data: MlpJson) -> Iterator[tuple[str, dict[str, Json], str]]:
+    """For each vector of weights in a document of ours: a name, the dict it is in, and its key."""
+    for i, entry in enumerate(data["dense" if "dense" in data else "layers"]):
+        yield from ((f"{i}/{key}", entry, key) for key in "wb")
+    for i, norms in enumerate(data.get("mlpfit", {}).get("norms", ())):
+        for role, norm in norms.items():
+            keys = ("gain", "offset") if norm["name"] == "layer" else ("gain",)
+            yield from ((f"{i}/{role}/{key}", norm, key) for key in keys)
 
 
 def with_lists(data: dict[str, Json]) -> dict[str, Json]:
     """Replace the vectors of an encoded document by the lists that its file would give."""
-    for entry in entries_of(data):
-        entry["w"], entry["b"] = (orjson.loads(_vector_text(entry[key])) for key in "wb")
+    for _, holder, key in vector_places(data):
+        holder[key] = orjson.loads(_vector_text(holder[key]))
     return data
 
 
@@ -149,6 +178,8 @@ def _vector_text(vector: Floats) -> bytes:
 def _obstacle_to_plain(layers: tuple[Dense, ...], encoding: Encoding) -> str | None:
     activations = ["relu"] * (len(layers) - 1) + ["linear"]
     difference = graph.difference_from_bare(layers, activations)
+    if difference is None and encoding.clips:
+        return "the inputs are clipped before layers[0]. net.folded() does that in relu layers"
     if difference is None and encoding.scaling:
         return f"{encoding.first_scaled_input()} is offset and scaled before layers[0]"
     return difference
@@ -164,7 +195,7 @@ def our_section(data: MlpJson) -> Mapping[str, Json]:
             f"mlpfit.version is {quote(ours['version'])}, but this release reads up to version "
             f"{VERSION}. Upgrade mlpfit."
         )
-    known = ("version", "layers", *stored.SECTIONS)
+    known = ("version", "layers", "norms", *stored.SECTIONS)
     for key in ours:
         if key not in known:
             raise InputError(f"mlpfit has the key {quote(key)}, but only has {', '.join(known)}.")
@@ -222,19 +253,62 @@ def _numbers(entry: Mapping[str, Json], key: str, layer: str, wanted: int, why: 
 def _dense_layer(entry: Mapping[str, Json], units: int, place: str) -> Dense:
     if "activation" not in entry:
         raise InputError(f"{place} needs 'activation', but its keys are {quote(list(entry))}.")
-    function = {key: entry[key] for key in FUNCTION_OPTIONS if key in entry}
+    function = {key: entry[key] for key in _ENTRY_OPTIONS if key in entry}
+    if "residual" in function:
+        function["residual"] = as_int_if_whole(function["residual"])
     return layer_from_options({"units": units, **function}, place)
 
 
 def _plain_layer(entry: Mapping[str, Json], units: int, place: str, *, last: bool) -> Dense:
     layer = plain_layer(units, last=last)
-    for key in FUNCTION_OPTIONS:
+    for key in _ENTRY_OPTIONS:
         if key in entry and entry[key] != getattr(layer, key):
             raise InputError(
                 f"{place}.{key} is {quote(entry[key])}, but readers of 'layers' run it as "
                 f"{getattr(layer, key)!r}. Rename 'layers' to 'dense' to have it honoured."
             )
     return layer
+
+
+def _stored_norms(layer: Dense, weights: Weights) -> dict[str, Json]:
+    stored_norms = {}
+    for norm in graph.norms_of(0, layer):
+        gain, offset = weights.norms[norm.role]
+        numbers = {"gain": gain, "offset": offset} if norm.centres else {"gain": gain}
+        stored_norms[norm.role] = {"name": name_of(norm.spec), "epsilon": norm.epsilon, **numbers}
+    return stored_norms
+
+
+def _with_norms(
+    layer: Dense, inputs: int, stored_norms: Mapping[str, Json], place: str
+) -> tuple[Dense, Norms]:
+    """The layer with the norms that are stored for it, and their numbers."""
+    specs: dict[str, Json] = {}
+    for role, entry in stored_norms.items():
+        if role not in NORM_OPTIONS or not isinstance(entry, Mapping):
+            raise InputError(
+                f"{place} has {quote(entry)} under {quote(role)}, but must have objects under "
+                "'pre_norm' and 'norm'."
+            )
+        options = {key: value for key, value in entry.items() if key not in NormWeights._fields}
+        specs[role] = NORMS.parse(options, f"{place}.{role}")
+    layer = replace(layer, **specs) if specs else layer
+    norms = {}
+    for norm in graph.norms_of(0, layer):
+        entry, width = stored_norms[norm.role], norm.width(inputs, layer)
+        read = partial(_numbers, entry, layer=f"{place}.{norm.role}", wanted=width, why="the sizes")
+        has_offset = norm.centres or "offset" in entry
+        offset = read("offset") if has_offset else np.zeros(width, np.float32)
+        norms[norm.role] = NormWeights(read("gain"), offset)
+    return layer, norms
+
+
+def _warn_of_stray_norms(entry: Mapping[str, Json], place: str) -> None:
+    for role in NORM_OPTIONS:
+        value = entry.get(role)
+        name = value.get("name") if isinstance(value, Mapping) else value
+        if isinstance(name, str) and name in NORMS.functions:
+            warn(f"{place}.{role} is kept, but has no effect. Norms stand under mlpfit.norms.")
 
 
 def _with_options(layer: Dense, options: Mapping[str, Json], place: str) -> Dense:

@@ -4,7 +4,7 @@ The functions below the class are what the rest of the library may do with a net
 users may. No other module touches its attributes.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -31,13 +31,13 @@ from mlpfit.encoding import records
 from mlpfit.encoding.blocks import blocks_of
 from mlpfit.encoding.columns import Columns
 from mlpfit.encoding.encoding import NO_ENCODING, Encoding
-from mlpfit.encoding.scaling import NO_UNITS, Scaling, Units, scaled_inputs
-from mlpfit.net import flax_params, graph, initializers, mlpjson
+from mlpfit.encoding.scaling import NO_UNITS, InputScaling, Scaler, Scaling, Units, scaled_inputs
+from mlpfit.net import flax_params, graph, initializers, mlpjson, surgery
 from mlpfit.net.dense import Dense, has_bound, is_free
 from mlpfit.net.forward import Forward, Values
 from mlpfit.net.head import Head
 from mlpfit.net.summary import Summary, summarize
-from mlpfit.net.weights import Weights, checked_weights
+from mlpfit.net.weights import Norms, Weights, checked_weights
 from mlpfit.tables.sources import as_table, is_labelled_row, is_one_row, is_table
 
 if TYPE_CHECKING:
@@ -52,7 +52,9 @@ class Net:
     """Dense layers and their float32 weights. It never changes and does not need JAX.
 
     `mlpfit.init`, `mlpfit.load` and `Net.from_json` are the usual ways to get one. The constructor
-    takes a `Dense` and a `(kernel, bias)` for each layer, with kernels `(in, out)`.
+    takes a `Dense` and a `(kernel, bias)` for each layer, with kernels `(in, out)`. `norms` is
+    as in `net.norms`. Without it, a pair from `net.weights` keeps its norms, and any other gets
+    gains of 1 and offsets of 0. Names and scaling are no part of the layers or the weights.
 
     >>> net = Net([Dense(1)], [([[2.0], [3.0]], [1.0])])
     >>> net.predict([10, 100])
@@ -62,12 +64,16 @@ class Net:
     __slots__ = ("__weakref__", "_encoding", "_foreign", "_forward", "_head", "_layers", "_weights")
 
     def __init__(
-        self, layers: Sequence[Dense], weights: Sequence[tuple[ArrayLike, ArrayLike]]
+        self,
+        layers: Sequence[Dense],
+        weights: Sequence[tuple[ArrayLike, ArrayLike]],
+        *,
+        norms: Sequence[Mapping[str, tuple[ArrayLike, ArrayLike]]] | None = None,
     ) -> None:
         if not isinstance(layers, list | tuple) or {type(layer) for layer in layers} != {Dense}:
             raise InputError(f"layers is {quote(layers)}, but must be a list of Dense.")
         self._layers: tuple[Dense, ...] = tuple(layers)
-        self._weights: tuple[Weights, ...] = checked_weights(self._layers, weights)
+        self._weights: tuple[Weights, ...] = checked_weights(self._layers, weights, norms)
         graph.check_widths(self.sizes[0], self._layers)
         self._forward = Forward(self._layers)
         self._encoding: Encoding = NO_ENCODING
@@ -82,6 +88,20 @@ class Net:
     def weights(self) -> tuple[Weights, ...]:
         """One read-only `(kernel, bias)` a layer, with kernels `(in, out)`."""
         return self._weights
+
+    @property
+    def norms(self) -> tuple[Norms, ...]:
+        """One dict a layer, with a read-only `(gain, offset)` under "pre_norm" and "norm".
+
+        A layer has only the keys of its own norms. An RMS norm's offset is zeros.
+        """
+        return tuple(weights.norms for weights in self._weights)
+
+    @property
+    def scaling(self) -> InputScaling | None:
+        """The `mean`, `std` and `clip` that the inputs go through, if they are scaled."""
+        scaling = self._encoding.scaling
+        return None if scaling is None else scaling.as_given()
 
     @property
     def sizes(self) -> list[int]:
@@ -169,12 +189,48 @@ class Net:
         """These layers and names, with the numbers of another net of the same sizes."""
         if not isinstance(other, Net) or other.sizes != self.sizes:
             raise InputError(f"other is {quote(other)}, but must be a Net of sizes {self.sizes}.")
+        check_same_norms(self, other, ("this net", "other"))
         net = with_trusted_weights(self, checked_weights(self._layers, other._weights))
         theirs = other._encoding
         warn_if_reordered(self, other)
         if theirs.units == NO_UNITS and theirs.scaling == self._encoding.scaling:
             return net  # Such as weights from a `Model`. They are still in these units.
         return with_encoding(net, self._encoding.with_numbers_of(theirs))
+
+    def with_scaling(self, mean: ArrayLike, std: ArrayLike, clip: float | None = None) -> "Net":
+        """This net, with its layers seeing `(x - mean) / std`, kept within `clip` of 0.
+
+        It replaces any earlier scaling, and leaves the weights as they are. `mean` and `std` have
+        a number for each input, or one for all. The scaling is saved with the net, and is never
+        trained.
+
+        >>> net = Net([Dense(1)], [([[1.0]], [0.0])]).with_scaling([10], [2], clip=3)
+        >>> net.predict([[12], [99]]).tolist()
+        [[1.0], [3.0]]
+        """
+        return with_input_scaling(self, Scaling.given(mean, std, clip, self.sizes[0]))
+
+    def folded(self) -> "Net":
+        """The same function with no `scaling`, which is in the weights instead.
+
+        The first layer takes it in if it can. A clip, or a first layer that cannot, adds frozen
+        layers in front. A plain net stays plain.
+        """
+        net = folded_in_place(self)
+        if net._encoding.scaling is None:
+            return net
+        return net_of(surgery.with_scaling_as_layers(contents_of(net)))
+
+    def select(self, outputs: Sequence[int | str] | slice) -> "Net":
+        """A net that gives just these outputs, by number or by name, in this order.
+
+        The last layer is cut down. If its outputs depend on each other, as in a softmax, a frozen
+        layer is added to pick them.
+
+        >>> Net([Dense(3)], [([[1.0, 2.0, 3.0]], [0, 0, 0])]).select([2, 0]).predict([1])
+        array([3., 1.], dtype=float32)
+        """
+        return net_of(surgery.selected(contents_of(self), outputs))
 
     def summary(self) -> Summary:
         """A table of the layers and their parameter counts, as text."""
@@ -183,10 +239,7 @@ class Net:
     @classmethod
     def from_json(cls, data: MlpJson) -> "Net":
         """Read MlpJson, as `json.load` gives it. Keys that are not ours are kept for `to_json`."""
-        contents = mlpjson.decode(data)
-        net = with_encoding(cls(contents.layers, contents.weights), contents.encoding)
-        net._foreign = contents.foreign
-        return net
+        return net_of(mlpjson.decode(data))
 
     def to_json(self) -> dict[str, Json]:
         """MlpJson in dicts and lists, exactly as `json.load` would read the saved file."""
@@ -208,7 +261,7 @@ class Net:
         """The same function as a stack of `flax.linen.Dense`, on JAX's default device."""
         from mlpfit.core.model import to_device
 
-        return to_device(without_scaling(self, "A Model"))
+        return to_device(self)
 
     @classmethod
     def from_flax(cls, model: PyTree, *, layers: Sequence[Dense] | None = None) -> "Net":
@@ -216,15 +269,14 @@ class Net:
 
         Variables are ordered by the numbers that end their names (`Dense_2`, `Dense_10`), or can
         be given as a list. They say nothing of activations: relu and a linear last layer are
-        assumed unless you give `layers`.
+        assumed unless you give `layers`. Those must also say where any `LayerNorm` or `RMSNorm`
+        stands, and give its epsilon, which in Flax is 1e-6 by default.
         """
-        if hasattr(model, "params") and hasattr(model, "layers"):
-            layers = layers or model.layers
-            model = model.params
-        entries = flax_params.find_layers(model)
-        if layers is None:
-            layers = flax_params.plain_layers(entries)
-        return cls(layers, flax_params.to_weights(entries))
+        if not (hasattr(model, "params") and hasattr(model, "layers")):
+            return cls(*flax_params.read_variables(model, layers))
+        net = cls(*flax_params.read_variables(model.params, layers or model.layers))
+        scaling = getattr(model, "_fixed_scaling", None)  # This room cannot import `Model`.
+        return net if scaling is None else with_input_scaling(net, scaling)
 
     def __eq__(self, other: object) -> bool:
         return self._identity() == other._identity() if isinstance(other, Net) else NotImplemented
@@ -237,13 +289,15 @@ class Net:
         return Net.from_json, (document_of(self),)
 
     def __repr__(self) -> str:
-        return f"<Net {'-'.join(map(str, self.sizes))}>"
+        scaled = ", inputs scaled" if self._encoding.scaling else ""
+        clipped = " and clipped" if self._encoding.clips else ""
+        return f"<Net {'-'.join(map(str, self.sizes))}{scaled}{clipped}>"
 
     def _repr_html_(self) -> str:
         return self.summary()._repr_html_()
 
     def _identity(self) -> tuple[object, ...]:
-        numbers = tuple(array.tobytes() for pair in self._weights for array in pair)
+        numbers = tuple(array.tobytes() for own in self._weights for array in own.arrays)
         return self._layers, self._encoding, self._foreign, numbers
 
     def _predict_shard(self, shard: DataLike, name: str) -> Floats:
@@ -256,7 +310,9 @@ class Net:
             raise InputError(
                 f"{name} has shape {x.shape}, but the net takes (..., {inputs}).{hint}"
             )
-        if x.ndim <= 2 and x.size <= _BLOCK_ROWS * inputs and scaling is None:
+        if x.ndim <= 2 and x.size <= _BLOCK_ROWS * inputs:
+            if scaling is not None:
+                x = scaled_inputs(as_array(x, name), scaling, name, None)
             return self._forward.run(self._weights, as_floats(x, name))
         rows = as_array(x, name).reshape(-1, inputs)
         out = np.empty((len(rows), self._layers[-1].units), np.float32)
@@ -281,6 +337,16 @@ def warn_if_reordered(one: Net, other: Net) -> None:
         )
 
 
+def check_same_norms(one: Net, other: Net, names: tuple[str, str]) -> None:
+    """For nets of the same sizes, one of which is about to take or mix in the other's numbers."""
+    for i, (ours, theirs) in enumerate(zip(one._weights, other._weights, strict=True)):
+        if ours.norms.keys() != theirs.norms.keys():
+            raise InputError(
+                f"layers[{i}] has the norms {list(ours.norms)} in {names[0]} and "
+                f"{list(theirs.norms)} in {names[1]}, but they must be the same."
+            )
+
+
 def head_of(net: Net) -> Head:
     """What the net's outputs mean. It is worked out once, as a bot may ask at every move."""
     if net._head is None:
@@ -288,10 +354,20 @@ def head_of(net: Net) -> Head:
     return net._head
 
 
+def contents_of(net: Net) -> mlpjson.Contents:
+    return mlpjson.Contents(net._layers, net._weights, net._encoding, net._foreign)
+
+
+def net_of(contents: mlpjson.Contents) -> Net:
+    """The net, once its contents are known to fit together."""
+    net = with_encoding(Net(contents.layers, contents.weights), contents.encoding)
+    net._foreign = contents.foreign
+    return net
+
+
 def document_of(net: Net, *, plain: bool = False) -> dict[str, Json]:
-    """The net's MlpJson, with NumPy vectors for `w` and `b`."""
-    contents = mlpjson.Contents(net._layers, net._weights, net._encoding, net._foreign)
-    return mlpjson.encode(contents, plain=plain)
+    """The net's MlpJson, with NumPy vectors for its weights."""
+    return mlpjson.encode(contents_of(net), plain=plain)
 
 
 def apply_layers(net: Net, x: Values) -> Values:
@@ -327,6 +403,12 @@ def with_encoding(net: Net, encoding: Encoding) -> Net:
     return new
 
 
+def with_input_scaling(net: Net, scaling: Scaling) -> Net:
+    """The same weights behind another scaling, so any units of their old inputs no longer hold."""
+    units = Units(outputs=net._encoding.units.outputs)
+    return with_encoding(net, replace(net._encoding, scaling=scaling, units=units))
+
+
 def with_names(net: Net, names: Encoding) -> Net:
     """The same function under other names. It keeps its own scaling and units."""
     return with_encoding(net, names.with_numbers_of(net._encoding))
@@ -335,14 +417,14 @@ def with_names(net: Net, names: Encoding) -> Net:
 def with_layer_weights(net: Net, index: int, kernel: AnyArray, bias: AnyArray) -> Net:
     """The net with new weights in one layer, which gains a bias if it needs one."""
     layers, weights = list(net._layers), list(net._weights)
-    weights[index] = Weights(kernel, bias)
+    weights[index] = Weights.of(kernel, bias, weights[index].norms)
     if bias.any():
         layers[index] = replace(layers[index], use_bias=True)
     return _with_layers(net, layers, weights)
 
 
 def can_be_rescaled(net: Net) -> bool:
-    return graph.starts_with_affine(net._layers) and is_free(net._layers[0])
+    return _reaches_first_weights(net) and is_free(net._layers[0])
 
 
 def rescaled(net: Net, scaling: Scaling) -> Net:
@@ -366,10 +448,10 @@ def has_moved_biases(net: Net) -> bool:
     )
 
 
-def folded(net: Net) -> Net:
-    """The same function, with as much of its scaling as can be in the first layer."""
+def folded_in_place(net: Net) -> Net:
+    """The same function and layers, with as much of the scaling as can be in the first."""
     old = net._encoding
-    if old.scaling is None or not graph.starts_with_affine(net._layers) or _is_held(net):
+    if old.scaling is None or not _reaches_first_weights(net) or _is_held(net):
         return net
     absorbed, rest = old.scaling.split()
     units = old.units
@@ -381,19 +463,23 @@ def folded(net: Net) -> Net:
 
 
 def folded_for(net: Net, taker: str) -> Net:
-    """`folded`, at the price of any constraint that stands in the way."""
-    if net._encoding.scaling and graph.starts_with_affine(net._layers) and _is_held(net):
+    """`folded_in_place`, at the price of any constraint that stands in the way."""
+    if net._encoding.scaling and _reaches_first_weights(net) and _is_held(net):
         warn(
             f"{taker} has no place for the net's scaling. It is folded into layers[0], which loses "
             "its constraint. Predictions are the same."
         )
         first = replace(net._layers[0], kernel_constraint=None, bias_constraint=None)
         net = _with_layers(net, [first, *net._layers[1:]], net._weights)
-    return folded(net)
+    return folded_in_place(net)
 
 
 def without_scaling(net: Net, taker: str) -> Net:
     """The same function with all of its scaling folded in, for a `taker` that can keep none."""
+    if net._encoding.clips:
+        raise InputError(
+            f"{taker} has no place for the net's clip. net.folded() does that in relu layers."
+        )
     net = folded_for(net, taker)
     if net._encoding.scaling:
         raise InputError(
@@ -404,6 +490,29 @@ def without_scaling(net: Net, taker: str) -> Net:
     return net
 
 
+def scaler_of(net: Net, taker: str) -> Scaler | None:
+    """The net's scaling, for a `taker` that applies it in float32."""
+    encoding = net._encoding
+    if encoding.scaling is None:
+        return None
+    coarse = encoding.scaling.coarse_inputs()
+    if coarse:
+        problem = (
+            f"{taker} takes raw inputs in float32, which has too few digits for the offset and "
+            f"scale of {encoding.input_name(coarse[0])}."
+        )
+        if not encoding.clips:
+            raise InputError(f"{problem} Take its offset off beforehand, or give it a larger std.")
+        # This is a running normaliser, whose run should not end because an input has not varied.
+        warn(f"{problem} Unless it comes in float32 anyway, give it a larger std.")
+    return Scaler.of(encoding.scaling)
+
+
+def _reaches_first_weights(net: Net) -> bool:
+    """Whether nothing but an offset and a scale stands between the inputs and the first kernel."""
+    return graph.starts_with_affine(net._layers) and not net._encoding.clips
+
+
 def _is_held(net: Net) -> bool:
     """Whether folding the scaling in would take the first layer past a constraint."""
     first, scaling = net._layers[0], net._encoding.scaling
@@ -412,7 +521,4 @@ def _is_held(net: Net) -> bool:
 
 
 def _with_layers(net: Net, layers: Sequence[Dense], weights: Sequence[Weights]) -> Net:
-    new = Net(layers, weights)
-    new._encoding = net._encoding
-    new._foreign = net._foreign
-    return new
+    return net_of(contents_of(net)._replace(layers=tuple(layers), weights=tuple(weights)))

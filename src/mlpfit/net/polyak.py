@@ -1,6 +1,8 @@
 """Moving a target network toward the one being trained."""
 
 import sys
+from collections.abc import Callable
+from functools import cache, partial
 from typing import TypeVar, cast
 
 import numpy as np
@@ -11,8 +13,15 @@ from mlpfit.base.errors import InputError, quote
 from mlpfit.base.exporting import exported_from
 from mlpfit.base.types import AnyArray, PyTree
 from mlpfit.encoding.scaling import NO_UNITS
-from mlpfit.net.net import Net, encoding_of, warn_if_reordered, with_encoding, with_trusted_weights
-from mlpfit.net.weights import Weights
+from mlpfit.net.net import (
+    Net,
+    check_same_norms,
+    encoding_of,
+    warn_if_reordered,
+    with_encoding,
+    with_trusted_weights,
+)
+from mlpfit.net.weights import map_weights
 
 Tree = TypeVar("Tree")
 
@@ -21,7 +30,8 @@ Tree = TypeVar("Tree")
 def polyak(target: Tree, online: Tree, *, tau: float | AnyArray) -> Tree:
     """`(1 - tau) * target + tau * online`, over nets, models, arrays or trees of them.
 
-    On models it can run under `jit`, with a traced `tau`. Neither argument is changed.
+    On models it is compiled, and can run under `jit` with a traced `tau`. Neither argument is
+    changed.
 
     >>> polyak({"v": np.zeros(2)}, {"v": np.ones(2)}, tau=0.25)
     {'v': array([0.25, 0.25])}
@@ -30,7 +40,24 @@ def polyak(target: Tree, online: Tree, *, tau: float | AnyArray) -> Tree:
     is_traced = jax is not None and isinstance(tau, jax.core.Tracer)
     if not is_traced:
         tau = proportion(tau, "tau")
+    if jax is not None and not isinstance(target, Net) and _is_on_device((target, online)):
+        return cast(Tree, _compiled()(target, online, tau))
     return cast(Tree, _mix(target, online, tau, ""))
+
+
+def _is_on_device(tree: PyTree) -> bool:
+    jax = sys.modules["jax"]
+    try:
+        kinds = set(map(type, jax.tree.leaves(tree)))
+    except (TypeError, ValueError):  # JAX cannot sort the keys of a dict.
+        return False
+    return all(hasattr(kind, "addressable_data") for kind in kinds)
+
+
+@cache
+def _compiled() -> Callable[[PyTree, PyTree, float], PyTree]:
+    """One call for a whole tree. Its shapes are compared as it is traced."""
+    return sys.modules["jax"].jit(lambda target, online, tau: _mix(target, online, tau, ""))
 
 
 def _mix(target: PyTree, online: PyTree, tau: float, place: str) -> PyTree:
@@ -39,18 +66,29 @@ def _mix(target: PyTree, online: PyTree, tau: float, place: str) -> PyTree:
             return _mix_nets(target, online, tau, place)
     elif _is_numeric(target):
         if _is_numeric(online) and np.shape(target) == np.shape(online):
-            return (1 - tau) * target + tau * online
+            return between(target, online, tau)
     elif type(target) is type(online):
         return _mix_containers(target, online, tau, place)
     raise _mismatch(target, online, place)
 
 
+def between(target: AnyArray, online: AnyArray, tau: float | AnyArray) -> AnyArray:
+    return (1 - tau) * target + tau * online
+
+
 def _mix_nets(target: Net, online: Net, tau: float, place: str) -> Net:
     if encoding_of(target).scaling != encoding_of(online).scaling:
-        raise InputError(f"target{place} and online{place} scale their inputs differently.")
+        raise InputError(
+            f"target{place} and online{place} scale their inputs differently. To have the target "
+            "follow, use target.with_scaling(*online.scaling)."
+        )
+    check_same_norms(target, online, (f"target{place}", f"online{place}"))
     warn_if_reordered(target, online)
-    pairs = _mix(target.weights, online.weights, tau, place)
-    weights = tuple(Weights(read_only(kernel), read_only(bias)) for kernel, bias in pairs)
+
+    def mix(old: AnyArray, new: AnyArray) -> AnyArray:
+        return read_only(between(old, new, tau))
+
+    weights = tuple(map(partial(map_weights, mix), target.weights, online.weights))
     mixed = with_trusted_weights(target, weights)
     if encoding_of(target).units == NO_UNITS != encoding_of(online).units:
         mixed = with_encoding(mixed, encoding_of(target).with_numbers_of(encoding_of(online)))

@@ -6,6 +6,7 @@ from mlpfit.base import text
 from mlpfit.base.errors import printable
 from mlpfit.encoding.columns import Column, Columns, Target, Targets
 from mlpfit.encoding.encoding import Encoding, Side
+from mlpfit.net import graph
 from mlpfit.net.dense import Dense, keyword_options
 
 _MOST_NAMES = 12
@@ -33,6 +34,8 @@ def summarize(inputs: int, layers: tuple[Dense, ...], encoding: Encoding) -> Sum
     total = trainable = 0
     for i, layer in enumerate(layers):
         size = inputs * layer.units + (layer.units if layer.use_bias else 0)
+        for norm in graph.norms_of(i, layer):
+            size += norm.width(inputs, layer) * (2 if norm.centres else 1)
         total += size
         if layer.trainable:
             trainable += size
@@ -53,7 +56,9 @@ def _describe(encoding: Encoding) -> list[str]:
         lines.append(f"outputs: {_listed(_describe_side(encoding.outputs))}")
     if encoding.scaling:
         scaled = [encoding.input_name(i) for i in encoding.scaling.changed_inputs()]
-        lines.append(f"scaled before the first layer: {_listed(scaled)}")
+        lines.append(f"scaled before the first layer: {_listed(scaled) or 'none yet'}")
+        if encoding.clips:
+            lines.append(f"then clipped to at most {encoding.scaling.clip:g} either way")
     return lines
 
 

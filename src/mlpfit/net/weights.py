@@ -1,15 +1,30 @@
 """The numbers of one layer, in the layout that computing uses."""
 
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, Self
+
+import numpy as np
 
 from mlpfit.base.arrays import as_floats, read_only
 from mlpfit.base.errors import InputError, quote
-from mlpfit.base.types import Floats
+from mlpfit.base.types import AnyArray, Floats
+from mlpfit.net import graph
 from mlpfit.net.dense import Dense
 
 
-class Weights(NamedTuple):
-    """One layer's numbers, as read-only float32 arrays. Without a bias, that is zeros."""
+class NormWeights(NamedTuple):
+    """One norm's numbers, each with an entry for every value. An RMS norm's offset is zeros."""
+
+    gain: Floats
+    offset: Floats
+
+
+Norms = dict[str, NormWeights]
+"""Those of one layer, under the options that ask for them: "pre_norm" and "norm"."""
+
+
+class _Pair(NamedTuple):
+    """What a layer's weights unpack to."""
 
     kernel: Floats
     """Shape `(in, out)`."""
@@ -17,10 +32,52 @@ class Weights(NamedTuple):
     """Shape `(out,)`."""
 
 
-def checked_weights(layers: tuple[Dense, ...], pairs: object) -> tuple[Weights, ...]:
-    """Private copies of one `(kernel, bias)` a layer, once they are known to fit together."""
+class Weights(_Pair):
+    """One layer's numbers, as read-only float32 arrays. Without a bias, that is zeros.
+
+    It is a `(kernel, bias)` pair that also carries the layer's norms. So they are not lost from
+    `Net(net.layers[:2], net.weights[:2])`.
+    """
+
+    _norms: tuple[tuple[str, NormWeights], ...] = ()
+
+    @classmethod
+    def of(cls, kernel: AnyArray, bias: AnyArray, norms: Norms) -> Self:
+        weights = cls(kernel, bias)
+        if norms:
+            weights._norms = tuple(norms.items())
+        return weights
+
+    @property
+    def norms(self) -> Norms:
+        return dict(self._norms)
+
+    @property
+    def arrays(self) -> list[Floats]:
+        return [*self, *(array for _, norm in self._norms for array in norm)]
+
+
+def map_weights(function: Callable[..., AnyArray], *each: Weights) -> Weights:
+    """Apply `function` to the kernels, to the biases and so on, of layers with the same norms."""
+    norms = {
+        role: NormWeights(*map(function, *(weights.norms[role] for weights in each)))
+        for role in each[0].norms
+    }
+    kernel, bias = map(function, *each)
+    return Weights.of(kernel, bias, norms)
+
+
+def checked_weights(
+    layers: tuple[Dense, ...], pairs: object, norms: object = None
+) -> tuple[Weights, ...]:
+    """Private copies of one `(kernel, bias)` a layer, once they are known to fit together.
+
+    A norm gets its numbers from `norms`, or else from a net's own pair, or else starts afresh.
+    """
     if not isinstance(pairs, list | tuple) or len(pairs) != len(layers):
         raise InputError(f"weights must be a list of {len(layers)} (kernel, bias), one a layer.")
+    if norms is not None and (not isinstance(norms, list | tuple) or len(norms) != len(layers)):
+        raise InputError(f"norms must be a list of {len(layers)} dicts, one a layer.")
     weights = []
     for i, (layer, pair) in enumerate(zip(layers, pairs, strict=True)):
         if not isinstance(pair, list | tuple) or len(pair) != 2:
@@ -36,5 +93,45 @@ def checked_weights(layers: tuple[Dense, ...], pairs: object) -> tuple[Weights, 
             )
         if not layer.use_bias and bias.any():
             raise InputError(f"layers[{i}] has use_bias off, but its bias is not all zeros.")
-        weights.append(Weights(read_only(kernel), read_only(bias)))
+        own = fresh_norms(layer, inputs)
+        given = norms[i] if norms is not None else own | _carried(pair, own)
+        own = _checked_norms(i, layer, inputs, given)
+        weights.append(Weights.of(read_only(kernel), read_only(bias), own))
     return tuple(weights)
+
+
+def fresh_norms(layer: Dense, inputs: int) -> Norms:
+    """Gains of 1 and offsets of 0."""
+    widths = {norm.role: norm.width(inputs, layer) for norm in graph.norms_of(0, layer)}
+    return {
+        role: NormWeights(np.ones(width, np.float32), np.zeros(width, np.float32))
+        for role, width in widths.items()
+    }
+
+
+def _carried(pair: object, wanted: Norms) -> Norms:
+    carried = pair.norms if isinstance(pair, Weights) else {}
+    return {role: norm for role, norm in carried.items() if role in wanted}
+
+
+def _checked_norms(i: int, layer: Dense, inputs: int, given: object) -> Norms:
+    wanted = {norm.role: norm for norm in graph.norms_of(i, layer)}
+    if not isinstance(given, Mapping) or given.keys() != wanted.keys():
+        keys = f"with the keys {list(wanted)}" if wanted else "with no keys"
+        raise InputError(f"norms[{i}] is {quote(given)}, but layers[{i}] needs a dict {keys}.")
+    norms = {}
+    for role, norm in wanted.items():
+        place, pair = f"layers[{i}].{role}", given[role]
+        if not isinstance(pair, list | tuple) or len(pair) != 2:
+            raise InputError(f"norms[{i}][{role!r}] is {quote(pair)}, but must be (gain, offset).")
+        gain, offset = as_floats(pair[0], f"{place}.gain"), as_floats(pair[1], f"{place}.offset")
+        shape = (norm.width(inputs, layer),)
+        if not gain.shape == offset.shape == shape:
+            raise InputError(
+                f"{place} has a gain of shape {gain.shape} and an offset of shape {offset.shape}, "
+                f"but both need {shape}."
+            )
+        if not norm.centres and offset.any():
+            raise InputError(f"{place} is an RMS norm, but its offset is not all zeros.")
+        norms[role] = NormWeights(read_only(gain), read_only(offset))
+    return norms

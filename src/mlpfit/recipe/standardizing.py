@@ -18,7 +18,7 @@ from mlpfit.net.net import (
     Net,
     can_be_rescaled,
     encoding_of,
-    folded,
+    folded_in_place,
     rescaled,
     with_encoding,
     with_layer_weights,
@@ -75,4 +75,4 @@ class Standardizer:
         if self.targets:
             net = with_layer_weights(net, -1, *self.targets.fold(*net.weights[-1]))
             units = Units(outputs=self.targets.as_units())
-        return folded(with_encoding(net, Encoding(scaling=self.inputs, units=units)))
+        return folded_in_place(with_encoding(net, Encoding(scaling=self.inputs, units=units)))

@@ -58,7 +58,7 @@ def _check_operations(net: Net) -> None:
         match operation:
             case graph.Affine() | graph.Fork() | graph.Join():
                 pass
-            case graph.Activation() if operation.name not in ("softmax", "log_softmax"):
+            case graph.Activation() if not operation.mixes_values:
                 pass
             case _:
                 refusal = graph.refusal(operation, net.layers, "members that share their layers")

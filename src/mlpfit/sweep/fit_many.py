@@ -1,7 +1,7 @@
 """Many nets in one call."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -14,7 +14,7 @@ from mlpfit.base.types import ArrayLike, DataLike, Floats, PyTree
 from mlpfit.core.losses import Loss
 from mlpfit.core.objectives import ObjectiveFunction
 from mlpfit.core.optimizers import Optimizer, Schedule
-from mlpfit.core.update import UpdateRule
+from mlpfit.core.rule import OrByPart, UpdateRule
 from mlpfit.data.class_weights import ClassWeights
 from mlpfit.data.datasets import Dataset, join
 from mlpfit.data.fields import Field
@@ -42,15 +42,17 @@ def fit_many(
     y: DataLike = None,
     *,
     epochs: int,
-    lr: float | Schedule | Iterable[float | Schedule] | None = None,
+    lr: OrByPart[float | Schedule] | Iterable[OrByPart[float | Schedule]] | None = None,
     seeds: Iterable[int] | None = None,
     seed: int | None = None,
     folds: Folds | None = None,
     optimizer: Optimizer = "adam",
     loss: Loss = "mse",
     metrics: Sequence[Loss] = (),
-    objective: ObjectiveFunction | None = None,
-    clip_norm: float | None = None,
+    objective: OrByPart[ObjectiveFunction] | None = None,
+    clip_norm: OrByPart[float] | None = None,
+    targets: Mapping[str, float] | None = None,
+    every: Mapping[str, int] | None = None,
     devices: Devices = None,
     precision: str = "highest",
     batch_size: int = 256,
@@ -85,7 +87,7 @@ def fit_many(
         net: Sizes and layers as for `init`, one net that all start from, or a list of nets.
         x: The rows that all share, or a list of data sets, and then `y` and the others are lists
             too. A list of nets or data sets has an entry for each seed, or each rate and seed.
-        lr: A rate or schedule, or a list of them.
+        lr: A rate or schedule, or a dict of them by part, or a list of any of those.
         seeds: The seeds. By default `seed`, once for each net or data set.
         folds: A number of shuffled folds, or the `(train, validation)` row numbers of each.
         devices: The devices to share the members out over.
@@ -129,13 +131,16 @@ def fit_many(
             metrics=metrics,
             objective=objective,
             clip_norm=clip_norm,
+            targets=targets,
+            every=every,
             precision=precision,
             class_counts=encoding.class_counts,
         )
         for rate in rates
     ]
+    starts = [replace(each, nets=trees.with_targets(each.nets, rules[0])) for each in starts]
 
-    models = trees.as_models(starts[0].nets)
+    models = trees.as_models(starts[0].nets, rules[0].objective)
     schema = Schema(rules[0].objective, models, place(placement.devices[0]), encoding)
     first = own_data[0] if own_data else given
     schema = schema.with_keys_of(x).with_frame_names_of(first.x, first.y)

@@ -46,7 +46,11 @@ class GivenData(NamedTuple):
 
 def listed(value: object, name: str) -> list[Any]:
     """The values of an option that takes one or several."""
-    if not isinstance(value, Iterable) or isinstance(value, str) or getattr(value, "ndim", 1) == 0:
+    if (
+        not isinstance(value, Iterable)
+        or isinstance(value, str | Mapping)
+        or getattr(value, "ndim", 1) == 0
+    ):
         return [value]
     values = list(value)
     if not values:

@@ -18,7 +18,7 @@ import jax
 
 from mlpfit.backend import settings
 from mlpfit.base.types import AnyArray, PyTree
-from mlpfit.core.update import UpdateRule
+from mlpfit.core.rule import UpdateRule
 from mlpfit.data.feeds import Resident
 from mlpfit.data.placement import Device, Placement, cores, memory_advice, place
 from mlpfit.display.progress import Progress
@@ -145,7 +145,8 @@ def _program_of(job: Job) -> Hashable:
 
 def _bytes_needed(job: Job) -> int:
     """A generous guess: three states and a gradient, and each layer's values both ways."""
-    weights = sum(leaf.size for leaf in jax.tree.leaves(trees.as_models(job.nets)))
+    models = trees.as_models(job.nets, job.rule.objective)
+    weights = sum(leaf.size for leaf in jax.tree.leaves(models))
     units = sum(sum(net.sizes) for net in jax.tree.leaves(job.nets) if isinstance(net, Net))
     rows = max(256, job.member.batching.width)
     floats = 16 * weights + 4 * rows * units

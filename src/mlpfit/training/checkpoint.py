@@ -19,7 +19,9 @@ from mlpfit.base.files import as_path, parse_json
 from mlpfit.base.types import AnyArray, FilePath, Json, PyTree
 from mlpfit.core.model import is_net
 from mlpfit.core.optimizers import RATE_KEYS
-from mlpfit.core.update import State, UpdateRule
+from mlpfit.core.parts import with_targets
+from mlpfit.core.rule import UpdateRule
+from mlpfit.core.update import State
 from mlpfit.data.shuffling import Shuffler
 from mlpfit.net import mlpjson
 from mlpfit.net.net import Net, document_of
@@ -28,7 +30,7 @@ from mlpfit.training.history import History
 from mlpfit.training.scaling import Measurement
 
 VERSION = 2
-"""The newest that is read. A checkpoint has the version of the newest MlpJson in it."""
+"""The newest that is read. A checkpoint is written as the oldest that can hold it."""
 _CONTAINERS = {"dict": dict, "list": list, "tuple": tuple}
 Arrays = dict[str, AnyArray]
 
@@ -48,14 +50,17 @@ def encode(
     arrays |= _optimizer_vectors(state.opt_state)
     leaves = [_store(leaf, f"net/{i}", arrays) for i, leaf in enumerate(jax.tree.leaves(nets))]
     options, functions = _options(rule)
+    trained_parts = rule.trained_parts(nets)
+    least_version = 2 if trained_parts or rule.logged else 1
     description = json.dumps(
         {
-            "version": max((_version_of(leaf) for leaf in leaves), default=1),
+            "version": max(least_version, *map(_version_of, leaves)),
             "leaves": leaves,
             "tree": _skeleton(nets),
             "options": options,
             "functions": functions,
             "epoch": shuffler.epoch,
+            **({"parts": trained_parts} if trained_parts else {}),
             **({"scale": measured.to_json()} if measured else {}),
             "history": {
                 "keys": list(history),
@@ -83,6 +88,18 @@ class Checkpoint:
     arrays: Arrays
     has_new_rate: bool
     """Whether the caller has overridden the number that it was saved with."""
+    parts: list[str]
+    """Those with an optimizer state of their own, in the order that they were updated."""
+
+    def check_parts(self, parts: list[str]) -> None:
+        def describe(names: list[str]) -> str:
+            return f"an optimizer for each of {quote(names)}" if names else "one optimizer"
+
+        if parts != self.parts:
+            raise InputError(
+                f"The checkpoint has {describe(self.parts)}, but these options give "
+                f"{describe(parts)}. Pass the parts that it was saved with, in the same order."
+            )
 
     def fill(self, fresh: State) -> State:
         """A new trainer's state, with the stored numbers in it."""
@@ -141,6 +158,8 @@ def _decode(description: dict[str, Json], arrays: Arrays, given: dict[str, Any])
         raise InputError(f"Functions are not stored. Pass them again: Trainer.load(path, {again}).")
     leaves = [_restore(v, f"net/{i}", arrays) for i, v in enumerate(description["leaves"])]
     like = given.pop("net") if "net" in given else _from_skeleton(description["tree"])
+    if type(like) is dict:
+        like = with_targets(like, description["options"].get("targets", ()))
     structure: Any = jax.tree.structure(like, is_leaf=is_net)
     if structure.num_leaves != len(leaves):
         raise InputError(f"net has {structure.num_leaves} parts, but {len(leaves)} are stored.")
@@ -149,6 +168,11 @@ def _decode(description: dict[str, Json], arrays: Arrays, given: dict[str, Any])
     options = description["options"] | given
     if "lr" not in given and _has_own_rate(given.get("optimizer")):
         options.pop("lr", None)
+    elif isinstance(stored_rate, dict):  # As when `trainer.lr` is set.
+        new = options["lr"]
+        options["lr"] = (
+            stored_rate | dict(new) if isinstance(new, Mapping) else dict.fromkeys(stored_rate, new)
+        )
     return Checkpoint(
         structure.unflatten(leaves),
         options,
@@ -157,6 +181,7 @@ def _decode(description: dict[str, Json], arrays: Arrays, given: dict[str, Any])
         Measurement.from_json(description["scale"]) if "scale" in description else None,
         arrays,
         has_new_rate=stored_rate is not None and given.get("lr", stored_rate) != stored_rate,
+        parts=description.get("parts", []),
     )
 
 
@@ -170,8 +195,7 @@ def _options(rule: UpdateRule) -> tuple[dict[str, Json], list[str]]:
     """The constructor's options that are data, and the names of those that are code."""
     options, functions = {}, []
     for name, value in rule.options().items():
-        parts = value if isinstance(value, list | tuple) else [value]
-        if any(map(callable, parts)):
+        if any(map(callable, jax.tree.leaves(value, is_leaf=callable))):
             functions.append(name)
         else:
             options[name] = value
@@ -184,8 +208,8 @@ def _store(leaf: Net | AnyArray, name: str, arrays: Arrays) -> dict[str, Json] |
         arrays[name] = leaf
         return None
     document = document_of(leaf)
-    for i, entry in enumerate(mlpjson.entries_of(document)):
-        arrays |= {f"{name}/{i}/{key}": entry.pop(key) for key in "wb"}
+    for place, holder, key in mlpjson.vector_places(document):
+        arrays[f"{name}/{place}"] = holder.pop(key)
     return document
 
 
@@ -196,8 +220,8 @@ def _version_of(document: dict[str, Json] | None) -> int:
 def _restore(document: dict[str, Json] | None, name: str, arrays: Arrays) -> Net | AnyArray:
     if document is None:
         return arrays[name]
-    for i, entry in enumerate(mlpjson.entries_of(document)):
-        entry |= {key: arrays[f"{name}/{i}/{key}"] for key in "wb"}
+    for place, holder, key in mlpjson.vector_places(document):
+        holder[key] = arrays[f"{name}/{place}"]
     return Net.from_json(document)
 
 

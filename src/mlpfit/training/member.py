@@ -99,11 +99,11 @@ class Member:
         """The first reason given is the one that holds."""
         self.stop_reason = self.stop_reason or reason
 
-    def diverge_on_next_step(self) -> None:
+    def diverge_on_next_step(self, parts: str) -> None:
+        """`parts` is the words that name those to blame."""
         batch = self.steps % self.batching.steps_per_epoch + 1
-        self._diverge(
-            f"Training reached NaN or infinity in epoch {self.epochs + 1}, at batch {batch}"
-        )
+        where = f"epoch {self.epochs + 1}, at batch {batch}{parts}"
+        self._diverge(f"Training reached NaN or infinity in {where}")
 
     @property
     def ends_on_best(self) -> bool:

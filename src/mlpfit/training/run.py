@@ -13,7 +13,8 @@ from mlpfit.data import hosts
 from mlpfit.data.feeds import Chunk, Feed, Resident
 from mlpfit.data.placement import memory_advice
 from mlpfit.display.progress import Progress
-from mlpfit.engine.engine import Engine, finite_steps
+from mlpfit.engine.divergence import blamed_parts, finite_steps
+from mlpfit.engine.engine import Engine
 from mlpfit.engine.programs import ChunkResult
 from mlpfit.engine.scoring import Scorer
 from mlpfit.training import interrupts
@@ -107,14 +108,16 @@ class Run:
 
         stats, finite = engine.fetch(result.measured)
         planned = sound = chunk.steps
+        failed = result
         if not finite.all():
             sound = finite_steps(engine, replay, planned, finite)
+            failed = replay(np.minimum(sound + 1, planned))
             chunk = chunk.first_steps(sound)
         kept = np.zeros_like(planned)
         for i, member in enumerate(self.members):
             kept[i] = member.record(stats.tallies, i, chunk.rows[i])
             if sound[i] < planned[i] and member.stop_reason is None:
-                member.diverge_on_next_step()
+                member.diverge_on_next_step(blamed_parts(engine, failed, i))
         engine.adopt(result if (kept == planned).all() else replay(kept))
 
     def _validate(self, scorer: Scorer, ended: list[int]) -> Mask:

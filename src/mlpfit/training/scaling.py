@@ -98,7 +98,7 @@ def _with_same_function(net: Net, scaling: Scaling) -> Net:
     if not can_be_rescaled(net):
         raise InputError(
             "scale would change what this trained net computes, as layers[0] cannot make up for "
-            "it: that takes a trainable layer with a bias, no bound and no residual link."
+            "it: that takes a trainable layer with a bias, no bound, no pre_norm and no link."
         )
     return rescaled(net, scaling)
 

@@ -1,8 +1,8 @@
 """`Trainer`: a net, its optimizer state and its random state."""
 
-import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, Generic, NamedTuple, NoReturn, TypedDict, Unpack, overload
 
 import jax
@@ -18,10 +18,10 @@ from mlpfit.base.saving import write_atomically
 from mlpfit.base.types import ArrayLike, DataLike, FilePath, Floats, MlpJson, PyTree
 from mlpfit.core.learning import Info
 from mlpfit.core.losses import Loss
-from mlpfit.core.model import Model, let_flax_serialize
+from mlpfit.core.model import Model, for_caller, let_flax_serialize, on_host
 from mlpfit.core.objectives import ObjectiveFunction
 from mlpfit.core.optimizers import Optimizer, Schedule
-from mlpfit.core.update import UpdateRule
+from mlpfit.core.rule import OrByPart, UpdateRule
 from mlpfit.data import hosts
 from mlpfit.data.class_weights import ClassWeights, weigh_classes
 from mlpfit.data.datasets import Dataset
@@ -32,12 +32,14 @@ from mlpfit.data.shuffling import Shuffler
 from mlpfit.data.validation import Validation, divide
 from mlpfit.encoding.scaling import Scalers
 from mlpfit.engine import predicting, stepping
+from mlpfit.engine.divergence import ADVICE
 from mlpfit.engine.engine import Engine, MemberStart
 from mlpfit.engine.programs import PackedState
 from mlpfit.engine.scoring import Scorer
-from mlpfit.net.net import Net, encoding_of, with_encoding, without_scaling
+from mlpfit.net.net import Net, encoding_of, with_encoding
 from mlpfit.net.summary import Summary
 from mlpfit.training import checkpoint, interrupts, scaling, trees
+from mlpfit.training.exclusive import Exclusive
 from mlpfit.training.fit_options import Callback, FitOptions, Logger
 from mlpfit.training.history import History
 from mlpfit.training.member import Member
@@ -52,10 +54,12 @@ class TrainerOptions(TypedDict, total=False):
     """The options of `Trainer`, other than `objective`, for the signatures that pass them on."""
 
     optimizer: Optimizer
-    lr: float | Schedule | None
+    lr: OrByPart[float | Schedule] | None
     loss: Loss
     metrics: Sequence[Loss]
-    clip_norm: float | None
+    clip_norm: OrByPart[float] | None
+    targets: Mapping[str, float] | None
+    every: Mapping[str, int] | None
     seed: int | None
     devices: Devices
     precision: str
@@ -80,16 +84,25 @@ class Trainer(Generic[Nets]):
     >>> trainer.fit(x, y, epochs=5000, target_loss=0.005).stop_reason
     'target_loss'
 
+    With `objective`, the keys of a dict are the parts of the tree. `objective`, `lr` and
+    `clip_norm` can each be a dict by part, and every part then has its own optimizer state.
+
     Args:
         net: A `Net`, a `Model` or MlpJson. With `objective`, any pytree of those and of arrays.
         optimizer: A name, `{"name": ..., argument: value}`, an optax factory such as
             `optax.adamw`, or a ready optax transformation.
         lr: The learning rate, or an optax schedule counted in updates. By default the optimizer's.
         loss: A name, or a function `(y_true, y_pred)` that gives one value a row.
-        metrics: Names or functions like `loss`, reported and not trained on.
+        metrics: Names or functions like `loss`, reported and not trained on. `"grad_norm"`,
+            before clipping, and `"lr"` report on the update, and can go with an objective too.
         objective: In place of `loss`, a function `(models, batch, context, key)` that gives a
-            scalar, or a scalar and a dict of scalar metrics. `model(x, key=key)` applies dropout.
-        clip_norm: The largest norm that the gradient, taken over all weights, may have.
+            scalar, or a scalar and a dict of metrics, each a scalar or one value a row.
+            `model(x, key=key)` applies dropout. In a dict by part, each trains only its own, in
+            the order given, and sees the tree as those before it left it.
+        clip_norm: The largest norm that an objective's whole gradient may have, or a part's.
+        targets: `{"critics": tau}` adds the part `"critics_target"`: a copy, which `polyak` moves
+            at the end of each update.
+        every: `{"actor": 2}` moves that part, or a target, only in updates 2, 4, 6 and so on.
         seed: Decides shuffling, dropout and an objective's keys. None draws a fresh one.
         devices: A JAX device, a platform's name or a list of devices to split batches over.
         precision: `"highest"`, or for faster training on accelerators `"tf32"` or `"bfloat16"`.
@@ -116,7 +129,7 @@ class Trainer(Generic[Nets]):
         self: "Trainer[PyTree]",
         net: PyTree,
         *,
-        objective: ObjectiveFunction,
+        objective: OrByPart[ObjectiveFunction],
         **options: Unpack[TrainerOptions],
     ) -> None: ...
     def __init__(
@@ -124,11 +137,13 @@ class Trainer(Generic[Nets]):
         net: Nets | PyTree,
         *,
         optimizer: Optimizer = "adam",
-        lr: float | Schedule | None = None,
+        lr: OrByPart[float | Schedule] | None = None,
         loss: Loss = "mse",
         metrics: Sequence[Loss] = (),
-        objective: ObjectiveFunction | None = None,
-        clip_norm: float | None = None,
+        objective: OrByPart[ObjectiveFunction] | None = None,
+        clip_norm: OrByPart[float] | None = None,
+        targets: Mapping[str, float] | None = None,
+        every: Mapping[str, int] | None = None,
         seed: int | None = None,
         devices: Devices = None,
         precision: str = "highest",
@@ -144,11 +159,14 @@ class Trainer(Generic[Nets]):
                 metrics=metrics,
                 objective=objective,
                 clip_norm=clip_norm,
+                targets=targets,
+                every=every,
                 precision=precision,
                 class_counts=encoding.class_counts,
             )
+            nets = trees.with_targets(nets, rule)
             streams = Streams.of(seed)
-        models, units = trees.as_models(nets), trees.units_of_tree(nets)
+        models, units = trees.as_models(nets, rule.objective), trees.units_of_tree(nets)
         with settings.for_running(), memory_advice():
             weights = sum(leaf.size for leaf in jax.tree.leaves(models))
             hosts.require_same(placement, weights=weights)
@@ -165,11 +183,15 @@ class Trainer(Generic[Nets]):
         self._running: Member | None = None
         self._snapshot: tuple[PackedState | None, PyTree] = (None, None)
         """The latest state that was read, and its nets. They are one value, for other threads."""
-        self._training = _Exclusive()
+        self._training = Exclusive()
 
     @property
     def net(self) -> Nets:
-        """The `Net` as it is now, or the tree of nets and arrays. Training does not change it."""
+        """The `Net` as it is now, or the tree of nets and arrays. Training does not change it.
+
+        Set it to go on from other weights, or another scaling, with the same layers and optimizer
+        state. A target that is left out becomes a new copy.
+        """
         state, nets = self._snapshot
         if state is not self._engine.state:
             state = self._engine.state
@@ -180,15 +202,35 @@ class Trainer(Generic[Nets]):
             nets = jax.tree.map(lambda leaf: leaf, nets)
         return nets
 
+    @net.setter
+    def net(self, net: Nets | PyTree) -> None:
+        engine, old = self._engine, self._nets
+        with self._training, settings.for_running(), memory_advice():
+            with hosts.together(engine.placement):
+                nets = trees.replaced(old, net, engine.rule)
+                models = trees.as_models(nets, engine.objective)
+            units = None if trees.have_same_units(nets, old) else trees.units_of_tree(nets)
+            engine.replace_models(*hosts.from_first(engine.placement, (models, units)))
+            encoding = trees.encoding_of_tree(nets)
+            if encoding.scaling != self._schema.encoding.scaling:
+                self._measured = None
+            self._nets, self._schema = nets, self._schema.with_encoding(encoding)
+            self._snapshot = None, None
+
+    @property
+    def updates(self) -> int:
+        """The number of updates made, which is what a schedule is given."""
+        with settings.for_running():
+            return self._engine.read_step()
+
     @property
     def model(self) -> PyTree:
         """The `Model` as it is now, or the tree of models and arrays, on the trainer's devices."""
         let_flax_serialize()
         with settings.for_running():
-            if not self._schema.encoding.scaling:
+            if not trees.has_scaling(self._nets):
                 return self._engine.models_on_device()
-            model = trees.as_models(without_scaling(self._only_net("to_flax"), "A Model"))
-            return jax.tree.map(self._engine.placement.put, model)
+            return jax.tree.map(self._engine.placement.put, trees.map_nets(for_caller, self.net))
 
     @property
     def kernel(self) -> str:
@@ -207,13 +249,18 @@ class Trainer(Generic[Nets]):
         return self._history if running is None else running.history()
 
     @property
-    def lr(self) -> float | Schedule | None:
-        """The learning rate or its schedule. Setting a new number compiles nothing."""
-        return self._engine.rule.lr_as_given
+    def lr(self) -> OrByPart[float | Schedule] | None:
+        """The learning rate or its schedule, or those of each part.
+
+        Setting a new number compiles nothing. A dict sets the parts that it names.
+        """
+        lr = self._engine.rule.lr_as_given
+        return MappingProxyType(lr) if isinstance(lr, dict) else lr
 
     @lr.setter
-    def lr(self, lr: float | Schedule) -> None:
-        self._engine.use(self._engine.rule.with_lr(lr))
+    def lr(self, lr: OrByPart[float | Schedule]) -> None:
+        rule = self._engine.rule
+        self._engine.use(rule.with_lr(lr, rule.trained_parts(self._nets)))
 
     def fit(
         self,
@@ -319,7 +366,7 @@ class Trainer(Generic[Nets]):
             )
             self._run(run, start)
         if member.divergence:
-            raise DivergedError(f"{member.divergence}. {stepping.ADVICE}")
+            raise DivergedError(f"{member.divergence}. {ADVICE}")
         return self._history
 
     async def fit_async(self, x: DataLike, y: DataLike = None, **options: Any) -> History:
@@ -337,7 +384,8 @@ class Trainer(Generic[Nets]):
     ) -> Info:
         """Make one update on one batch, given as to `fit`.
 
-        The result has `loss`, `metrics` and `residuals`, all from before the update.
+        The result has `loss`, `metrics` and `residuals`, all from before the update. With an
+        objective for each part, `loss` is their sum, and `metrics` has each as `"part/loss"`.
         """
         schema = self._schema.with_frame_names_of(x, y)
         given = schema.name_fields(x, y, action=action, sample_weight=sample_weight)
@@ -440,9 +488,10 @@ class Trainer(Generic[Nets]):
         raise TypeError("A Trainer cannot be pickled or copied. Use its save, or pickle its net.")
 
     def __repr__(self) -> str:
-        return f"<Trainer of {self._nets!r} after {self._engine.read_state().step} updates>"
+        return f"<Trainer of {self._nets!r} after {self.updates} updates>"
 
     def _resume(self, saved: checkpoint.Checkpoint) -> None:
+        saved.check_parts(self._engine.rule.trained_parts(self._nets))
         if saved.has_new_rate:
             self._engine.check_takes_new_rates()
         with settings.for_running():
@@ -472,8 +521,7 @@ class Trainer(Generic[Nets]):
         training = Dataset(weigh_classes(schema, data.fields, class_weight), split.training)
         asked = scaling.Measurement.of(scale, given["x"], training, schema.placement)
         net = with_encoding(self._only_net("fit"), schema.encoding)
-        updates = int(self._engine.read_state().step)
-        new = scaling.scaled(net, asked, self._measured, training, updates=updates)
+        new = scaling.scaled(net, asked, self._measured, training, updates=self.updates)
         if new is net:
             return _Start(schema, self._measured)
         rescaled = None if new.weights is net.weights else new
@@ -483,9 +531,7 @@ class Trainer(Generic[Nets]):
         old_state, old_epoch = self._engine.state, self._shuffler.epoch
         old_schema, old_measured = self._schema, self._measured
         if start.rescaled is not None:
-            self._engine.restart(
-                trees.as_models(start.rescaled), trees.units_of_tree(start.rescaled)
-            )
+            self._engine.restart(on_host(start.rescaled), trees.units_of_tree(start.rescaled))
         self._use(start.schema)
         self._measured = start.measured
         (self._running,) = run.members
@@ -520,18 +566,3 @@ class Trainer(Generic[Nets]):
         if not isinstance(net, Net):
             raise InputError(f"This trainer holds a tree. Pick a net: trainer.net[...].{method}.")
         return net
-
-
-class _Exclusive:
-    """A lock that is held for the length of a training call, and raises where it would wait."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-
-    def __enter__(self) -> None:
-        forks.claim_jax()
-        if not self._lock.acquire(blocking=False):
-            raise RuntimeError("This trainer is already training. Wait for that call to end.")
-
-    def __exit__(self, *exception: object) -> None:
-        self._lock.release()

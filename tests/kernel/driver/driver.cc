@@ -46,7 +46,7 @@ class Matrices {
     std::vector<Weights<Float>> weights;
     for (const Layer& layer : layers) {
       float* bias = layer.has_bias ? add(1, layer.units).data : nullptr;
-      weights.push_back({add(layer.inputs, layer.units), bias});
+      weights.push_back({add(layer.kernel_rows(), layer.units), bias});
     }
     return weights;
   }

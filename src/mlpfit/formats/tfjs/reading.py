@@ -2,10 +2,13 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import permutations
 from typing import Any
 
-from mlpfit.base.checks import below_one, finite, whole
+import numpy as np
+
+from mlpfit.base.checks import below_one, finite, flag, whole
 from mlpfit.base.errors import InputError, printable, quote, warn
 from mlpfit.base.vocabulary import Spec
 from mlpfit.formats import names
@@ -14,12 +17,13 @@ from mlpfit.formats.cursor import Cursor, Document
 from mlpfit.formats.tfjs import folder
 from mlpfit.formats.tfjs.options import as_loaded, read_options, roles_of
 from mlpfit.formats.tfjs.tensors import Tensors
-from mlpfit.net.activations import ACTIVATIONS
+from mlpfit.net.activations import ACTIVATIONS, NORMS
 from mlpfit.net.dense import layer_from_options
 from mlpfit.net.net import Net
+from mlpfit.net.weights import NormWeights
 
 _ACTIVATION_LAYERS = ("Activation", "ReLU", "LeakyReLU", "ELU", "Softmax")
-_KINDS = ("InputLayer", "Dense", "Dropout", *_ACTIVATION_LAYERS)
+_KINDS = ("InputLayer", "Dense", "Dropout", "LayerNormalization", "Add", *_ACTIVATION_LAYERS)
 _UNSUPPORTED_OPTIONS = ("activity_regularizer", "noise_shape", "lora_rank", "quantization_config")
 
 
@@ -30,6 +34,9 @@ class _Step:
     kind: str
     config: Cursor
     """Its place is the layer's name."""
+    name: str = ""
+    linked: str | None = None
+    """For an Add, the name of the earlier layer that it reads beside the one before it."""
 
 
 def is_tfjs(data: Cursor) -> bool:
@@ -48,17 +55,25 @@ def read(document: Document) -> Net:
     is_keras_3 = _is_keras_3(data, steps[0])
 
     builder = Builder(_input_width(topology, steps[0]))
+    linked = {step.linked for step in steps}
+    forks: dict[str, int] = {}
     for step in steps:
         config = step.config
         if step.kind == "Dense":
             _add_dense(builder, config, tensors, own_options.get(config["name"].text()))
         if step.kind == "Dropout":
             builder.drop(config["rate"].read(below_one), config.place)
+        elif step.kind == "LayerNormalization":
+            _add_norm(builder, step, tensors)
+        elif step.linked is not None:
+            builder.join(forks[step.linked], config.place)
         elif step.kind != "InputLayer":
             activation = _activation(step)
             # Keras 3 gives hard_sigmoid a slope of 1/6, where TensorFlow.js's is 1/5.
             gain = 5 / 6 if is_keras_3 and activation == "hard_sigmoid" else 1
             builder.activate(activation, config.place, gain=gain)
+        if step.name in linked:
+            forks[step.name] = builder.fork()
     tensors.check_all_taken()
     return names.with_note(builder.net(), metadata)
 
@@ -66,28 +81,44 @@ def read(document: Document) -> Net:
 def _steps(model: Cursor) -> Iterator[_Step]:
     kind, config = model["class_name"], model["config"]
     if kind.value not in ("Sequential", "Model", "Functional"):
-        raise kind.fault("but must be Sequential, or a functional model that is one chain")
+        raise kind.fault("but must be Sequential, or a functional model")
     is_functional = kind.value != "Sequential"
     layers = config.items() if isinstance(config.value, list) else config["layers"].items()
     if not layers:
         raise InputError("The model has no layers.")
     before: list[str] = []
+    earlier: set[str] = set()
     for i, layer in enumerate(layers):
         name = (layer.get("name") or layer["config"].get("name", str(i))).text()
-        step = _Step(layer["class_name"].text(), layer["config"].called(f"Layer {quote(name)}"))
+        step = _Step(
+            layer["class_name"].text(), layer["config"].called(f"Layer {quote(name)}"), name
+        )
         _check_supported(step, is_first=i == 0)
         sources = _sources(layer) if is_functional else before
-        if sources != before:
+        if step.kind == "Add":
+            step = replace(step, linked=_linked(step, sources, before, earlier))
+        elif sources != before:
             raise InputError(
                 f"{step.config.place} reads {quote(sources)}, not just the layer before it, but a "
-                "net has no branches."
+                "net has no branches other than residual links."
             )
         before = [name]
+        earlier.add(name)
         yield step
     if is_functional:
         ends = config["output_layers"]
         if ends.value not in ([[*before, 0, 0]], [*before, 0, 0]):
             raise ends.fault(f"but must be just the last layer, {quote(before[0])}")
+
+
+def _linked(step: _Step, sources: list[Any], before: list[str], earlier: set[str]) -> str:
+    for latest, other in permutations(sources) if len(sources) == 2 else ():
+        if [latest] == before and isinstance(other, str) and other in earlier:
+            return other
+    raise InputError(
+        f"{step.config.place} reads {quote(sources)}, but a net has no branches: an Add must read "
+        "the layer before it and one earlier layer."
+    )
 
 
 def _check_supported(step: _Step, *, is_first: bool) -> None:
@@ -114,7 +145,10 @@ def _sources(layer: Cursor) -> list[Any]:
         if isinstance(call.value, list):
             histories = call.items()
         else:
-            histories = [argument["config"]["keras_history"] for argument in call["args"].items()]
+            # An Add is given one list of tensors.
+            given = call["args"].items()
+            tensors = given[0].items() if given and isinstance(given[0].value, list) else given
+            histories = [tensor["config"]["keras_history"] for tensor in tensors]
         found += [name.value for history in histories for name in history.items()[:1]]
     return found
 
@@ -156,6 +190,23 @@ def _add_dense(builder: Builder, config: Cursor, tensors: Tensors, ours: Cursor)
             )
     options |= {key: option.value for key, option in ours.entries().items()}
     builder.add(layer_from_options(options | {"units": layer.units}, ours.place), *found)
+
+
+def _add_norm(builder: Builder, step: _Step, tensors: Tensors) -> None:
+    config, width = step.config, builder.width
+    axis = config.get("axis", -1)
+    if axis.value not in (-1, 1, [-1], [1]):
+        raise axis.fault("but a net normalizes each row by itself")
+    if config.get("rms_scaling", False).read(flag):
+        raise config["rms_scaling"].fault("which no norm of ours computes")
+    has_gain, has_offset = (config.get(key, True).read(flag) for key in ("scale", "center"))
+    weights = NormWeights(
+        tensors.take(f"{step.name}/gamma", (width,)) if has_gain else np.ones(width, np.float32),
+        tensors.take(f"{step.name}/beta", (width,)) if has_offset else np.zeros(width, np.float32),
+    )
+    epsilon = config.get("epsilon", 1e-3).value  # The default of Keras and of TensorFlow.js.
+    spec = NORMS.parse({"name": "layer", "epsilon": epsilon}, config.place)
+    builder.normalize(spec, weights, config.place, is_pre_norm=step.name.endswith("_pre_norm"))
 
 
 def _activation(step: _Step) -> Spec:

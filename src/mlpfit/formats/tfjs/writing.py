@@ -35,45 +35,110 @@ def write(net: Net, path: Path) -> None:
 
 def _encode(net: Net) -> tuple[dict[str, Json], dict[str, Floats]]:
     """`model.json` without its manifest, and the tensors by name."""
-    taken = [layer.name for layer in net.layers]
-    steps: list[dict[str, Json]] = []
-    tensors: dict[str, Floats] = {}
-    left_out: dict[str, Json] = {}
+    steps = _Steps(net)
     for operation in graph.lower(net.layers, training=True):
-        match operation:
-            case graph.Affine(layer=i):
-                layer, weights = net.layers[i], net.weights[i]
-                name = _name(i, layer, taken)
-                told = _expressible(replace(layer, name=name), weights, layer_label(i, layer))
-                steps.append(_step("Dense", name, {"activation": "linear", **write_options(told)}))
-                for role, array in zip(roles_of(layer), weights, strict=False):
-                    tensors[f"{name}/{role}"] = array
-                ours = {"name": None, **training_options(layer)}
-                kept = {key: value for key, value in ours.items() if getattr(told, key) != value}
-                if kept:
-                    left_out[name] = kept
-            case graph.Activation(name="leaky_relu") if steps:
-                leaky_name = _unused(f"{name}_leaky", taken)
-                steps.append(_step("LeakyReLU", leaky_name, operation.arguments))
-            case graph.Activation() if _can_join(steps, operation):
-                steps[-1]["config"]["activation"] = operation.name
-            case graph.Dropout() if steps:
-                dropout_name = _unused(f"{name}_dropout", taken)
-                steps.append(_step("Dropout", dropout_name, {"rate": operation.rate}))
-            case _:
-                raise graph.refusal(operation, net.layers, "a sequential TensorFlow.js model")
-    steps[0]["config"] |= {"batch_input_shape": [None, net.sizes[0]], "dtype": "float32"}
-    topology = {"class_name": "Sequential", "config": {"name": "sequential", "layers": steps}}
+        steps.add(operation)
+    topology = steps.topology() | {"keras_version": "tfjs-layers", "backend": "tensor_flow.js"}
     model: dict[str, Json] = {
         "format": "layers-model",
         "generatedBy": "mlpfit",
         "convertedBy": None,
-        "modelTopology": topology | {"keras_version": "tfjs-layers", "backend": "tensor_flow.js"},
+        "modelTopology": topology,
     }
-    note = names.note(net, left_out)
+    note = names.note(net, steps.left_out)
     if note:
         model["userDefinedMetadata"] = note
-    return model, tensors
+    return model, steps.tensors
+
+
+class _Steps:
+    """The layers of a TensorFlow.js model, as they are built from a net's operations."""
+
+    def __init__(self, net: Net) -> None:
+        self.tensors: dict[str, Floats] = {}
+        self.left_out: dict[str, Json] = {}
+        """For each Dense, the options that only our note can tell."""
+        self._net = net
+        self._taken = [layer.name for layer in net.layers]
+        self._names = [_name(i, layer, self._taken) for i, layer in enumerate(net.layers)]
+        self._input = _unused("input", self._taken)
+        self._steps: list[dict[str, Json]] = []
+        self._sources: list[list[str]] = []
+        """For each step, the names of those that it reads."""
+        self._forked: dict[int, str] = {}
+
+    def add(self, operation: graph.Operation) -> None:
+        match operation:
+            case graph.Affine():
+                self._add_dense(operation.layer)
+            case graph.Norm() if operation.centres:
+                self._add_norm(operation)
+            case graph.Activation(name="leaky_relu"):
+                self._append(operation, "LeakyReLU", "leaky", operation.arguments)
+            case graph.Activation() if operation.name in _LOADABLE:
+                if self._steps and self._steps[-1]["config"].get("activation") == "linear":
+                    self._steps[-1]["config"]["activation"] = operation.name
+                else:
+                    self._append(
+                        operation, "Activation", "activation", {"activation": operation.name}
+                    )
+            case graph.Dropout():
+                self._append(operation, "Dropout", "dropout", {"rate": operation.rate})
+            case graph.Fork():
+                self._forked[operation.layer] = self._latest
+            case graph.Join():
+                self._append(operation, "Add", "link", {})
+                self._sources[-1].append(self._forked[operation.layer])
+            case _:
+                raise graph.refusal(operation, self._net.layers, "a TensorFlow.js model")
+
+    def topology(self) -> dict[str, Json]:
+        """A sequential model, or a functional one if there are links."""
+        shape = {"batch_input_shape": [None, self._net.sizes[0]], "dtype": "float32"}
+        if not self._forked:
+            first, *rest = self._steps
+            layers = [first | {"config": first["config"] | shape}, *rest]
+            return {"class_name": "Sequential", "config": {"name": "sequential", "layers": layers}}
+        layers = [_step("InputLayer", self._input, shape) | {"inbound_nodes": []}]
+        for step, sources in zip(self._steps, self._sources, strict=True):
+            layers.append(step | {"inbound_nodes": [[[name, 0, 0, {}] for name in sources]]})
+        config = {
+            "name": "model",
+            "layers": [layer | {"name": layer["config"]["name"]} for layer in layers],
+            "input_layers": [[self._input, 0, 0]],
+            "output_layers": [[self._latest, 0, 0]],
+        }
+        return {"class_name": "Model", "config": config}
+
+    @property
+    def _latest(self) -> str:
+        return self._steps[-1]["config"]["name"] if self._steps else self._input
+
+    def _add_dense(self, i: int) -> None:
+        layer, weights, name = self._net.layers[i], self._net.weights[i], self._names[i]
+        told = _expressible(replace(layer, name=name), weights, layer_label(i, layer))
+        self._sources.append([self._latest])
+        self._steps.append(_step("Dense", name, {"activation": "linear", **write_options(told)}))
+        for role, array in zip(roles_of(layer), weights, strict=False):
+            self.tensors[f"{name}/{role}"] = array
+        ours = {"name": None, **training_options(layer)}
+        kept = {key: value for key, value in ours.items() if getattr(told, key) != value}
+        if kept:
+            self.left_out[name] = kept
+
+    def _add_norm(self, norm: graph.Norm) -> None:
+        trainable = self._net.layers[norm.layer].trainable
+        config = {"axis": -1, "epsilon": norm.epsilon, "trainable": trainable}
+        self._append(norm, "LayerNormalization", norm.role, config)
+        gain, offset = self._net.weights[norm.layer].norms[norm.role]
+        self.tensors |= {f"{self._latest}/gamma": gain, f"{self._latest}/beta": offset}
+
+    def _append(
+        self, operation: graph.Operation, kind: str, ending: str, config: Mapping[str, Json]
+    ) -> None:
+        name = _unused(f"{self._names[operation.layer]}_{ending}", self._taken)
+        self._sources.append([self._latest])
+        self._steps.append(_step(kind, name, config))
 
 
 def _name(index: int, layer: Dense, taken: list[str | None]) -> str:
@@ -85,12 +150,6 @@ def _name(index: int, layer: Dense, taken: list[str | None]) -> str:
 
 def _step(kind: str, name: str, config: Mapping[str, Json]) -> dict[str, Json]:
     return {"class_name": kind, "config": {"name": name, **config}}
-
-
-def _can_join(steps: list[dict[str, Json]], activation: graph.Activation) -> bool:
-    """Whether the last step is a Dense that has no activation yet, and can load this one."""
-    is_free = bool(steps) and steps[-1]["config"].get("activation") == "linear"
-    return is_free and activation.name in _LOADABLE
 
 
 def _expressible(layer: Dense, weights: Weights, label: str) -> Dense:

@@ -53,8 +53,8 @@ std::vector<Weights<Float>> find_weights(Layers layers, GetBuffer buffer_at) {
   weights.reserve(layers.size());
   for (const Layer& layer : layers) {
     Float* const bias = layer.has_bias ? take(layer.units) : nullptr;
-    Float* const kernel = take(Index{layer.inputs} * layer.units);
-    weights.push_back({{kernel, layer.inputs, layer.units, layer.units}, bias});
+    Float* const kernel = take(layer.kernel_size());
+    weights.push_back({{kernel, layer.kernel_rows(), layer.units, layer.units}, bias});
   }
   return weights;
 }

@@ -27,7 +27,7 @@ constexpr Index kFewUnits = 4;
 
 Index count_weights(Layers layers) {
   Index weights = 0;
-  for (const Layer& layer : layers) weights += Index{layer.inputs} * layer.units;
+  for (const Layer& layer : layers) weights += layer.kernel_size();
   return weights;
 }
 
@@ -77,23 +77,42 @@ void add(ConstMatrix from, Matrix to) {
   combine(from, to, [](float source, float target) { return source + target; });
 }
 
+void clear(Matrix matrix) {
+  for (Index row = 0; row < matrix.rows; ++row) std::fill_n(matrix.at(row, 0), matrix.columns, 0);
+}
+
+ConstMatrix input_of(const Pass& pass, std::span<const Trace> tape, Index layer) {
+  return layer > 0 ? tape[layer - 1].output : pass.x;
+}
+
 void forward_rows(const Pass& pass, std::span<const Trace> tape, Key key, Range rows) {
-  ConstMatrix input = pass.x.rows_in(rows);
-  for (std::uint32_t i = 0; i < pass.layers.size(); ++i) {
+  for (Index i = 0; i < std::ssize(pass.layers); ++i) {
     const Layer& layer = pass.layers[i];
+    const ConstMatrix input = input_of(pass, tape, i).rows_in(rows);
     const Matrix output = tape[i].output.rows_in(rows);
-    pass.routines.multiply({.left = input,
-                            .right = pass.weights[i].kernel,
-                            .out = output,
-                            .bias = pass.weights[i].bias,
-                            .rectifies = layer.is_bare_relu()});
-    if (layer.needs_slopes()) {
-      const Matrix slopes = tape[i].slopes.rows_in(rows);
-      pass.routines.activate(layer.activation, layer.alpha, output, slopes);
-      if (layer.drops()) pass.routines.drop({key, i, layer.keep, rows.start}, output, slopes);
-      if (layer.is_residual) add(input, output);
+    if (layer.is_norm) {
+      pass.routines.normalize({.input = input,
+                               .gain = pass.weights[i].kernel.data,
+                               .offset = pass.weights[i].bias,
+                               .epsilon = layer.epsilon,
+                               .rectifies = layer.is_bare_relu(),
+                               .out = output,
+                               .normalized = tape[i].normalized.rows_in(rows),
+                               .factors = tape[i].factors.rows_in(rows)});
+    } else {
+      pass.routines.multiply({.left = input,
+                              .right = pass.weights[i].kernel,
+                              .out = output,
+                              .bias = pass.weights[i].bias,
+                              .rectifies = layer.is_bare_relu()});
     }
-    input = output;
+    if (!layer.needs_slopes()) continue;
+    const Matrix slopes = tape[i].slopes.rows_in(rows);
+    pass.routines.activate(layer.activation, layer.alpha, output, slopes);
+    if (layer.drops()) {
+      pass.routines.drop({key, layer.number, layer.keep, rows.start}, output, slopes);
+    }
+    if (layer.link) add(input_of(pass, tape, i + 1 - layer.link).rows_in(rows), output);
   }
 }
 
@@ -109,7 +128,7 @@ std::vector<Piece> cut_weights(Layers layers, const Team& team) {
   std::vector<Piece> pieces;
   pieces.reserve(layers.size() + 2 * team.threads);
   for (Index i = 0; i < std::ssize(layers); ++i) {
-    const Blocks blocks(layers[i].inputs, divide_up(count_weights(layers.subspan(i, 1)), share));
+    const Blocks blocks(layers[i].kernel_rows(), divide_up(layers[i].kernel_size(), share));
     for (Index block = 0; block < blocks.count(); ++block) pieces.push_back({i, blocks[block]});
   }
   // With the large ones first, the threads finish together.
@@ -146,32 +165,55 @@ struct Backward {
       const auto gate = [](float output, float delta) { return output > 0 ? delta : 0; };
       combine(tape.back().output.rows_in(rows), last, gate);
     }
+    for (Index i = 0; i < std::ssize(pass.layers); ++i) {
+      if (pass.layers[i].starts_link && by_input(i).data) clear(by_input(i).rows_in(rows));
+    }
     for (Index i = pass.layers.size() - 1; i >= 0; --i) {
       const Layer& layer = pass.layers[i];
       const Matrix delta = scratch.deltas[i].rows_in(rows);
-      const Matrix by_input = i > 0 ? scratch.deltas[i - 1] : gradients.x;
-      if (layer.is_residual && by_input.data) copy(delta, by_input.rows_in(rows));
+      const Matrix by_linked = layer.link ? by_input(i + 1 - layer.link) : Matrix{};
+      if (by_linked.data) add(delta, by_linked.rows_in(rows));
       if (layer.needs_slopes()) pass.routines.apply_slopes(delta, tape[i].slopes.rows_in(rows));
-      if (!by_input.data) return;
+      if (by_input(i).data) pull_back(i, rows);
+    }
+  }
 
-      const bool follows_relu = i > 0 && pass.layers[i - 1].is_bare_relu();
-      pass.routines.multiply({.left = delta,
+  // Where the gradient by a layer's input goes. It has no data if it is not wanted.
+  Matrix by_input(Index layer) const { return layer > 0 ? scratch.deltas[layer - 1] : gradients.x; }
+
+  // From a layer's delta to the gradient by its input, which holds that of any links already.
+  void pull_back(Index i, Range rows) const {
+    const Layer& layer = pass.layers[i];
+    const bool follows_relu = i > 0 && pass.layers[i - 1].is_bare_relu();
+    const Matrix gate = follows_relu ? tape[i - 1].output.rows_in(rows) : Matrix{};
+    if (layer.is_norm) {
+      pass.routines.pull_back_norm({.by_out = scratch.deltas[i].rows_in(rows),
+                                    .normalized = tape[i].normalized.rows_in(rows),
+                                    .factors = tape[i].factors.rows_in(rows),
+                                    .gain = pass.weights[i].kernel.data,
+                                    .centres = layer.has_bias != 0,
+                                    .by_input = by_input(i).rows_in(rows),
+                                    .accumulates = layer.starts_link != 0,
+                                    .gate = gate});
+    } else {
+      pass.routines.multiply({.left = scratch.deltas[i].rows_in(rows),
                               .right = pass.weights[i].kernel.transposed(),
-                              .out = by_input.rows_in(rows),
-                              .accumulates = layer.is_residual != 0,
-                              .gate = follows_relu ? tape[i - 1].output.rows_in(rows) : Matrix{}});
+                              .out = by_input(i).rows_in(rows),
+                              .accumulates = layer.starts_link != 0,
+                              .gate = gate});
     }
   }
 
   // Sums a piece's gradient over some rows, whose deltas have been found.
   void sum_piece(Piece piece, Range rows, std::span<const Weights<float>> sums) const {
     const auto [i, inputs] = piece;
-    const ConstMatrix all_inputs = i > 0 ? tape[i - 1].output : pass.x;
-    const ConstMatrix input = all_inputs.rows_in(rows).columns_in(inputs);
+    const ConstMatrix input = input_of(pass, tape, i).rows_in(rows).columns_in(inputs);
     const ConstMatrix delta = scratch.deltas[i].rows_in(rows);
     const Matrix out = sums[i].kernel.rows_in(inputs);
     if (sums[i].bias && inputs.start == 0) pass.routines.sum_rows(delta, sums[i].bias);
-    if (delta.columns < kFewUnits) {
+    if (pass.layers[i].is_norm) {
+      pass.routines.sum_row_products(delta, tape[i].normalized.rows_in(rows), out.data);
+    } else if (delta.columns < kFewUnits) {
       pass.routines.multiply({.left = delta.transposed(), .right = input, .out = out.transposed()});
     } else {
       pass.routines.multiply({.left = input.transposed(), .right = delta, .out = out});
@@ -181,7 +223,7 @@ struct Backward {
   void sum_shard(Index shard, Range rows) const {
     find_deltas(rows);
     for (Index i = 0; i < std::ssize(pass.layers); ++i) {
-      const Piece whole_layer{i, {0, pass.layers[i].inputs}};
+      const Piece whole_layer{i, {0, pass.layers[i].kernel_rows()}};
       sum_piece(whole_layer, rows, shard == 0 ? gradients.weights : scratch.shard_sums[shard - 1]);
     }
   }

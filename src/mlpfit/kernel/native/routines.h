@@ -23,6 +23,28 @@ struct Product {
   ConstMatrix gate = {};        // Gives zero wherever this padded matrix is not positive.
 };
 
+// out = normalized(input) * gain + offset, row by row. All but `input` are padded.
+struct Normalization {
+  ConstMatrix input;
+  const float* gain;
+  const float* offset;  // Null for an RMS norm, which does not take the mean off either.
+  float epsilon;
+  bool rectifies;  // Applies relu.
+  Matrix out;
+  // What the backward pass needs: the values before the gain, and 1 / deviation for each row.
+  Matrix normalized, factors;
+};
+
+// The gradient by a norm's input. `accumulates` and `gate` are as in a `Product`.
+struct NormGradient {
+  ConstMatrix by_out, normalized, factors;
+  const float* gain;
+  bool centres;
+  Matrix by_input;
+  bool accumulates;
+  ConstMatrix gate;
+};
+
 // The order is that of ELEMENTWISE in `kernel/layers.py`.
 enum class Activation : std::int32_t {
   kLinear,
@@ -40,6 +62,7 @@ enum class Activation : std::int32_t {
   kMish,
   kGelu,
   kGeluNew,
+  kSin,
 };
 
 // The data of a threefry key of JAX's.
@@ -57,7 +80,10 @@ struct Dropout {
 struct Routines {
   void (*multiply)(const Product& product);
   void (*sum_rows)(ConstMatrix matrix, float* sums);  // One sum for each column.
+  void (*sum_row_products)(ConstMatrix first, ConstMatrix second, float* sums);
   void (*add)(const float* from, float* to, Index count);
+  void (*normalize)(const Normalization& norm);
+  void (*pull_back_norm)(const NormGradient& norm);
 
   // The matrices of these three are padded. `slopes` is the derivative of `values` by what they
   // were before they were activated.

@@ -11,18 +11,26 @@
 
 namespace mlpfit {
 
-// out = dropout(activation(in @ kernel + bias)), plus `in` if it is residual.
+// out = dropout(activation(in @ kernel + bias)), plus what its link brings. In a norm, the kernel
+// is one row of gains for the normalized values, and only a norm that centres them has a bias.
 // The fields are those of RECORD in `kernel/layers.py`.
 struct Layer {
   std::int32_t inputs, units;
+  std::int32_t is_norm;
+  float epsilon;
+  std::int32_t has_bias;
   Activation activation;
-  float alpha;  // Leaky relu's slope.
-  float keep;   // The chance that dropout keeps a value.
-  std::int32_t has_bias, is_residual;
+  float alpha;               // Leaky relu's slope.
+  float keep;                // The chance that dropout keeps a value.
+  std::uint32_t number;      // That of the Dense which it is part of.
+  std::int32_t link;         // It adds the input of the last so many layers, or nothing.
+  std::int32_t starts_link;  // Whether any link adds this layer's input.
 
+  Index kernel_rows() const { return is_norm ? 1 : inputs; }
+  Index kernel_size() const { return kernel_rows() * units; }
   bool drops() const { return keep < 1; }
-  bool is_bare(Activation wanted) const { return activation == wanted && !drops() && !is_residual; }
-  // The product applies a bare relu by itself, and its output tells its slope.
+  bool is_bare(Activation wanted) const { return activation == wanted && !drops() && !link; }
+  // A product or a norm applies a bare relu by itself, and its output tells its slope.
   bool is_bare_relu() const { return is_bare(Activation::kRelu); }
   bool needs_slopes() const { return !is_bare_relu() && !is_bare(Activation::kLinear); }
 };
@@ -59,14 +67,18 @@ class Arena {
 // What the forward pass leaves of a layer for the backward pass.
 struct Trace {
   Matrix output, slopes;
+  Matrix normalized, factors;  // As in a `Normalization`.
 };
 
 inline std::vector<Trace> lay_out_tape(Layers layers, Index rows, Arena& arena) {
   std::vector<Trace> tape;
   tape.reserve(layers.size());
   for (const Layer& layer : layers) {
-    tape.push_back({arena.take(rows, layer.units),
-                    layer.needs_slopes() ? arena.take(rows, layer.units) : Matrix{}});
+    Trace& trace = tape.emplace_back();
+    trace.output = arena.take(rows, layer.units);
+    if (layer.needs_slopes()) trace.slopes = arena.take(rows, layer.units);
+    if (layer.is_norm) trace.normalized = arena.take(rows, layer.units);
+    if (layer.is_norm) trace.factors = arena.take(rows, 1);
   }
   return tape;
 }
@@ -84,9 +96,9 @@ inline std::vector<Weights<float>> lay_out_weights(Layers layers, Arena& arena) 
   std::vector<Weights<float>> weights;
   weights.reserve(layers.size());
   for (const Layer& layer : layers) {
-    float* const kernel = arena.take(1, Index{layer.inputs} * layer.units).data;
+    float* const kernel = arena.take(1, layer.kernel_size()).data;
     float* const bias = layer.has_bias ? arena.take(1, layer.units).data : nullptr;
-    weights.push_back({{kernel, layer.inputs, layer.units, layer.units}, bias});
+    weights.push_back({{kernel, layer.kernel_rows(), layer.units, layer.units}, bias});
   }
   return weights;
 }

@@ -99,6 +99,11 @@ MLPFIT_INLINE Activated gelu_new(Floats x) {
   return gated(x, {value, slope * polynomial(x * x, kLinear, 3 * kCubic)});
 }
 
+MLPFIT_INLINE Activated sin(Floats x) {
+  const auto [sine, cosine] = wave(x);
+  return {sine, cosine};
+}
+
 template <typename Function>
 void activate_with(Function function, Matrix values, Matrix slopes) {
   for (Index row = 0; row < values.rows; ++row) {
@@ -129,6 +134,7 @@ inline void activate(Activation activation, float alpha, Matrix values, Matrix s
     case Activation::kMish: return with([](Floats x) { return mish(x); });
     case Activation::kGelu: return with([](Floats x) { return gelu(x); });
     case Activation::kGeluNew: return with([](Floats x) { return gelu_new(x); });
+    case Activation::kSin: return with([](Floats x) { return sin(x); });
   }
 }
 

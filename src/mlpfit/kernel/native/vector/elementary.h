@@ -1,4 +1,4 @@
-// The exponential and the logarithm, over just the ranges that the activations need.
+// The elementary functions, over just the ranges that the activations need.
 
 #pragma once
 
@@ -49,6 +49,43 @@ MLPFIT_INLINE Floats log_one_plus(Floats x) {
   const Floats ratio = x / (2 + x);
   return ratio *
          polynomial(ratio * ratio, 2.f, 2.f / 3, 2.f / 5, 2.f / 7, 2.f / 9, 2.f / 11, 2.f / 13);
+}
+
+struct Wave {
+  Floats sine, cosine;
+};
+
+MLPFIT_INLINE Wave wave(Floats x) {
+  constexpr float kTwoOverPi = 0.636619772f, kRounder = 0x1.8p23f;
+  // A quarter turn in three parts, which is exact enough up to kFarthest.
+  constexpr float kQuarter[] = {0x1.921fb6p0f, -0x1.777a5cp-25f, -0x1.ee59dap-50f};
+  constexpr float kFarthest = 1e5f;
+
+  const Floats rounded = fused(x, splat(kTwoOverPi), splat(kRounder));
+  const Floats quarters = rounded - kRounder;
+  Floats rest = x;
+  for (const float part : kQuarter) rest = fused(quarters, splat(-part), rest);
+  const Floats square = rest * rest;
+  const Floats odd = fused(polynomial(square, -1.f / 6, 1.f / 120, -1.f / 5040, 1.f / 362880),
+                           square * rest, rest);
+  const Floats even =
+      polynomial(square, 1.f, -1.f / 2, 1.f / 24, -1.f / 720, 1.f / 40320, -1.f / 3628800);
+
+  // Each quarter turn swaps the two, and each half turn flips their signs.
+  const Words turn = bits_of(rounded);
+  const auto is_swapped = (turn & 1) != 0;
+  Wave result{from_bits(bits_of(is_swapped ? even : odd) ^ (turn << 30 & kSignBit)),
+              from_bits(bits_of(is_swapped ? odd : even) ^ ((turn + 1) << 30 & kSignBit))};
+
+  const auto is_far = magnitude(x) > kFarthest;
+  int any_is_far = 0;
+  for (int i = 0; i < kLanes; ++i) any_is_far |= is_far[i];
+  for (int i = 0; any_is_far && i < kLanes; ++i) {
+    if (!is_far[i]) continue;
+    result.sine[i] = __builtin_sin(x[i]);
+    result.cosine[i] = __builtin_cos(x[i]);
+  }
+  return result;
 }
 
 }  // namespace

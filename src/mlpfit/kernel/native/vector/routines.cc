@@ -4,11 +4,22 @@
 
 #include "activations.h"
 #include "dropout.h"
+#include "norms.h"
 #include "product.h"
 #include "sums.h"
 
 namespace mlpfit {
 
-extern const Routines MLPFIT_ROUTINES = {multiply, sum_rows, add, activate, drop, apply_slopes};
+extern const Routines MLPFIT_ROUTINES = {
+    .multiply = multiply,
+    .sum_rows = sum_rows,
+    .sum_row_products = sum_row_products,
+    .add = add,
+    .normalize = normalize,
+    .pull_back_norm = pull_back_norm,
+    .activate = activate,
+    .drop = drop,
+    .apply_slopes = apply_slopes,
+};
 
 }  // namespace mlpfit

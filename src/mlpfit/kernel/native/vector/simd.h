@@ -29,6 +29,20 @@ MLPFIT_INLINE Vector load(const float* from) {
   return vector;
 }
 
+template <typename Value>
+MLPFIT_INLINE Value load_like(Value, const float* from) {
+  return load<Value>(from);
+}
+
+// Calls `visit(column, like)` over a row that may have no padding: for whole vectors, and then for
+// single floats. `like` has the type to load there.
+template <typename Visit>
+MLPFIT_INLINE void along_row(Index columns, Visit visit) {
+  Index column = 0;
+  for (; column + kLanes <= columns; column += kLanes) visit(column, Floats{});
+  for (; column < columns; ++column) visit(column, float{});
+}
+
 template <typename Vector>
 MLPFIT_INLINE void store(float* to, Vector vector) {
   __builtin_memcpy(to, &vector, sizeof vector);

@@ -1,0 +1,247 @@
+"""`UpdateRule`: the options that decide an update, checked."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias, TypeVar
+
+import jax
+
+from mlpfit.backend.settings import MATMUL_PRECISIONS
+from mlpfit.base.checks import Check, choice, function, non_negative, positive, proportion, whole
+from mlpfit.base.errors import InputError, quote
+from mlpfit.base.functions import hashable
+from mlpfit.base.types import PyTree
+from mlpfit.base.vocabulary import spec_to_json
+from mlpfit.core import parts
+from mlpfit.core.losses import Loss, parse_loss
+from mlpfit.core.metrics import parse_metrics
+from mlpfit.core.objectives import OF_UPDATE, Custom, Objective, ObjectiveFunction, Supervised
+from mlpfit.core.optimizers import Number, Optimizer, Rate, Scheduled, parse_optimizer
+from mlpfit.core.route import Route
+
+Value = TypeVar("Value")
+OrByPart: TypeAlias = Value | Mapping[str, Value]
+"""One value for the whole tree, or one for each of some of its parts."""
+_MOST_UPDATES = 2**31 - 1
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class UpdateRule:
+    """An optimizer and what it minimises: a trainer's or a `Learner`'s options, checked.
+
+    It is a pytree whose leaves are the rates, the clipping norms and the targets' taus, so none of
+    those is compiled in.
+    """
+
+    lr: OrByPart[Number | Scheduled] | None
+    """None if the optimizer has a rate of its own."""
+    clip_norm: OrByPart[Number] | None
+    optimizer: Optimizer = field(metadata={"static": True})
+    objective: Objective = field(metadata={"static": True})
+    precision: str = field(metadata={"static": True})
+    targets: dict[str, Number] = field(default_factory=dict)
+    """The tau of each part that a target follows."""
+    every: tuple[tuple[str, int], ...] = field(default=(), metadata={"static": True})
+    logged: tuple[str, ...] = field(default=(), metadata={"static": True})
+    """The figures of `OF_UPDATE` that were asked for."""
+    route: Route | None = field(default=None, metadata={"static": True})
+    """Only a trainer's programs have one. A caller's own code may transform the step at will."""
+
+    @classmethod
+    def of(
+        cls,
+        *,
+        optimizer: Optimizer,
+        lr: OrByPart[Rate] | None,
+        loss: Loss,
+        metrics: Sequence[Loss],
+        objective: OrByPart[ObjectiveFunction] | None,
+        clip_norm: OrByPart[Number] | None,
+        precision: str,
+        targets: Mapping[str, Number] | None = None,
+        every: Mapping[str, int] | None = None,
+        class_counts: tuple[int, ...] = (),
+    ) -> "UpdateRule":
+        """Check a caller's options. `class_counts` are those of the net's encoding."""
+        optimizer, lr = parse_optimizer(optimizer, lr)
+        logged, metrics = _logged(metrics)
+        loss, parsed_metrics = parse_loss(loss), parse_metrics(metrics)
+        minimised: Objective = Supervised(loss, parsed_metrics, class_counts)
+        if objective is not None:
+            if loss != "mean_squared_error" or parsed_metrics:
+                raise InputError(
+                    "objective replaces loss and metrics: have it return its metrics. Only "
+                    f"{' and '.join(map(repr, OF_UPDATE))} can be named beside it."
+                )
+            minimised = _own_objective(objective)
+        if lr is None and "lr" in logged:
+            raise InputError("metrics has 'lr', but a ready transformation does not tell its rate.")
+        rule = cls(
+            lr=None if lr is None else _one_or_by_part(_rate, lr, "lr"),
+            clip_norm=_clip_norm(clip_norm),
+            optimizer=optimizer,
+            objective=minimised,
+            precision=choice(precision, "precision", MATMUL_PRECISIONS),
+            targets=_by_part(_unless_traced(proportion), targets, "targets"),
+            every=tuple(sorted(_by_part(_period, every, "every").items())),
+            logged=logged,
+        )
+        if objective is None and rule.parts_named:
+            option = next(iter(rule.parts_named))
+            raise InputError(f"{option} names parts of a tree, which only an objective trains.")
+        return rule
+
+    @property
+    def parts_named(self) -> dict[str, list[str]]:
+        """For each option that is given by part, its keys. With any, each part has an optimizer."""
+        given = {
+            "objective": self.objective.by_part,
+            "lr": self.lr,
+            "clip_norm": self.clip_norm,
+            "targets": self.targets,
+            "every": dict(self.every),
+        }
+        return {name: list(v) for name, v in given.items() if isinstance(v, dict) and v}
+
+    def trained_parts(self, tree: PyTree) -> list[str]:
+        """Those with an optimizer state of their own, in order. None, if the tree has just one."""
+        if not self.parts_named:
+            return []
+        targets = set(map(parts.target_of, self.targets))
+        return list(self.objective.by_part) or [
+            name for name in sorted(tree) if name not in targets
+        ]
+
+    def check_parts(self, tree: PyTree) -> None:
+        """Refuse options that do not fit a tree, which has its targets already."""
+        named = self.parts_named
+        for option, keys in named.items():
+            parts.check_names(option, keys, parts.names_in(tree, option))
+        trained, targets = self.trained_parts(tree), list(map(parts.target_of, self.targets))
+        for name in set(trained) & set(targets):
+            raise InputError(f"{quote(name)} is a target, so it cannot have an objective.")
+        for option in "lr", "clip_norm":
+            parts.check_names(option, named.get(option, ()), trained, "part that is trained")
+        parts.check_names("every", named.get("every", ()), trained + targets, "part that moves")
+        for name in trained:
+            if name not in named.get("lr", trained):
+                raise InputError(
+                    f"lr has no rate for {quote(name)}. Give one for each of {quote(trained)}, or "
+                    "one for all."
+                )
+            if self.objective.by_part and not jax.tree.leaves(tree[name]):
+                raise InputError(f"There is nothing to train in the part {quote(name)}.")
+
+    def with_lr(self, lr: OrByPart[Rate], trained_parts: Sequence[str]) -> "UpdateRule":
+        """The rule with a new rate for all, or new rates for some of its `trained_parts`."""
+        parse_optimizer(self.optimizer, lr)  # It refuses a rate that the optimizer cannot take.
+        new = _one_or_by_part(_rate, lr, "lr")
+        if not isinstance(new, dict):
+            return replace(
+                self, lr=dict.fromkeys(self.lr, new) if isinstance(self.lr, dict) else new
+            )
+        if not trained_parts:
+            raise InputError(
+                "lr cannot be set by part, as this trainer has one optimizer for its whole tree. "
+                "Give it rates by part from the start."
+            )
+        parts.check_names("lr", new, trained_parts, "part that is trained")
+        return replace(self, lr={name: of_part(self.lr, name) for name in trained_parts} | new)
+
+    @property
+    def lr_as_given(self) -> Any:
+        """The rate or the schedule, or a dict of them, or None."""
+        if isinstance(self.lr, dict):
+            return {name: _as_given(rate) for name, rate in self.lr.items()}
+        return _as_given(self.lr)
+
+    @property
+    def has_schedule(self) -> bool:
+        rates = self.lr.values() if isinstance(self.lr, dict) else [self.lr]
+        return any(isinstance(rate, Scheduled) for rate in rates)
+
+    def options(self) -> dict[str, Any]:
+        """The options of `Trainer` that give this rule."""
+        options: dict[str, Any] = {
+            "optimizer": spec_to_json(self.optimizer),
+            "lr": self.lr_as_given,
+            "clip_norm": self.clip_norm,
+            "precision": self.precision,
+            **self.objective.options(),
+        }
+        if self.logged:
+            options["metrics"] = [*options.get("metrics", ()), *self.logged]
+        if self.targets:
+            options["targets"] = self.targets
+        if self.every:
+            options["every"] = dict(self.every)
+        return options
+
+
+def of_part(option: OrByPart[Value] | None, part: str | None) -> Any:
+    """An option's value for one part. It is None if the option leaves that part out."""
+    return option.get(part) if isinstance(option, dict) else option
+
+
+def _own_objective(given: OrByPart[ObjectiveFunction]) -> Objective:
+    if not isinstance(given, Mapping):
+        return Custom(hashable(function(given, "objective")))
+    functions = _one_or_by_part(function, given, "objective")
+    return parts.ByPart(tuple((name, Custom(hashable(f), name)) for name, f in functions.items()))
+
+
+def _logged(metrics: Sequence[Loss]) -> tuple[tuple[str, ...], Sequence[Loss]]:
+    """The names of figures of the update among the metrics, and the others."""
+    listed = [metrics] if isinstance(metrics, str) else metrics
+    if not isinstance(listed, list | tuple):
+        return (), metrics
+    others = [each for each in listed if not (isinstance(each, str) and each in OF_UPDATE)]
+    return tuple(name for name in OF_UPDATE if name in listed), others
+
+
+def _by_part(check: Check, given: object, option: str) -> dict[str, Any]:
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
+        raise InputError(
+            f"{option} is {quote(given)}, but must be a dict whose keys are the names of parts."
+        )
+    return {str(name): check(value, f"{option}[{quote(name)}]") for name, value in given.items()}
+
+
+def _one_or_by_part(check: Check, given: object, option: str) -> Any:
+    if not isinstance(given, Mapping):
+        return check(given, option)
+    if not given:
+        raise InputError(f"{option} is an empty dict, but must name at least one part.")
+    return _by_part(check, given, option)
+
+
+def _clip_norm(given: OrByPart[Number] | None) -> OrByPart[Number] | None:
+    def check(value: Number | None, name: str) -> Number | None:
+        return None if value is None else _unless_traced(positive)(value, name)
+
+    if isinstance(given, Mapping):
+        return _by_part(check, given, "clip_norm") or None
+    return check(given, "clip_norm")
+
+
+def _rate(lr: Rate, name: str) -> Number | Scheduled:
+    if isinstance(lr, Scheduled):
+        return lr
+    return Scheduled(hashable(lr)) if callable(lr) else _unless_traced(non_negative)(lr, name)
+
+
+def _period(value: object, name: str) -> int:
+    if whole(value, name) > _MOST_UPDATES:
+        raise InputError(f"{name} is {quote(value)}, but must be at most {_MOST_UPDATES}.")
+    return whole(value, name)
+
+
+def _as_given(rate: object) -> object:
+    return rate.function if isinstance(rate, Scheduled) and not rate.numbers else rate
+
+
+def _unless_traced(check: Check) -> Callable[[Number, str], Number]:
+    return lambda value, name: value if isinstance(value, jax.core.Tracer) else check(value, name)

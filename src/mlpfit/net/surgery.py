@@ -1,0 +1,162 @@
+"""Adding layers to a net's contents and cutting outputs from them, with its function known."""
+
+import operator
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from mlpfit.base.errors import InputError, quote
+from mlpfit.base.types import AnyArray, ArrayLike
+from mlpfit.encoding.columns import Targets
+from mlpfit.encoding.encoding import Encoding
+from mlpfit.encoding.frames import FrameNames
+from mlpfit.encoding.records import Keys
+from mlpfit.encoding.scaling import MAX_FOLDED_OFFSET, Scaling, Units
+from mlpfit.net import graph, mlpjson
+from mlpfit.net.dense import Dense, has_bound
+from mlpfit.net.mlpjson import Contents
+from mlpfit.net.weights import Weights
+
+_MAX_ADDED_WEIGHTS = 2**24
+"""For one layer that only scales or picks values, and so is nearly all zeros."""
+
+
+def joined(first: Contents, second: Contents) -> Contents:
+    """The second after the first. It must have no scaling."""
+    before, after = first.encoding, second.encoding
+    encoding = Encoding(
+        before.inputs,
+        after.outputs,
+        before.scaling,
+        Units(before.units.inputs, after.units.outputs),
+        FrameNames(before.frame.inputs, after.frame.outputs),
+    )
+    return Contents(first.layers + second.layers, first.weights + second.weights, encoding, "")
+
+
+def selected(contents: Contents, outputs: object) -> Contents:
+    """Only these outputs, given by number or by name, in the order given."""
+    layers, weights, encoding, foreign = contents
+    last, width = layers[-1], layers[-1].units
+    _, names = encoding.names
+    picks = _picks(outputs, width, () if encoding.classes else names)
+    encoding = _with_outputs(encoding, picks)
+    if graph.keeps_outputs_apart(layers):
+        kernel, bias = weights[-1]
+        cut = Weights.of(kernel[:, picks], bias[picks], weights[-1].norms)
+        layers, weights = (*layers[:-1], replace(last, units=len(picks))), (*weights[:-1], cut)
+        return Contents(layers, weights, encoding, foreign)
+    _check_size(width, len(picks), "Picking these outputs")
+    picking = Weights(np.equal.outer(np.arange(width), picks), np.zeros(len(picks), np.float32))
+    return Contents(
+        (*layers, Dense(len(picks), use_bias=False, trainable=False)),
+        (*weights, picking),
+        replace(encoding, units=Units(encoding.units.inputs)),
+        mlpjson.foreign_with_layers(foreign, after=1),
+    )
+
+
+def with_scaling_as_layers(contents: Contents) -> Contents:
+    """The same function, with frozen layers in front that do the work of its scaling."""
+    layers, weights, encoding, foreign = contents
+    scaling = encoding.scaling
+    if scaling is None:
+        return contents
+    _check_can_fold(scaling, encoding)
+    width = len(scaling.offset)
+    _check_size(width, width, "Folding this scaling")
+    identity, zeros = np.eye(width), np.zeros(width)
+
+    added: list[tuple[str, AnyArray, AnyArray]] = []
+    kernel, bias = scaling.fold(identity, zeros)
+    if scaling.clip is None:
+        added.append(("linear", kernel, bias))
+    else:
+        # clip(z) = c - relu(2c - relu(z + c)). Unlike a difference of two relus, this keeps its
+        # digits however large z is.
+        added += [
+            ("relu", kernel, bias + scaling.clip),
+            ("relu", -identity, zeros + 2 * scaling.clip),
+        ]
+        first = layers[0]
+        takes_signs = first.kernel_constraint is None and not has_bound(first)
+        if graph.starts_with_affine(layers) and first.use_bias and takes_signs:
+            kernel, bias = (array.astype(float) for array in weights[0])
+            absorbing = Weights.of(-kernel, bias + scaling.clip * kernel.sum(0), weights[0].norms)
+            weights = (absorbing, *weights[1:])
+        else:
+            added.append(("linear", -identity, zeros + scaling.clip))
+    return Contents(
+        (*(Dense(width, activation, trainable=False) for activation, _, _ in added), *layers),
+        (*(Weights(kernel, bias) for _, kernel, bias in added), *weights),
+        replace(encoding, scaling=None, units=Units(outputs=encoding.units.outputs)),
+        mlpjson.foreign_with_layers(foreign, before=len(added)),
+    )
+
+
+def _check_can_fold(scaling: Scaling, encoding: Encoding) -> None:
+    _, rest = scaling.split()
+    for index in rest.changed_inputs():
+        raise InputError(
+            f"The offset and scale of {encoding.input_name(index)} cannot be folded into float32 "
+            "weights, which would lose its digits. The formats 'mlpjson' and 'js' keep them apart."
+        )
+    if scaling.clip is not None and scaling.clip > MAX_FOLDED_OFFSET:
+        raise InputError(
+            f"A clip of {scaling.clip:g} cannot be folded into float32 weights, which would lose "
+            f"the inputs' digits. The limit is {MAX_FOLDED_OFFSET}."
+        )
+
+
+def _check_size(inputs: int, units: int, deed: str) -> None:
+    if inputs * units > _MAX_ADDED_WEIGHTS:
+        raise InputError(
+            f"{deed} takes a further layer of {inputs:,} by {units:,} weights, but the limit is "
+            f"{_MAX_ADDED_WEIGHTS:,}."
+        )
+
+
+def _picks(outputs: ArrayLike, width: int, names: Sequence[str]) -> list[int]:
+    if isinstance(outputs, slice):
+        outputs = range(width)[outputs]
+    is_several = isinstance(outputs, Iterable) and not isinstance(outputs, str)
+    listed = list(outputs) if is_several and getattr(outputs, "ndim", None) != 0 else [outputs]
+    if not listed:
+        raise InputError("outputs is empty, but a net needs at least one.")
+    picks = []
+    for output in listed:
+        is_number = isinstance(output, int | np.integer) and not isinstance(output, bool)
+        if is_number and -width <= output < width:
+            picks.append(operator.index(output) % width)
+        elif isinstance(output, str) and output in names:
+            picks.append(names.index(output))
+        else:
+            or_names = f", or one of {quote(list(names))}" if names else ""
+            raise InputError(
+                f"outputs has {quote(output)}, but each must be a whole number from 0 to "
+                f"{width - 1}{or_names}."
+            )
+    return picks
+
+
+def _with_outputs(encoding: Encoding, picks: list[int]) -> Encoding:
+    """Some of a classifier's outputs are no longer its classes, and a name cannot stand twice."""
+    units = encoding.units.outputs
+    if units is not None:
+        units = Scaling.of([units.offset[i] for i in picks], [units.scale[i] for i in picks])
+    outputs: Keys | Targets | None = None
+    frame_names: tuple[str, ...] = ()
+    if not encoding.classes and len(set(picks)) == len(picks):
+        if isinstance(encoding.outputs, Targets):
+            outputs = Targets(tuple(encoding.outputs.targets[i] for i in picks))
+        elif encoding.outputs is not None:
+            outputs = Keys(tuple(encoding.outputs.names[i] for i in picks))
+        if encoding.frame.outputs:
+            frame_names = tuple(encoding.frame.outputs[i] for i in picks)
+    return replace(
+        encoding,
+        outputs=outputs,
+        units=Units(encoding.units.inputs, units),
+        frame=FrameNames(encoding.frame.inputs, frame_names),
+    )

@@ -1,0 +1,260 @@
+"""One update of SAC: an actor, twin critics, a temperature and the critics' targets.
+
+All three start from the same weights and make the same update, in the order of CleanRL's: the
+critics, the actor, and then the temperature from a fresh action. Each is given NumPy arrays, and
+has its critics' loss read.
+"""
+
+import copy
+import math
+from typing import NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import mlpfit
+from benchmarks.acting import repeated
+from benchmarks.measuring import is_wanted, report
+from mlpfit import Dense
+
+STATES, ACTIONS = 3, 1
+LR, GAMMA, TAU, TARGET_ENTROPY = 3e-4, 0.99, 0.005, -1.0
+LOG_STD_RANGE, HALF_LOG_2_PI = (-5, 2), 0.5 * math.log(2 * math.pi)
+
+
+class Agent(NamedTuple):
+    width: int
+    rows: int
+    norm: str | None
+    critics: int = 2
+
+    def nets(self):
+        hidden = Dense(self.width, "relu", norm=self.norm)
+        sizes = [STATES + ACTIONS, hidden, hidden, 1]
+        return {
+            "actor": mlpfit.init([STATES, self.width, self.width, 2 * ACTIONS], seed=0),
+            "critics": [mlpfit.init(sizes, seed=1 + i) for i in range(self.critics)],
+            "log_alpha": np.float32(0),
+        }
+
+    def batch(self):
+        rng = np.random.default_rng(0)
+        state, next_state = rng.standard_normal((2, self.rows, STATES), np.float32)
+        return {
+            "state": state,
+            "action": np.tanh(rng.standard_normal((self.rows, ACTIONS), np.float32)),
+            "reward": state[:, 0].copy(),
+            "next_state": next_state,
+            "discount": np.full(self.rows, GAMMA, np.float32),
+        }
+
+
+def sample(actor, state, key):
+    mean, log_std = jnp.split(actor(state), 2, axis=1)
+    log_std, noise = log_std.clip(*LOG_STD_RANGE), jax.random.normal(key, mean.shape)
+    action = jnp.tanh(mean + jnp.exp(log_std) * noise)
+    log_prob = -0.5 * noise**2 - log_std - HALF_LOG_2_PI - jnp.log(1 - action**2 + 1e-6)
+    return action, log_prob.sum(1)
+
+
+def values(critics, state, action):
+    x = jnp.concatenate([state, action], 1)
+    if callable(critics):  # They are stacked.
+        return critics(x)[..., 0]
+    return jnp.stack([critic(x)[:, 0] for critic in critics])
+
+
+def critic_loss(models, batch, context, key):
+    action, log_prob = sample(models["actor"], batch["next_state"], key)
+    future = values(models["critics_target"], batch["next_state"], action).min(0)
+    y = batch["reward"] + batch["discount"] * (future - jnp.exp(models["log_alpha"]) * log_prob)
+    errors = values(models["critics"], batch["state"], batch["action"]) - y[None]
+    return jnp.square(errors).mean(1).sum()
+
+
+def actor_loss(models, batch, context, key):
+    action, log_prob = sample(models["actor"], batch["state"], key)
+    value = values(models["critics"], batch["state"], action).min(0)
+    return (jnp.exp(models["log_alpha"]) * log_prob - value).mean()
+
+
+def alpha_loss(models, batch, context, key):
+    _, log_prob = sample(models["actor"], batch["state"], key)
+    return -models["log_alpha"] * (log_prob.mean() + TARGET_ENTROPY)
+
+
+LOSSES = {"critics": critic_loss, "actor": actor_loss, "log_alpha": alpha_loss}
+
+
+def with_mlpfit(agent, losses=LOSSES):
+    trainer = mlpfit.Trainer(
+        agent.nets(), objective=losses, lr=LR, targets={"critics": TAU}, seed=0
+    )
+    batch = agent.batch()
+    return lambda: trainer.step(batch).metrics["critics/loss"]
+
+
+class Mlp(nn.Module):
+    width: int
+    outputs: int
+    has_norm: bool = False
+
+    @nn.compact
+    def __call__(self, x):
+        for i in range(2):
+            x = nn.Dense(self.width)(x)
+            x = nn.relu(nn.LayerNorm(1e-5, name=f"Dense_{i}_norm")(x) if self.has_norm else x)
+        return nn.Dense(self.outputs)(x)
+
+
+def by_hand(agent, *, stacked):
+    """One jitted call that donates its state, with the critics in a list or under `vmap`."""
+    actor, critic = Mlp(agent.width, 2 * ACTIONS), Mlp(agent.width, 1, bool(agent.norm))
+    nets, adam, batch = agent.nets(), optax.adam(LR), agent.batch()
+    critics = [net.to_flax().params for net in nets["critics"]]
+    if stacked:
+        critics = jax.tree.map(lambda *each: jnp.stack(each), *critics)
+    params = {"actor": nets["actor"].to_flax().params, "critics": critics}
+    params = jax.tree.map(
+        jnp.array, params | {"critics_target": critics, "log_alpha": np.float32(0)}
+    )
+    carry = [params, {part: adam.init(params[part]) for part in LOSSES}, jax.random.key(0)]
+
+    def bound(module, own):
+        return lambda x: module.apply({"params": own}, x)
+
+    def as_models(params):
+        models = params | {"actor": bound(actor, params["actor"])}
+        for part in "critics", "critics_target":
+            own = params[part]
+            if stacked:
+                models[part] = lambda x, own=own: jax.vmap(lambda one: bound(critic, one)(x))(own)
+            else:
+                models[part] = [bound(critic, one) for one in own]
+        return models
+
+    def update(params, states, key, batch):
+        key, *keys = jax.random.split(key, 4)
+        found = {}
+        for (part, loss), own_key in zip(LOSSES.items(), keys, strict=True):
+
+            def loss_of(own, params=params, part=part, loss=loss, key=own_key):
+                return loss(as_models(params | {part: own}), batch, None, key)
+
+            found[part], grads = jax.value_and_grad(loss_of)(params[part])
+            updates, states[part] = adam.update(grads, states[part])
+            params = params | {part: optax.apply_updates(params[part], updates)}
+        targets = optax.incremental_update(params["critics"], params["critics_target"], TAU)
+        return params | {"critics_target": targets}, states, key, found["critics"]
+
+    compiled = jax.jit(update, donate_argnums=(0, 1))
+
+    def body():
+        *carry[:], loss = compiled(*carry, batch)
+        return float(loss)
+
+    return body
+
+
+def torch_module(net):
+    import torch
+
+    modules = []
+    for layer, (kernel, bias) in zip(net.layers, net.weights, strict=True):
+        linear = torch.nn.Linear(*kernel.shape)
+        linear.load_state_dict({"weight": torch.tensor(kernel.T), "bias": torch.tensor(bias)})
+        modules.append(linear)
+        if layer.norm:
+            modules.append(torch.nn.LayerNorm(layer.units))
+        if layer.activation == "relu":
+            modules.append(torch.nn.ReLU())
+    return torch.nn.Sequential(*modules)
+
+
+def with_torch(agent):
+    """With fused Adam, no gradient that it does not use, and the targets moved in one call."""
+    import torch
+
+    nets, arrays = agent.nets(), agent.batch()
+    actor = torch_module(nets["actor"])
+    critics = torch.nn.ModuleList(map(torch_module, nets["critics"]))
+    targets = copy.deepcopy(critics).requires_grad_(False)
+    log_alpha = torch.zeros((), requires_grad=True)
+    params = {
+        "critics": [*critics.parameters()],
+        "actor": [*actor.parameters()],
+        "log_alpha": [log_alpha],
+    }
+    adams = {part: torch.optim.Adam(own, LR, fused=True) for part, own in params.items()}
+    target_params = [*targets.parameters()]
+
+    def sample(state):
+        mean, log_std = actor(state).chunk(2, dim=1)
+        log_std, noise = log_std.clamp(*LOG_STD_RANGE), torch.randn_like(mean)
+        action = torch.tanh(mean + log_std.exp() * noise)
+        log_prob = -0.5 * noise**2 - log_std - HALF_LOG_2_PI - torch.log(1 - action**2 + 1e-6)
+        return action, log_prob.sum(1)
+
+    def values(critics, state, action):
+        x = torch.cat([state, action], 1)
+        return torch.stack([critic(x)[:, 0] for critic in critics])
+
+    def descend(part, loss):
+        adams[part].zero_grad()
+        loss.backward(inputs=params[part])
+        adams[part].step()
+
+    def body():
+        batch = {name: torch.from_numpy(array) for name, array in arrays.items()}
+        with torch.no_grad():
+            alpha, (action, log_prob) = log_alpha.exp(), sample(batch["next_state"])
+            future = values(targets, batch["next_state"], action).amin(0) - alpha * log_prob
+            y = batch["reward"] + batch["discount"] * future
+        loss = (values(critics, batch["state"], batch["action"]) - y).square().mean(1).sum()
+        descend("critics", loss)
+        action, log_prob = sample(batch["state"])
+        descend(
+            "actor", (alpha * log_prob - values(critics, batch["state"], action).amin(0)).mean()
+        )
+        with torch.no_grad():
+            _, log_prob = sample(batch["state"])
+        descend("log_alpha", -log_alpha * (log_prob.mean() + TARGET_ENTROPY))
+        with torch.no_grad():
+            torch._foreach_lerp_(target_params, params["critics"], TAU)
+        return loss.item()
+
+    return body
+
+
+def update(agent, times):
+    bodies = {
+        "mlpfit": with_mlpfit(agent),
+        "Flax by hand": by_hand(agent, stacked=False),
+        "Flax by hand, stacked": by_hand(agent, stacked=True),
+    }
+    if is_wanted("PyTorch"):
+        bodies["PyTorch"] = with_torch(agent)
+    critics = "critics with layer norms" if agent.norm else "critics"
+    title = f"SAC update: {agent.width}-{agent.width} actor and {critics}, {agent.rows} rows"
+    report(title, repeated(times, **bodies), per=times, loss=float)
+
+
+def ten_critics():
+    """A new function is a new program, so each round traces and compiles everything again."""
+
+    def first_update(critics_of):
+        def run(_):
+            nets = Agent(64, 128, "layer", critics=10).nets()
+            nets["critics"] = critics_of(nets["critics"])
+            return nets
+
+        return run
+
+
+ROWS = {
+    "sac": lambda: update(Agent(64, 128, None), times=300),
+    "sac-wide": lambda: update(Agent(256, 256, "layer"), times=50),
+}
