@@ -9,10 +9,11 @@ from types import SimpleNamespace
 settings = SimpleNamespace(rounds=7, skip=[])
 MODULES = {"PyTorch": "torch", "Keras": "keras", "scikit-learn": "sklearn"}
 """The usual peers. A comma in a name sets off a further way to run one."""
+OF_AGENTS = {"Stable-Baselines3": "stable_baselines3", "SBX": "sbx", "RLtools": "rltools"}
 
 
 def is_wanted(peer):
-    module = MODULES.get(peer.split(",")[0])
+    module = (MODULES | OF_AGENTS).get(peer.split(",")[0])
     return peer not in settings.skip and (module is None or find_spec(module) is not None)
 
 
@@ -34,10 +35,10 @@ def timed(call, round_number):
     return time.perf_counter() - start, result
 
 
-def race(calls):
+def race(calls, rounds=None):
     """Each call is given the number of the round. Round 0 is the first call."""
     timings = {name: Timing(timed(call, 0)[0]) for name, call in calls.items()}
-    for number in range(1, settings.rounds + 1):
+    for number in range(1, min(settings.rounds, rounds or settings.rounds) + 1):
         for name, call in calls.items():
             seconds, timings[name].result = timed(call, number)
             timings[name].warm.append(seconds)
@@ -49,7 +50,7 @@ def report(title, timings, *, loss=None, per=1, note=""):
     print(f"  {'':24}{'warm ms':>11}{'ratio':>8}{'first ms':>10}{'loss' if loss else '':>10}")
     ours = timings["mlpfit"].median
     for name, timing in timings.items():
-        times = f"{1e3 * timing.median / per:11.4g}{timing.median / ours:8.2f}"
+        times = f"{1e3 * timing.median / per:11.5g}{timing.median / ours:8.2f}"
         final = f"{loss(timing.result):10.5f}" if loss else ""
         print(f"  {name:24}{times}{1e3 * timing.first:10.0f}{final}")
     ratios = {name: t.median / ours for name, t in timings.items() if name != "mlpfit"}

@@ -191,14 +191,14 @@ def parse_optimizer(optimizer: Optimizer, lr: Rates | None) -> tuple[Optimizer, 
 
 
 def build(
-    optimizer: Optimizer, lr: Number | None, *, weights: int
+    optimizer: Optimizer, lr: Number | None, *, flat: bool
 ) -> optax.GradientTransformationExtraArgs:
     """The transformation at a rate that may be traced."""
     if callable(optimizer):
         return _with_current_rate(optimizer, lr)
     if isinstance(optimizer, str | Mapping):
         built = OPTIMIZERS.bind(optimizer)(lr=lr)
-        if weights <= MAX_FLAT_WEIGHTS:  # Ours treat every weight alike, so one vector will do.
+        if flat:  # Ours treat every weight alike, so one vector will do.
             built = optax.flatten(built)
     else:
         built = optimizer

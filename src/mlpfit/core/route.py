@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -43,14 +44,26 @@ class Route:
     """Why it was not taken."""
 
 
-_open: ContextVar[tuple[Route | None, object]] = ContextVar("route", default=(None, None))
-"""The route that is open, and the trace that it is open to."""
+class _Opening(NamedTuple):
+    """A route that is open."""
+
+    route: Route
+    trace: object
+    """The one that it is open to."""
+    joins_weights: bool
+
+
+_open: ContextVar[_Opening | None] = ContextVar("route", default=None)
 
 
 @contextmanager
-def opened(route: Route | None) -> Iterator[None]:
-    """Let the model calls that are made directly in this block take the route."""
-    token = _open.set((route, get_opaque_trace_state()))
+def opened(route: Route | None, *, joins_weights: bool) -> Iterator[None]:
+    """Let the model calls that are made directly in this block take the route.
+
+    `joins_weights` has even a large model's go as one vector, as they are trained as one.
+    """
+    trace = get_opaque_trace_state()
+    token = _open.set(None if route is None else _Opening(route, trace, joins_weights))
     try:
         yield
     finally:
@@ -70,9 +83,10 @@ def kernel_outputs(
     key: PRNGKeyArray | None,
 ) -> Outputs | None:
     """What `Stack.outputs` would give, or None if this call has to be left to it."""
-    route, trace = _open.get()
-    if route is None or trace != get_opaque_trace_state() or not suits_kernel(layers):
+    opening = _open.get()
+    if opening is None or opening.trace != get_opaque_trace_state() or not suits_kernel(layers):
         return None
+    route = opening.route
     fused, ending = _divide(graph.lower(layers, training=key is not None))
     rows = x.reshape(-1, x.shape[-1])
     if fused is None or not len(rows):
@@ -90,6 +104,9 @@ def kernel_outputs(
         return None
     route.was_taken = True
 
+    if opening.joins_weights or sum(array.size for array in weights) <= MAX_FLAT_WEIGHTS:
+        # They are trained as this same vector, so XLA drops the joining and the cutting.
+        weights = [jnp.concatenate([array.ravel() for array in weights])]
     out = passes.apply(route.kernel, fused, weights, rows, key_data)
     out = out.reshape(*x.shape[:-1], out.shape[-1])
     return Outputs(out) if ending is None else Outputs(activate(ending.spec, out), out)
@@ -120,10 +137,7 @@ def _weights(layers: Fused, records: Records, params: Params) -> list[Array] | N
             if array is None or array.shape != shape or array.dtype != jnp.float32:
                 return None
             weights.append(array)
-    if sum(array.size for array in weights) > MAX_FLAT_WEIGHTS:
-        return weights
-    # A small net is trained as this same vector, so XLA drops the joining and the cutting.
-    return [jnp.concatenate([array.ravel() for array in weights])]
+    return weights
 
 
 def _key_data(records: Records, key: PRNGKeyArray | None, rows: int) -> AnyArray | None:

@@ -45,6 +45,8 @@ class UpdateRule:
     every: tuple[tuple[str, int], ...] = field(default=(), metadata={"static": True})
     logged: tuple[str, ...] = field(default=(), metadata={"static": True})
     """The figures of `OF_UPDATE` that were asked for."""
+    is_trainers: bool = field(default=False, metadata={"static": True})
+    """Whether it is a trainer's, whose state no caller holds."""
     route: Route | None = field(default=None, metadata={"static": True})
     """Only a trainer's programs have one. A caller's own code may transform the step at will."""
 

@@ -24,7 +24,7 @@ from mlpfit.base.exporting import exported_from
 from mlpfit.base.functions import blaming
 from mlpfit.base.types import PyTree
 from mlpfit.core import layer_options, parts
-from mlpfit.core.model import with_precision
+from mlpfit.core.model import models_in, with_precision
 from mlpfit.core.objectives import Assessment, Batch, Objective, RowCount, StepStats, Tallies
 from mlpfit.core.optimizers import MAX_FLAT_WEIGHTS, Scheduled, build, check_follows_rate
 from mlpfit.core.route import Route, opened
@@ -35,6 +35,8 @@ from mlpfit.net.polyak import between
 Result = TypeVar("Result")
 Parts = dict[str | None, PyTree]
 """Something of each part, or of the whole tree under None."""
+_MAX_JOINED_LEAF = 2**16
+"""The mean size of a tree's arrays, past which joining them would slow a small batch down."""
 
 
 @exported_from("mlpfit.core")
@@ -64,11 +66,12 @@ def start(
         check_rate_can_change(rule, models)
     step = jnp.zeros((), jnp.int32)
     opt_states: Parts = {}
+    is_joined = _joins_models(rule, models)
     for name, own_units in _units_by_part(rule, models, units).items():
         own = _split(rule, models)[name]
         params = own_units.standardize(own, layer_options.params_of(own))
         with _optimizing(rule):
-            opt_state = _transformation(rule, name, step, params).init(params)
+            opt_state = _transformation(rule, name, step, params, is_joined).init(params)
         opt_states[name] = InUnits(own_units, opt_state).as_opt_state()
     return State(models, _joined(opt_states), step, key_data)
 
@@ -105,7 +108,8 @@ def assess(
 ) -> StepStats:
     """The figures of the model as it predicts: in float32, with no dropout and no penalties."""
     models, context = layer_options.without_dropout((state.model, context))
-    with jax.default_matmul_precision("highest"), opened(rule.route):
+    is_joined = _joins_models(rule, models)
+    with jax.default_matmul_precision("highest"), opened(rule.route, joins_weights=is_joined):
         _, stats = rule.objective(models, batch, context, _key(state), rows)
     return stats
 
@@ -121,7 +125,19 @@ def is_flat(rule: UpdateRule, weights: PyTree) -> bool:
 
     Each cuts it into layers for the next to join again, and XLA drops both.
     """
-    return rule.route is not None and optax.tree.size(weights) <= MAX_FLAT_WEIGHTS
+    is_small = optax.tree.size(weights) <= MAX_FLAT_WEIGHTS
+    return (rule.route is not None and is_small) or _joins_models(rule, weights)
+
+
+def _joins_models(rule: UpdateRule, tree: PyTree) -> bool:
+    """Whether each part of a tree of several models is one vector, however large.
+
+    XLA compiles several kernels for each array that is updated, which for ten critics would take
+    seconds. A `State` with one optimizer keeps the layout that callers have stored it in.
+    """
+    if not (rule.is_trainers or rule.parts_named) or len(models_in(tree)) < 2:
+        return False
+    return optax.tree.size(tree) <= _MAX_JOINED_LEAF * len(jax.tree.leaves(tree))
 
 
 def is_finite(state: State, losses: Float[Array, "*steps"]) -> Bool[Array, ""]:
@@ -147,8 +163,13 @@ def _optimizing(rule: UpdateRule) -> Iterator[None]:
 
 def _apply_flat(params: PyTree, updates: PyTree) -> PyTree:
     updates = jax.tree.map(lambda w, update: jnp.broadcast_to(update, w.shape), params, updates)
-    vector, cut = ravel_pytree(params)
-    return cut(optax.apply_updates(vector, ravel_pytree(updates)[0]))
+    return _as_vectors(optax.apply_updates, params, updates)
+
+
+def _as_vectors(function: Callable[[Array, Array], PyTree], one: PyTree, other: PyTree) -> PyTree:
+    """An elementwise function of two like trees, applied once and not to each leaf."""
+    vector, cut = ravel_pytree(one)
+    return cut(function(vector, ravel_pytree(other)[0]))
 
 
 def _tiny_sum(vector: Array) -> Array:
@@ -187,9 +208,9 @@ class _Trainee:
         penalties = layer_options.penalties(layer_options.with_params(self.models, trial))
         return layer_options.with_params(self.models, moved), penalties
 
-    def updated(self, rule: UpdateRule, updates: PyTree) -> PyTree:
+    def updated(self, rule: UpdateRule, updates: PyTree, is_joined: bool) -> PyTree:
         models, units = self.models, self.units
-        apply_updates = _apply_flat if is_flat(rule, self.raw) else optax.apply_updates
+        apply_updates = _apply_flat if is_joined or is_flat(rule, self.raw) else optax.apply_updates
         with _optimizing(rule):
             updates = units.stretch(models, layer_options.scale_updates(models, updates))
             raw = apply_updates(self.raw, updates)
@@ -209,6 +230,7 @@ def _take_turn(
     models, opt_states = _split(rule, state.model), _split(rule, state.opt_state)
     trainees = {name: _Trainee(models[name], *InUnits.of(opt_states[name])) for name in names}
     params = {name: trainee.standard() for name, trainee in trainees.items()}
+    is_joined = _joins_models(rule, state.model)
     deviation = trainees[None].units.deviation if None in trainees else None
 
     def loss_of(trials: Parts, route: Route | None) -> Assessment:
@@ -217,7 +239,7 @@ def _take_turn(
             tried[name], own_penalties = trainee.tried(params[name], trials[name])
             penalties += own_penalties
         tree = with_precision(_joined(tried), rule.precision)
-        with opened(route):
+        with opened(route, joins_weights=is_joined):
             loss, stats = objective(tree, data.batch, data.context, key, data.rows, deviation)
         tallies = {**stats.tallies, "loss": sum(penalties, start=stats.tallies["loss"])}
         return sum(penalties, start=loss), stats._replace(tallies=tallies)
@@ -235,10 +257,12 @@ def _take_turn(
 
         trainee, grad = trainees[name], clipped[name]
         with _optimizing(rule):
-            updates, opt_state = _transformation(rule, name, state.step, params[name]).update(
+            optimizer = _transformation(rule, name, state.step, params[name], is_joined)
+            updates, opt_state = optimizer.update(
                 grad, trainee.opt_state, params[name], value=loss, grad=grad, value_fn=value_fn
             )
-        return trainee.updated(rule, updates), InUnits(trainee.units, opt_state).as_opt_state()
+        opt_state = InUnits(trainee.units, opt_state).as_opt_state()
+        return trainee.updated(rule, updates, is_joined), opt_state
 
     # A part that sits an update out still reports its loss, and its gradient's norm if asked to.
     may_skip_gradient = len(names) == 1 and "grad_norm" not in rule.logged
@@ -258,9 +282,11 @@ def _take_turn(
 
 
 def _move_targets(rule: UpdateRule, state: State) -> State:
+    mapped = _as_vectors if _joins_models(rule, state.model) else jax.tree.map
+
     def moved(target: PyTree, online: PyTree, tau: Array) -> PyTree:
         old, new = layer_options.params_of((target, online))
-        return layer_options.with_params(target, jax.tree.map(partial(between, tau=tau), old, new))
+        return layer_options.with_params(target, mapped(partial(between, tau=tau), old, new))
 
     for name, tau in rule.targets.items():
         tree, target = state.model, parts.target_of(name)
@@ -342,10 +368,10 @@ def _rate(rule: UpdateRule, name: str | None, step: Int32[Array, ""]) -> Float[A
 
 
 def _transformation(
-    rule: UpdateRule, name: str | None, step: Int32[Array, ""], params: PyTree
+    rule: UpdateRule, name: str | None, step: Int32[Array, ""], params: PyTree, is_joined: bool
 ) -> optax.GradientTransformationExtraArgs:
     lr = None if rule.lr is None else _rate(rule, name, step)
-    return build(rule.optimizer, lr, weights=optax.tree.size(params))
+    return build(rule.optimizer, lr, flat=is_joined or optax.tree.size(params) <= MAX_FLAT_WEIGHTS)
 
 
 def _key(state: State) -> PRNGKeyArray:

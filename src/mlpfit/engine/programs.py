@@ -87,7 +87,8 @@ class Programs:
             return call
 
         def rule_of(numbers: jax.Array, kernel: Kernel | None) -> UpdateRule:
-            return replace(structure.unflatten(numbers), route=Route(kernel) if kernel else None)
+            route = Route(kernel) if kernel else None
+            return replace(structure.unflatten(numbers), is_trainers=True, route=route)
 
         def start(
             numbers: jax.Array, models: Packed, key: jax.Array, units: TreeUnits
