@@ -16,6 +16,7 @@ from benchmarks import (
     agents,
     fitting,
     measuring,
+    pendulum,
     repeating,
     starting,
     streaming,
@@ -23,7 +24,7 @@ from benchmarks import (
     tables,
 )
 
-PARTS = fitting, acting, agents, sweeping, starting, streaming, repeating, tables
+PARTS = fitting, acting, agents, pendulum, sweeping, starting, streaming, repeating, tables
 ROWS = {name: row for part in PARTS for name, row in part.ROWS.items()}
 ONLY_ON_ACCELERATORS = [*fitting.LARGE_ROWS, "1024-nets"]
 

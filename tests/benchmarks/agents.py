@@ -1,12 +1,13 @@
 """One update of SAC: an actor, twin critics, a temperature and the critics' targets.
 
-All three start from the same weights and make the same update, in the order of CleanRL's: the
+All contenders start from the same weights and make the same update, in the order of CleanRL's: the
 critics, the actor, and then the temperature from a fresh action. Each is given NumPy arrays, and
 has its critics' loss read.
 """
 
 import copy
 import math
+from functools import partial
 from typing import NamedTuple
 
 import flax.linen as nn
@@ -17,8 +18,8 @@ import optax
 
 import mlpfit
 from benchmarks.acting import repeated
-from benchmarks.measuring import is_wanted, report
-from mlpfit import Dense
+from benchmarks.measuring import is_wanted, race, report
+from mlpfit import Dense, Model
 
 STATES, ACTIONS = 3, 1
 LR, GAMMA, TAU, TARGET_ENTROPY = 3e-4, 0.99, 0.005, -1.0
@@ -31,12 +32,12 @@ class Agent(NamedTuple):
     norm: str | None
     critics: int = 2
 
-    def nets(self):
+    def nets(self, seed=0):
         hidden = Dense(self.width, "relu", norm=self.norm)
         sizes = [STATES + ACTIONS, hidden, hidden, 1]
         return {
-            "actor": mlpfit.init([STATES, self.width, self.width, 2 * ACTIONS], seed=0),
-            "critics": [mlpfit.init(sizes, seed=1 + i) for i in range(self.critics)],
+            "actor": mlpfit.init([STATES, self.width, self.width, 2 * ACTIONS], seed=100 * seed),
+            "critics": [mlpfit.init(sizes, seed=100 * seed + 1 + i) for i in range(self.critics)],
             "log_alpha": np.float32(0),
         }
 
@@ -87,11 +88,20 @@ def alpha_loss(models, batch, context, key):
 
 
 LOSSES = {"critics": critic_loss, "actor": actor_loss, "log_alpha": alpha_loss}
+CRITIC_PARTS = "critics", "critics_target"
 
 
-def with_mlpfit(agent, losses=LOSSES):
+def stack(trees):
+    return jax.tree.map(lambda *each: jnp.stack(each), *trees)
+
+
+def mapped(apply, stacked):
+    return lambda x: jax.vmap(apply, (0, None))(stacked, x)
+
+
+def with_mlpfit(agent):
     trainer = mlpfit.Trainer(
-        agent.nets(), objective=losses, lr=LR, targets={"critics": TAU}, seed=0
+        agent.nets(), objective=LOSSES, lr=LR, targets={"critics": TAU}, seed=0
     )
     batch = agent.batch()
     return lambda: trainer.step(batch).metrics["critics/loss"]
@@ -116,25 +126,24 @@ def by_hand(agent, *, stacked):
     nets, adam, batch = agent.nets(), optax.adam(LR), agent.batch()
     critics = [net.to_flax().params for net in nets["critics"]]
     if stacked:
-        critics = jax.tree.map(lambda *each: jnp.stack(each), *critics)
+        critics = stack(critics)
     params = {"actor": nets["actor"].to_flax().params, "critics": critics}
     params = jax.tree.map(
         jnp.array, params | {"critics_target": critics, "log_alpha": np.float32(0)}
     )
     carry = [params, {part: adam.init(params[part]) for part in LOSSES}, jax.random.key(0)]
 
-    def bound(module, own):
-        return lambda x: module.apply({"params": own}, x)
+    def apply(module, own, x):
+        return module.apply({"params": own}, x)
+
+    def as_critics(own):
+        if stacked:
+            return mapped(partial(apply, critic), own)
+        return [partial(apply, critic, one) for one in own]
 
     def as_models(params):
-        models = params | {"actor": bound(actor, params["actor"])}
-        for part in "critics", "critics_target":
-            own = params[part]
-            if stacked:
-                models[part] = lambda x, own=own: jax.vmap(lambda one: bound(critic, one)(x))(own)
-            else:
-                models[part] = [bound(critic, one) for one in own]
-        return models
+        critics = {part: as_critics(params[part]) for part in CRITIC_PARTS}
+        return params | critics | {"actor": partial(apply, actor, params["actor"])}
 
     def update(params, states, key, batch):
         key, *keys = jax.random.split(key, 4)
@@ -243,18 +252,44 @@ def update(agent, times):
 
 
 def ten_critics():
-    """A new function is a new program, so each round traces and compiles everything again."""
+    """Each round's objectives are new functions, so everything is traced and compiled again."""
+    agent = Agent(64, 256, "layer", critics=10)
+    nets, batch = agent.nets(), agent.batch()
 
-    def first_update(critics_of):
-        def run(_):
-            nets = Agent(64, 128, "layer", critics=10).nets()
-            nets["critics"] = critics_of(nets["critics"])
-            return nets
+    def as_list(_):
+        losses = {part: partial(loss) for part, loss in LOSSES.items()}
+        return mlpfit.Trainer(nets, objective=losses, targets={"critics": TAU}).step(batch)
 
-        return run
+    def as_one_model(_):
+        def under_vmap(loss, models, *rest):
+            critics = {part: mapped(Model.__call__, models[part]) for part in CRITIC_PARTS}
+            return loss(models | critics, *rest)
+
+        losses = {part: partial(under_vmap, loss) for part, loss in LOSSES.items()}
+        learner = mlpfit.core.learner(objective=losses, targets={"critics": TAU})
+        critics = stack([net.to_flax() for net in nets["critics"]])
+        models = nets | {"actor": nets["actor"].to_flax(), "critics": critics}
+        state = jax.jit(learner.init)(models, jax.random.key(0))
+        return jax.block_until_ready(jax.jit(learner.step)(state, batch))
+
+    timings = race({"mlpfit": as_list, "one stacked model": as_one_model}, rounds=3)
+    report("first SAC update, with compiling: a list of ten critics", timings)
+
+
+def polyak():
+    nets = [mlpfit.init([4, 120, 84, 2], seed=seed) for seed in (0, 1)]
+    models = [net.to_flax() for net in nets]
+    timings = repeated(
+        2000,
+        mlpfit=lambda: jax.block_until_ready(mlpfit.polyak(*models, tau=TAU)),
+        on_nets=lambda: mlpfit.polyak(*nets, tau=TAU),
+    )
+    report(f"polyak: on the models of {nets[0]}", timings, per=2000)
 
 
 ROWS = {
     "sac": lambda: update(Agent(64, 128, None), times=300),
     "sac-wide": lambda: update(Agent(256, 256, "layer"), times=50),
+    "ten-critics": ten_critics,
+    "polyak": polyak,
 }
