@@ -1,1 +1,1 @@
-"""How the library meets JAX: the settings that it works under, and packing arrays for a call."""
+"""How the library meets JAX: the settings that it works under, and joining small arrays."""

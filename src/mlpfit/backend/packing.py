@@ -4,7 +4,7 @@ A compiled call costs microseconds for each array that goes in or comes out, and
 transfer for each one that is read. For a small net, that is more than the update itself.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -76,21 +76,30 @@ def _cut(array: AnyArray, place: _Place) -> AnyArray:
     return array[..., place.start : place.stop].reshape(array.shape[:-1] + place.shape)
 
 
-def pack(tree: PyTree) -> Packed:
-    """Join the small leaves of each dtype, in NumPy if that is where they are."""
+def pack(tree: PyTree, stands_apart: Callable[[PyTree], bool] | None = None) -> Packed:
+    """Join the small leaves of each dtype, in NumPy if that is where they are.
+
+    A node that `stands_apart` has all of its leaves joined into a vector of its own.
+    """
     leaves, structure = jax.tree.flatten(tree)
+    owners: list[int | None] = [None] * len(leaves)
+    if stands_apart is not None:
+        nodes = enumerate(jax.tree.leaves(tree, is_leaf=stands_apart))
+        owners = [
+            i if stands_apart(node) else None for i, node in nodes for _ in jax.tree.leaves(node)
+        ]
     is_on_host = all(isinstance(leaf, np.ndarray | np.generic) for leaf in leaves)
     xp: AnyArray = np if is_on_host else jnp
     groups: list[list[AnyArray]] = []
-    vector_of_dtype: dict[str, int] = {}
+    vector_of: dict[tuple[int | None, str], int] = {}
     filled: dict[int, int] = {}
     places = []
-    for leaf in map(xp.asarray, leaves):
-        if leaf.size > _MAX_SHARED_SIZE or is_key(leaf):
+    for leaf, owner in zip(map(xp.asarray, leaves), owners, strict=True):
+        if (leaf.size > _MAX_SHARED_SIZE and owner is None) or is_key(leaf):
             places.append(_Place(len(groups), 0, leaf.size, shape=None))
             groups.append([leaf])
             continue
-        index = vector_of_dtype.setdefault(leaf.dtype.name, len(groups))
+        index = vector_of.setdefault((owner, leaf.dtype.name), len(groups))
         if index == len(groups):
             groups.append([])
         start = filled.get(index, 0)

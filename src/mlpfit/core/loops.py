@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from mlpfit.backend.packing import pack
 from mlpfit.base.types import PyTree
+from mlpfit.core.model import pack_models
 from mlpfit.core.objectives import Batch, RowCount, StepStats, Tallies
 from mlpfit.core.rule import UpdateRule
 from mlpfit.core.update import State, assess, is_finite, is_flat, update
@@ -55,7 +55,7 @@ def train(
     flat = is_flat(rule, state.model)
 
     def to_carry(state: State) -> State:
-        return state._replace(model=pack(state.model)) if flat else state
+        return state._replace(model=pack_models(state.model)) if flat else state
 
     def from_carry(carry: State) -> State:
         return carry._replace(model=carry.model.unpack()) if flat else carry

@@ -11,6 +11,8 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from mlpfit.backend import settings
+from mlpfit.backend.joining import MAX_FLAT_WEIGHTS, Joining
+from mlpfit.backend.packing import Packed, pack
 from mlpfit.base import forks
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.exporting import exported_from
@@ -25,6 +27,9 @@ from mlpfit.net.net import Net, encoding_of, folded_for, scaler_of
 
 if TYPE_CHECKING:
     from mlpfit.core.stack import Stack
+
+_MAX_JOINED_LEAF = 2**16
+"""The mean size of a tree's arrays, past which joining them would slow a small batch down."""
 
 
 @exported_from("mlpfit")
@@ -219,6 +224,37 @@ def map_models(function: Callable[..., PyTree], tree: PyTree, *rest: PyTree) -> 
         *rest,
         is_leaf=is_model,
     )
+
+
+def has_models_to_join(tree: PyTree) -> bool:
+    """Whether a tree's models are each trained as one vector, however large they are.
+
+    Compiling the update of every array of ten critics would take seconds.
+    """
+    sizes = [jnp.size(leaf) for leaf in jax.tree.leaves(tree)]
+    return len(models_in(tree)) > 1 and sum(sizes) <= _MAX_JOINED_LEAF * len(sizes)
+
+
+def joining_for(tree: PyTree) -> Joining:
+    """For the `params` of a tree: a vector for each large model, and one for what lies between."""
+    lengths, follows_large = [0], False
+    for node in jax.tree.leaves(tree, is_leaf=is_model):
+        if follows_large or _is_large_model(node):
+            lengths.append(0)
+        lengths[-1] += len(jax.tree.leaves(node.params)) if is_model(node) else 1
+        follows_large = _is_large_model(node)
+    return Joining(tuple(filter(None, lengths)))
+
+
+def pack_models(tree: PyTree) -> Packed:
+    """Packed as it is trained, so that a large model's vector is not copied at each call."""
+    return pack(tree, _is_large_model if has_models_to_join(tree) else None)
+
+
+def _is_large_model(node: object) -> bool:
+    if not isinstance(node, Model):
+        return False
+    return sum(leaf.size for leaf in jax.tree.leaves(node.params)) > MAX_FLAT_WEIGHTS
 
 
 def _check_key(key: object) -> None:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
+from mlpfit.backend.joining import Joining
 from mlpfit.base.checks import below_one, flag, non_negative, positive
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.functions import blaming, hashable
@@ -28,8 +29,6 @@ Rates = Rate | Mapping[str, Rate]
 """One for a whole tree, or one for each of its parts."""
 FACTORY_LR = 0.001
 RATE_KEYS = ("lr", "learningRate", "learning_rate")
-MAX_FLAT_WEIGHTS = 2**14
-"""Above this, joining the gradients costs more than the kernels that it saves."""
 
 
 @jax.tree_util.register_dataclass
@@ -191,15 +190,15 @@ def parse_optimizer(optimizer: Optimizer, lr: Rates | None) -> tuple[Optimizer, 
 
 
 def build(
-    optimizer: Optimizer, lr: Number | None, *, flat: bool
+    optimizer: Optimizer, lr: Number | None, joining: Joining | None
 ) -> optax.GradientTransformationExtraArgs:
     """The transformation at a rate that may be traced."""
     if callable(optimizer):
         return _with_current_rate(optimizer, lr)
     if isinstance(optimizer, str | Mapping):
         built = OPTIMIZERS.bind(optimizer)(lr=lr)
-        if flat:  # Ours treat every weight alike, so one vector will do.
-            built = optax.flatten(built)
+        if joining is not None:  # Ours treat every weight alike, so vectors will do.
+            built = joining.wrap(built)
     else:
         built = optimizer
     return optax.with_extra_args_support(built)

@@ -14,9 +14,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float, Int32, PRNGKeyArray, UInt32
 
+from mlpfit.backend.joining import MAX_FLAT_WEIGHTS
 from mlpfit.backend.packing import pack
 from mlpfit.backend.settings import MATMUL_PRECISIONS
 from mlpfit.base.errors import InputError, quote
@@ -24,9 +24,9 @@ from mlpfit.base.exporting import exported_from
 from mlpfit.base.functions import blaming
 from mlpfit.base.types import PyTree
 from mlpfit.core import layer_options, parts
-from mlpfit.core.model import models_in, with_precision
+from mlpfit.core.model import has_models_to_join, joining_for, pack_models, with_precision
 from mlpfit.core.objectives import Assessment, Batch, Objective, RowCount, StepStats, Tallies
-from mlpfit.core.optimizers import MAX_FLAT_WEIGHTS, Scheduled, build, check_follows_rate
+from mlpfit.core.optimizers import Scheduled, build, check_follows_rate
 from mlpfit.core.route import Route, opened
 from mlpfit.core.rule import UpdateRule, of_part
 from mlpfit.core.units import RAW, InUnits, TreeUnits
@@ -35,8 +35,6 @@ from mlpfit.net.polyak import between
 Result = TypeVar("Result")
 Parts = dict[str | None, PyTree]
 """Something of each part, or of the whole tree under None."""
-_MAX_JOINED_LEAF = 2**16
-"""The mean size of a tree's arrays, past which joining them would slow a small batch down."""
 
 
 @exported_from("mlpfit.core")
@@ -71,7 +69,7 @@ def start(
         own = _split(rule, models)[name]
         params = own_units.standardize(own, layer_options.params_of(own))
         with _optimizing(rule):
-            opt_state = _transformation(rule, name, step, params, is_joined).init(params)
+            opt_state = _transformation(rule, name, step, own, is_joined).init(params)
         opt_states[name] = InUnits(own_units, opt_state).as_opt_state()
     return State(models, _joined(opt_states), step, key_data)
 
@@ -130,14 +128,8 @@ def is_flat(rule: UpdateRule, weights: PyTree) -> bool:
 
 
 def _joins_models(rule: UpdateRule, tree: PyTree) -> bool:
-    """Whether each part of a tree of several models is one vector, however large.
-
-    XLA compiles several kernels for each array that is updated, which for ten critics would take
-    seconds. A `State` with one optimizer keeps the layout that callers have stored it in.
-    """
-    if not (rule.is_trainers or rule.parts_named) or len(models_in(tree)) < 2:
-        return False
-    return optax.tree.size(tree) <= _MAX_JOINED_LEAF * len(jax.tree.leaves(tree))
+    # A caller's `State` with one optimizer keeps the layout that it may have been stored in.
+    return (rule.is_trainers or bool(rule.parts_named)) and has_models_to_join(tree)
 
 
 def is_finite(state: State, losses: Float[Array, "*steps"]) -> Bool[Array, ""]:
@@ -145,7 +137,7 @@ def is_finite(state: State, losses: Float[Array, "*steps"]) -> Bool[Array, ""]:
     # Its scalars do not: some start at infinity, such as a best loss so far.
     moments = [leaf for leaf in jax.tree.leaves(state.opt_state) if jnp.ndim(leaf)]
     # They are joined as they will be for the next call, so XLA shares that work.
-    arrays = [losses.ravel(), *pack(state.model).arrays, *pack(moments).arrays]
+    arrays = [losses.ravel(), *pack_models(state.model).arrays, *pack(moments).arrays]
     floats = (array.ravel() for array in arrays if jnp.issubdtype(array.dtype, jnp.inexact))
     return jnp.isfinite(sum(map(_tiny_sum, floats)))
 
@@ -161,19 +153,10 @@ def _optimizing(rule: UpdateRule) -> Iterator[None]:
         yield
 
 
-def _apply_flat(params: PyTree, updates: PyTree) -> PyTree:
-    updates = jax.tree.map(lambda w, update: jnp.broadcast_to(update, w.shape), params, updates)
-    return _as_vectors(optax.apply_updates, params, updates)
-
-
-def _as_vectors(function: Callable[[Array, Array], PyTree], one: PyTree, other: PyTree) -> PyTree:
-    """An elementwise function of two like trees, applied once and not to each leaf."""
-    vector, cut = ravel_pytree(one)
-    return cut(function(vector, ravel_pytree(other)[0]))
-
-
 def _tiny_sum(vector: Array) -> Array:
     """Finite just if all elements are. It takes one kernel, and `isfinite(...).all()` four."""
+    if len(vector) > 4 * MAX_FLAT_WEIGHTS:  # XLA would write a constant vector out in full.
+        return (vector - vector).sum(dtype=jnp.float32)
     return jnp.dot(vector, jnp.full(len(vector), 2.0**-64, jnp.float32), precision="highest")
 
 
@@ -210,10 +193,13 @@ class _Trainee:
 
     def updated(self, rule: UpdateRule, updates: PyTree, is_joined: bool) -> PyTree:
         models, units = self.models, self.units
-        apply_updates = _apply_flat if is_joined or is_flat(rule, self.raw) else optax.apply_updates
         with _optimizing(rule):
             updates = units.stretch(models, layer_options.scale_updates(models, updates))
-            raw = apply_updates(self.raw, updates)
+            if is_joined or is_flat(rule, self.raw):
+                updates = jax.tree.map(lambda w, u: jnp.broadcast_to(u, w.shape), self.raw, updates)
+                raw = joining_for(models).map(optax.apply_updates, self.raw, updates)
+            else:
+                raw = optax.apply_updates(self.raw, updates)
         raw = units.recentre(models, layer_options.constrain(models, raw))
         return layer_options.with_params(models, raw)
 
@@ -257,7 +243,7 @@ def _take_turn(
 
         trainee, grad = trainees[name], clipped[name]
         with _optimizing(rule):
-            optimizer = _transformation(rule, name, state.step, params[name], is_joined)
+            optimizer = _transformation(rule, name, state.step, trainee.models, is_joined)
             updates, opt_state = optimizer.update(
                 grad, trainee.opt_state, params[name], value=loss, grad=grad, value_fn=value_fn
             )
@@ -282,10 +268,11 @@ def _take_turn(
 
 
 def _move_targets(rule: UpdateRule, state: State) -> State:
-    mapped = _as_vectors if _joins_models(rule, state.model) else jax.tree.map
+    is_joined = _joins_models(rule, state.model)
 
     def moved(target: PyTree, online: PyTree, tau: Array) -> PyTree:
         old, new = layer_options.params_of((target, online))
+        mapped = joining_for(target).map if is_joined else jax.tree.map
         return layer_options.with_params(target, mapped(partial(between, tau=tau), old, new))
 
     for name, tau in rule.targets.items():
@@ -368,10 +355,12 @@ def _rate(rule: UpdateRule, name: str | None, step: Int32[Array, ""]) -> Float[A
 
 
 def _transformation(
-    rule: UpdateRule, name: str | None, step: Int32[Array, ""], params: PyTree, is_joined: bool
+    rule: UpdateRule, name: str | None, step: Int32[Array, ""], models: PyTree, is_joined: bool
 ) -> optax.GradientTransformationExtraArgs:
     lr = None if rule.lr is None else _rate(rule, name, step)
-    return build(rule.optimizer, lr, flat=is_joined or optax.tree.size(params) <= MAX_FLAT_WEIGHTS)
+    size = optax.tree.size(layer_options.params_of(models))
+    is_worth_joining = size > 0 and (is_joined or size <= MAX_FLAT_WEIGHTS)
+    return build(rule.optimizer, lr, joining_for(models) if is_worth_joining else None)
 
 
 def _key(state: State) -> PRNGKeyArray:

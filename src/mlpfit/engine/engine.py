@@ -8,8 +8,9 @@ import jax
 import numpy as np
 
 from mlpfit.backend import settings
-from mlpfit.backend.packing import Packed, have_same_structure, pack
+from mlpfit.backend.packing import Packed, have_same_structure
 from mlpfit.base.types import AnyArray, Floats, Mask, PyTree
+from mlpfit.core.model import pack_models
 from mlpfit.core.objectives import Batch, Objective
 from mlpfit.core.rule import UpdateRule
 from mlpfit.core.units import TreeUnits
@@ -96,7 +97,9 @@ class Engine:
     def replace_models(self, models: PyTree, units: TreeUnits | None) -> None:
         """Go on from other weights with the same optimizer state, in new `units` if given."""
         if units is None:
-            self.state = self.state._replace(model=jax.tree.map(self.placement.put, pack(models)))
+            self.state = self.state._replace(
+                model=jax.tree.map(self.placement.put, pack_models(models))
+            )
         else:
             self.write_state(in_units(self.rule, self.read_state()._replace(model=models), units))
 
@@ -167,7 +170,7 @@ class Engine:
 
 
 def _arguments_of(start: MemberStart) -> tuple[Floats, Packed, AnyArray, TreeUnits]:
-    return _numbers_of(start.rule), pack(start.models), start.key_data, start.units
+    return _numbers_of(start.rule), pack_models(start.models), start.key_data, start.units
 
 
 def _numbers_of(rule: UpdateRule) -> Floats:

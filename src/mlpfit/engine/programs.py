@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from mlpfit.backend.packing import Layout, Packed, pack
 from mlpfit.base.types import AnyArray, PyTree, TreeStructure
 from mlpfit.core import loops, update
-from mlpfit.core.model import without_scaler
+from mlpfit.core.model import pack_models, without_scaler
 from mlpfit.core.route import Route
 from mlpfit.core.rule import UpdateRule
 from mlpfit.core.units import TreeUnits
@@ -34,7 +34,7 @@ class PackedState(NamedTuple):
 
     @classmethod
     def of(cls, state: State) -> "PackedState":
-        return cls(pack(state.model), pack((state.opt_state, state.step, state.key)))
+        return cls(pack_models(state.model), pack((state.opt_state, state.step, state.key)))
 
     def unpack(self) -> State:
         return State(self.model.unpack(), *self.rest.unpack())
