@@ -119,7 +119,17 @@ def random_net(sizes, seed=0, **names):
         (rng.normal(size=k.shape), rng.normal(size=b.shape) if layer.use_bias else b)
         for layer, (k, b) in zip(net.layers, net.weights, strict=True)
     ]
-    return net.with_weights(mlpfit.Net(net.layers, weights))
+    norms = [
+        {
+            role: (
+                1 + rng.normal(size=gain.shape) / 2,
+                rng.normal(size=gain.shape) * ("rms" not in str(getattr(layer, role))),
+            )
+            for role, (gain, _) in own.items()
+        }
+        for layer, own in zip(net.layers, net.norms, strict=True)
+    ]
+    return net.with_weights(mlpfit.Net(net.layers, weights, norms=norms))
 
 
 def shop(rows=120, seed=0):

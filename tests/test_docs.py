@@ -21,7 +21,7 @@ from mlpfit.cli.main import main
 from mlpfit.core.metrics import METRICS
 from mlpfit.core.optimizers import OPTIMIZERS
 from mlpfit.encoding.scaling import SCALERS
-from mlpfit.net.activations import ACTIVATIONS
+from mlpfit.net.activations import ACTIVATIONS, NORMS
 from mlpfit.net.initializers import INITIALIZERS
 from mlpfit.net.regularization import CONSTRAINTS, REGULARIZERS
 
@@ -143,7 +143,8 @@ def test_the_files_that_the_architecture_names_are_there():
 
 def test_every_accepted_name_is_listed():
     wanted = set(inspect.signature(mlpfit.Dense).parameters)
-    for kind in ACTIVATIONS, INITIALIZERS, REGULARIZERS, CONSTRAINTS, OPTIMIZERS, METRICS, SCALERS:
+    of_layers = ACTIVATIONS, NORMS, INITIALIZERS, REGULARIZERS, CONSTRAINTS
+    for kind in *of_layers, OPTIMIZERS, METRICS, SCALERS:
         wanted |= {*kind.functions, *kind.aliases, *kind.argument_aliases}
         wanted |= {argument for defaults in kind.defaults.values() for argument in defaults}
     assert wanted - words("names.md") == set()

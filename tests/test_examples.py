@@ -45,6 +45,16 @@ def test_agents_do_far_better_than_chance(name, steps):
     assert figure(r"Best greedy return: ([\d.]+)", example(name, "--steps", steps)) > 60
 
 
+def test_sac_swings_the_pendulum_up_resumes_and_acts_alike_in_node(tmp_path):
+    node("--version")
+    assert len((ROOT / "docs" / "examples" / "sac.py").read_text("utf-8").splitlines()) < 100
+    printed = example("sac", "--out", tmp_path)
+    assert figure(r"after 9,000 updates: (\S+)", printed) > -200
+    assert figure(r"differ by at most (\S+)", printed) < 1e-4
+    resumed = example("sac", "--out", tmp_path, "--resume", "--steps", 1010)
+    assert figure(r"after 9,010 updates: (\S+)", resumed) > -200
+
+
 def test_self_play_never_loses_and_javascript_moves_alike(tmp_path):
     node("--version")
     printed = example("self_play", "--out", tmp_path / "net.json")

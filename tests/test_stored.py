@@ -2,6 +2,7 @@
 
 import json
 
+import jax
 import jax.numpy as jnp
 import pandas as pd
 import pytest
@@ -42,6 +43,25 @@ def test_a_checkpoint_of_a_tree_resumes():
     expected = EXPECTED["objective-v1.ckpt"]
     trainer.fit(expected["batch"], epochs=2, batch_size=4)
     close([*numbers(trainer.net["net"]), trainer.net["shift"]], expected["resumed"])
+
+
+def critic_loss(models, batch, context, key):
+    errors = models["critic"](batch["x"]) - 0.5 * models["critic_target"](batch["x"])
+    return jnp.mean((errors[:, 0] + models["shift"] - batch["y"]) ** 2)
+
+
+def shift_loss(models, batch, context, key):
+    return (models["shift"] - jax.random.uniform(key)) ** 2
+
+
+def test_a_checkpoint_of_an_agent_resumes():
+    losses = {"shift": shift_loss, "critic": critic_loss}
+    trainer = mlpfit.Trainer.load(STORED / "agent-v2.ckpt", objective=losses)
+    expected = EXPECTED["agent-v2.ckpt"]
+    trainer.fit(expected["batch"], epochs=2, batch_size=4)
+    for part in "critic", "critic_target":
+        close(trainer.net[part].predict(expected["batch"]["x"]), expected[part])
+    close(trainer.net["shift"], expected["shift"])
 
 
 def test_a_net_finds_the_columns_of_its_frame():

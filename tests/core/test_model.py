@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import mlpfit
-from helpers import close, regression
+from helpers import close, numbers, regression
 from mlpfit import Dense, InputError, Net
 
 X, _ = regression()
@@ -71,3 +71,20 @@ def test_reinit_maps_over_keys():
     outputs = jax.vmap(lambda model: model(X))(models)
     assert outputs.shape == (3, 100, 2)
     assert all((a != b).any() for a, b in pairwise(outputs))
+
+
+def test_polyak_on_a_tree_of_models_compiles_once_for_any_tau(compilations):
+    nets = [mlpfit.init([3, 7, 5, 1], seed=seed) for seed in (0, 1)]
+    target, online = ({"critics": [net.to_flax()] * 2} for net in nets)
+    compilations.clear()
+    for tau in 0.25, 0.5:
+        mixed = mlpfit.polyak(target, online, tau=tau)["critics"][1]
+        close(numbers(mlpfit.Net.from_flax(mixed)), numbers(mlpfit.polyak(*nets, tau=tau)))
+    assert len(compilations) == 1
+
+
+def test_a_models_scaling_is_no_leaf_for_an_optimizer_to_move():
+    net = mlpfit.init([3, 1]).with_scaling(1, 2, clip=3)
+    model, x = net.to_flax(), np.float32([[9, 1, 2]])
+    assert [leaf.shape for leaf in jax.tree.leaves(model)] == [(1,), (3, 1)]
+    close(model.module.apply({"params": model.params}, x), net.predict(x))

@@ -133,5 +133,8 @@ def _checked_norms(i: int, layer: Dense, inputs: int, given: object) -> Norms:
             )
         if not norm.centres and offset.any():
             raise InputError(f"{place} is an RMS norm, but its offset is not all zeros.")
-        norms[role] = NormWeights(read_only(gain), read_only(offset))
+        # An RMS norm's offset is not stored, so it must not differ even by the sign of a zero.
+        norms[role] = NormWeights(
+            read_only(gain), read_only(offset if norm.centres else abs(offset))
+        )
     return norms

@@ -9,7 +9,7 @@ from mlpfit.encoding.blocks import Matrix, blocks_of, mean_of
 from mlpfit.encoding.columns import Columns, Targets
 from mlpfit.encoding.encoding import Encoding
 from mlpfit.net import graph
-from mlpfit.net.net import Net, with_layer_weights
+from mlpfit.net.net import Net, encoding_of, with_layer_weights
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -45,6 +45,8 @@ class Problem:
             return net
         if net.layers[0].kernel_constraint or net.layers[0].bias_constraint:
             return net  # Moving its weights could take it past that.
+        if encoding_of(net).clips:
+            return net  # Its first layer does not see the levels as 0 and 1.
         if not any(column.levels for column in source.columns):
             return net
         kernel, bias = (array.astype(float) for array in net.weights[0])
