@@ -88,3 +88,12 @@ def test_a_models_scaling_is_no_leaf_for_an_optimizer_to_move():
     model, x = net.to_flax(), np.float32([[9, 1, 2]])
     assert [leaf.shape for leaf in jax.tree.leaves(model)] == [(1,), (3, 1)]
     close(model.module.apply({"params": model.params}, x), net.predict(x))
+
+
+def test_polyak_keeps_a_dicts_order_and_says_where_models_differ():
+    net = mlpfit.init([3, 1])
+    tree = {"z": net.to_flax(), "a": jnp.ones(2)}
+    assert list(mlpfit.polyak(tree, tree, tau=0.5)) == ["z", "a"]
+    for other, message in (net.with_scaling(1, 2), "differently"), (mlpfit.init([2, 1]), "shape"):
+        with pytest.raises(InputError, match=rf"target\['z'\].*{message}"):
+            mlpfit.polyak(tree, tree | {"z": other.to_flax()}, tau=0.5)

@@ -225,6 +225,13 @@ def without_norms(net):
         ),
         (lambda net: net.with_weights(without_norms(net)), r"layers\[0\] has the norms"),
         (lambda net: mlpfit.polyak(without_norms(net), net, tau=1), r"layers\[0\] has the norms"),
+        (
+            lambda net: mlpfit.polyak(
+                *(mlpfit.init([1, Dense(2, norm=n)]) for n in ("rms", "layer")), tau=1
+            ),
+            "{'norm': 'rms'} in target and {'norm': 'layer'} in online",
+        ),
+        (lambda net: Net(LAYERS, jax.tree.map(abs, net.weights)), "Pass norms=net.norms"),
         (lambda net: Net.from_flax(net.to_flax().params), "hold 4 norms.*Give layers="),
     ],
 )

@@ -1,6 +1,7 @@
 """`with_scaling`, `folded`, `chain` and `select`, each against the same thing done in NumPy."""
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import mlpfit
@@ -20,7 +21,6 @@ FIRST_LAYERS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:A Model has no place")
 @pytest.mark.parametrize("clip", [None, 2])
 @pytest.mark.parametrize("first", FIRST_LAYERS)
 def test_the_layers_see_scaled_inputs_and_folding_keeps_the_function(first, clip):
@@ -98,6 +98,25 @@ def test_what_float32_cannot_hold_is_not_folded_in_silence():
     close(model(x), stuck.predict(x))
 
 
+def test_a_series_of_means_is_matched_by_name():
+    net, frame = mlpfit.init([3, 1], inputs=list("abc")), pd.DataFrame(X[:9], columns=list("abc"))
+    turned = frame[list("cba")]
+    assert net.with_scaling(turned.mean(), turned.std()) == net.with_scaling(
+        frame.mean(), frame.std()
+    )
+
+
+def test_a_measured_scaling_can_be_given_again_even_with_a_constant_input():
+    trainer = mlpfit.Trainer(mlpfit.init([3, 1], seed=0))
+    trainer.fit(X[:9] * [1, 1, 0], X[:9, 1], epochs=0, scale="standard")
+    assert trainer.net.with_scaling(*trainer.net.scaling) == trainer.net
+
+
+def test_scaling_a_folded_net_again_is_warned_of():
+    with pytest.warns(UserWarning, match="comes on top"):
+        mlpfit.init([3, 1]).with_scaling(MEAN, STD).folded().with_scaling(MEAN, STD)
+
+
 def test_a_chain_is_each_net_in_turn():
     trunk = random_net([3, 4, Dense(3, "tanh", norm="layer")], inputs=["a", "b", "c"])
     trunk = trunk.with_scaling(MEAN, STD, clip=2)
@@ -145,9 +164,11 @@ def test_select_gives_those_columns(last, layers):
     assert (net.select([2, 0]).outputs, len(net.select([2, 0]).layers)) == (["r", "p"], layers)
 
 
-@pytest.mark.parametrize("picks", [[], [3], [-4], [True, False, True], [0.5], ["s"], [[0]], None])
+@pytest.mark.parametrize(
+    "picks", [[], [3], [-4], [True, False, True], [0.5], ["s"], [[0]], None, {0, 1}]
+)
 def test_a_bad_selection(picks):
-    with pytest.raises(InputError, match=r"is empty|from 0 to 2, or one of \['p', 'q', 'r'\]"):
+    with pytest.raises(InputError, match=r"is empty|from 0 to 2, or some of \['p', 'q', 'r'\]"):
         mlpfit.init([2, 3], outputs=["p", "q", "r"]).select(picks)
 
 

@@ -215,14 +215,19 @@ def test_each_part_has_its_own_key_in_each_update():
     assert len({*metrics["a"], *metrics["b"]}) == 6
 
 
-def test_each_part_is_trained_in_its_own_units(tmp_path):
+@pytest.mark.parametrize("by_part", [True, False])
+def test_each_part_is_trained_in_its_own_units(tmp_path, by_part):
     random_net([3, 1]).with_scaling(5, 0.01).save(tmp_path / "net.json", plain=True)
     tree = {"a": random_net([3, 1]), "b": mlpfit.load(tmp_path / "net.json")}
 
     def fitting(part):
         return lambda models, batch, context, key: jnp.mean((models[part](X) - Y) ** 2)
 
-    trainer = Trainer(tree, objective={"b": fitting("b"), "a": fitting("a")}, targets={"b": 0.5})
+    def both(*arguments):
+        return fitting("a")(*arguments) + fitting("b")(*arguments)
+
+    objective = {"b": fitting("b"), "a": fitting("a")} if by_part else both
+    trainer = Trainer(tree, objective=objective, targets={"a": 0.5, "b": 0.5})
     trainer.step(BATCH)
     for part, net in tree.items():
         alone = Trainer(net)
@@ -345,7 +350,7 @@ def with_metrics(**metrics):
         ({"every": {"actor": 0}}, r"every\['actor'\] is 0"),
         ({"every": {"actor": 2**40}}, "at most"),
         ({"objective": None, "net": mlpfit.init([3, 1])}, "only an objective trains"),
-        ({"net": [0.0]}, "must be a dict such as"),
+        ({"net": [0.0]}, "must be a plain dict such as"),
         ({"net": nets() | {"critics_target": nets(5)["critics"]}}, r"net\['critics_target'\]\[0\]"),
         ({"optimizer": optax.sgd(0.1), "lr": None}, "does not tell its rate"),
         ({"metrics": ["mae"]}, "replaces loss and metrics"),
@@ -381,3 +386,41 @@ def test_ten_critics_take_no_more_optimizers_than_they_have_vectors(width):
     state = learner.init(as_models({"critics": nets(width)["critics"] * 5}), jax.random.key(0))
     moments = [leaf for leaf in jax.tree.leaves(state.opt_state) if leaf.ndim]
     assert len(moments) == (2 if width == 4 else 20)
+
+
+def test_targets_alone_leave_one_optimizer_over_the_other_parts():
+    def objective(models, batch, context, key):
+        return 3 * models["a"] + 4 * models["z"] + 9 * models["a_target"]
+
+    clipping = optax.chain(optax.clip_by_global_norm(1), optax.sgd(1))
+    trainer = Trainer(
+        {"a": 0.0, "z": 0.0},
+        objective=objective,
+        optimizer=optax.masked(clipping, {"a": True, "z": True}),
+        targets={"a": 0.5},
+        every={"a_target": 2},
+    )
+    trainer.step_many(stacked(2))
+    assert_close(trainer.net, {"a": -1.2, "a_target": -0.6, "z": -1.6})
+
+
+def test_a_dict_that_is_given_to_load_changes_just_the_parts_that_it_names(tmp_path):
+    objectives = dict.fromkeys("ab", lambda models, *_: -10 * (models["a"] + models["b"]))
+    stored = {"lr": 1, "clip_norm": {"a": 1, "b": 2}, "targets": {"a": 0.1, "b": 0.5}}
+    Trainer({"a": 0.0, "b": 0.0}, objective=objectives, optimizer="sgd", **stored).save(
+        tmp_path / "a"
+    )
+    given = {"lr": {"a": 2}, "clip_norm": {"a": 3}, "targets": {"a": 1}}
+    trainer = Trainer.load(tmp_path / "a", objective=objectives, **given)
+    trainer.step(BATCH)
+    assert_close(trainer.net, {"a": 6, "a_target": 6, "b": 2, "b_target": 1})
+    assert json.dumps(trainer.lr) == '{"a": 2.0, "b": 1.0}'
+
+
+def test_in_the_pure_core_a_target_follows_a_new_scaling():
+    learner = mlpfit.core.learner(objective=lambda m, *_: m["q"](X).mean(), targets={"q": 1})
+    net = random_net([3, 1])
+    state = learner.init({"q": net.with_scaling(0, 1).to_flax()}, jax.random.key(0))
+    state = state._replace(model=state.model | {"q": net.with_scaling(1, 2).to_flax()})
+    models = learner.step(state, BATCH)[0].model
+    close(models["q_target"](X), models["q"](X))

@@ -1,5 +1,6 @@
 """Going on from other weights, or from another scaling, under the same optimizer state."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -126,3 +127,51 @@ def test_another_kind_of_tree_is_refused_and_nothing_changes(tree, message):
     with pytest.raises(InputError, match=message):
         trainer.net = tree
     assert trainer.net == {"q": random_net([3, 1]), "shift": 1.0}
+
+
+def test_a_scaling_survives_the_way_through_a_model(tmp_path):
+    net, batch = random_net([3, 4, 1]).with_scaling(100, 20), {"x": RAW, "y": Y[:16]}
+    trainer, learner = Trainer(net), mlpfit.core.learner()
+    trainer.step(batch)
+    state, _ = learner.step(learner.init(net.to_flax(), jax.random.key(0)), batch)
+    close(numbers(mlpfit.Net.from_flax(state.model)), numbers(trainer.net))
+    before = trainer.net
+    trainer.net = trainer.model
+    assert trainer.net == before
+    Trainer({"q": net}, objective={"q": objective}).save(tmp_path / "agent.ckpt")
+    agent = Trainer.load(tmp_path / "agent.ckpt", objective={"q": objective})
+    agent.net = {"q": agent.model["q"].reinit(jax.random.key(0))}
+    assert agent.net["q"].scaling == net.scaling
+
+
+def test_a_measured_scaling_is_still_folded_into_a_model_and_its_units_carry_on():
+    trainer, undisturbed = (Trainer(mlpfit.init([3, 4, 1], seed=0), seed=0) for _ in range(2))
+    for each in trainer, undisturbed:
+        each.fit(RAW, Y[:16], epochs=1, scale="standard")
+    close(mlpfit.Net.from_flax(trainer.model.params).predict(RAW), trainer.predict(RAW))
+    with pytest.warns(UserWarning, match="net has no scaling, unlike the net that it replaces"):
+        trainer.net = trainer.model
+    for each in trainer, undisturbed:
+        each.fit(RAW, Y[:16], epochs=5)
+    close(trainer.predict(RAW), undisturbed.predict(RAW), 1e-4)
+
+
+def test_a_target_is_not_left_with_weights_for_a_scaling_that_is_gone():
+    net = random_net([3, 1]).with_scaling(100, 20)
+    trainer = Trainer({"q": net}, objective=objective, targets={"q": 0.1})
+    with pytest.raises(InputError, match="leave the target out"):
+        trainer.net = trainer.net | {"q": net.folded()}
+    with pytest.raises(InputError, match=r"^net\['q'\] is a net"):
+        trainer.net = trainer.net | {"q": mlpfit.init([3, 2])}
+
+
+def test_one_objective_folds_a_measured_scaling_and_keeps_a_given_one(tmp_path):
+    given, batch = random_net([3, 4, 1]).with_scaling(100, 20), {"x": RAW, "y": Y[:16]}
+    measured = mlpfit.Net.from_json(given.to_json())
+    assert "layers" in Trainer(measured, objective=objective).net.to_json()
+    trainer = Trainer(given, objective=objective)
+    trainer.step(batch)
+    trainer.save(tmp_path / "run.ckpt")
+    resumed = Trainer.load(tmp_path / "run.ckpt", objective=objective)
+    assert resumed.net == trainer.net
+    assert resumed.net.scaling == given.scaling

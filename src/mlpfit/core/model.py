@@ -23,7 +23,7 @@ from mlpfit.net.dense import Dense
 from mlpfit.net.flax_params import flax_name, to_params
 from mlpfit.net.head import Outputs
 from mlpfit.net.init import draw_weights
-from mlpfit.net.net import Net, encoding_of, folded_for, scaler_of
+from mlpfit.net.net import Net, encoding_of, folded_unless_given, scaler_of
 
 if TYPE_CHECKING:
     from mlpfit.core.stack import Stack
@@ -86,7 +86,8 @@ class Model:
         let_flax_serialize()
 
     def __repr__(self) -> str:
-        return f"<Model of {list(self.layers)}>"
+        scaled = "" if _scaler_in(self) is None else ", inputs scaled"
+        return f"<Model of {list(self.layers)}{scaled}>"
 
 
 NetLike: TypeAlias = Net | Model | MlpJson
@@ -133,9 +134,13 @@ def for_objective(net: Net) -> Model:
 
 def for_caller(net: Net) -> Model:
     """`on_host`, but taking raw inputs, and with only weights as leaves."""
-    net = folded_for(net, "A Model")
+    net = folded_unless_given(net, "A Model")
     scaler_of(net, "A Model")  # It raises for a scaling that float32 cannot apply.
     return replace(on_host(net), _fixed_scaling=encoding_of(net).scaling)
+
+
+def with_scaling_of(model: Model, other: Model) -> Model:
+    return replace(model, _fixed_scaling=other._fixed_scaling, _scaler=other._scaler)
 
 
 def without_scaler(model: Model) -> Model:

@@ -51,7 +51,7 @@ def names_in(tree: PyTree, option: str) -> list[str]:
     """The parts, for an option that names some."""
     if type(tree) is not dict:
         raise InputError(
-            f"{option} names parts of the tree, so that must be a dict such as "
+            f"{option} names parts of the tree, so that must be a plain dict such as "
             f"{{'actor': ..., 'critic': ...}}, but it is {quote(tree)}."
         )
     return sorted(tree)

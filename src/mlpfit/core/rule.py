@@ -96,7 +96,7 @@ class UpdateRule:
 
     @property
     def parts_named(self) -> dict[str, list[str]]:
-        """For each option that is given by part, its keys. With any, each part has an optimizer."""
+        """For each option that is given by part, its keys."""
         given = {
             "objective": self.objective.by_part,
             "lr": self.lr,
@@ -106,11 +106,22 @@ class UpdateRule:
         }
         return {name: list(v) for name, v in given.items() if isinstance(v, dict) and v}
 
+    @property
+    def target_names(self) -> list[str]:
+        return list(map(parts.target_of, self.targets))
+
+    @property
+    def is_divided(self) -> bool:
+        """Whether each part has an optimizer state of its own. Targets alone do not call for it."""
+        named = self.parts_named
+        has_turns = not set(named.get("every", ())) <= set(self.target_names)
+        return has_turns or not named.keys().isdisjoint(["objective", "lr", "clip_norm"])
+
     def trained_parts(self, tree: PyTree) -> list[str]:
-        """Those with an optimizer state of their own, in order. None, if the tree has just one."""
-        if not self.parts_named:
+        """Those with an optimizer state of their own, in order. Empty unless it `is_divided`."""
+        if not self.is_divided:
             return []
-        targets = set(map(parts.target_of, self.targets))
+        targets = self.target_names
         return list(self.objective.by_part) or [
             name for name in sorted(tree) if name not in targets
         ]
@@ -120,7 +131,7 @@ class UpdateRule:
         named = self.parts_named
         for option, keys in named.items():
             parts.check_names(option, keys, parts.names_in(tree, option))
-        trained, targets = self.trained_parts(tree), list(map(parts.target_of, self.targets))
+        trained, targets = self.trained_parts(tree), self.target_names
         for name in set(trained) & set(targets):
             raise InputError(f"{quote(name)} is a target, so it cannot have an objective.")
         for option in "lr", "clip_norm":
@@ -198,8 +209,13 @@ def _logged(metrics: Sequence[Loss]) -> tuple[tuple[str, ...], Sequence[Loss]]:
     listed = [metrics] if isinstance(metrics, str) else metrics
     if not isinstance(listed, list | tuple):
         return (), metrics
-    others = [each for each in listed if not (isinstance(each, str) and each in OF_UPDATE)]
-    return tuple(name for name in OF_UPDATE if name in listed), others
+    found, others = set(), []
+    for each in listed:
+        try:
+            found.add(choice(each, "metrics", OF_UPDATE, {"learning_rate": "lr"}))
+        except InputError:
+            others.append(each)
+    return tuple(name for name in OF_UPDATE if name in found), others
 
 
 def _by_part(check: Check, given: object, option: str) -> dict[str, Any]:

@@ -7,10 +7,9 @@ gradients, penalties and the optimizer see them as they were before the scaling 
     last layer:   both are multiplied by the targets' deviation, and the bias gains their mean
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
-from itertools import islice
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,8 +19,6 @@ from mlpfit.base.types import AnyArray, PyTree
 from mlpfit.core.model import Model, map_models, models_in
 from mlpfit.encoding.scaling import NO_UNITS, Scaling, Units
 from mlpfit.net.flax_params import Params, flax_name
-
-Key = TypeVar("Key")
 
 
 class _Side(NamedTuple):
@@ -56,13 +53,12 @@ class TreeUnits(NamedTuple):
             return None
         return 1 / self.each[0].outputs.scale[None]
 
-    def by_key(self, tree: dict[Key, PyTree]) -> dict[Key, "TreeUnits"]:
-        """The units under each key of the dict that these are for."""
-        each, found = iter(self.each), {}
-        for key in sorted(tree):  # type: ignore[type-var]
-            own = tuple(islice(each, len(models_in(tree[key]))))
-            found[key] = TreeUnits(own if jax.tree.leaves(own) else ())
-        return found
+    def of_parts(self, tree: dict[str, PyTree], parts: Collection[str]) -> "TreeUnits":
+        """The units of some parts of the dict that these are for."""
+        part_of_each = [part for part in sorted(tree) for _ in models_in(tree[part])]
+        pairs = zip(part_of_each, self.each, strict=False)
+        own = tuple(units for part, units in pairs if part in parts)
+        return TreeUnits(own if jax.tree.leaves(own) else ())
 
     def standardize(self, models: PyTree, params: PyTree) -> PyTree:
         """The models' own `params`, in standardized units."""

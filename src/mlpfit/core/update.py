@@ -1,7 +1,7 @@
 """The update step. Every way of training in this library compiles this one function.
 
-A tree has one optimizer state, or one for each part if any option is given by part. Both cases
-take the same way here, with the whole tree as a single part that is called None.
+A tree has one optimizer state, or one for each part if its rule `is_divided`. Both cases take the
+same way here, with all but the targets as a single part that is called None.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -24,7 +24,14 @@ from mlpfit.base.exporting import exported_from
 from mlpfit.base.functions import blaming
 from mlpfit.base.types import PyTree
 from mlpfit.core import layer_options, parts
-from mlpfit.core.model import has_models_to_join, joining_for, pack_models, with_precision
+from mlpfit.core.model import (
+    has_models_to_join,
+    is_model,
+    joining_for,
+    pack_models,
+    with_precision,
+    with_scaling_of,
+)
 from mlpfit.core.objectives import Assessment, Batch, Objective, RowCount, StepStats, Tallies
 from mlpfit.core.optimizers import Scheduled, build, check_follows_rate
 from mlpfit.core.route import Route, opened
@@ -34,7 +41,7 @@ from mlpfit.net.polyak import between
 
 Result = TypeVar("Result")
 Parts = dict[str | None, PyTree]
-"""Something of each part, or of the whole tree under None."""
+"""Something of each part, or of all that is trained under None."""
 
 
 @exported_from("mlpfit.core")
@@ -93,7 +100,7 @@ def update(
 
 def in_units(rule: UpdateRule, state: State, units: TreeUnits) -> State:
     """The state, with its optimizer going on in other units."""
-    old = _split(rule, state.opt_state)
+    old = _split_opt_state(rule, state.opt_state)
     new = {
         name: InUnits(own, InUnits.of(old[name]).state).as_opt_state()
         for name, own in _units_by_part(rule, state.model, units).items()
@@ -213,11 +220,11 @@ def _take_turn(
     key: PRNGKeyArray,
 ) -> tuple[State, StepStats]:
     """Move the named parts down the gradient of one objective."""
-    models, opt_states = _split(rule, state.model), _split(rule, state.opt_state)
+    models, opt_states = _split(rule, state.model), _split_opt_state(rule, state.opt_state)
     trainees = {name: _Trainee(models[name], *InUnits.of(opt_states[name])) for name in names}
     params = {name: trainee.standard() for name, trainee in trainees.items()}
     is_joined = _joins_models(rule, state.model)
-    deviation = trainees[None].units.deviation if None in trainees else None
+    deviation = trainees[None].units.deviation if objective.has_one_net else None
 
     def loss_of(trials: Parts, route: Route | None) -> Assessment:
         tried, penalties = dict(models), []
@@ -277,6 +284,7 @@ def _move_targets(rule: UpdateRule, state: State) -> State:
 
     for name, tau in rule.targets.items():
         tree, target = state.model, parts.target_of(name)
+        tree = tree | {target: _scaling_like(tree[target], tree[name])}
         new = _when(
             _is_due(rule, target, state.step),
             partial(moved, tree[target], tree[name], jnp.asarray(tau, jnp.float32)),
@@ -284,6 +292,13 @@ def _move_targets(rule: UpdateRule, state: State) -> State:
         )
         state = state._replace(model=tree | {target: new})
     return state
+
+
+def _scaling_like(target: PyTree, online: PyTree) -> PyTree:
+    def follow(ours: PyTree, theirs: PyTree) -> PyTree:
+        return with_scaling_of(ours, theirs) if is_model(ours) else ours
+
+    return jax.tree.map(follow, target, online, is_leaf=is_model)
 
 
 def _clipped(rule: UpdateRule, grads: Parts) -> Parts:
@@ -331,18 +346,30 @@ def _trained(rule: UpdateRule, tree: PyTree) -> Sequence[str | None]:
 
 
 def _split(rule: UpdateRule, tree: PyTree) -> Parts:
-    return tree if rule.parts_named else {None: tree}
+    if rule.is_divided:
+        return tree
+    if not rule.targets:
+        return {None: tree}
+    targets: Parts = {name: tree[name] for name in rule.target_names}
+    return {None: {name: part for name, part in tree.items() if name not in targets}, **targets}
 
 
 def _joined(split: Parts) -> PyTree:
-    return split.get(None, split)
+    if split.keys() == {None}:
+        return split[None]
+    return split.get(None, {}) | {name: part for name, part in split.items() if name is not None}
 
 
-def _units_by_part(
-    rule: UpdateRule, models: PyTree, units: TreeUnits
-) -> dict[str | None, TreeUnits]:
-    each = units.by_key(_split(rule, models))
-    return {name: each[name] for name in _trained(rule, models)}
+def _split_opt_state(rule: UpdateRule, opt_state: PyTree) -> Parts:
+    if rule.is_divided and not isinstance(opt_state, dict):
+        raise InputError("state has one optimizer state, but this learner has one for each part.")
+    return opt_state if rule.is_divided else {None: opt_state}
+
+
+def _units_by_part(rule: UpdateRule, tree: PyTree, units: TreeUnits) -> dict[str | None, TreeUnits]:
+    if rule.is_divided:
+        return {name: units.of_parts(tree, [name]) for name in rule.trained_parts(tree)}
+    return {None: units.of_parts(tree, _split(rule, tree)[None]) if rule.targets else units}
 
 
 def _rate(rule: UpdateRule, name: str | None, step: Int32[Array, ""]) -> Float[Array, ""]:

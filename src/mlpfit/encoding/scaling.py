@@ -3,7 +3,6 @@
 All of it is done in float64, as an input such as 1.7e9 ± 100 has no digits to spare in float32.
 """
 
-import math
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -31,7 +30,7 @@ _LEAST_FOLDED_SCALE, _GREATEST_FOLDED_SCALE = 1e-30, 1e30
 class InputScaling(NamedTuple):
     """How a net scales its inputs, in the terms of `Net.with_scaling`.
 
-    An input that never varied in a fit has a `std` of infinity.
+    An input that never varied in a fit has float32's largest `std`, which gives it no effect.
     """
 
     mean: tuple[float, ...]
@@ -63,10 +62,11 @@ class Scaling(Part, frozen=True):
                 f"std[{i}] is {deviations[i]}, but must be above 0. For an input that has not "
                 "varied, give 1, or add a small number as in sqrt(variance + 1e-8)."
             )
-        return cls.of(means.tolist(), (1 / deviations).tolist(), optional(positive)(clip, "clip"))
+        scale = np.where(deviations < FLOAT32_MAX, 1 / deviations, 0)
+        return cls.of(means.tolist(), scale.tolist(), optional(positive)(clip, "clip"))
 
     def as_given(self) -> InputScaling:
-        std = tuple(1 / scale if scale else math.inf for scale in self.scale)
+        std = tuple(1 / scale if scale else FLOAT32_MAX for scale in self.scale)
         return InputScaling(self.offset, std, self.clip)
 
     @classmethod

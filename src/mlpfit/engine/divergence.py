@@ -42,7 +42,9 @@ def blamed_parts(engine: Engine, failed: ChunkResult, member: int = 0) -> str:
         loss = stats.tallies.get(parts.figure_of(part, "loss")) if rule.objective.by_part else None
         return _is_finite((tree[part], moments, loss), member)
 
-    blamed = [part for part in trained or tree if not is_sound(part)]
+    blamed = [
+        part for part in trained or tree if part not in rule.target_names and not is_sound(part)
+    ]
     if rule.objective.by_part:
         blamed = blamed[:1]  # Those after it have only caught it from that one.
     if not blamed:

@@ -14,7 +14,7 @@ from mlpfit.base.types import ArrayLike
 from mlpfit.encoding.scaling import Scaler
 from mlpfit.formats import names
 from mlpfit.net import graph
-from mlpfit.net.net import Net, folded_for, scaler_of
+from mlpfit.net.net import Net, folded_in_place, scaler_of
 from mlpfit.net.weights import NormWeights
 
 _OPSET, _IR_VERSION = 17, 8
@@ -38,7 +38,7 @@ _SPELT_OUT = ("relu6", "swish", "mish", "gelu", "gelu_new")
 
 def write(net: Net, path: Path) -> None:
     names.check_takes_numbers(net, "ONNX")
-    net = folded_for(net, "ONNX")
+    net = folded_in_place(net)
     scaler = scaler_of(net, "ONNX")
     onnx = require("onnx", extra="onnx")
     nodes = _Nodes(onnx)

@@ -10,6 +10,7 @@ import numpy as np
 from mlpfit.base.arrays import read_only
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import AnyArray, Floats, PyTree
+from mlpfit.encoding.scaling import Scaling
 from mlpfit.net import graph
 from mlpfit.net.dense import NORM_OPTIONS, Dense, plain_layer
 from mlpfit.net.weights import NormWeights, Weights
@@ -50,6 +51,11 @@ def from_params(params: Params, layers: int) -> tuple[Weights, ...]:
         }
         weights.append(_as_weights(params[flax_name(i)], norms))
     return tuple(weights)
+
+
+def scaling_of(model: object) -> Scaling | None:
+    """That of a `Model`, which this room cannot import."""
+    return getattr(model, "_fixed_scaling", None)
 
 
 def read_variables(
@@ -139,7 +145,7 @@ def _could_be(found: _FoundNorm, norm: graph.Norm) -> bool:
     return ("bias" in found.params) == norm.centres
 
 
-def _find_in(variables: PyTree) -> _Found:
+def _find_in(variables: PyTree, own_name: str = "") -> _Found:
     if not isinstance(variables, Mapping) or not variables:
         raise InputError(
             f"Found {quote(variables)}, but need a Model or the variables of Dense layers."
@@ -149,17 +155,18 @@ def _find_in(variables: PyTree) -> _Found:
         if others:
             raise InputError(f"A Dense layer has only kernel and bias, but found {quote(others)}.")
         return _Found([variables], [])
-    if _is_norm("", variables):
-        return _Found([], [_FoundNorm("", variables)])
+    if _is_norm(own_name, variables):
+        return _Found([], [_FoundNorm(own_name or "unnamed", variables)])
     if len(variables) == 1:  # "params", or a module that wraps the stack
-        return _find_in(*variables.values())
+        ((name, inner),) = variables.items()
+        return _find_in(inner, str(name))
     norms = [name for name, entry in variables.items() if _is_norm(str(name), entry)]
     denses = [name for name in variables if name not in norms]
     for name in denses:
         if not isinstance(variables[name], Mapping) or "kernel" not in variables[name]:
             raise InputError(
-                f"The variables hold {quote(name)} beside others, but it is not a Dense layer, a "
-                "LayerNorm or an RMSNorm."
+                f"The variables hold {quote(name)} beside others, but it is not a Dense layer, nor "
+                "a LayerNorm or an RMSNorm with a scale."
             )
     return _Found(
         [_find_in(variables[name]).denses[0] for name in _in_order(denses)],

@@ -27,7 +27,8 @@ from mlpfit.base.types import (
     MlpJson,
     PyTree,
 )
-from mlpfit.encoding import records
+from mlpfit.base.vocabulary import name_of
+from mlpfit.encoding import frames, records
 from mlpfit.encoding.blocks import blocks_of
 from mlpfit.encoding.columns import Columns
 from mlpfit.encoding.encoding import NO_ENCODING, Encoding
@@ -186,7 +187,7 @@ class Net:
         return answers[0] if values.ndim == 1 else answers
 
     def with_weights(self, other: "Net") -> "Net":
-        """These layers and names, with the numbers of another net of the same sizes."""
+        """These layers and names, with the weights and any scaling of a net of the same sizes."""
         if not isinstance(other, Net) or other.sizes != self.sizes:
             raise InputError(f"other is {quote(other)}, but must be a Net of sizes {self.sizes}.")
         check_same_norms(self, other, ("this net", "other"))
@@ -208,7 +209,18 @@ class Net:
         >>> net.predict([[12], [99]]).tolist()
         [[1.0], [3.0]]
         """
-        return with_input_scaling(self, Scaling.given(mean, std, clip, self.sizes[0]))
+        names, _ = self._encoding.names
+        if is_labelled_row(mean):
+            mean = frames.in_order(mean, names, "mean")
+        if is_labelled_row(std):
+            std = frames.in_order(std, names, "std")
+        scaling = Scaling.given(mean, std, clip, self.sizes[0])
+        if self._encoding.scaling is None and self._encoding.units.inputs:
+            warn(
+                "This net's weights have absorbed a scaling, so they expect raw inputs. The new "
+                "scaling comes on top of that one, and does not replace it."
+            )
+        return with_input_scaling(self, scaling)
 
     def folded(self) -> "Net":
         """The same function with no `scaling`, which is in the weights instead.
@@ -275,7 +287,7 @@ class Net:
         if not (hasattr(model, "params") and hasattr(model, "layers")):
             return cls(*flax_params.read_variables(model, layers))
         net = cls(*flax_params.read_variables(model.params, layers or model.layers))
-        scaling = getattr(model, "_fixed_scaling", None)  # This room cannot import `Model`.
+        scaling = flax_params.scaling_of(model)
         return net if scaling is None else with_input_scaling(net, scaling)
 
     def __eq__(self, other: object) -> bool:
@@ -339,11 +351,14 @@ def warn_if_reordered(one: Net, other: Net) -> None:
 
 def check_same_norms(one: Net, other: Net, names: tuple[str, str]) -> None:
     """For nets of the same sizes, one of which is about to take or mix in the other's numbers."""
-    for i, (ours, theirs) in enumerate(zip(one._weights, other._weights, strict=True)):
-        if ours.norms.keys() != theirs.norms.keys():
+    if one._layers is other._layers:
+        return
+    for i, pair in enumerate(zip(one._layers, other._layers, strict=True)):
+        ours, theirs = ({n.role: name_of(n.spec) for n in graph.norms_of(i, each)} for each in pair)
+        if ours != theirs:
             raise InputError(
-                f"layers[{i}] has the norms {list(ours.norms)} in {names[0]} and "
-                f"{list(theirs.norms)} in {names[1]}, but they must be the same."
+                f"layers[{i}] has the norms {ours} in {names[0]} and {theirs} in {names[1]}, but "
+                "they must be the same."
             )
 
 
@@ -406,7 +421,14 @@ def with_encoding(net: Net, encoding: Encoding) -> Net:
 def with_input_scaling(net: Net, scaling: Scaling) -> Net:
     """The same weights behind another scaling, so any units of their old inputs no longer hold."""
     units = Units(outputs=net._encoding.units.outputs)
-    return with_encoding(net, replace(net._encoding, scaling=scaling, units=units))
+    return with_scaling_as_given(
+        with_encoding(net, replace(net._encoding, scaling=scaling, units=units))
+    )
+
+
+def with_scaling_as_given(net: Net) -> Net:
+    """The same net, whose `Model` keeps any scaling out of its weights."""
+    return with_encoding(net, replace(net._encoding, is_scaling_given=True))
 
 
 def with_names(net: Net, names: Encoding) -> Net:
@@ -466,12 +488,16 @@ def folded_for(net: Net, taker: str) -> Net:
     """`folded_in_place`, at the price of any constraint that stands in the way."""
     if net._encoding.scaling and _reaches_first_weights(net) and _is_held(net):
         warn(
-            f"{taker} has no place for the net's scaling. It is folded into layers[0], which loses "
-            "its constraint. Predictions are the same."
+            f"{taker} takes the net's scaling in its weights. It is folded into layers[0], which "
+            "loses its constraint. Predictions are the same."
         )
         first = replace(net._layers[0], kernel_constraint=None, bias_constraint=None)
         net = _with_layers(net, [first, *net._layers[1:]], net._weights)
     return folded_in_place(net)
+
+
+def folded_unless_given(net: Net, taker: str) -> Net:
+    return net if net._encoding.is_scaling_given else folded_for(net, taker)
 
 
 def without_scaling(net: Net, taker: str) -> Net:
@@ -479,6 +505,12 @@ def without_scaling(net: Net, taker: str) -> Net:
     if net._encoding.clips:
         raise InputError(
             f"{taker} has no place for the net's clip. net.folded() does that in relu layers."
+        )
+    if net._encoding.scaling and not graph.starts_with_affine(net._layers):
+        raise InputError(
+            f"{taker} has no place for the scaling of {net._encoding.first_scaled_input()}, and "
+            "layers[0] cannot take it in, as a pre_norm or a link reads the inputs. net.folded() "
+            "adds a layer for it."
         )
     net = folded_for(net, taker)
     if net._encoding.scaling:

@@ -13,6 +13,7 @@ from mlpfit.base.errors import InputError, quote
 from mlpfit.base.exporting import exported_from
 from mlpfit.base.types import AnyArray, PyTree
 from mlpfit.encoding.scaling import NO_UNITS
+from mlpfit.net import flax_params
 from mlpfit.net.net import (
     Net,
     check_same_norms,
@@ -40,24 +41,7 @@ def polyak(target: Tree, online: Tree, *, tau: float | AnyArray) -> Tree:
     is_traced = jax is not None and isinstance(tau, jax.core.Tracer)
     if not is_traced:
         tau = proportion(tau, "tau")
-    if jax is not None and not isinstance(target, Net) and _is_on_device((target, online)):
-        return cast(Tree, _compiled()(target, online, tau))
     return cast(Tree, _mix(target, online, tau, ""))
-
-
-def _is_on_device(tree: PyTree) -> bool:
-    jax = sys.modules["jax"]
-    try:
-        kinds = set(map(type, jax.tree.leaves(tree)))
-    except (TypeError, ValueError):  # JAX cannot sort the keys of a dict.
-        return False
-    return all(hasattr(kind, "addressable_data") for kind in kinds)
-
-
-@cache
-def _compiled() -> Callable[[PyTree, PyTree, float], PyTree]:
-    """One call for a whole tree. Its shapes are compared as it is traced."""
-    return sys.modules["jax"].jit(lambda target, online, tau: _mix(target, online, tau, ""))
 
 
 def _mix(target: PyTree, online: PyTree, tau: float, place: str) -> PyTree:
@@ -78,10 +62,7 @@ def between(target: AnyArray, online: AnyArray, tau: float | AnyArray) -> AnyArr
 
 def _mix_nets(target: Net, online: Net, tau: float, place: str) -> Net:
     if encoding_of(target).scaling != encoding_of(online).scaling:
-        raise InputError(
-            f"target{place} and online{place} scale their inputs differently. To have the target "
-            "follow, use target.with_scaling(*online.scaling)."
-        )
+        raise _scaled_differently(place)
     check_same_norms(target, online, (f"target{place}", f"online{place}"))
     warn_if_reordered(target, online)
 
@@ -108,10 +89,38 @@ def _mix_containers(target: PyTree, online: PyTree, tau: float, place: str) -> P
         return rebuild(items)
     jax = sys.modules.get("jax")
     if jax and not jax.tree_util.all_leaves([target]):
-        leaves, structure = jax.tree.flatten(target)
-        if structure == jax.tree.structure(online):
-            return structure.unflatten(_mix(leaves, jax.tree.leaves(online), tau, place))
+        if flax_params.scaling_of(target) != flax_params.scaling_of(online):
+            raise _scaled_differently(place)
+        (ours, structure), (theirs, other_structure) = map(jax.tree.flatten, (target, online))
+        if structure == other_structure:
+            is_on_device = all(
+                hasattr(kind, "addressable_data") for kind in {*map(type, ours + theirs)}
+            )
+            return structure.unflatten(
+                (_compiled_mix() if is_on_device else _mix)(ours, theirs, tau, place)
+            )
     raise _mismatch(target, online, place)
+
+
+@cache
+def _compiled_mix() -> Callable[[PyTree, PyTree, float, str], PyTree]:
+    """One call for all of a model's arrays. Their shapes are compared as it is traced."""
+    compiled = sys.modules["jax"].jit(partial(_mix, place=""))
+
+    def mix(target: PyTree, online: PyTree, tau: float, place: str) -> PyTree:
+        try:
+            return compiled(target, online, tau)
+        except InputError:  # This raises it again, with the place.
+            return _mix(target, online, tau, place)
+
+    return mix
+
+
+def _scaled_differently(place: str) -> InputError:
+    return InputError(
+        f"target{place} and online{place} scale their inputs differently. To have the target "
+        "follow, give its net with_scaling(*online.scaling)."
+    )
 
 
 def _mismatch(target: PyTree, online: PyTree, place: str) -> InputError:

@@ -1,12 +1,13 @@
 """Adding layers to a net's contents and cutting outputs from them, with its function known."""
 
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import replace
 
 import numpy as np
 
 from mlpfit.base.errors import InputError, quote
+from mlpfit.base.functions import blaming
 from mlpfit.base.types import AnyArray, ArrayLike
 from mlpfit.encoding.columns import Targets
 from mlpfit.encoding.encoding import Encoding
@@ -25,12 +26,11 @@ _MAX_ADDED_WEIGHTS = 2**24
 def joined(first: Contents, second: Contents) -> Contents:
     """The second after the first. It must have no scaling."""
     before, after = first.encoding, second.encoding
-    encoding = Encoding(
-        before.inputs,
-        after.outputs,
-        before.scaling,
-        Units(before.units.inputs, after.units.outputs),
-        FrameNames(before.frame.inputs, after.frame.outputs),
+    encoding = replace(
+        before,
+        outputs=after.outputs,
+        units=Units(before.units.inputs, after.units.outputs),
+        frame=FrameNames(before.frame.inputs, after.frame.outputs),
     )
     return Contents(first.layers + second.layers, first.weights + second.weights, encoding, "")
 
@@ -119,9 +119,12 @@ def _check_size(inputs: int, units: int, deed: str) -> None:
 
 def _picks(outputs: ArrayLike, width: int, names: Sequence[str]) -> list[int]:
     if isinstance(outputs, slice):
-        outputs = range(width)[outputs]
-    is_several = isinstance(outputs, Iterable) and not isinstance(outputs, str)
-    listed = list(outputs) if is_several and getattr(outputs, "ndim", None) != 0 else [outputs]
+        with blaming(f"Picking the outputs {outputs}"):
+            outputs = range(width)[outputs]
+    if hasattr(outputs, "tolist"):
+        outputs = outputs.tolist()
+    is_several = isinstance(outputs, Iterable) and not isinstance(outputs, str | Set)
+    listed = list(outputs) if is_several else [outputs]
     if not listed:
         raise InputError("outputs is empty, but a net needs at least one.")
     picks = []
@@ -132,9 +135,9 @@ def _picks(outputs: ArrayLike, width: int, names: Sequence[str]) -> list[int]:
         elif isinstance(output, str) and output in names:
             picks.append(names.index(output))
         else:
-            or_names = f", or one of {quote(list(names))}" if names else ""
+            or_names = f", or some of {quote(list(names))}" if names else ""
             raise InputError(
-                f"outputs has {quote(output)}, but each must be a whole number from 0 to "
+                f"outputs has {quote(output)}, but must list whole numbers from 0 to "
                 f"{width - 1}{or_names}."
             )
     return picks

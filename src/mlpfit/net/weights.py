@@ -41,12 +41,9 @@ class Weights(_Pair):
 
     _norms: tuple[tuple[str, NormWeights], ...] = ()
 
-    @classmethod
-    def of(cls, kernel: AnyArray, bias: AnyArray, norms: Norms) -> Self:
-        weights = cls(kernel, bias)
-        if norms:
-            weights._norms = tuple(norms.items())
-        return weights
+    @staticmethod
+    def of(kernel: AnyArray, bias: AnyArray, norms: Norms) -> "Weights":
+        return NormedWeights.carrying(kernel, bias, norms) if norms else Weights(kernel, bias)
 
     @property
     def norms(self) -> Norms:
@@ -55,6 +52,16 @@ class Weights(_Pair):
     @property
     def arrays(self) -> list[Floats]:
         return [*self, *(array for _, norm in self._norms for array in norm)]
+
+
+class NormedWeights(Weights):
+    """Those of a layer with norms. A copy by `_replace` or `jax.tree.map` keeps only the class."""
+
+    @classmethod
+    def carrying(cls, kernel: AnyArray, bias: AnyArray, norms: Norms) -> Self:
+        weights = cls(kernel, bias)
+        weights._norms = tuple(norms.items())
+        return weights
 
 
 def map_weights(function: Callable[..., AnyArray], *each: Weights) -> Weights:
@@ -94,6 +101,11 @@ def checked_weights(
         if not layer.use_bias and bias.any():
             raise InputError(f"layers[{i}] has use_bias off, but its bias is not all zeros.")
         own = fresh_norms(layer, inputs)
+        if own and norms is None and isinstance(pair, NormedWeights) and not pair.norms:
+            raise InputError(
+                f"weights[{i}] is a copy of a net's pair that has left its norms behind. Pass "
+                "norms=net.norms as well."
+            )
         given = norms[i] if norms is not None else own | _carried(pair, own)
         own = _checked_norms(i, layer, inputs, given)
         weights.append(Weights.of(read_only(kernel), read_only(bias), own))

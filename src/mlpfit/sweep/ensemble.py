@@ -61,7 +61,7 @@ def _check_operations(net: Net) -> None:
             case graph.Activation() if not operation.mixes_values:
                 pass
             case _:
-                refusal = graph.refusal(operation, net.layers, "members that share their layers")
+                refusal = graph.refusal(operation, net.layers, "one net of members side by side")
                 raise InputError(f"{refusal} {_ADVICE}")
 
 

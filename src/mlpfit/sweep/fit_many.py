@@ -27,7 +27,7 @@ from mlpfit.net.net import apply_layers, with_names
 from mlpfit.sweep import grid, workers
 from mlpfit.sweep.grid import GivenData, StartingNets
 from mlpfit.sweep.result import Fold, Sweep, Trial, best_trials
-from mlpfit.training import trees
+from mlpfit.training import replacing, trees
 from mlpfit.training.fit_options import Callback, FitOptions, Logger
 from mlpfit.training.member import Member
 from mlpfit.training.seeds import Streams
@@ -138,7 +138,7 @@ def fit_many(
         )
         for rate in rates
     ]
-    starts = [replace(each, nets=trees.with_targets(each.nets, rules[0])) for each in starts]
+    starts = [replace(each, nets=replacing.with_targets(each.nets, rules[0])) for each in starts]
 
     models = trees.as_models(starts[0].nets, rules[0].objective)
     schema = Schema(rules[0].objective, models, place(placement.devices[0]), encoding)

@@ -24,7 +24,7 @@ from mlpfit.core.rule import UpdateRule
 from mlpfit.core.update import State
 from mlpfit.data.shuffling import Shuffler
 from mlpfit.net import mlpjson
-from mlpfit.net.net import Net, document_of
+from mlpfit.net.net import Net, document_of, with_scaling_as_given
 from mlpfit.training import trees
 from mlpfit.training.history import History
 from mlpfit.training.scaling import Measurement
@@ -51,7 +51,8 @@ def encode(
     leaves = [_store(leaf, f"net/{i}", arrays) for i, leaf in enumerate(jax.tree.leaves(nets))]
     options, functions = _options(rule)
     trained_parts = rule.trained_parts(nets)
-    least_version = 2 if trained_parts or rule.logged else 1
+    has_scaled_models = not rule.objective.has_one_net and trees.has_scaling(nets)
+    least_version = 2 if rule.parts_named or rule.logged or has_scaled_models else 1
     description = json.dumps(
         {
             "version": max(least_version, *map(_version_of, leaves)),
@@ -157,6 +158,8 @@ def _decode(description: dict[str, Json], arrays: Arrays, given: dict[str, Any])
         again = ", ".join(f"{name}=..." for name in missing)
         raise InputError(f"Functions are not stored. Pass them again: Trainer.load(path, {again}).")
     leaves = [_restore(v, f"net/{i}", arrays) for i, v in enumerate(description["leaves"])]
+    if "objective" in description["functions"]:  # What was to be folded has been.
+        leaves = trees.map_nets(with_scaling_as_given, leaves)
     like = given.pop("net") if "net" in given else _from_skeleton(description["tree"])
     if type(like) is dict:
         like = with_targets(like, description["options"].get("targets", ()))
@@ -165,14 +168,8 @@ def _decode(description: dict[str, Json], arrays: Arrays, given: dict[str, Any])
         raise InputError(f"net has {structure.num_leaves} parts, but {len(leaves)} are stored.")
     past, stored_rate = description["history"], description["options"].get("lr")
     figures = {key: arrays[f"history/{i}"] for i, key in enumerate(past["keys"])}
-    options = description["options"] | given
-    if "lr" not in given and _has_own_rate(given.get("optimizer")):
-        options.pop("lr", None)
-    elif isinstance(stored_rate, dict):  # As when `trainer.lr` is set.
-        new = options["lr"]
-        options["lr"] = (
-            stored_rate | dict(new) if isinstance(new, Mapping) else dict.fromkeys(stored_rate, new)
-        )
+    parts = description.get("parts", [])
+    options = _overridden(description["options"], given, parts)
     return Checkpoint(
         structure.unflatten(leaves),
         options,
@@ -181,8 +178,26 @@ def _decode(description: dict[str, Json], arrays: Arrays, given: dict[str, Any])
         Measurement.from_json(description["scale"]) if "scale" in description else None,
         arrays,
         has_new_rate=stored_rate is not None and given.get("lr", stored_rate) != stored_rate,
-        parts=description.get("parts", []),
+        parts=parts,
     )
+
+
+def _overridden(stored: dict[str, Json], given: dict[str, Any], parts: list[str]) -> dict[str, Any]:
+    """A dict by part changes just the parts that it names, as when `trainer.lr` is set."""
+    options = stored | given
+    for name in "lr", "clip_norm", "targets", "every":
+        old, new = stored.get(name), options.get(name)
+        if isinstance(new, Mapping) and old is not None:
+            options[name] = (old if isinstance(old, dict) else dict.fromkeys(parts, old)) | dict(
+                new
+            )
+        elif name == "lr" and isinstance(old, dict):
+            options[name] = dict.fromkeys(old, new)
+        elif name == "targets" and new is None:  # They are in the tree, and would stand still.
+            options[name] = old
+    if "lr" not in given and _has_own_rate(given.get("optimizer")):
+        options.pop("lr", None)
+    return options
 
 
 def _has_own_rate(optimizer: object) -> bool:

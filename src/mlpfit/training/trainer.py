@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from types import MappingProxyType
 from typing import Any, Generic, NamedTuple, NoReturn, TypedDict, Unpack, overload
 
 import jax
@@ -36,9 +35,9 @@ from mlpfit.engine.divergence import ADVICE
 from mlpfit.engine.engine import Engine, MemberStart
 from mlpfit.engine.programs import PackedState
 from mlpfit.engine.scoring import Scorer
-from mlpfit.net.net import Net, encoding_of, with_encoding
+from mlpfit.net.net import Net, encoding_of, with_encoding, with_scaling_as_given
 from mlpfit.net.summary import Summary
-from mlpfit.training import checkpoint, interrupts, scaling, trees
+from mlpfit.training import checkpoint, interrupts, replacing, scaling, trees
 from mlpfit.training.exclusive import Exclusive
 from mlpfit.training.fit_options import Callback, FitOptions, Logger
 from mlpfit.training.history import History
@@ -65,6 +64,16 @@ class TrainerOptions(TypedDict, total=False):
     precision: str
 
 
+class _Rates(dict[str, Any]):
+    """Rates by part. Changing this copy would change nothing, so that is refused."""
+
+    def __setitem__(self, part: str, lr: object) -> NoReturn:
+        raise TypeError(f"Set the rate with trainer.lr = {{{part!r}: {lr!r}}}.")
+
+    def __reduce__(self) -> tuple[type, tuple[dict[str, Any]]]:
+        return dict, (dict(self),)
+
+
 class _Start(NamedTuple):
     """What a fit has learnt of its data, which the trainer takes on once all is checked."""
 
@@ -85,7 +94,8 @@ class Trainer(Generic[Nets]):
     'target_loss'
 
     With `objective`, the keys of a dict are the parts of the tree. `objective`, `lr` and
-    `clip_norm` can each be a dict by part, and every part then has its own optimizer state.
+    `clip_norm` can each be a dict by part. With any of those, or with `every` for a part that is
+    trained, the optimizer sees one part at a time.
 
     Args:
         net: A `Net`, a `Model` or MlpJson. With `objective`, any pytree of those and of arrays.
@@ -151,7 +161,6 @@ class Trainer(Generic[Nets]):
         placement = place(devices)
         with settings.for_running(), hosts.together(placement):
             nets = trees.as_trained(net, is_tree=objective is not None)
-            encoding = trees.encoding_of_tree(nets)
             rule = UpdateRule.of(
                 optimizer=optimizer,
                 lr=lr,
@@ -162,9 +171,12 @@ class Trainer(Generic[Nets]):
                 targets=targets,
                 every=every,
                 precision=precision,
-                class_counts=encoding.class_counts,
+                class_counts=trees.encoding_of_tree(nets).class_counts,
             )
-            nets = trees.with_targets(nets, rule)
+            if rule.parts_named:
+                nets = replacing.with_targets(trees.map_nets(with_scaling_as_given, nets), rule)
+            elif objective is not None:
+                nets = trees.with_measured_scalings_folded(nets)
             streams = Streams.of(seed)
         models, units = trees.as_models(nets, rule.objective), trees.units_of_tree(nets)
         with settings.for_running(), memory_advice():
@@ -175,7 +187,7 @@ class Trainer(Generic[Nets]):
             self._engine = Engine([start], placement, stacked=False, threads=cores())
         self._nets = nets
         """The nets as they were given. They lend their layers and names to each snapshot."""
-        self._schema = Schema(rule.objective, models, placement, encoding)
+        self._schema = Schema(rule.objective, models, placement, trees.encoding_of_tree(nets))
         self._measured: scaling.Measurement | None = None
         """What the option `scale` last gave the net."""
         self._shuffler = Shuffler(streams.shuffle_seed.tolist())
@@ -207,7 +219,7 @@ class Trainer(Generic[Nets]):
         engine, old = self._engine, self._nets
         with self._training, settings.for_running(), memory_advice():
             with hosts.together(engine.placement):
-                nets = trees.replaced(old, net, engine.rule)
+                nets = replacing.replaced(old, net, engine.rule)
                 models = trees.as_models(nets, engine.objective)
             units = None if trees.have_same_units(nets, old) else trees.units_of_tree(nets)
             engine.replace_models(*hosts.from_first(engine.placement, (models, units)))
@@ -255,7 +267,7 @@ class Trainer(Generic[Nets]):
         Setting a new number compiles nothing. A dict sets the parts that it names.
         """
         lr = self._engine.rule.lr_as_given
-        return MappingProxyType(lr) if isinstance(lr, dict) else lr
+        return _Rates(lr) if isinstance(lr, dict) else lr
 
     @lr.setter
     def lr(self, lr: OrByPart[float | Schedule]) -> None:
@@ -475,8 +487,8 @@ class Trainer(Generic[Nets]):
         """Resume from a checkpoint. It holds no code, so functions are passed again.
 
         `options` are the constructor's, such as `objective=`, `lr=` for a schedule or `devices=`,
-        and override the stored ones. `net=` gives the structure of a tree that has containers
-        other than dicts, lists and tuples.
+        and override the stored ones, part by part where they are dicts. `net=` gives the
+        structure of a tree that has containers other than dicts, lists and tuples.
         """
         with hosts.together(place(options.get("devices"))):
             saved = checkpoint.read(path, options)
