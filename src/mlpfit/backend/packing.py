@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mlpfit.base.types import AnyArray, PyTree, Shape, TreeStructure
+from mlpfit.base.types import AnyArray, DType, PyTree, Shape, TreeStructure
 
 _MAX_SHARED_SIZE = 2**16
 """A larger array stays by itself, as copying it would cost more than it saves."""
@@ -73,6 +73,9 @@ class Packed:
 def _cut(array: AnyArray, place: _Place) -> AnyArray:
     if place.shape is None:
         return array
+    if array.ndim == 1:  # An RL loop does this for every weight at every step.
+        piece = array[place.start : place.stop]
+        return piece if len(place.shape) == 1 else piece.reshape(place.shape)
     return array[..., place.start : place.stop].reshape(array.shape[:-1] + place.shape)
 
 
@@ -91,7 +94,7 @@ def pack(tree: PyTree, stands_apart: Callable[[PyTree], bool] | None = None) -> 
     is_on_host = all(isinstance(leaf, np.ndarray | np.generic) for leaf in leaves)
     xp: AnyArray = np if is_on_host else jnp
     groups: list[list[AnyArray]] = []
-    vector_of: dict[tuple[int | None, str], int] = {}
+    vector_of: dict[tuple[int | None, DType], int] = {}
     filled: dict[int, int] = {}
     places = []
     for leaf, owner in zip(map(xp.asarray, leaves), owners, strict=True):
@@ -99,7 +102,7 @@ def pack(tree: PyTree, stands_apart: Callable[[PyTree], bool] | None = None) -> 
             places.append(_Place(len(groups), 0, leaf.size, shape=None))
             groups.append([leaf])
             continue
-        index = vector_of.setdefault((owner, leaf.dtype.name), len(groups))
+        index = vector_of.setdefault((owner, leaf.dtype), len(groups))
         if index == len(groups):
             groups.append([])
         start = filled.get(index, 0)

@@ -236,7 +236,7 @@ def has_models_to_join(tree: PyTree) -> bool:
 
     Compiling the update of every array of ten critics would take seconds.
     """
-    sizes = [jnp.size(leaf) for leaf in jax.tree.leaves(tree)]
+    sizes = [np.size(leaf) for leaf in jax.tree.leaves(tree)]
     return len(models_in(tree)) > 1 and sum(sizes) <= _MAX_JOINED_LEAF * len(sizes)
 
 

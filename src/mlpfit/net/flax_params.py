@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ Params = dict[str, dict[str, AnyArray]]
 """Those of each Dense and each norm, under its `flax_name`."""
 
 
+@cache
 def flax_name(index: int, norm_role: str | None = None) -> str:
     """That of a layer's Dense, or of one of its norms."""
     return f"Dense_{index}" if norm_role is None else f"Dense_{index}_{norm_role}"
