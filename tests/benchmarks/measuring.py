@@ -50,7 +50,7 @@ def report(title, timings, *, loss=None, per=1, note=""):
     print(f"  {'':24}{'warm ms':>11}{'ratio':>8}{'first ms':>10}{'loss' if loss else '':>10}")
     ours = timings["mlpfit"].median
     for name, timing in timings.items():
-        times = f"{1e3 * timing.median / per:11.5g}{timing.median / ours:8.2f}"
+        times = f"{1e3 * timing.median / per:11.6g}{timing.median / ours:8.2f}"
         final = f"{loss(timing.result):10.5f}" if loss else ""
         print(f"  {name:24}{times}{1e3 * timing.first:10.0f}{final}")
     ratios = {name: t.median / ours for name, t in timings.items() if name != "mlpfit"}

@@ -61,7 +61,7 @@ def test_tensorflow_js_runs_them_and_they_come_back_whole(tmp_path):
         close(mlpfit.load(job["again"]).predict(X), net.predict(X))
 
 
-def test_a_norm_that_follows_an_activation_at_the_end_gets_a_layer(tmp_path):
+def test_a_pre_norm_with_no_layer_after_it_gets_one(tmp_path):
     net = random_net([3, Dense(4, "tanh"), Dense(4, pre_norm="layer", use_bias=False)])
     net.save(tmp_path, format="tfjs")
     model = json.loads((tmp_path / "model.json").read_text())
