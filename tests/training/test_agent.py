@@ -321,6 +321,18 @@ def test_divergence_names_the_part_and_undoes_the_whole_update(way):
     assert_close(trainer.model, sound.model)
 
 
+def test_divergence_is_found_in_a_large_model_whose_loss_was_finite():
+    def steep(models, batch, context, key):
+        kernel = models["b"].params["Dense_1"]["kernel"]
+        return jnp.sqrt(kernel[5, 5] - jax.lax.stop_gradient(kernel[5, 5]))
+
+    net = mlpfit.init([3, 300, 300])
+    with pytest.raises(DivergedError, match="in the part 'b'"):
+        Trainer({"a": net, "b": net, "c": None}, objective=steep, lr=dict.fromkeys("abc", 1)).step(
+            BATCH
+        )
+
+
 def test_divergence_under_one_objective_names_the_parts_that_it_reached():
     trainer = Trainer({"a": 1.0, "b": 0.0}, objective=lambda m, *_: m["a"] + jnp.sqrt(m["b"]))
     with pytest.raises(DivergedError, match="in the part 'b'"):

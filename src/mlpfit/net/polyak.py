@@ -93,13 +93,13 @@ def _mix_containers(target: PyTree, online: PyTree, tau: float, place: str) -> P
             raise _scaled_differently(place)
         (ours, structure), (theirs, other_structure) = map(jax.tree.flatten, (target, online))
         if structure == other_structure:
-            is_on_device = all(
-                hasattr(kind, "addressable_data") for kind in {*map(type, ours + theirs)}
-            )
-            return structure.unflatten(
-                (_compiled_mix() if is_on_device else _mix)(ours, theirs, tau, place)
-            )
+            mix = _compiled_mix() if _are_on_device(ours + theirs) else _mix
+            return structure.unflatten(mix(ours, theirs, tau, place))
     raise _mismatch(target, online, place)
+
+
+def _are_on_device(arrays: list[AnyArray]) -> bool:
+    return all(hasattr(kind, "addressable_data") for kind in set(map(type, arrays)))
 
 
 @cache
