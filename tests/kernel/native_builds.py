@@ -60,7 +60,7 @@ def prepare(case):
     expected, by_out = jax.jit(by_flax, static_argnums=0)(case.layers, params, x, by_out)
     installed = by_kernel(Kernel(INSTRUCTION_SETS[0], 1), case.layers, params, x, by_out)
     header = [
-        np.int32([len(case.layers), case.rows]),
+        np.int32([len(fused(case.layers)), case.rows]),
         KEY_DATA,
         describe(case.inputs, fused(case.layers)),
     ]
