@@ -24,7 +24,7 @@ from mlpfit.core.optimizers import (
     Rate,
     Scheduled,  # noqa: F401 (pickles of 0.1.0 look for it here)
 )
-from mlpfit.core.rule import OrByPart, UpdateRule
+from mlpfit.core.rule import OrByPart, UpdateRule, holds_function
 from mlpfit.core.update import State, is_finite, start, update
 
 
@@ -101,8 +101,7 @@ class Learner:
         numbers: dict[str, Any] = {
             name: options.pop(name)
             for name in ("lr", "clip_norm", "targets")
-            if name in options
-            and not any(map(callable, jax.tree.leaves(options[name], is_leaf=callable)))
+            if name in options and not holds_function(options[name])
         }
         return partial(learner, **options), (), numbers
 

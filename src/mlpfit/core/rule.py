@@ -7,7 +7,16 @@ from typing import Any, TypeAlias, TypeVar
 import jax
 
 from mlpfit.backend.settings import MATMUL_PRECISIONS
-from mlpfit.base.checks import Check, choice, function, non_negative, positive, proportion, whole
+from mlpfit.base.checks import (
+    Check,
+    choice,
+    function,
+    non_negative,
+    optional,
+    positive,
+    proportion,
+    whole,
+)
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.functions import hashable
 from mlpfit.base.types import PyTree
@@ -236,10 +245,13 @@ def _one_or_by_part(check: Check, given: object, option: str) -> Any:
     return _by_part(check, given, option)
 
 
-def _clip_norm(given: OrByPart[Number] | None) -> OrByPart[Number] | None:
-    def check(value: Number | None, name: str) -> Number | None:
-        return None if value is None else _unless_traced(positive)(value, name)
+def holds_function(option: object) -> bool:
+    """Whether one of `UpdateRule.options` is code, or has code in it, and so is not data."""
+    return any(map(callable, jax.tree.leaves(option, is_leaf=callable)))
 
+
+def _clip_norm(given: OrByPart[Number] | None) -> OrByPart[Number] | None:
+    check: Callable[[Number | None, str], Number | None] = optional(_unless_traced(positive))
     if isinstance(given, Mapping):
         return _by_part(check, given, "clip_norm") or None
     return check(given, "clip_norm")
@@ -252,9 +264,10 @@ def _rate(lr: Rate, name: str) -> Number | Scheduled:
 
 
 def _period(value: object, name: str) -> int:
-    if whole(value, name) > _MOST_UPDATES:
+    period = whole(value, name)
+    if period > _MOST_UPDATES:
         raise InputError(f"{name} is {quote(value)}, but must be at most {_MOST_UPDATES}.")
-    return whole(value, name)
+    return period
 
 
 def _as_given(rate: object) -> object:

@@ -47,7 +47,7 @@ def _encode(operation: graph.Operation, net: Net) -> dict[str, Json]:
         case graph.Activation() if operation.name in _ACTIVATIONS:
             return {"kind": "activation", "name": operation.name, **operation.arguments}
         case graph.Norm():
-            gain, offset = net.norms[operation.layer][operation.role]
+            gain, offset = net.weights[operation.layer].norms[operation.role]
             settings = {"centres": operation.centres, "epsilon": operation.epsilon}
             return {"kind": "norm", **settings, "w": gain, "b": offset}
         case graph.Fork():

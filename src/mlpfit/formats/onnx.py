@@ -102,7 +102,9 @@ def _add_layers(node: _Nodes, net: Net, x: str) -> None:
             case graph.Activation() if operation.name in (*_OPERATORS, *_SPELT_OUT):
                 x = _activate(node, operation, x)
             case graph.Norm():
-                x = _normalize(node, operation, net.norms[operation.layer][operation.role], x)
+                x = _normalize(
+                    node, operation, net.weights[operation.layer].norms[operation.role], x
+                )
             case graph.Fork():
                 forked[operation.layer] = x
             case graph.Join():

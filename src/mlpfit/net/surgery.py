@@ -15,7 +15,7 @@ from mlpfit.encoding.frames import FrameNames
 from mlpfit.encoding.records import Keys
 from mlpfit.encoding.scaling import MAX_FOLDED_OFFSET, Scaling, Units
 from mlpfit.net import graph, mlpjson
-from mlpfit.net.dense import Dense, has_bound
+from mlpfit.net.dense import Dense
 from mlpfit.net.mlpjson import Contents
 from mlpfit.net.weights import Weights
 
@@ -80,7 +80,7 @@ def with_scaling_as_layers(contents: Contents) -> Contents:
             ("relu", -identity, zeros + 2 * scaling.clip),
         ]
         first = layers[0]
-        takes_signs = first.kernel_constraint is None and not has_bound(first)
+        takes_signs = first.kernel_constraint is None and first.bias_constraint is None
         if graph.starts_with_affine(layers) and first.use_bias and takes_signs:
             kernel, bias = (array.astype(float) for array in weights[0])
             absorbing = Weights.of(-kernel, bias + scaling.clip * kernel.sum(0), weights[0].norms)

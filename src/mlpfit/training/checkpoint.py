@@ -20,7 +20,7 @@ from mlpfit.base.types import AnyArray, FilePath, Json, PyTree
 from mlpfit.core.model import is_net
 from mlpfit.core.optimizers import RATE_KEYS
 from mlpfit.core.parts import with_targets
-from mlpfit.core.rule import UpdateRule
+from mlpfit.core.rule import UpdateRule, holds_function
 from mlpfit.core.update import State
 from mlpfit.data.shuffling import Shuffler
 from mlpfit.net import mlpjson
@@ -210,7 +210,7 @@ def _options(rule: UpdateRule) -> tuple[dict[str, Json], list[str]]:
     """The constructor's options that are data, and the names of those that are code."""
     options, functions = {}, []
     for name, value in rule.options().items():
-        if any(map(callable, jax.tree.leaves(value, is_leaf=callable))):
+        if holds_function(value):
             functions.append(name)
         else:
             options[name] = value

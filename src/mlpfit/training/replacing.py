@@ -78,15 +78,14 @@ def _following(part: str, target: Leaf, online: Leaf) -> Leaf:
 
 def _check_alike(model: PyTree, given: PyTree, name: str, model_name: str) -> None:
     """Refuse a tree that differs from its model in more than numbers, names and scaling."""
-    if have_same_structure(model, given) and all(
-        map(_is_alike, *map(jax.tree.leaves, (model, given)))
-    ):
+    same_structure = have_same_structure(model, given)
+    if same_structure and all(map(_is_alike, *map(jax.tree.leaves, (model, given)))):
         return
     wanted, found = (
         {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
         for tree in (model, given)
     )
-    if not have_same_structure(model, given):
+    if not same_structure:
         absent = [f"lacks {place}" for place in wanted if place and place not in found]
         extra = [f"also has {place}" for place in found if place and place not in wanted]
         difference = [*absent, *extra, "has other containers"][0]
