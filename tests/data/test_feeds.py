@@ -16,9 +16,9 @@ NET = init([3, 5, 1], seed=0)
 X, Y = regression(3000)
 
 
-def fitted():
+def fitted(**options):
     trainer = Trainer(NET, optimizer="sgd", seed=0)
-    trainer.fit(X, Y, epochs=6, batch_size=64, callback=id)
+    trainer.fit(X, Y, epochs=6, batch_size=64, callback=id, **options)
     return trainer
 
 
@@ -52,8 +52,9 @@ def test_the_next_chunk_is_gathered_before_the_last_one_is_waited_for(monkeypatc
 
 
 def test_an_accelerator_holds_the_data_if_it_can_and_else_is_streamed_it(monkeypatch):
-    expected, events = numbers(fitted().net), []
+    unshuffled = numbers(fitted(shuffle=False).net)
     monkeypatch.setattr(placement, "is_accelerator", lambda device: True)
+    expected, events = numbers(fitted().net), []
     record(monkeypatch, events, fields.Field, "blocks")  # The whole field is uploaded.
     record(monkeypatch, events, fields.Field, "read")  # Some rows are gathered on the host.
     size = X.nbytes + Y.nbytes
@@ -63,6 +64,7 @@ def test_an_accelerator_holds_the_data_if_it_can_and_else_is_streamed_it(monkeyp
         close(numbers(fitted().net), expected)
         assert set(events) == {way}
         assert way == "read" or len(events) == 2
+        close(numbers(fitted(shuffle=False).net), unshuffled)
 
 
 class LateReader:
