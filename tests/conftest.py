@@ -1,4 +1,5 @@
 import os
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
@@ -19,6 +20,7 @@ import jax
 import pytest
 from hypothesis import settings
 
+from mlpfit.backend import graphs
 from mlpfit.data import placement
 from mlpfit.engine.engine import Engine
 
@@ -55,10 +57,11 @@ def calls(monkeypatch):
     found = []
 
     def spy_on_chunks(method):
-        def spy(engine, chunk, context):
+        def spy(engine, *arguments):
+            *_, chunk, _ = arguments
             arrays = chunk.batches.lend(lambda arrays: arrays)
-            found.append(Call(engine, arrays, chunk.steps.max(), len(chunk.rows)))
-            return method(engine, chunk, context)
+            found.append(Call(engine, arrays, chunk.steps, len(chunk.rows)))
+            return method(engine, *arguments)
 
         return spy
 
@@ -72,14 +75,43 @@ def calls(monkeypatch):
     return found
 
 
+IS_ACCELERATOR = placement.is_accelerator
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--as-gpu", action="store_true", help="take the accelerator's path, whatever the device"
+    )
+
+
+@pytest.fixture(autouse=True)
+def rehearsal(request):
+    if request.config.getoption("--as-gpu"):
+        request.getfixturevalue("as_gpu")
+
+
 @pytest.fixture
-def on_cpu():
+def on_cpu(monkeypatch):
+    monkeypatch.setattr(placement, "is_accelerator", IS_ACCELERATOR)
     with jax.default_device(jax.devices("cpu")[0]):
         yield
 
 
+@pytest.fixture
+def as_gpu(monkeypatch):
+    """The accelerator's path: on a card if JAX has one, and otherwise on the CPU."""
+    monkeypatch.setattr(placement, "is_accelerator", lambda device: True)
+
+
+@pytest.fixture
+def host_drives_loops(as_gpu, monkeypatch):
+    """As on a GPU that cannot capture a loop."""
+    monkeypatch.setattr(graphs, "options_for_loops", lambda devices: None)
+    monkeypatch.setattr(placement, "_shared", cache(placement.Placement))
+
+
 @pytest.fixture(params=["as it is", "as a GPU"])
-def either_path(request, monkeypatch):
-    """Run a test again with fixed loops over resident data, whatever the device."""
+def either_path(request):
+    """Run a test again on the accelerator's path."""
     if request.param == "as a GPU":
-        monkeypatch.setattr(placement, "is_accelerator", lambda device: True)
+        request.getfixturevalue("as_gpu")

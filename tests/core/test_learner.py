@@ -10,6 +10,7 @@ import mlpfit
 from helpers import close, in_batches, numbers, regression, sgd_by_hand
 from mlpfit import Dense, InputError, Net
 from mlpfit.core import learner, loops, update
+from mlpfit.core.loops import Loop
 from mlpfit.core.rule import UpdateRule
 
 X, Y = regression(40)
@@ -64,7 +65,7 @@ def test_bad_shapes_raise_while_tracing(batch, message):
         jax.jit(learner().step)(learner().init(NET.to_flax(), KEY), batch)
 
 
-def looped(fixed, rows, precision="highest"):
+def looped(loop, rows, precision="highest"):
     rule = UpdateRule.of(
         optimizer="adam",
         lr=None,
@@ -75,7 +76,7 @@ def looped(fixed, rows, precision="highest"):
         precision=precision,
     )
     model = mlpfit.init([3, Dense(5, "relu", dropout=0.2), 1], seed=0).to_flax()
-    train = jax.jit(partial(loops.train, fixed=fixed))
+    train = jax.jit(partial(loops.train, loop=loop))
     return train, (
         rule,
         update.start(rule, model, np.uint32([1, 2])),
@@ -85,16 +86,18 @@ def looped(fixed, rows, precision="highest"):
     )
 
 
-def test_both_loops_agree_and_empty_steps_change_nothing():
-    outcomes = [train(*args) for train, args in (looped(f, [10, 7, 0, 0]) for f in (True, False))]
-    assert [int(outcome.state.step) for outcome in outcomes] == [2, 2]
-    jax.tree.map(close, *outcomes)
+def test_all_loops_agree_and_empty_steps_change_nothing():
+    kinds = Loop(), Loop(unroll=2), Loop(fixed=True)
+    plain, *others = [train(*args) for train, args in (looped(k, [10, 9, 7, 0]) for k in kinds)]
+    assert int(plain.state.step) == 3
+    for other in others:
+        jax.tree.map(close, other, plain)
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 @pytest.mark.parametrize(("precision", "marker"), [("highest", "HIGHEST"), ("bfloat16", "bf16")])
 def test_the_fixed_loop_lowers_for_accelerators(platform, precision, marker):
-    train, arguments = looped(True, [10] * 4, precision=precision)
+    train, arguments = looped(Loop(fixed=True, unroll=2), [10] * 4, precision=precision)
     text = jax.export.export(train, platforms=[platform])(*arguments).mlir_module()
     products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
     assert any(marker in line for line in products)
@@ -104,7 +107,7 @@ def test_the_fixed_loop_lowers_for_accelerators(platform, precision, marker):
 
 @pytest.mark.parametrize(("fixed", "loop"), [(True, "scan"), (False, "while")])
 def test_the_loop_has_the_length_it_claims_and_finiteness_is_checked_after_it(fixed, loop):
-    train, arguments = looped(fixed, [10] * 4)
+    train, arguments = looped(Loop(fixed), [10] * 4)
     (call,) = jax.make_jaxpr(train)(*arguments).eqns
     steps = {step.primitive.name: step for step in call.params["jaxpr"].eqns}
     assert steps.keys() & {"scan", "while"} == {loop}

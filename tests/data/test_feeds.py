@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import pytest
 
 from helpers import close, numbers, regression
 from mlpfit import Trainer, fit_many, init
@@ -9,7 +10,8 @@ from mlpfit.base.rules import FINITE
 from mlpfit.data import fields, placement
 from mlpfit.data.batching import Batching
 from mlpfit.data.datasets import Dataset
-from mlpfit.data.feeds import Feed
+from mlpfit.data.feeds import Feed, overlap
+from mlpfit.data.timetable import Timetable
 from mlpfit.engine.engine import Engine
 
 NET = init([3, 5, 1], seed=0)
@@ -78,12 +80,14 @@ class LateReader:
         self.at_end = self.arrays["x"].copy()
 
 
-def test_a_buffer_is_refilled_only_when_all_who_borrowed_it_are_done(on_cpu):
+@pytest.mark.parametrize("ahead", [False, True])
+def test_a_buffer_is_refilled_only_when_all_who_borrowed_it_are_done(ahead, on_cpu):
     place = placement.place(None)
     x = fields.GivenField.of(X, "x", place, sharded=False).taken_in(fields.Intake(FINITE), (3,))
-    indexes = Batching(Dataset.whole({"x": x}), 500, padded=True).chunks(1, capacity=1)
-    feed, readers = Feed({"x": x}, place, None, stacked=False), []
-    for chunk, first in feed.overlap([indexes], lambda chunk: chunk.batches.lend(LateReader)):
+    timetable = Timetable([Batching(Dataset.whole({"x": x}), 500, padded=True)])
+    chunks = Feed(timetable, place, None, stacked=False).chunks(timetable.spans(1, [1]))
+    readers = []
+    for chunk, first in overlap(chunks, lambda chunk: chunk.batches.lend(LateReader), ahead=ahead):
         readers += [first, chunk.first_steps(np.array([1])).batches.lend(LateReader)]  # A replay.
     assert len(readers) == 12
     for reader in readers[:-4]:  # The last two buffers are not refilled.

@@ -1,26 +1,34 @@
 """Two processes, joined by `jax.distributed` on this machine."""
 
 import os
+import pickle
 import re
 import socket
 import subprocess
 import sys
 import textwrap
 
+import pytest
+
 import mlpfit
 from helpers import ROOT, close, numbers, regression
 from mlpfit import Trainer, init
 
+pytestmark = pytest.mark.usefixtures("on_cpu")
 X, Y = regression(101)
 JOIN = """
-import os, sys, jax, numpy as np, pytest, mlpfit
+import functools, os, pathlib, pickle, signal, sys, jax, numpy as np, pytest, mlpfit
 from helpers import regression
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits it ignored.
 address, host = sys.argv[1], int(sys.argv[2])
 jax.config.update("jax_num_cpu_devices", 2)
 jax.distributed.initialize(
     address, 2, host, coordinator_bind_address=address, heartbeat_timeout_seconds=10
 )
 x, y = regression(101)
+@functools.cache
+def press_ctrl_c_once():
+    os.kill(os.getpid(), signal.SIGINT)
 def make(seed):
     net = mlpfit.init([3, 5, 1], seed=host)
     return mlpfit.Trainer(net, optimizer="sgd", lr=0.1, seed=seed, devices="cpu")
@@ -84,6 +92,24 @@ def test_two_hosts_equal_one_device_and_agree_on_every_stop(tmp_path):
             trainer.fit(x, y, epochs=9, callback=lambda status: 1 / (1 - host))
         with pytest.raises(mlpfit.DivergedError):
             trainer.fit(x * 1e30, y, epochs=1)
+
+        def sweep(net=(3, 5, 1), **changes):
+            options = {"lr": [0.1, 0.01], "folds": 3, "epochs": 3, "batch_size": 30} | changes
+            return mlpfit.fit_many(net, x, y, optimizer="sgd", devices="cpu", **options)
+
+        trained = set()  # No seed is given, so the first host's is taken.
+        many = sweep(callback=lambda status: trained.add(status.member))
+        assert trained == [{0, 1, 4, 5}, {2, 3}][host]
+        pathlib.Path(f"sweep{host}.pkl").write_bytes(pickle.dumps(many))
+        assert len(sweep(lr=0.1, folds=None)) == 1  # The second host has nothing to train.
+        with pytest.raises(mlpfit.InputError, match="same call.*lr and vary"):
+            sweep(lr=0.1 + host)
+        with pytest.raises(mlpfit.InputError):
+            sweep(folds=[3, 1][host])
+        with pytest.raises([RuntimeError, ZeroDivisionError][host]):
+            sweep(epochs=10**9, callback=lambda status: 1 / (1 - host))
+        with pytest.raises(KeyboardInterrupt):
+            sweep(epochs=10**9, callback=lambda status: host and press_ctrl_c_once())
     """
     for output, status in on_two_hosts(code, tmp_path):
         assert status == 0, output
@@ -92,6 +118,13 @@ def test_two_hosts_equal_one_device_and_agree_on_every_stop(tmp_path):
     for host in range(2):
         close(numbers(mlpfit.load(tmp_path / f"net{host}.json")), numbers(single.net), 1e-4)
     assert not (tmp_path / "run1.ckpt").exists()
+
+    first, second = (pickle.loads((tmp_path / f"sweep{i}.pkl").read_bytes()) for i in range(2))
+    assert (first.nets, first.table()) == (second.nets, second.table())
+    options = {"lr": [0.1, 0.01], "folds": 3, "epochs": 3, "batch_size": 30, "optimizer": "sgd"}
+    here = mlpfit.fit_many([3, 5, 1], X, Y, seed=first.table()[0]["seed"], **options)
+    close(second.predict(X), here.predict(X))
+    close(second.out_of_fold(), here.out_of_fold())
 
 
 def test_a_dead_host_ends_the_other_and_the_checkpoint_resumes(tmp_path):

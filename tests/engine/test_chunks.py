@@ -65,24 +65,11 @@ def test_a_short_batch_is_padded_with_real_rows(calls, either_path):
     assert calls[0].batches["x"].shape[1] == 64
 
 
-def test_a_fixed_loop_has_one_of_few_lengths_and_the_cpus_has_one(calls, either_path):
+def test_one_program_serves_any_number_of_epochs(calls, either_path):
     for epochs in 1, 2, 5, 30, 300:
         Trainer(NET).fit(X, Y, epochs=epochs, batch_size=32)
     lengths = {len(call.batches["x"]) for call in calls}
-    assert lengths == ({4, 32, 128} if calls[0].engine.placement.accelerated else {1024})
-
-
-def test_only_an_accelerator_runs_a_loop_of_fixed_length(calls, either_path, monkeypatch):
-    traced = []
-
-    def spy_on(name, loop):
-        monkeypatch.setattr(jax.lax, name, lambda *given: traced.append(name) or loop(*given))
-
-    spy_on("scan", jax.lax.scan)
-    spy_on("fori_loop", jax.lax.fori_loop)
-    # A loss of its own, so that no other test has traced this.
-    Trainer(NET, loss=lambda y, predicted: (y - predicted) ** 2).fit(X, Y, epochs=1)
-    assert traced == ["scan" if calls[0].engine.placement.accelerated else "fori_loop"]
+    assert lengths == ({256} if calls[0].engine.placement.accelerated else {1024})
 
 
 def test_acting_compiles_nothing_and_a_large_batch_does(compilations):

@@ -53,10 +53,10 @@ def test_a_small_net_stays_one_vector_from_step_to_step(width, matrices):
         clip_norm=None,
         precision="highest",
     )
-    rule = replace(rule, route=Route(Kernel(INSTRUCTION_SETS[0], threads=1)))
+    rule = replace(rule, stays_flat=True, route=Route(Kernel(INSTRUCTION_SETS[0], threads=1)))
     state = update.start(rule, mlpfit.init([3, width, width, 1]).to_flax(), np.uint32([1, 2]))
     batches = {"x": np.ones((2, 8, 3), np.float32), "y": np.ones((2, 8), np.float32)}
-    train = partial(loops.train, rule, fixed=False)
+    train = partial(loops.train, rule, loop=loops.Loop())
     steps = jax.make_jaxpr(train)(state, batches, np.int32([8, 8]), None).eqns
     (loop,) = (step for step in steps if step.primitive.name == "while")
     assert [value.aval.shape for value in loop.outvars if value.aval.ndim == 2] == matrices

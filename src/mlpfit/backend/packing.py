@@ -56,6 +56,11 @@ class Packed:
         """The tree. If `vmap` has put an axis in front of the arrays, its leaves have it too."""
         return self._tree_of(self.arrays)
 
+    def prefetch(self) -> None:
+        """Have the arrays sent to the host as soon as they are ready."""
+        for array in self.arrays:
+            array.copy_to_host_async()
+
     def fetch(self) -> PyTree:
         """Wait for the arrays, and give the tree as read-only NumPy views of them."""
         return self._tree_of([a if is_key(a) else np.asarray(a) for a in self.arrays])

@@ -32,6 +32,8 @@ PyTree: TypeAlias = Any
 """Dicts, lists, tuples and JAX's other containers, nested around arrays, nets or models."""
 TreeStructure: TypeAlias = Any
 """What `jax.tree.structure` gives."""
+Device: TypeAlias = Any
+"""A `jax.Device`, which JAX gives no static type."""
 Json: TypeAlias = Any
 """What `json.load` can give."""
 

@@ -1,8 +1,7 @@
 """Many steps in one compiled call.
 
 `batches` holds arrays `(steps, batch, ...)`, and `rows` `(steps,)` says how many rows of each
-batch are real. Steps with no rows come last and change nothing, so one compiled loop serves any
-amount of data.
+batch are real. Steps with no rows change nothing, so one compiled loop serves any amount of data.
 """
 
 from collections.abc import Callable
@@ -21,6 +20,38 @@ from mlpfit.core.update import State, assess, is_finite, is_flat, update
 RowCounts = Int[Array, " steps"]
 Body = Callable[[PyTree, Batch, RowCount], tuple[PyTree, PyTree]]
 """One step of a loop, from its carry to the next carry and a result."""
+
+
+MEMBERS = "members"
+"""The name that `vmap` must give its axis around a `stacked` loop."""
+
+
+class Loop(NamedTuple):
+    """How the steps of a call are strung together."""
+
+    fixed: bool = False
+    """Whether it runs all its steps, so that nobody has to test a bound. If not, it ends after the
+    last one that has rows."""
+    unroll: int = 1
+    """The steps in one turn. An accelerator pays for each turn as it does for several kernels."""
+    stacked: bool = False
+    """Whether many members share it. Only then may a step with no rows come before a real one."""
+
+    def run(
+        self, body: Body, carry: PyTree, batches: Batch, rows: RowCounts
+    ) -> tuple[PyTree, PyTree]:
+        if self.fixed or self.stacked:
+            body = _sitting_out_empty_steps(body)
+        # It is traced once, however many times it stands in the program.
+        body = jax.jit(body, inline=True)
+        if self.fixed:
+            return _scan(body, carry, batches, rows, self.unroll)
+        if self.stacked:
+            ends = jnp.where(rows > 0, jnp.arange(len(rows)) + 1, 0)
+            steps = jax.lax.pmax(ends.max(), MEMBERS)
+        else:
+            steps = jnp.count_nonzero(rows)
+        return _counted(body, carry, batches, rows, steps, self.unroll)
 
 
 class Trained(NamedTuple):
@@ -45,7 +76,7 @@ def train(
     rows: RowCounts,
     context: PyTree,
     *,
-    fixed: bool,
+    loop: Loop,
     by_row: bool = False,
 ) -> Trained:
     """Update on each batch. `by_row` keeps the residuals, and the metrics that have one a row.
@@ -66,66 +97,84 @@ def train(
             stats = StepStats(stats.tallies, None)
         return to_carry(state), stats
 
-    loop = _fixed_loop if fixed else _counted_loop
-    carry, stats = loop(body, to_carry(state), batches, rows)
+    carry, stats = loop.run(body, to_carry(state), batches, rows)
     state = from_carry(carry)
     return Trained(state, stats, is_finite(state, stats.tallies["loss"]))
 
 
 def score(
-    rule: UpdateRule, state: State, batches: Batch, rows: RowCounts, context: PyTree, *, fixed: bool
+    rule: UpdateRule, state: State, batches: Batch, rows: RowCounts, context: PyTree, *, loop: Loop
 ) -> Tallies:
     """Assess each batch. The step is counted on, so that an objective gets a new key for each."""
 
     def body(step: Array, batch: Batch, rows: RowCount) -> tuple[Array, Tallies]:
         return step + 1, assess(rule, state._replace(step=step), batch, rows, context).tallies
 
-    loop = _fixed_loop if fixed else _counted_loop
-    _, tallies = loop(body, state.step, batches, rows)
+    _, tallies = loop.run(body, state.step, batches, rows)
     return tallies
 
 
-def _counted_loop(
-    body: Body, carry: PyTree, batches: Batch, rows: RowCounts
-) -> tuple[PyTree, PyTree]:
-    """Stop after the last real step. This is the CPU's loop."""
-    # Traced once for the shapes of the results, and found in the cache inside the loop.
-    body = jax.jit(body, inline=True)
-
-    def call(carry: PyTree, i: Array) -> tuple[PyTree, PyTree]:
-        batch, count = jax.tree.map(lambda values: _at(values, i), (batches, rows))
-        return body(carry, batch, count)
-
-    def advance(i: Array, so_far: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
-        carry, results = so_far
-        carry, result = call(carry, i)
-        return carry, jax.tree.map(lambda kept, new: _put(kept, new, i), results, result)
-
-    _, shapes = jax.eval_shape(call, carry, 0)
-    results = jax.tree.map(lambda s: jnp.zeros((len(rows), *s.shape), s.dtype), shapes)
-    return jax.lax.fori_loop(0, jnp.count_nonzero(rows), advance, (carry, results))
-
-
-def _fixed_loop(
-    body: Body, carry: PyTree, batches: Batch, rows: RowCounts
-) -> tuple[PyTree, PyTree]:
-    """Run every step and drop what the empty ones did.
-
-    A GPU runs a loop of known length by itself, but would wait for the host to test a bound.
-    """
-
-    def advance(carry: PyTree, step: tuple[Batch, Array]) -> tuple[PyTree, PyTree]:
-        batch, count = step
-        new, result = body(carry, batch, count)
+def _sitting_out_empty_steps(body: Body) -> Body:
+    def masked(carry: PyTree, batch: Batch, rows: RowCount) -> tuple[PyTree, PyTree]:
+        new, result = body(carry, batch, rows)
         idle = (carry, jax.tree.map(jnp.zeros_like, result))
-        return jax.tree.map(lambda a, b: jnp.where(count > 0, a, b), (new, result), idle)
+        return jax.tree.map(lambda a, b: jnp.where(rows > 0, a, b), (new, result), idle)
 
-    return jax.lax.scan(advance, carry, (batches, rows))
-
-
-def _at(array: Array, i: Array) -> Array:
-    return jax.lax.dynamic_index_in_dim(array, i, keepdims=False, allow_negative_indices=False)
+    return masked
 
 
-def _put(array: Array, value: Array, i: Array) -> Array:
-    return jax.lax.dynamic_update_index_in_dim(array, value, i, 0, allow_negative_indices=False)
+def _scan(
+    body: Body, carry: PyTree, batches: Batch, rows: RowCounts, unroll: int
+) -> tuple[PyTree, PyTree]:
+    return jax.lax.scan(
+        lambda carry, step: body(carry, *step), carry, (batches, rows), unroll=unroll
+    )
+
+
+def _counted(
+    body: Body, carry: PyTree, batches: Batch, rows: RowCounts, steps: Array, unroll: int
+) -> tuple[PyTree, PyTree]:
+    """Run the first `steps`: `unroll` at a time, and then those that are left over one by one."""
+
+    def one_step(i: Array, so_far: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
+        carry, results = so_far
+        carry, result = body(carry, *_at((batches, rows), i))
+        return carry, _put(results, result, i)
+
+    def one_turn(turn: Array, so_far: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
+        carry, results = so_far
+        own_batches, own_rows = _slice((batches, rows), turn * unroll, unroll)
+        carry, result = _scan(body, carry, own_batches, own_rows, unroll)
+        return carry, _put(results, result, turn * unroll)
+
+    _, shapes = jax.eval_shape(lambda: body(carry, *_at((batches, rows), 0)))
+    results = jax.tree.map(lambda s: jnp.zeros((len(rows), *s.shape), s.dtype), shapes)
+    if not 1 < unroll <= len(rows):
+        return jax.lax.fori_loop(0, steps, one_step, (carry, results))
+    so_far = jax.lax.fori_loop(0, steps // unroll, one_turn, (carry, results))
+    return jax.lax.fori_loop(steps - steps % unroll, steps, one_step, so_far)
+
+
+def _at(tree: PyTree, i: Array | int) -> PyTree:
+    def pick(array: Array) -> Array:
+        return jax.lax.dynamic_index_in_dim(array, i, keepdims=False, allow_negative_indices=False)
+
+    return jax.tree.map(pick, tree)
+
+
+def _slice(tree: PyTree, start: Array, length: int) -> PyTree:
+    def pick(array: Array) -> Array:
+        return jax.lax.dynamic_slice_in_dim(array, start, length, allow_negative_indices=False)
+
+    return jax.tree.map(pick, tree)
+
+
+def _put(tree: PyTree, values: PyTree, start: Array) -> PyTree:
+    """Write the values of one step, or of several along a first axis."""
+
+    def write(array: Array, value: Array) -> Array:
+        return jax.lax.dynamic_update_index_in_dim(
+            array, value, start, 0, allow_negative_indices=False
+        )
+
+    return jax.tree.map(write, tree, values)

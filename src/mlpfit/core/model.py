@@ -59,8 +59,8 @@ class Model:
         from mlpfit.core.stack import Stack
 
         scaler = _scaler_in(self)
-        scale_inputs = None if scaler is None else partial(_scale, scaler)
-        return Stack(self.layers, self._precision, scale_inputs, parent=None)
+        scale = None if scaler is None else partial(scale_inputs, scaler)
+        return Stack(self.layers, self._precision, scale, parent=None)
 
     @property
     def sizes(self) -> list[int]:
@@ -108,7 +108,7 @@ def outputs(model: Model, x: ArrayLike, key: PRNGKeyArray | None) -> Outputs:
         raise InputError(f"x has shape {x.shape}, but the model takes (..., {inputs}).")
     scaler = _scaler_in(model)
     if scaler is not None:
-        x, model = _scale(scaler, x), without_scaler(model)
+        x, model = scale_inputs(scaler, x), without_scaler(model)
     rates = model._dropout or dropout_rates(model)
     if model._precision != "bfloat16":
         from_kernel = route.kernel_outputs(model.layers, model.params, x, key, rates)
@@ -170,7 +170,7 @@ def _scaler_in(model: Model) -> Scaler | None:
     return Scaler.of(model._fixed_scaling) if model._fixed_scaling else model._scaler
 
 
-def _scale(scaler: Scaler, x: Float[Array, "*batch in"]) -> Float[Array, "*batch in"]:
+def scale_inputs(scaler: Scaler, x: Float[Array, "*batch in"]) -> Float[Array, "*batch in"]:
     offset, remainder, scale = (jnp.broadcast_to(vector, x.shape) for vector in scaler[:3])
     scaled = (x - offset - remainder) * scale
     if scaler.clip is None:

@@ -12,7 +12,7 @@ import optax
 from jaxtyping import Array, Float
 
 from mlpfit.backend.joining import Joining
-from mlpfit.base.checks import below_one, flag, non_negative, positive, whole
+from mlpfit.base.checks import Check, below_one, flag, non_negative, positive, whole
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.functions import blaming, hashable
 from mlpfit.base.types import ArrayLike, PyTree
@@ -55,10 +55,19 @@ class Decaying:
         return self.factory(lr, weight_decay=self.weight_decay)
 
 
+def unless_traced(check: Check) -> Callable[[Number, str], Number]:
+    return lambda value, name: value if isinstance(value, jax.core.Tracer) else check(value, name)
+
+
+def _unless_zero(momentum: Number) -> Number | None:
+    """None saves the optimizer a state. One that is traced has to keep it."""
+    return momentum if isinstance(momentum, jax.core.Tracer) or momentum else None
+
+
 def sgd(*, lr: float = 0.01, momentum: float = 0.0, nesterov: bool = False) -> Transformation:
-    if nesterov and not momentum:
+    if nesterov and _unless_zero(momentum) is None:
         raise InputError("optimizer.nesterov needs a momentum above 0.")
-    return optax.sgd(lr, momentum or None, nesterov)
+    return optax.sgd(lr, _unless_zero(momentum), nesterov)
 
 
 def momentum(*, lr: float = 0.01, momentum: float = 0.9, nesterov: bool = False) -> Transformation:
@@ -111,8 +120,8 @@ def rmsprop(
     epsilon: float = EPSILON,
     centered: bool = False,
 ) -> Transformation:
-    below_one(decay, "optimizer.decay")
-    return optax.rmsprop(lr, decay, epsilon, centered=centered, momentum=momentum or None)
+    unless_traced(below_one)(decay, "optimizer.decay")
+    return optax.rmsprop(lr, decay, epsilon, centered=centered, momentum=_unless_zero(momentum))
 
 
 def clipped_rmsprop(
@@ -124,7 +133,7 @@ def clipped_rmsprop(
     regularization_strength: float = 1e-6,
 ) -> Transformation:
     """brain.js's default. No chain of optax's has it: its mean square is of unclipped gradients."""
-    below_one(decay, "optimizer.decay")
+    unless_traced(below_one)(decay, "optimizer.decay")
 
     def update(grads: PyTree, squares: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
         squares = optax.tree.update_moment(grads, squares, decay, 2)

@@ -33,6 +33,7 @@ from mlpfit.core.optimizers import (
     Rate,
     Scheduled,
     parse_optimizer,
+    unless_traced,
 )
 from mlpfit.core.route import Route
 
@@ -67,6 +68,8 @@ class UpdateRule:
     """The figures of `OF_UPDATE` that were asked for."""
     is_trainers: bool = field(default=False, metadata={"static": True})
     """Whether it is a trainer's, whose state no caller holds."""
+    stays_flat: bool = field(default=False, metadata={"static": True})
+    """Whether a small net stays one vector from step to step, and so is updated by one kernel."""
     route: Route | None = field(default=None, metadata={"static": True})
     """Only a trainer's programs have one. A caller's own code may transform the step at will."""
 
@@ -105,7 +108,7 @@ class UpdateRule:
             optimizer=optimizer,
             objective=minimised,
             precision=choice(precision, "precision", MATMUL_PRECISIONS),
-            targets=_by_part(_unless_traced(proportion), targets, "targets"),
+            targets=_by_part(unless_traced(proportion), targets, "targets"),
             every=tuple(sorted(_by_part(_period, every, "every").items())),
             logged=logged,
         )
@@ -276,7 +279,7 @@ def holds_function(option: object) -> bool:
 
 
 def _clip_norm(given: OrByPart[Number] | None) -> OrByPart[Number] | None:
-    check: Callable[[Number | None, str], Number | None] = optional(_unless_traced(positive))
+    check: Callable[[Number | None, str], Number | None] = optional(unless_traced(positive))
     if isinstance(given, Mapping):
         return _by_part(check, given, "clip_norm") or None
     return check(given, "clip_norm")
@@ -285,7 +288,7 @@ def _clip_norm(given: OrByPart[Number] | None) -> OrByPart[Number] | None:
 def _rate(lr: Rate, name: str) -> Number | Scheduled:
     if isinstance(lr, Scheduled):
         return lr
-    return Scheduled(hashable(lr)) if callable(lr) else _unless_traced(non_negative)(lr, name)
+    return Scheduled(hashable(lr)) if callable(lr) else unless_traced(non_negative)(lr, name)
 
 
 def _period(value: object, name: str) -> int:
@@ -297,7 +300,3 @@ def _period(value: object, name: str) -> int:
 
 def _as_given(rate: object) -> object:
     return rate.function if isinstance(rate, Scheduled) and not rate.numbers else rate
-
-
-def _unless_traced(check: Check) -> Callable[[Number, str], Number]:
-    return lambda value, name: value if isinstance(value, jax.core.Tracer) else check(value, name)

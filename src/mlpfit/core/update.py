@@ -133,7 +133,7 @@ def is_flat(rule: UpdateRule, weights: PyTree) -> bool:
     Each cuts it into layers for the next to join again, and XLA drops both.
     """
     is_small = optax.tree.size(weights) <= MAX_FLAT_WEIGHTS
-    return (rule.route is not None and is_small) or _joins_models(rule, weights)
+    return (rule.stays_flat and is_small) or _joins_models(rule, weights)
 
 
 def _joins_models(rule: UpdateRule, tree: PyTree) -> bool:

@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from mlpfit.base.errors import InputError
-from mlpfit.base.types import Mask, Rows
+from mlpfit.base.types import AnyArray, Mask, Rows
 from mlpfit.data.fields import Fields
 
 
@@ -29,6 +29,12 @@ class Dataset:
         weights = np.concatenate(list(self.fields["sample_weight"].blocks()))
         return weights[np.asarray(self.rows)] != 0
 
+    def times_counted(self) -> AnyArray:
+        """How often each row of the fields counts, up to the last that does. A fold may repeat."""
+        if isinstance(self.rows, range) and self.rows.start == 0:
+            return self.counting()
+        return np.bincount(np.asarray(self.rows)[self.counting()])
+
     def pick(self, rows: Rows) -> "Dataset":
         """Some of the rows, counted from this data set's first."""
         if isinstance(rows, range):
@@ -46,7 +52,8 @@ def join(data_sets: Sequence[Dataset]) -> list[Dataset]:
             raise InputError(f"data[{i}] has {_layout(data.fields)}, but data[0] {_layout(first)}.")
     fields = {}
     for name, field in first.items():
-        shards = tuple(shard for data in data_sets for shard in data.fields[name].shards)
+        each = [data.fields[name] for data in data_sets]
+        shards = tuple(replace(shard, intake=own.intake) for own in each for shard in own.shards)
         fields[name] = replace(field, shards=shards)
     bounds = accumulate((len(data.rows) for data in data_sets), initial=0)
     return [Dataset(fields, range(start, stop)) for start, stop in pairwise(bounds)]

@@ -1,27 +1,20 @@
 """Getting the rows of each chunk to the device while the chunk before it runs."""
 
-import math
-from collections.abc import Callable, Iterator, Sequence
-from itertools import zip_longest
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from math import prod
 from typing import NamedTuple, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from mlpfit.base.types import AnyArray, DType, Indices, Mask, PyTree, Shape
-from mlpfit.data import hosts
-from mlpfit.data.batching import ChunkIndex, bucket
-from mlpfit.data.fields import SMALL_BYTES, Field, Fields
+from mlpfit.data import hosts, shuffling
 from mlpfit.data.placement import Placement
+from mlpfit.data.resident import DeviceGather, Resident
+from mlpfit.data.timetable import Span, Timetable
 
 Result = TypeVar("Result")
 Arrays = dict[str, AnyArray]
-_RESIDENT_SHARE = 0.4
-"""Of the free device memory. Uploading in blocks needs twice the data's size for a moment."""
-_MAX_RESIDENT_ROWS = 2**31
-"""On the device, row numbers are int32."""
-_LEAST_PADDED_ROWS = 2**13
 _ALIGNMENT = 64
 """JAX on a CPU uses an array in place if it starts at a multiple of this many bytes."""
 
@@ -56,121 +49,101 @@ class Chunk(NamedTuple):
     batches: Batches
     rows: Indices
     """How many rows of each step are real, `(members, capacity)`."""
-
-    @property
-    def steps(self) -> Indices:
-        """How many steps each member has."""
-        return np.count_nonzero(self.rows, axis=1)
+    steps: int
+    """How many steps are in use. In some of them, some members may have no rows."""
 
     def first_steps(self, steps: Indices) -> "Chunk":
         """The chunk with only the first `steps` of each member left in it."""
         is_kept = np.arange(self.rows.shape[1]) < steps[:, None]
-        return Chunk(self.batches, self.rows * is_kept)
+        return Chunk(self.batches, self.rows * is_kept, int(steps.max()))
 
     def for_members(self, chosen: Mask) -> "Chunk":
         """The chunk with no steps left for the other members."""
-        return Chunk(self.batches, self.rows * chosen[:, None])
+        return self if chosen.all() else self._replace(rows=self.rows * chosen[:, None])
 
 
-class Resident:
-    """The fields that have been put on a device. It lives for one call, so is never stale."""
+def overlap(
+    chunks: Iterator[Chunk], start: Callable[[Chunk], Result], *, ahead: bool
+) -> Iterator[tuple[Chunk, Result]]:
+    """Start each chunk, and gather the next before handing over the unfinished result.
 
-    def __init__(self, placement: Placement) -> None:
-        self.placement = placement
-        self._arrays: dict[Field, jax.Array] = {}
-
-    def hold(self, fields: Fields) -> dict[str, jax.Array] | None:
-        """The fields on the device, or None if they are better streamed from the host."""
-        if not self.placement.accelerated:
-            return None
-        new = [field for field in fields.values() if field not in self._arrays]
-        size = sum(len(field) * field.row_bytes for field in new if not field.on_device)
-        is_too_large = size > _RESIDENT_SHARE * self.placement.free_bytes()
-        is_too_long = any(len(field) >= _MAX_RESIDENT_ROWS for field in new)
-        if any(hosts.on_any_host(self.placement, is_too_large, is_too_long)):
-            return None
-        with hosts.together(self.placement):
-            self._arrays.update({field: self._upload(field) for field in new})
-        return {name: self._arrays[field] for name, field in fields.items()}
-
-    def _upload(self, field: Field) -> jax.Array:
-        if len(field) * field.row_bytes > SMALL_BYTES:
-            blocks = list(field.blocks(self.placement))
-            return blocks[0] if len(blocks) == 1 else jnp.concatenate(blocks)
-        # Padded, so that a growing data set seldom compiles the gather again.
-        length = max(_LEAST_PADDED_ROWS, 1 << (len(field) - 1).bit_length())
-        if length * field.row_bytes > SMALL_BYTES:
-            length = bucket(len(field))
-        padded = np.zeros((length, *field.row_shape), field.dtype)
-        np.concatenate(list(field.blocks()), out=padded[: len(field)])
-        return self.placement.put(padded)
+    With `ahead` the next is started too, so the device has work while the caller reads. A chunk is
+    good until the next is asked for.
+    """
+    chunk = next(chunks, None)
+    if chunk is None:
+        return
+    result = start(chunk)
+    for upcoming in chunks:
+        if ahead:
+            early = start(upcoming)
+            yield chunk, result
+            chunk, result = upcoming, early
+        else:
+            yield chunk, result
+            chunk, result = upcoming, start(upcoming)
+    yield chunk, result
 
 
 class Feed:
-    """The source of a run's chunks.
+    """The source of a timetable's chunks.
 
     They are gathered on the device if the data is there, and else into two host buffers in turn.
     """
 
     def __init__(
-        self, fields: Fields, placement: Placement, resident: Resident | None, *, stacked: bool
+        self,
+        timetable: Timetable,
+        placement: Placement,
+        resident: Resident | None,
+        *,
+        stacked: bool,
     ) -> None:
-        self._fields = fields
+        self._timetable = timetable
+        self._fields = timetable.fields
         self._placement = placement
-        self._stacked = stacked
-        self._on_device = resident.hold(fields) if resident else None
+        self._members = (len(timetable.batchings),) if stacked else ()
+        arrays = resident.hold(self._fields) if resident else None
+        self._on_device = DeviceGather(arrays, timetable, placement) if arrays else None
         self._buffers: dict[tuple[int, Shape], Arrays] = {}
         self._latest: dict[int, Batches] = {}
         """What each turn's buffers were last filled with."""
         self._turn = 0
 
-    def overlap(
-        self, indexes: Sequence[Iterator[ChunkIndex]], start: Callable[[Chunk], Result]
-    ) -> Iterator[tuple[Chunk, Result]]:
-        """Start each chunk, and gather the next before handing over the unfinished result.
+    def chunks(self, spans: Iterable[Span]) -> Iterator[Chunk]:
+        for span in spans:
+            shape = (*self._members, span.capacity, span.width)
+            if self._on_device:
+                batches = Batches(self._on_device.batches(span, shape))
+            else:
+                with hosts.together(self._placement):
+                    batches = self._gather_on_host(span, shape)
+            yield Chunk(batches, self._timetable.rows(span), span.steps)
 
-        `indexes` has an iterator for each member. A chunk is good until the next is asked for.
-        """
-        chunks = map(self._gather, zip_longest(*indexes))
-        chunk = next(chunks, None)
-        while chunk is not None:
-            result = start(chunk)
-            upcoming = next(chunks, None)
-            yield chunk, result
-            chunk = upcoming
-
-    def _gather(self, indexes: Sequence[ChunkIndex | None]) -> Chunk:
-        """One chunk for all members. Those that have run out of steps have None."""
-        present = {member: index for member, index in enumerate(indexes) if index is not None}
-        first = next(iter(present.values()))
-        members, capacity, width = len(indexes), first.capacity, first.numbers.shape[1]
-        rows: AnyArray = np.zeros((members, capacity), np.int32)
-        for member, index in present.items():
-            rows[member, : len(index.rows)] = index.rows
-
-        numbers = first.numbers
-        if self._stacked or self._placement.accelerated:  # A fixed loop reads every step.
-            numbers = np.zeros((members, capacity, width), np.int32 if self._on_device else np.intp)
-            for member, index in present.items():
-                numbers[member, : len(index.rows)] = index.numbers
-        shape = (members, capacity, width) if self._stacked else (capacity, width)
-        if self._on_device:
-            placed = self._placement.put_rows({"numbers": numbers.reshape(shape)}, len(shape) - 1)
-            return Chunk(Batches(_gather_on_device(self._on_device, placed["numbers"])), rows)
-        with hosts.together(self._placement):
-            return Chunk(self._gather_on_host(numbers, shape), rows)
-
-    def _gather_on_host(self, numbers: Indices, shape: Shape) -> Batches:
-        if self._placement.spans_hosts:  # Leave the other hosts' rows unread.
-            numbers = numbers * self._placement.local_rows(shape[-1])
+    def _gather_on_host(self, span: Span, shape: Shape) -> Batches:
         buffers = self._next_buffers(shape)
-        for name, field in self._fields.items():
-            flat = buffers[name].reshape(math.prod(shape), *field.row_shape)
-            field.read(numbers.ravel(), flat[: numbers.size])
+        for member, numbers in enumerate(self._row_numbers(span)):
+            if self._placement.spans_hosts:  # Leave the other hosts' rows unread.
+                numbers = numbers * self._placement.local_rows(span.width)
+            for name, field in self._fields.items():
+                own = buffers[name][member] if self._members else buffers[name]
+                flat = own.reshape(span.capacity * span.width, *field.row_shape)
+                field.read(numbers.ravel(), flat[: numbers.size])
         # On an accelerator, start the transfer now, while the chunk before is running.
         placed = self._placement.put_rows(buffers, len(shape) - 1, now=self._placement.accelerated)
         self._latest[self._turn] = Batches(placed)
         return self._latest[self._turn]
+
+    def _row_numbers(self, span: Span) -> Sequence[Indices]:
+        """Each member's, for the steps that the loop reads. A fixed one reads them all."""
+        timetable = self._timetable
+        steps = span.capacity if self._placement.needs_fixed_loops else span.steps
+        is_too_long = any(
+            len(field) > shuffling.MAX_SCRAMBLED_ROWS for field in self._fields.values()
+        )
+        if self._placement.accelerated and not is_too_long:
+            return timetable.formula.row_numbers(timetable.position(span), steps, span.width)
+        return timetable.drawn_row_numbers(span, steps)
 
     def _next_buffers(self, shape: Shape) -> Arrays:
         """The other buffers, once they are free to be filled."""
@@ -185,13 +158,8 @@ class Feed:
         return self._buffers[self._turn, shape]
 
 
-@jax.jit
-def _gather_on_device(arrays: dict[str, jax.Array], numbers: jax.Array) -> dict[str, jax.Array]:
-    return {name: array.at[numbers].get(mode="promise_in_bounds") for name, array in arrays.items()}
-
-
 def _aligned(shape: Shape, dtype: DType) -> AnyArray:
-    size = math.prod(shape) * dtype.itemsize
+    size = prod(shape) * dtype.itemsize
     memory = np.empty(size + _ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % _ALIGNMENT
     return memory[start : start + size].view(dtype).reshape(shape)

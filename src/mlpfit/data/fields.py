@@ -18,7 +18,6 @@ from mlpfit.base.types import (
     Doubles,
     DType,
     Indices,
-    Mask,
     Rows,
     Shape,
 )
@@ -52,6 +51,11 @@ class Intake:
             values = self.scaling.apply(values)
         return cast(values, self.rule.dtype)
 
+    @cached_property
+    def needs_doubles(self) -> bool:
+        """Whether float32 would be too coarse for the scaling."""
+        return self.scaling is not None and bool(self.scaling.coarse_inputs())
+
     def only_checks(self, dtype: DType) -> bool:
         """Whether values of this dtype pass unchanged."""
         return self.scaling is None and dtype == self.rule.dtype
@@ -64,11 +68,13 @@ class Shard:
     name: str
     array: AnyArray
     is_ready: bool = False
-    """Whether it has been through its field's `Intake`."""
+    """Whether it has been through its `Intake`."""
+    intake: Intake | None = None
+    """In place of its field's, where that joins data sets that are scaled each in its own way."""
 
     def read(self, rows: Indices, intake: Intake, out: AnyArray) -> None:
         """Gather rows into `out`."""
-        array = self.array
+        array, intake = self.array, self.intake or intake
         if self.is_ready:
             array.take(rows, axis=0, out=out, mode="clip")
             return
@@ -137,12 +143,13 @@ class Field:
     def blocks(self, placement: Placement | None = None) -> Iterator[AnyArray]:
         """All rows in order and prepared, in pieces of bounded size, on the host or the devices."""
         for shard in self.shards:
+            intake = shard.intake or self.intake
             for rows, block in self._pieces_of(shard.array):
                 # A device checks a large block many times faster than the host would.
-                if placement and not placement.spans_hosts and self.intake.only_checks(block.dtype):
+                if placement and not placement.spans_hosts and intake.only_checks(block.dtype):
                     block = placement.put(block)
                 if not shard.is_ready:
-                    block = self.intake.prepare(block, shard.name, rows)
+                    block = intake.prepare(block, shard.name, rows)
                 block = block.reshape(len(block), *self.row_shape)
                 yield placement.put(block) if placement else np.asarray(block)
 
@@ -183,8 +190,8 @@ class GivenField:
             shards = (Shard(shards[0].name, np.ascontiguousarray(whole), is_ready=True),)
         return Field(shards, intake, row_shape, self.on_disk)
 
-    def chosen_rows(self, chosen: Mask) -> Iterator[Doubles]:
-        """Those of the first rows that the mask chooses, in small blocks with all their digits."""
+    def chosen_rows(self, chosen: AnyArray) -> Iterator[Doubles]:
+        """The first rows, each as often as it is chosen, in small blocks with all their digits."""
         for shard in self.shards:
             own, chosen = chosen[: len(shard.array)], chosen[len(shard.array) :]
             for start in range(0, len(own), _MEASURED_ROWS):
@@ -192,7 +199,7 @@ class GivenField:
                 block = np.asarray(shard.array[rows.start : rows.stop], np.float64)
                 checked(block, shard.name, rows=rows)
                 if own[rows.start : rows.stop].any():
-                    yield block[own[rows.start : rows.stop]]
+                    yield block.repeat(own[rows.start : rows.stop], axis=0)
 
 
 def as_data(value: ArrayLike, name: str, placement: Placement) -> AnyArray:

@@ -3,8 +3,10 @@
 A host that stopped alone would leave the others waiting in their next collective operation.
 """
 
+import pickle
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -14,6 +16,7 @@ from mlpfit.base.errors import InputError
 from mlpfit.base.types import Indices, PyTree
 from mlpfit.data.placement import Placement
 
+Value = TypeVar("Value")
 _SUCCEEDED, _FAILED, _BAD_INPUT = range(3)
 
 
@@ -24,6 +27,21 @@ def is_first(placement: Placement) -> bool:
 def from_first(placement: Placement, tree: PyTree) -> PyTree:
     """The first host's arrays."""
     return multihost_utils.broadcast_one_to_all(tree) if placement.spans_hosts else tree
+
+
+def from_each(value: Value) -> list[Value]:
+    """Every host's value, in their order. It travels as a pickle, and may be of any size."""
+    content = np.frombuffer(pickle.dumps(value), np.uint8)
+    sizes = [(int(high) << 30) + int(low) for high, low in _gather(divmod(len(content), 2**30))]
+    padded = multihost_utils.process_allgather(np.pad(content, (0, max(sizes) - len(content))))
+    return [pickle.loads(own[:size].tobytes()) for own, size in zip(padded, sizes, strict=True)]
+
+
+def interrupted_anywhere(placement: Placement, *, here: bool) -> bool:
+    """Whether this host has been interrupted. If only another has, this one is too, at once."""
+    if any(on_any_host(placement, here)) and not here:
+        raise KeyboardInterrupt("Another host was interrupted.")
+    return here
 
 
 def on_any_host(placement: Placement, *flags: bool) -> Sequence[bool]:

@@ -1,23 +1,23 @@
 """Which devices a trainer uses, and how arrays get there."""
 
+import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
 
+from mlpfit.backend import graphs
 from mlpfit.base import forks
 from mlpfit.base.errors import InputError, quote
-from mlpfit.base.types import AnyArray, Mask
+from mlpfit.base.types import AnyArray, Device, Mask, PyTree
 
-Device: TypeAlias = Any
-"""A `jax.Device`, which JAX gives no static type."""
 Devices: TypeAlias = Device | str | Sequence[Device] | None
 """The option `devices`: a device, a platform's name, a list of devices, or None for the default."""
 
@@ -28,11 +28,26 @@ class Placement:
 
     devices: tuple[Device, ...]
     accelerated: bool
-    """Whether to work as a GPU likes: loops of fixed length, over data that stays on it."""
+    """Whether to work as a GPU likes: on data that stays there, and without waiting for it."""
+
+    @cached_property
+    def loop_options(self) -> graphs.CompilerOptions | None:
+        """Those with which the devices run a loop by themselves. If None, the host drives it."""
+        return graphs.options_for_loops(self.devices)
+
+    @property
+    def needs_fixed_loops(self) -> bool:
+        """A host that drives a loop would wait for the device at each test of a traced bound."""
+        return self.loop_options is None
 
     @cached_property
     def local_device(self) -> Device:
         return next(d for d in self.devices if d.process_index == jax.process_index())
+
+    @cached_property
+    def local(self) -> "Placement":
+        """This host's devices alone."""
+        return place([d for d in self.devices if d.process_index == jax.process_index()])
 
     @cached_property
     def spans_hosts(self) -> bool:
@@ -54,6 +69,12 @@ class Placement:
             return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
         return jax.device_put(array, sharding)
 
+    def put_all(self, tree: PyTree) -> PyTree:
+        """For arguments of many calls. An accelerator would be sent NumPy arrays again at each."""
+        if not self.accelerated:
+            return tree
+        return jax.tree.map(lambda a: a if isinstance(a, jax.Array) else self.put(a), tree)
+
     def put_rows(
         self, batch: dict[str, AnyArray], axis: int, *, now: bool = False
     ) -> dict[str, AnyArray]:
@@ -69,6 +90,9 @@ class Placement:
         for index in self.split((width,), 0).addressable_devices_indices_map((width,)).values():
             mask[index] = True
         return mask
+
+    def total_bytes(self) -> float:
+        return (self.local_device.memory_stats() or {}).get("bytes_limit", math.inf)
 
     def free_bytes(self) -> int:
         stats = self.local_device.memory_stats() or {}
@@ -146,6 +170,6 @@ def memory_advice() -> Iterator[None]:
         raise MemoryError(
             "The device ran out of memory. Try a smaller batch_size, precision='bfloat16', or "
             "NumPy or memory-mapped data, which is streamed when it does not fit. JAX reserves 75% "
-            "of a GPU: XLA_PYTHON_CLIENT_MEM_FRACTION=.95 gives it more, and "
+            "of a GPU: XLA_CLIENT_MEM_FRACTION=.95 gives it more, and "
             "XLA_PYTHON_CLIENT_PREALLOCATE=false lets it share the card with other programs."
         ) from error

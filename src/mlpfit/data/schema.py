@@ -1,8 +1,7 @@
 """What a trainer's data must look like, and the checks that hold it to that."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -16,8 +15,9 @@ from mlpfit.base.rules import FLOAT32
 from mlpfit.base.types import AnyArray, ArrayLike, DataLike, DType, PyTree, Shape
 from mlpfit.core.model import with_nets_as_models
 from mlpfit.core.objectives import Objective, batch_length
-from mlpfit.data import hosts
+from mlpfit.data import device_intake, hosts
 from mlpfit.data.datasets import Dataset
+from mlpfit.data.device_intake import Unverified
 from mlpfit.data.fields import GivenField, Intake, as_data
 from mlpfit.data.placement import Placement
 from mlpfit.encoding import records
@@ -28,13 +28,6 @@ from mlpfit.readers.sources import is_table
 Given = dict[str, DataLike]
 """The data of a call, by the name of each field."""
 _ROWS_LOOKED_AT = 1024
-
-
-class Unverified(NamedTuple):
-    """A batch of the right shapes and dtypes. Its values can be checked while the device works."""
-
-    arrays: dict[str, AnyArray]
-    check_values: Callable[[], None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,44 +98,58 @@ class Schema:
 
     def batch(self, given: Given, *, stacked: bool) -> Unverified:
         """One batch `(rows, ...)`, or if `stacked` several `(steps, rows, ...)`."""
-        found = {name: as_data(value, name, self.placement) for name, value in given.items()}
+        on_device = {name: value for name, value in given.items() if self._can_stay(name, value)}
+        found = {
+            name: value if name in on_device else as_data(value, name, self.placement)
+            for name, value in given.items()
+        }
         one_batch = found
         if stacked:
             batch_length(found)
-            one_batch = {name: values[0] for name, values in found.items()}
+            one_batch = {n: jax.ShapeDtypeStruct(v.shape[1:], v.dtype) for n, v in found.items()}
         batch_length(one_batch)
         row_shapes = tuple((name, values.shape[1:]) for name, values in one_batch.items())
         if row_shapes not in self._checked_shapes:
             self.objective.row_shapes(self.models, dict(row_shapes))  # Raises if they do not fit.
             self._checked_shapes.add(row_shapes)
         intakes = {name: self.intake(name, values.dtype) for name, values in found.items()}
+        on_host = {name: values for name, values in found.items() if name not in on_device}
+        arrays = {name: intakes[name].convert(values) for name, values in on_host.items()}
+        taken = device_intake.take_in(on_device, intakes, self.placement) if on_device else None
 
         def check_values() -> None:
             with hosts.together(self.placement):
-                for name, values in found.items():
+                for name, values in on_host.items():
                     intakes[name].prepare(values, name)
+            if taken:
+                taken.check_values()
 
-        arrays = {name: intakes[name].convert(values) for name, values in found.items()}
-        return Unverified(arrays, check_values)
+        return Unverified(arrays | taken.arrays if taken else arrays, check_values)
 
     def context(self, context: PyTree) -> PyTree:
-        """A checked copy of the `context` that an objective is given."""
+        """The `context` that an objective is given, checked. Arrays on the host are copied."""
         if context is None:
             return None
         if isinstance(context, TargetScaling):  # The table recipe's own.
             return jax.tree.map(np.float32, context)
         self.objective.check_option("context")
-
-        def check(path: tuple[object, ...], leaf: ArrayLike) -> AnyArray:
-            if isinstance(leaf, jax.Array) and is_key(leaf):
-                return self.placement.put(leaf)
-            name = f"context{jax.tree_util.keystr(path)}"
-            array = as_array(leaf, name)
-            rule = self.objective.rule_for(self.models, name, array.dtype)
-            return np.array(checked(array, name, rule))
-
         with blaming("Reading context as a pytree"):
-            return jax.tree.map_with_path(check, with_nets_as_models(context))
+            paths, structure = jax.tree.flatten_with_path(with_nets_as_models(context))
+        leaves = [(f"context{jax.tree_util.keystr(path)}", leaf) for path, leaf in paths]
+        on_device = {
+            name: leaf for name, leaf in leaves if device_intake.can_stay(leaf, self.placement)
+        }
+        if len(dict(leaves)) < len(leaves):  # Keys that print alike would be taken for one.
+            on_device = {}
+        if on_device:
+            intakes = {name: self.intake(name, leaf.dtype) for name, leaf in on_device.items()}
+            on_device, check_values = device_intake.take_in(on_device, intakes, self.placement)
+            check_values()
+        taken = [
+            on_device[name] if name in on_device else self._context_leaf(name, leaf)
+            for name, leaf in leaves
+        ]
+        return jax.tree.unflatten(structure, taken)
 
     def intake(self, name: str, dtype: DType) -> Intake:
         if (name, dtype) not in self._intakes:
@@ -150,6 +157,17 @@ class Schema:
             scaling = self.encoding.scaling if name == "x" and self.objective.has_one_net else None
             self._intakes[name, dtype] = Intake(rule, scaling)
         return self._intakes[name, dtype]
+
+    def _context_leaf(self, name: str, leaf: ArrayLike) -> AnyArray:
+        if isinstance(leaf, jax.Array) and is_key(leaf):
+            return self.placement.put(leaf)
+        array = as_array(leaf, name)
+        return np.array(checked(array, name, self.intake(name, array.dtype).rule))
+
+    def _can_stay(self, name: str, value: DataLike) -> bool:
+        if type(value) is np.ndarray or not device_intake.can_stay(value, self.placement):
+            return False
+        return not self.intake(name, value.dtype).needs_doubles
 
     def _with_tables_encoded(self, given: Given) -> Given:
         if not self.objective.has_one_net:

@@ -1,26 +1,47 @@
 """The order of the rows. It depends on the seed and the epoch's number and on nothing else, so a
-run gives the same bytes however it is cut into calls."""
+run gives the same bytes however it is cut into calls.
 
-from dataclasses import dataclass
+For a CPU, NumPy draws it: that is an `Order`, which stored checkpoints rely on. It would take the
+host too long for a thousand members, so an accelerator has `scramble`: a formula in uint32 for the
+row at each place. NumPy gets the same numbers from the same code, for data that is streamed.
+"""
+
+from dataclasses import dataclass, replace
+from functools import reduce
+from operator import xor
 
 import numpy as np
 
-from mlpfit.base.types import Indices
+from mlpfit.base.types import AnyArray, Indices
 
 _ROWS_A_DRAW = 4096
 """Tiny data sets are shuffled for many epochs at once, as a generator takes 20 µs to seed."""
 WINDOW_BYTES = 2**28
 _WINDOW_ROWS = 2**21
 _RUNS_A_WINDOW = 1024
+MAX_SCRAMBLED_ROWS = 2**31 - 1
+"""So that a difference of places shows by its size that it has wrapped around."""
+_ROUNDS = 16
+"""Each one halves the chance that two rows are still as far apart as they began."""
+_GOLDEN = np.uint32(0x9E3779B9)
+_FIRST_FACTOR, _SECOND_FACTOR = np.uint32(0x7FEB352D), np.uint32(0x846CA68B)
 
 
-@dataclass
+@dataclass(frozen=True)
 class Shuffler:
     """How far a trainer has got in its endless sequence of shuffled epochs."""
 
     seed: list[int]
     epoch: int = 0
     """The number of epochs begun, over all of a trainer's runs."""
+
+    @property
+    def key(self) -> int:
+        """The seed in 32 bits, for `scramble`."""
+        return reduce(xor, self.seed, 0)
+
+    def after(self, epochs: int) -> "Shuffler":
+        return replace(self, epoch=self.epoch + epochs)
 
 
 class Order:
@@ -33,23 +54,26 @@ class Order:
 
     def __init__(self, length: int, shuffler: Shuffler | None, disk_row_bytes: int = 0) -> None:
         self._length = length
+        self.shuffler = shuffler
         self._seed = None if shuffler is None else shuffler.seed
         self._origin = 0 if shuffler is None else shuffler.epoch * length
-        self._run = 0
-        """The rows in a run, or 0 if the data is not read in windows."""
-        if length * disk_row_bytes > WINDOW_BYTES:
-            self._run = max(1, min(WINDOW_BYTES // disk_row_bytes, _WINDOW_ROWS) // _RUNS_A_WINDOW)
+        self.has_windows = length * disk_row_bytes > WINDOW_BYTES
+        self.run = self.window = length
+        """The rows in a run of neighbours, and in a window."""
+        if self.has_windows:
+            self.run = max(1, min(WINDOW_BYTES // disk_row_bytes, _WINDOW_ROWS) // _RUNS_A_WINDOW)
+            self.window = self.run * _RUNS_A_WINDOW
         self.forget()
 
     def forget(self) -> None:
-        """Drop the piece of the order that was drawn last. It can be drawn again."""
+        """Drop the piece that was drawn last, of which a sweep would keep one for each member."""
         self._start, self._piece = 0, np.empty(0, np.intp)
 
     def between(self, start: int, stop: int) -> Indices:
         if self._seed is None:
             return (start % self._length + np.arange(stop - start)) % self._length
         position, stop = start + self._origin, stop + self._origin
-        draw_piece = self._window if self._run else self._epochs
+        draw_piece = self._window if self.has_windows else self._epochs
         parts = []
         while position < stop:
             if not self._start <= position < self._start + len(self._piece):
@@ -69,16 +93,59 @@ class Order:
     def _window(self, position: int) -> tuple[int, Indices]:
         """The window around a position, and where it starts."""
         epoch, within = divmod(position, self._length)
-        size = self._run * _RUNS_A_WINDOW
+        size = self.window
         start = within - within % size
-        rng, whole_runs = self._generator(epoch), self._length // self._run
+        rng, whole_runs = self._generator(epoch), self._length // self.run
         # The short run comes last. The offset makes it, and the runs' edges, move between epochs.
         runs = np.append(rng.permutation(whole_runs), whole_runs)
         offset = rng.integers(self._length)
-        run, row = np.divmod(np.arange(start, min(start + size, self._length)), self._run)
-        rows = (runs[run] * self._run + row + offset) % self._length
+        run, row = np.divmod(np.arange(start, min(start + size, self._length)), self.run)
+        rows = (runs[run] * self.run + row + offset) % self._length
         self._generator(epoch, 1 + start // size).shuffle(rows)
         return epoch * self._length + start, rows
 
     def _generator(self, *key: int) -> "np.random.Generator":
         return np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=key))
+
+
+def key_for(key: AnyArray, number: AnyArray) -> AnyArray:
+    """Another key for each number."""
+    return _hash(key ^ _hash(number + _GOLDEN))
+
+
+def scramble(places: AnyArray, length: AnyArray, key: AnyArray) -> AnyArray:
+    """Where a permutation of `range(length)` takes each place. The arguments broadcast.
+
+    It is the swap-or-not shuffle of Hoang, Morris and Rogaway (2012). Each round pairs the places
+    by mirroring them in a random pivot, and a coin that a pair shares says whether they swap.
+    """
+    xp = places.__array_namespace__()
+    for _ in range(_ROUNDS):
+        key = _hash(key + _GOLDEN)
+        partners = key % length - places
+        partners = xp.minimum(partners, partners + length)
+        coins = _hash(xp.maximum(places, partners) ^ key) >> 31
+        places = places + coins * (partners - places)
+    return places
+
+
+def scramble_in_windows(
+    places: AnyArray, length: AnyArray, key: AnyArray, run: AnyArray, window: AnyArray
+) -> AnyArray:
+    """For data on disk, as in `Order`: each window mixes runs from all over.
+
+    `run` and `window` are numbers of rows. Where both are the `length`, this is `scramble`.
+    """
+    xp = places.__array_namespace__()
+    start = places // window * window
+    places = start + scramble(places - start, xp.minimum(window, length - start), key)
+    which, whole_runs = places // run, length // run
+    moved = scramble(which, whole_runs, ~key) * run + places % run
+    return xp.where(which < whole_runs, moved, places)  # A short run stays last.
+
+
+def _hash(word: AnyArray) -> AnyArray:
+    """With the constants of Chris Wellons's "lowbias32"."""
+    word = (word ^ word >> 16) * _FIRST_FACTOR
+    word = (word ^ word >> 15) * _SECOND_FACTOR
+    return word ^ word >> 16

@@ -1,6 +1,6 @@
 """Dividing a call's data into what is trained on and what is validated on."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,6 +13,14 @@ from mlpfit.data.fields import Fields
 from mlpfit.data.schema import Schema
 from mlpfit.data.splits import Folds, Split
 from mlpfit.encoding.records import is_records
+
+
+class Division(NamedTuple):
+    """The data of one run."""
+
+    training: Dataset
+    validation: Dataset | None
+    split: Split
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -37,54 +45,42 @@ class Validation:
             return splits.in_folds(rows, self.folds)
         return [splits.none(rows) if self.split is None else splits.at_tail(rows, self.split)]
 
+    def divide(self, schema: Schema, data: Dataset, class_weight: ClassWeights | None) -> Division:
+        """For a lone fit, which has no folds."""
+        given = None if self.data is None else self.read_data(schema)
+        weighted = weigh_classes(schema, data.fields, class_weight)
+        (split,) = self.splits_of(len(data.rows))
+        return self.division(schema, data, split, weighted=weighted, given=given)
 
-class Division(NamedTuple):
-    """The data of one run."""
+    def division(
+        self,
+        schema: Schema,
+        data: Dataset,
+        split: Split,
+        *,
+        weighted: Fields,
+        given: Dataset | None,
+    ) -> Division:
+        """`given` is from `read_data`. The fields with class weights are only for training."""
+        held_out = data.pick(split.validation) if len(split.validation) else given
+        if held_out and schema.objective.has_one_net:
+            if not held_out.counting().any():
+                raise InputError("No row is left to validate on, as all have a weight of 0.")
+            if self.split is not None:
+                held_out_classes.warn_of(data.pick(split.training), held_out)
+        return Division(Dataset(weighted, data.rows).pick(split.training), held_out, split)
 
-    training: Dataset
-    validation: Dataset | None
-    split: Split
-
-
-def divide(
-    schema: Schema,
-    data_sets: Sequence[Dataset],
-    validation: Validation,
-    class_weight: ClassWeights | None,
-) -> list[list[Division]]:
-    """The divisions of each data set. Class weights apply only to the rows that are trained on."""
-    given = None if validation.data is None else _read_validation_data(schema, validation.data)
-    # Data sets that `join` has given the same fields must also get the same weighted fields.
-    weighted: dict[int, Fields] = {}
-
-    def divisions_of(data: Dataset) -> list[Division]:
-        if id(data.fields) not in weighted:
-            weighted[id(data.fields)] = weigh_classes(schema, data.fields, class_weight)
-        training = Dataset(weighted[id(data.fields)], data.rows)
-        divisions = []
-        for split in validation.splits_of(len(data.rows)):
-            held_out = data.pick(split.validation) if len(split.validation) else given
-            if held_out and schema.objective.has_one_net:
-                if not held_out.counting().any():
-                    raise InputError("No row is left to validate on, as all have a weight of 0.")
-                if validation.split is not None:
-                    held_out_classes.warn_of(data.pick(split.training), held_out)
-            divisions.append(Division(training.pick(split.training), held_out, split))
-        return divisions
-
-    return [divisions_of(data) for data in data_sets]
-
-
-def _read_validation_data(schema: Schema, data: DataLike) -> Dataset:
-    if isinstance(data, Mapping) or is_records(data):
-        given = schema.name_fields(data, None)
-    elif isinstance(data, list | tuple) and len(data) == 2:
-        given = schema.name_fields(data[0], data[1])
-    elif isinstance(data, list | tuple) and len(data) == 3:
-        given = schema.name_fields(data[0], data[1], sample_weight=data[2])
-    else:
-        raise InputError(
-            f"validation_data is {quote(data)}, but must be (x, y), (x, y, sample_weight), "
-            "records or a dict of fields."
-        )
-    return schema.dataset(given, "validation_data.")
+    def read_data(self, schema: Schema) -> Dataset:
+        data = self.data
+        if isinstance(data, Mapping) or is_records(data):
+            given = schema.name_fields(data, None)
+        elif isinstance(data, list | tuple) and len(data) == 2:
+            given = schema.name_fields(data[0], data[1])
+        elif isinstance(data, list | tuple) and len(data) == 3:
+            given = schema.name_fields(data[0], data[1], sample_weight=data[2])
+        else:
+            raise InputError(
+                f"validation_data is {quote(data)}, but must be (x, y), (x, y, sample_weight), "
+                "records or a dict of fields."
+            )
+        return schema.dataset(given, "validation_data.")

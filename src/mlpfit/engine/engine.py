@@ -16,9 +16,9 @@ from mlpfit.core.objectives import Batch, Objective
 from mlpfit.core.rule import UpdateRule
 from mlpfit.core.units import TreeUnits
 from mlpfit.core.update import State, check_rate_can_change, in_units
-from mlpfit.data.batching import Batching
 from mlpfit.data.feeds import Chunk
 from mlpfit.data.placement import Placement
+from mlpfit.data.timetable import Timetable
 from mlpfit.engine import chunk_size
 from mlpfit.engine.kernels import kernel_for
 from mlpfit.engine.programs import ChunkResult, PackedState, programs_for
@@ -59,7 +59,7 @@ class Engine:
 
         each = [_arguments_of(start) for start in starts]
         numbers, models, *rest = jax.tree.map(_stack, *each) if stacked else each[0]
-        self._numbers: Floats = numbers
+        self._numbers: AnyArray = placement.put_all(numbers)
         self._weights = sum(array.size for array in models.arrays)
         self._programs = programs_for(
             _as_data(self.rule, self._dropout), models, placement, stacked, self._kernel
@@ -83,7 +83,7 @@ class Engine:
                 as_data, self.state.model, self.placement, self.stacked, self._kernel
             )
         self.rule = rule
-        self._numbers = _numbers_of(as_data)
+        self._numbers = self.placement.put_all(_numbers_of(as_data))
 
     def check_takes_new_rates(self) -> None:
         if not self._takes_new_rates:
@@ -110,32 +110,37 @@ class Engine:
         else:
             self.write_state(in_units(self.rule, self.read_state()._replace(model=models), units))
 
-    def capacity(self, batchings: Sequence[Batching], epochs: int) -> int:
-        """The steps to compile a chunk for, if the run has to pause after that many epochs."""
-        steps = chunk_size.most_steps(batchings, self._weights, self.placement)
-        if self.placement.accelerated or self.stacked:
-            wanted = epochs * max(batching.steps_per_epoch for batching in batchings)
-            return min(steps, chunk_size.fixed_length(wanted))
-        return steps
+    def capacities(self, timetable: Timetable, epochs: int) -> list[int]:
+        """The steps to compile chunks for, if the run has to pause after that many epochs."""
+        return chunk_size.capacities(timetable, epochs, self._weights, self.placement)
 
-    def train(self, chunk: Chunk, context: PyTree) -> ChunkResult:
-        return self._run(self._programs.train, chunk, context)
+    def train(self, state: PackedState, chunk: Chunk, context: PyTree) -> ChunkResult:
+        """`state` is the engine's own, or one that is still being computed from that."""
+        result = self._run(self._programs.train, state, chunk, context)
+        self._prefetch(result.measured)
+        return result
 
     def step(self, batch: Batch, rows: int, context: PyTree) -> ChunkResult:
         """One update of a lone member, which also gives its figures by row."""
-        return self._programs.step(self._numbers, self.state, batch, np.int32(rows), context)
+        result = self._programs.step(self._numbers, self.state, batch, np.int32(rows), context)
+        self._prefetch(result.measured)
+        return result
 
     def steps(self, chunk: Chunk, context: PyTree) -> ChunkResult:
         """`train`, which also gives the figures by row."""
-        return self._run(self._programs.steps, chunk, context)
+        return self._run(self._programs.steps, self.state, chunk, context)
 
-    def adopt(self, result: ChunkResult) -> None:
-        self.state = result.state
+    def adopt(self, result: ChunkResult, members: Mask | None = None) -> None:
+        """Take on a result's state, for all members or for some."""
+        new = result.state
+        self.state = new if members is None else self.select(members, new, self.state)
         self.kernel_name = str(result.kernel)
 
-    def score(self, chunk: Chunk, context: PyTree) -> Packed:
+    def score(self, state: PackedState, chunk: Chunk, context: PyTree) -> Packed:
         """The tallies of each batch, with no training."""
-        return self._run(self._programs.score, chunk, context)
+        tallies = self._run(self._programs.score, state, chunk, context)
+        self._prefetch(tallies)
+        return tallies
 
     def predictor(self) -> Callable[[Chunk], jax.Array]:
         """A lone member's model as it is now, compiled, on one of this host's devices."""
@@ -175,11 +180,17 @@ class Engine:
             return old
         return self._programs.select(chosen, new, old)
 
-    def _run(self, program: Callable[..., Result], chunk: Chunk, context: PyTree) -> Result:
+    def _run(
+        self, program: Callable[..., Result], state: PackedState, chunk: Chunk, context: PyTree
+    ) -> Result:
         rows = chunk.rows if self.stacked else chunk.rows[0]
         return chunk.batches.lend(
-            lambda arrays: program(self._numbers, self.state, arrays, rows, context)
+            lambda arrays: program(self._numbers, state, arrays, rows, context)
         )
+
+    def _prefetch(self, packed: Packed) -> None:
+        if self.placement.accelerated:
+            packed.prefetch()
 
 
 def _arguments_of(start: MemberStart) -> tuple[Floats, Packed, AnyArray, TreeUnits]:

@@ -7,13 +7,15 @@ import numpy as np
 from mlpfit.backend import settings
 from mlpfit.base import forks
 from mlpfit.base.arrays import is_shards
-from mlpfit.base.rules import FINITE
+from mlpfit.base.rules import FINITE, FLOAT32
 from mlpfit.base.types import DataLike, Floats
 from mlpfit.data.batching import Batching
 from mlpfit.data.datasets import Dataset
-from mlpfit.data.feeds import Feed, Resident
+from mlpfit.data.feeds import Feed, overlap
 from mlpfit.data.fields import Field, GivenField, Intake, as_data
 from mlpfit.data.placement import Placement, memory_advice, place
+from mlpfit.data.resident import Resident
+from mlpfit.data.timetable import Timetable
 from mlpfit.engine.engine import Engine
 from mlpfit.net.net import Net, encoding_of
 from mlpfit.readers.sources import is_labelled_row, is_table
@@ -21,7 +23,9 @@ from mlpfit.readers.sources import is_labelled_row, is_table
 MIN_ROWS = 1024
 _MIN_PRODUCTS = 5e7
 """Below this many multiplications, NumPy is done before the device would have its input."""
-_ACCELERATOR_ROWS = 4096
+_BLOCK_BYTES = 2**28
+"""Of an accelerator's memory, for a block's inputs and the values of two layers."""
+_SMALL_BLOCK_ROWS = 2**14
 
 
 def predict(engine: Engine, net: Net, x: DataLike) -> Floats:
@@ -49,17 +53,26 @@ def _predict_array(engine: Engine, net: Net, x: DataLike) -> Floats:
         given = GivenField.of(x.reshape(rows, inputs), "x", placement, sharded=False)
     field = given.taken_in(Intake(FINITE, encoding_of(net).scaling), (inputs,))
     with memory_advice():
-        return _in_blocks(engine, field, outputs, placement).reshape(*leading_axes, outputs)
+        return _in_blocks(engine, field, net.sizes, placement).reshape(*leading_axes, outputs)
 
 
-def _in_blocks(engine: Engine, x: Field, outputs: int, placement: Placement) -> Floats:
-    """The blocks have one size, so that there is one compile whatever the number of rows."""
-    block_rows = _ACCELERATOR_ROWS if placement.accelerated else MIN_ROWS
-    blocks = Batching(Dataset.whole({"x": x}), block_rows, padded=True).chunks(1, capacity=1)
-    feed = Feed({"x": x}, placement, Resident(placement) if x.on_device else None, stacked=False)
-    out, start = np.empty((len(x), outputs), np.float32), 0
-    for chunk, result in feed.overlap([blocks], engine.predictor()):
+def _in_blocks(engine: Engine, x: Field, sizes: list[int], placement: Placement) -> Floats:
+    block_rows = _accelerator_rows(len(x), sizes) if placement.accelerated else MIN_ROWS
+    blocks = Batching(Dataset.whole({"x": x}), block_rows, padded=True, width=block_rows)
+    timetable = Timetable([blocks])
+    feed = Feed(timetable, placement, Resident(placement) if x.on_device else None, stacked=False)
+    chunks = feed.chunks(timetable.spans(1, capacities=[1]))
+    out, start = np.empty((len(x), sizes[-1]), np.float32), 0
+    for chunk, result in overlap(chunks, engine.predictor(), ahead=placement.accelerated):
         count = chunk.rows[0, 0]
         out[start : start + count] = np.asarray(result)[0, :count]
         start += count
     return out
+
+
+def _accelerator_rows(rows: int, sizes: list[int]) -> int:
+    """The rows of a block. A net has two sizes of block, so that it is compiled at most twice."""
+    row_bytes = FLOAT32.itemsize * (sizes[0] + 2 * max(sizes[1:]))
+    large = max(1, _BLOCK_BYTES // row_bytes)
+    small = min(large, _SMALL_BLOCK_ROWS)
+    return small if rows <= max(small, large // 4) else large

@@ -4,11 +4,12 @@ import threading
 from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 
+from mlpfit.backend.graphs import CompilerOptions
 from mlpfit.backend.packing import Layout, Packed, pack
 from mlpfit.base.types import AnyArray, PyTree, TreeStructure
 from mlpfit.core import loops, update
@@ -18,12 +19,26 @@ from mlpfit.core.rule import UpdateRule
 from mlpfit.core.units import TreeUnits
 from mlpfit.core.update import State
 from mlpfit.data.placement import Placement
+from mlpfit.engine.chunk_size import UNROLL
 from mlpfit.kernel.choice import XLA, Kernel, explain_xla
 
 Result = TypeVar("Result")
 MAX_KINDS = 16
 """Compiled code is kept for this many combinations of architecture, objective and optimizer."""
+_MAX_UNROLLED_WEIGHTS = 2**18
 _cache_lock = threading.Lock()
+
+
+class Kind(NamedTuple):
+    """All that a trainer's programs depend on, beside the shapes of their arguments."""
+
+    rule_structure: TreeStructure
+    layout: Layout
+    """It is only here so that the code of an unused architecture is dropped."""
+    placement: Placement
+    stacked: bool
+    kernel: Kernel | None
+    unroll: int
 
 
 class PackedState(NamedTuple):
@@ -58,6 +73,17 @@ class ChunkResult(NamedTuple):
     """What computed the layers. Only tracing tells, so each compiled program carries its own."""
 
 
+class Program(Generic[Result]):
+    """A jitted function that one thread calls at a time. Several would each compile it."""
+
+    def __init__(self, jitted: jax.stages.Wrapped, lock: threading.RLock) -> None:
+        self.jitted, self._lock = jitted, lock
+
+    def __call__(self, *arguments: PyTree) -> Result:
+        with self._lock:
+            return self.jitted(*arguments)
+
+
 class Programs:
     """The jitted functions for one kind of trainer. Each is compiled when it is first called.
 
@@ -66,29 +92,32 @@ class Programs:
     keep the functions in an argument's structure alive for good.
     """
 
-    def __init__(
-        self, structure: TreeStructure, placement: Placement, stacked: bool, kernel: Kernel | None
-    ) -> None:
-        lock = threading.RLock()  # Threads that arrive together would each compile.
-        fixed = placement.accelerated or stacked
+    def __init__(self, kind: Kind) -> None:
+        structure, _, placement, stacked, kernel, unroll = kind
+        lock = threading.RLock()
+        loop = loops.Loop(fixed=placement.needs_fixed_loops, stacked=stacked)
         # Each member has its own numbers, state, batches and rows. All share the context.
         over_data = (0, 0, 0, 0, None)
 
         def jit(
-            function: Callable[..., Result], member_axes: int | tuple[int | None, ...] = 0
-        ) -> Callable[..., Result]:
-            mapped = jax.vmap(function, in_axes=member_axes) if stacked else function
-            compiled = jax.jit(mapped, out_shardings=placement.replicated)
-
-            def call(*arguments: PyTree) -> Result:
-                with lock:
-                    return compiled(*arguments)
-
-            return call
+            function: Callable[..., Result],
+            member_axes: int | tuple[int | None, ...] = 0,
+            options: CompilerOptions | None = None,
+        ) -> Program[Result]:
+            if stacked:
+                function = jax.vmap(function, in_axes=member_axes, axis_name=loops.MEMBERS)
+            jitted = jax.jit(
+                function, out_shardings=placement.replicated, compiler_options=options or None
+            )
+            return Program(jitted, lock)
 
         def rule_of(numbers: jax.Array, kernel: Kernel | None) -> UpdateRule:
-            route = Route(kernel) if kernel else None
-            return replace(structure.unflatten(numbers), is_trainers=True, route=route)
+            return replace(
+                structure.unflatten(numbers),
+                is_trainers=True,
+                stays_flat=kernel is not None or (placement.accelerated and not stacked),
+                route=Route(kernel) if kernel else None,
+            )
 
         def start(
             numbers: jax.Array, models: Packed, key: jax.Array, units: TreeUnits
@@ -96,27 +125,30 @@ class Programs:
             return PackedState.of(update.start(rule_of(numbers, None), models.unpack(), key, units))
 
         def training(
-            loop: Callable[..., loops.Trained], kernel: Kernel | None
-        ) -> Callable[..., ChunkResult]:
+            updates: Callable[..., loops.Trained],
+            kernel: Kernel | None,
+            options: CompilerOptions | None = None,
+        ) -> Program[ChunkResult]:
             def train(numbers: jax.Array, state: PackedState, *data: PyTree) -> ChunkResult:
                 rule = rule_of(numbers, kernel)
-                new, stats, finite = loop(rule, state.unpack(), *data)
+                new, stats, finite = updates(rule, state.unpack(), *data)
                 measured = pack([stats, finite.astype(jnp.float32)])
                 return ChunkResult(PackedState.of(new), measured, _kernel_taken(rule.route))
 
-            return jit(train, over_data)
+            return jit(train, over_data, options)
 
         def score(numbers: jax.Array, state: PackedState, *data: PyTree) -> Packed:
-            return pack(loops.score(rule_of(numbers, kernel), state.unpack(), *data, fixed=fixed))
+            return pack(loops.score(rule_of(numbers, kernel), state.unpack(), *data, loop=loop))
 
         def select(chosen: jax.Array, new: PackedState, old: PackedState) -> PackedState:
             return jax.tree.map(partial(jnp.where, chosen), new, old)
 
+        in_turn = partial(loops.train, loop=loop._replace(unroll=unroll))
         self.start = jit(start)
-        self.train = training(partial(loops.train, fixed=fixed), kernel)
+        self.train = training(in_turn, kernel, placement.loop_options)
         self.step = training(loops.train_once, kernel.from_rest() if kernel else None)
-        self.steps = training(partial(loops.train, fixed=fixed, by_row=True), kernel)
-        self.score = jit(score, over_data)
+        self.steps = training(partial(in_turn, by_row=True), kernel, placement.loop_options)
+        self.score = jit(score, over_data, placement.loop_options)
         self.select = jit(select)
         self.unpack = jit(lambda packed: packed.unpack())
         # Its inputs have been scaled on the host, in float64.
@@ -135,17 +167,21 @@ def _kernel_taken(route: Route | None) -> _Name:
 def programs_for(
     rule: UpdateRule, models: Packed, placement: Placement, stacked: bool, kernel: Kernel | None
 ) -> Programs:
+    unroll = _unroll(rule, models, placement)
     with _cache_lock:
-        return _cached(jax.tree.structure(rule), models.layout, placement, stacked, kernel)
+        return _cached(
+            Kind(jax.tree.structure(rule), models.layout, placement, stacked, kernel, unroll)
+        )
 
 
-@lru_cache(maxsize=MAX_KINDS)
-def _cached(
-    structure: TreeStructure,
-    layout: Layout,
-    placement: Placement,
-    stacked: bool,
-    kernel: Kernel | None,
-) -> Programs:
-    """`layout` is only part of the key, so that the code of an unused architecture is dropped."""
-    return Programs(structure, placement, stacked, kernel)
+def _unroll(rule: UpdateRule, models: Packed, placement: Placement) -> int:
+    """Where a step is long beside the cost of a turn, copies of it would only slow compiling."""
+    if not placement.accelerated:
+        return 1
+    if placement.needs_fixed_loops:  # Each turn is a launch.
+        return UNROLL
+    is_small = sum(array.size for array in models.arrays) <= _MAX_UNROLLED_WEIGHTS
+    return UNROLL if is_small and rule.objective.has_one_net else 1
+
+
+_cached = lru_cache(maxsize=MAX_KINDS)(Programs)

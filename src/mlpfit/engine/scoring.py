@@ -1,16 +1,28 @@
 """Measuring nets on data without training them."""
 
 from collections.abc import Sequence
-from functools import partial
+from typing import NamedTuple
 
-from mlpfit.base.types import PyTree
+from mlpfit.backend.packing import Packed
+from mlpfit.base.types import Doubles, Indices, PyTree
 from mlpfit.data.batching import Batching
 from mlpfit.data.datasets import Dataset
-from mlpfit.data.feeds import Feed, Resident
+from mlpfit.data.feeds import Feed
+from mlpfit.data.resident import Resident
+from mlpfit.data.timetable import Timetable
 from mlpfit.engine.engine import Engine
+from mlpfit.engine.programs import PackedState
 from mlpfit.engine.tally import Tally
 
 _CPU_ROWS, _DEVICE_ROWS = 256, 4096
+
+
+class Scoring(NamedTuple):
+    """One chunk's tallies, which may still be being computed."""
+
+    tallies: Packed
+    rows: Indices
+    steps: int
 
 
 class Scorer:
@@ -23,22 +35,24 @@ class Scorer:
         if padded:  # The figures do not depend on the batches, so take what is fast.
             is_wide = placement.accelerated and not engine.stacked
             batch_size = _DEVICE_ROWS if is_wide else _CPU_ROWS
+        devices = len(placement.devices)
         self._engine = engine
-        self._batchings = [
-            Batching(rows, batch_size, padded=padded, devices=len(placement.devices))
-            for rows in data
-        ]
-        self._capacity = engine.capacity(self._batchings, epochs=1)
-        self._feed = Feed(data[0].fields, placement, resident, stacked=engine.stacked)
+        self._timetable = Timetable(
+            [Batching(rows, batch_size, padded=padded, devices=devices) for rows in data]
+        )
+        self._capacities = engine.capacities(self._timetable, epochs=1)
+        self._feed = Feed(self._timetable, placement, resident, stacked=engine.stacked)
 
-    def score(self, context: PyTree) -> list[dict[str, float]]:
-        """The figures of each member, as it is now."""
-        engine = self._engine
-        tallies = [Tally(engine.objective) for _ in self._batchings]
-        indexes = [batching.chunks(1, self._capacity) for batching in self._batchings]
-        for chunk, result in self._feed.overlap(indexes, partial(engine.score, context=context)):
-            fetched = engine.fetch(result)
-            for member, tally in enumerate(tallies):
-                tally.add(fetched, member, chunk.rows[member])
-        epochs = [tally.take(1, tally.steps) for tally in tallies]
-        return [{key: float(values[0]) for key, values in epoch.items()} for epoch in epochs]
+    def start(self, state: PackedState, context: PyTree) -> list[Scoring]:
+        """Set the device to work on a state, which may itself not be ready yet."""
+        return [
+            Scoring(self._engine.score(state, chunk, context), chunk.rows, chunk.steps)
+            for chunk in self._feed.chunks(self._timetable.spans(1, self._capacities))
+        ]
+
+    def finish(self, started: Sequence[Scoring]) -> dict[str, Doubles]:
+        """Wait for the figures. Each has one value a member."""
+        tally = Tally(self._engine.objective)
+        for tallies, rows, steps in started:
+            tally.add(self._engine.fetch(tallies), rows, steps)
+        return {key: values[:, 0] for key, values in tally.take(1, tally.steps).items()}

@@ -11,8 +11,8 @@ from mlpfit.base.types import AnyArray, Doubles, Floats, Indices, PyTree
 from mlpfit.core.learning import Info
 from mlpfit.core.objectives import Tallies
 from mlpfit.data.batching import bucket, padded_width
+from mlpfit.data.device_intake import Unverified
 from mlpfit.data.feeds import Batches, Chunk
-from mlpfit.data.schema import Unverified
 from mlpfit.engine.divergence import ADVICE, blamed_parts, finite_steps
 from mlpfit.engine.engine import Engine
 from mlpfit.engine.programs import ChunkResult
@@ -61,13 +61,13 @@ def step_many(engine: Engine, given: Unverified, context: PyTree) -> Info:
 
 def _as_chunk(engine: Engine, arrays: dict[str, AnyArray], steps: int, rows: int) -> Chunk:
     capacity = bucket(steps)
-    if engine.placement.accelerated and steps < bucket(1):
-        capacity = steps  # Empty steps cost a CPU nothing, but a fixed loop runs them.
+    if engine.placement.needs_fixed_loops and steps < bucket(1):
+        capacity = steps  # Only a fixed loop runs empty steps.
     batches = _pad(arrays, axis=1, size=_width(engine, rows))
     batches = _pad(batches, axis=0, size=capacity)
     counts: AnyArray = np.zeros((1, capacity), np.int32)
     counts[0, :steps] = rows
-    return Chunk(Batches(engine.placement.put_rows(batches, axis=1)), counts)
+    return Chunk(Batches(engine.placement.put_rows(batches, axis=1)), counts, steps)
 
 
 def _keep_finite_steps(engine: Engine, chunk: Chunk, context: PyTree) -> ChunkResult:
@@ -76,7 +76,7 @@ def _keep_finite_steps(engine: Engine, chunk: Chunk, context: PyTree) -> ChunkRe
     def replay(steps: Indices) -> ChunkResult:
         return engine.steps(chunk.first_steps(steps), context)
 
-    sound = finite_steps(engine, replay, chunk.steps, was_finite=np.array([False]))
+    sound = finite_steps(engine, replay, np.array([chunk.steps]), was_finite=np.array([False]))
     failed = replay(sound + 1)
     engine.adopt(replay(sound))
     chunk.batches.reclaim()  # They may be the caller's own arrays.

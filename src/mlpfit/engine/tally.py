@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from mlpfit.base.types import Doubles, Indices
+from mlpfit.base.types import AnyArray, Doubles, Indices
 from mlpfit.core.objectives import Objective, Tallies
 
 
 class Tally:
-    """One member's tallies of the steps that have not yet been summed into an epoch."""
+    """The tallies of the steps that have not yet been summed into an epoch, for all members."""
 
     def __init__(self, objective: Objective) -> None:
         self._objective = objective
@@ -15,31 +15,32 @@ class Tally:
         self._rows: list[Indices] = []
         self.steps = 0
 
-    def add(self, tallies: Tallies, member: int, rows: Indices) -> None:
-        """Take one member's share of a chunk's results. `rows` has the real rows of each step."""
-        steps = int(np.count_nonzero(rows))
-        if steps:
-            self._tallies.append({key: values[member, :steps] for key, values in tallies.items()})
-            self._rows.append(rows[:steps])
-            self.steps += steps
+    def add(self, tallies: Tallies, rows: Indices, steps: int) -> None:
+        """Take the first `steps` of a chunk's tallies and rows, each `(members, capacity, ...)`."""
+        self._tallies.append({key: values[:, :steps] for key, values in tallies.items()})
+        self._rows.append(rows[:, :steps])
+        self.steps += steps
 
     def take(self, epochs: int, steps_each: int) -> dict[str, Doubles]:
-        """The figures of the next whole epochs. They are summed in float64, and only here."""
-        rows = np.concatenate(self._rows)
+        """The figures `(members, epochs)` of the next epochs, summed in float64, and only here."""
+        rows = np.concatenate(self._rows, axis=1)
         tallies = {
-            key: np.concatenate([part[key] for part in self._tallies], dtype=float)
+            key: np.concatenate([part[key] for part in self._tallies], axis=1, dtype=float)
             for key in self._tallies[0]
         }
         used = epochs * steps_each
         self.steps -= used
         self._tallies, self._rows = [], []
         if self.steps:
-            self._tallies.append({key: values[used:] for key, values in tallies.items()})
-            self._rows.append(rows[used:])
+            self._tallies.append({key: values[:, used:] for key, values in tallies.items()})
+            self._rows.append(rows[:, used:])
 
-        by_epoch = {
-            key: values[:used].reshape(epochs, steps_each, *values.shape[1:])
-            for key, values in tallies.items()
-        }
-        with np.errstate(invalid="ignore"):  # A metric is free to be NaN or infinite.
-            return self._objective.figures(by_epoch, rows[:used].reshape(epochs, steps_each))
+        def by_epoch(values: AnyArray) -> AnyArray:
+            return values[:, :used].reshape(len(rows) * epochs, steps_each, *values.shape[2:])
+
+        # A metric is free to be NaN or infinite, and a member that has stopped has no rows.
+        with np.errstate(all="ignore"):
+            figures = self._objective.figures(
+                {key: by_epoch(values) for key, values in tallies.items()}, by_epoch(rows)
+            )
+        return {key: values.reshape(len(rows), epochs) for key, values in figures.items()}

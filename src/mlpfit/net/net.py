@@ -608,3 +608,16 @@ def _is_held(net: Net) -> bool:
 
 def with_layers(net: Net, layers: Sequence[Dense], weights: Sequence[Weights]) -> Net:
     return net_of(mlpjson.Contents(tuple(layers), tuple(weights), net._encoding, net._foreign))
+
+
+def layers_for_dropout(net: Net) -> list[int]:
+    """The numbers of those that an option `dropout` is for: the hidden ones that are trained."""
+    return [i for i, layer in enumerate(net._layers[:-1]) if layer.trainable]
+
+
+def with_hidden_dropout(net: Net, rate: float) -> Net:
+    chosen = layers_for_dropout(net)
+    layers = [
+        replace(one, dropout=rate) if i in chosen else one for i, one in enumerate(net.layers)
+    ]
+    return with_layers(net, layers, net.weights)

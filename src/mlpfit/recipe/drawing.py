@@ -11,7 +11,7 @@ from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import Doubles
 from mlpfit.net.dense import Dense
 from mlpfit.net.init import init
-from mlpfit.net.net import Net, with_layer_weights, with_layers
+from mlpfit.net.net import Net, with_hidden_dropout, with_layer_weights, with_layers
 
 MEMBER = (96, 96)
 """The hidden layers of each net that a default fit averages."""
@@ -62,12 +62,7 @@ def with_gains(net: Net, gains: Doubles) -> Net:
 
 def with_dropout(net: Net, chosen: float | None) -> Net:
     """With the caller's rate, if there is one, in every hidden layer that is trained."""
-    if chosen is None:
-        return net
-    rate = chosen or NO_DROPOUT
-    *hidden, last = net.layers
-    layers = [replace(layer, dropout=rate) if layer.trainable else layer for layer in hidden]
-    return with_layers(net, [*layers, last], net.weights)
+    return net if chosen is None else with_hidden_dropout(net, chosen or NO_DROPOUT)
 
 
 def as_shipped(net: Net) -> Net:

@@ -4,10 +4,11 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from mlpfit.backend import settings
+from mlpfit.backend import settings as jax_settings
 from mlpfit.base.errors import DivergedError, InputError
 from mlpfit.base.exporting import exported_from
 from mlpfit.base.types import ArrayLike, DataLike, Floats, PyTree
@@ -15,18 +16,20 @@ from mlpfit.core.losses import Loss
 from mlpfit.core.objectives import ObjectiveFunction
 from mlpfit.core.optimizers import Optimizer, Schedule
 from mlpfit.core.rule import OrByPart, UpdateRule
+from mlpfit.data import hosts
 from mlpfit.data.class_weights import ClassWeights
-from mlpfit.data.datasets import Dataset, join
-from mlpfit.data.fields import Field
 from mlpfit.data.placement import Devices, place
 from mlpfit.data.schema import Schema
 from mlpfit.data.shuffling import Shuffler
 from mlpfit.data.splits import Folds
-from mlpfit.data.validation import Division, Validation, divide
+from mlpfit.data.validation import Division, Validation
+from mlpfit.encoding.scaling import Scalers
 from mlpfit.net.net import apply_layers, with_names
-from mlpfit.sweep import grid, workers
+from mlpfit.sweep import grid, sharing, workers
 from mlpfit.sweep.grid import GivenData, StartingNets
+from mlpfit.sweep.reading import Entry, Reader
 from mlpfit.sweep.result import Fold, Sweep, Trial, best_trials
+from mlpfit.sweep.settings import Setting, Vary, combinations, setting_of
 from mlpfit.training import replacing, trees
 from mlpfit.training.fit_options import Callback, FitOptions, Logger
 from mlpfit.training.member import Member
@@ -43,6 +46,7 @@ def fit_many(
     *,
     epochs: int,
     lr: OrByPart[float | Schedule] | Iterable[OrByPart[float | Schedule]] | None = None,
+    vary: Vary | None = None,
     seeds: Iterable[int] | None = None,
     seed: int | None = None,
     folds: Folds | None = None,
@@ -62,6 +66,7 @@ def fit_many(
     class_weight: ClassWeights | None = None,
     action: ArrayLike = None,
     context: PyTree = None,
+    scale: Scalers | None = None,
     validation_data: DataLike = None,
     validation_split: float | None = None,
     patience: int | None = None,
@@ -73,7 +78,7 @@ def fit_many(
     log_every: int = 1,
     progress: bool | None = None,
 ) -> Sweep:
-    """Train one member for each rate, seed and fold, with the options of `Trainer` and its `fit`.
+    """Train one member for each setting, seed and fold, with the options of `Trainer` and `fit`.
 
     A member equals `Trainer(init(net, seed=seed), lr=lr, seed=seed).fit(x, y, ...)` to rounding.
     Each is clipped, stops and diverges by itself.
@@ -86,47 +91,53 @@ def fit_many(
     Args:
         net: Sizes and layers as for `init`, one net that all start from, or a list of nets.
         x: The rows that all share, or a list of data sets, and then `y` and the others are lists
-            too. A list of nets or data sets has an entry for each seed, or each rate and seed.
+            too. A list of nets or data sets has an entry for each seed, or each setting and seed.
         lr: A rate or schedule, or a dict of them by part, or a list of any of those.
+        vary: Lists of values for `"dropout"`, which is set in every hidden layer that is trained,
+            for `"clip_norm"`, or for the optimizer's own numbers, such as `"weight_decay"`. A
+            setting is one rate with one value from each list.
         seeds: The seeds. By default `seed`, once for each net or data set.
         folds: A number of shuffled folds, or the `(train, validation)` row numbers of each.
-        devices: The devices to share the members out over.
+        scale: As in `Trainer.fit`. Each fold measures its own training rows.
+        devices: The devices to share the members out over. If they are of several hosts, each
+            makes the same call and gets the whole result.
     """
-    started = time.monotonic()
-    options = FitOptions(
-        epochs=epochs,
-        batch_size=batch_size,
-        shuffle=shuffle,
-        drop_last=drop_last,
-        patience=patience,
-        target_loss=target_loss,
-        timeout=timeout,
-        callback=callback,
-        callback_every=callback_every,
-        log=log,
-        log_every=log_every,
-        progress=progress,
-    )
-    validation = Validation(data=validation_data, split=validation_split, folds=folds)
-    placement = place(devices)
-    if placement.spans_hosts:
-        raise InputError("fit_many takes one host's devices. Give each host its own seeds.")
-    rates = grid.listed(lr, "lr")
-    given = GivenData(x, y, action, sample_weight)
-    own_data = grid.own_data(given)
-    starts = grid.starts(
-        net,
-        settings=len(rates),
-        seeds=seeds,
-        seed=seed,
-        data_sets=len(own_data or ()),
-        is_tree=objective is not None,
-    )
-    encoding = trees.encoding_of_tree(starts[0].nets)
-    rules = [
-        UpdateRule.of(
+    started, placement = time.monotonic(), place(devices)
+    with hosts.together(placement):
+        options = FitOptions(
+            epochs=epochs,
+            batch_size=batch_size,
+            shuffle=shuffle,
+            drop_last=drop_last,
+            patience=patience,
+            target_loss=target_loss,
+            timeout=timeout,
+            callback=callback,
+            callback_every=callback_every,
+            log=log,
+            log_every=log_every,
+            progress=progress,
+        )
+        validation = Validation(data=validation_data, split=validation_split, folds=folds)
+        choices = combinations(lr, vary)
+        given = GivenData(x, y, action, sample_weight)
+        own_data = grid.own_data(given)
+        starts = grid.starts(
+            net,
+            settings=len(choices),
+            seeds=seeds,
+            seed=seed,
+            data_sets=len(own_data or ()),
+            is_tree=objective is not None,
+        )
+    with jax_settings.for_running():
+        starts = sharing.first_hosts_starts(placement, starts)
+
+    with hosts.together(placement):
+        encoding = trees.encoding_of_tree(starts[0].nets)
+        rule_with = partial(
+            UpdateRule.of,
             optimizer=optimizer,
-            lr=rate,
             loss=loss,
             metrics=metrics,
             objective=objective,
@@ -136,70 +147,68 @@ def fit_many(
             precision=precision,
             class_counts=encoding.class_counts,
         )
-        for rate in rates
-    ]
-    starts = [replace(each, nets=replacing.with_targets(each.nets, rules[0])) for each in starts]
+        settings = [setting_of(rule_with, rate, varied) for rate, varied in choices]
+        rule = settings[0].rule
+        starts = [replace(each, nets=replacing.with_targets(each.nets, rule)) for each in starts]
+        models = trees.as_models(starts[0].nets, rule.objective)
+        schema = Schema(rule.objective, models, place(placement.local_device), encoding)
+        first = own_data[0] if own_data else given
+        schema = schema.with_keys_of(x).with_frame_names_of(first.x, first.y)
+        if schema.encoding is not encoding:
+            starts = [replace(each, nets=with_names(each.nets, schema.encoding)) for each in starts]
+        reader = Reader(
+            schema=schema,
+            data={f"data[{i}].": own for i, own in enumerate(own_data)}
+            if own_data
+            else {"": given},
+            validation=validation,
+            class_weight=class_weight,
+            scale=scale,
+            joins=workers.is_stacked(placement, options),
+        )
+        with jax_settings.for_running():
+            entries = reader.entries(starts)
+            context = schema.context(context)
+        jobs = [
+            _job(number, entry, settings[entry.start.setting], options)
+            for number, entry in enumerate(entries)
+        ]
 
-    models = trees.as_models(starts[0].nets, rules[0].objective)
-    schema = Schema(rules[0].objective, models, place(placement.devices[0]), encoding)
-    first = own_data[0] if own_data else given
-    schema = schema.with_keys_of(x).with_frame_names_of(first.x, first.y)
-    if schema.encoding is not encoding:
-        starts = [replace(each, nets=with_names(each.nets, schema.encoding)) for each in starts]
-    with settings.for_running():
-        if own_data is None:
-            data_sets = [_read(schema, given, prefix="")]
-        else:
-            data_sets = [_read(schema, own, prefix=f"data[{i}].") for i, own in enumerate(own_data)]
-        if workers.is_stacked(placement, options):
-            data_sets = join(data_sets)
-        divisions = divide(schema, data_sets, validation, class_weight)
-        context = schema.context(context)
-
-    members = [(start, fold) for start in starts for fold in range(len(divisions[start.data_set]))]
-    jobs = [
-        _job(number, start, rules[start.setting], divisions[start.data_set][fold], options)
-        for number, (start, fold) in enumerate(members)
-    ]
-    workers.train(jobs, placement, options, context, started)
+    with jax_settings.for_running():
+        outcomes = sharing.train(jobs, placement, options, context, started)
     trials = [
-        _trial(job, start, None if folds is None else fold)
-        for job, (start, fold) in zip(jobs, members, strict=True)
+        _trial(entry, settings[entry.start.setting], outcome, has_folds=folds is not None)
+        for entry, outcome in zip(entries, outcomes, strict=True)
     ]
     if folds is None or own_data is not None:
         return Sweep(trials, folds=[])
-    shared_folds = [_fold_of(division) for division in divisions[0]]
+    shared_folds = [_fold_of(entry.data) for entry in entries if entry.start is starts[0]]
     out_of_fold = None
     if schema.objective.has_one_net:
         # Worked out now, as the caller is free to overwrite x once this call returns.
         with suppress(DivergedError, InputError):
-            out_of_fold = _out_of_fold(best_trials(trials), shared_folds, data_sets[0].fields["x"])
+            out_of_fold = _out_of_fold(trials, entries)
     return Sweep(trials, shared_folds, out_of_fold)
 
 
-def _read(schema: Schema, data: GivenData, prefix: str) -> Dataset:
-    given = schema.name_fields(data.x, data.y, action=data.action, sample_weight=data.sample_weight)
-    return schema.dataset(given, prefix)
-
-
-def _job(
-    number: int, start: grid.Start, rule: UpdateRule, data: Division, options: FitOptions
-) -> workers.Job:
-    streams = Streams.of(start.seed)
+def _job(number: int, entry: Entry, setting: Setting, options: FitOptions) -> workers.Job:
+    streams = Streams.of(entry.start.seed)
     shuffler = Shuffler(streams.shuffle_seed.tolist())
-    member = Member(rule.objective, data, shuffler, options, number=number)
-    return workers.Job(rule, start.nets, streams.key_data, member)
+    rule, nets = setting.applied(entry.nets)
+    member = Member.of(rule.objective, entry.data, shuffler, options, number=number)
+    return workers.Job(rule, nets, streams.key_data, member)
 
 
-def _trial(job: workers.Job, start: grid.Start, fold: int | None) -> Trial:
+def _trial(entry: Entry, setting: Setting, outcome: workers.Outcome, *, has_folds: bool) -> Trial:
     return Trial(
-        setting=start.setting,
-        lr=job.rule.lr_as_given,
-        seed=start.seed,
-        fold=fold,
-        net=job.nets,
-        history=job.member.history(),
-        figures=job.member.final_figures(),
+        setting=entry.start.setting,
+        lr=setting.rule.lr_as_given,
+        seed=entry.start.seed,
+        fold=entry.fold if has_folds else None,
+        net=outcome.nets,
+        history=outcome.history,
+        figures=outcome.figures,
+        varied=setting.varied,
     )
 
 
@@ -207,13 +216,18 @@ def _fold_of(division: Division) -> Fold:
     return np.asarray(division.split.training), np.asarray(division.split.validation)
 
 
-def _out_of_fold(trials: Sequence[Trial], folds: Sequence[Fold], x: Field) -> Floats | None:
-    """Each row's mean prediction by the members that held it out. None unless every row has one."""
-    sums, counts = np.zeros((len(x), trials[0].net.sizes[-1])), np.zeros(len(x))
-    for fold, (_, held_out) in enumerate(folds):
-        nets = [trial.net for trial in trials if trial.fold == fold]
-        for rows in np.array_split(held_out, len(held_out) // _PREDICTED_ROWS + 1):
-            block = x.rows(rows)
-            sums[rows] += sum(apply_layers(net, block) for net in nets)
-            counts[rows] += len(nets)
+def _out_of_fold(trials: Sequence[Trial], entries: Sequence[Entry]) -> Floats | None:
+    """Each row's mean prediction by the best members that held it out. None unless all have one."""
+    best, length = set(map(id, best_trials(trials))), entries[0].length
+    sums, counts = np.zeros((length, trials[0].net.sizes[-1])), np.zeros(length)
+    for trial, entry in zip(trials, entries, strict=True):
+        if id(trial) not in best or entry.data.validation is None:
+            continue
+        # The member's own fields, which have been through its own scaling.
+        x, in_x = entry.data.validation.fields["x"], np.asarray(entry.data.validation.rows)
+        held_out = np.asarray(entry.data.split.validation)
+        for start in range(0, len(held_out), _PREDICTED_ROWS):
+            block = slice(start, start + _PREDICTED_ROWS)
+            sums[held_out[block]] += apply_layers(trial.net, x.rows(in_x[block]))
+            counts[held_out[block]] += 1
     return (sums / counts[:, None]).astype(np.float32) if counts.all() else None

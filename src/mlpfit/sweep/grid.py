@@ -1,10 +1,10 @@
-"""Which members `fit_many` trains: the product of rates, seeds and folds."""
+"""Which members `fit_many` trains: the product of settings, seeds and folds."""
 
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import jax
 import numpy as np
@@ -18,6 +18,7 @@ from mlpfit.encoding.records import is_records
 from mlpfit.encoding.scaling import NO_UNITS
 from mlpfit.net.init import Sizes, init
 from mlpfit.net.net import Net, encoding_of, with_encoding
+from mlpfit.sweep.settings import listed
 from mlpfit.training import trees
 
 StartingNets: TypeAlias = Sizes | NetLike | Sequence[NetLike] | PyTree
@@ -26,10 +27,10 @@ StartingNets: TypeAlias = Sizes | NetLike | Sequence[NetLike] | PyTree
 
 @dataclass(frozen=True, eq=False)
 class Start:
-    """Where the members of one rate and one seed begin. There is one member for each fold."""
+    """Where the members of one setting and one seed begin. There is one member for each fold."""
 
     setting: int
-    """The number of the rate."""
+    """Its number."""
     seed: int
     nets: PyTree
     data_set: int
@@ -42,20 +43,6 @@ class GivenData(NamedTuple):
     y: DataLike
     action: ArrayLike
     sample_weight: ArrayLike
-
-
-def listed(value: object, name: str) -> list[Any]:
-    """The values of an option that takes one or several."""
-    if (
-        not isinstance(value, Iterable)
-        or isinstance(value, str | Mapping)
-        or getattr(value, "ndim", 1) == 0
-    ):
-        return [value]
-    values = list(value)
-    if not values:
-        raise InputError(f"{name} is empty.")
-    return values
 
 
 def own_data(given: GivenData) -> list[GivenData] | None:
@@ -89,8 +76,8 @@ def starts(
     for what, length in ("nets", listed_nets), ("data sets", data_sets):
         if length not in (0, len(each_seed), settings * len(each_seed)):
             raise InputError(
-                f"There are {length} {what}, but {len(each_seed)} seeds and {settings} rates. Give "
-                "one for each seed, or one for each pair of a rate and a seed."
+                f"There are {length} {what}, but {len(each_seed)} seeds and {settings} settings. "
+                "Give one for each seed, or one for each pair of a setting and a seed."
             )
     draw = cache(lambda seed: init(net, seed=seed))  # type: ignore[arg-type]
     nets = given or [draw(seed) for seed in each_seed]

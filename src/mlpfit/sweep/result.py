@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, overload
@@ -31,7 +31,7 @@ class Trial:
     """One trained member. Pickles hold its fields by name."""
 
     setting: int
-    """The number of its rate."""
+    """Its number."""
     lr: Any
     seed: int
     fold: int | None
@@ -39,6 +39,8 @@ class Trial:
     history: History
     figures: dict[str, float]
     """Those of the epoch that the net is from."""
+    varied: dict[str, Any] = field(default_factory=dict)
+    """Its setting's values from `vary`."""
 
     @property
     def diverged(self) -> bool:
@@ -47,9 +49,9 @@ class Trial:
 
 @exported_from("mlpfit")
 class Sweep(Sequence[Any]):
-    """The members of `fit_many`, in order: rates, seeds, and folds, the last varying fastest.
+    """The members of `fit_many`, by rate, `vary`, seed and fold, the last varying fastest.
 
-    It is a sequence of their nets. A setting is one of the rates, with all its seeds and folds.
+    It is a sequence of their nets. A setting is one rate with one value for each key of `vary`.
     """
 
     def __init__(
@@ -78,6 +80,7 @@ class Sweep(Sequence[Any]):
         return [
             {
                 "lr": trial.lr,
+                **trial.varied,
                 "seed": trial.seed,
                 "fold": trial.fold,
                 "epochs": trial.history.epochs,
@@ -115,7 +118,7 @@ class Sweep(Sequence[Any]):
         return ensemble.average(_only_nets(best_trials(self._trials), "ensemble"))
 
     def plot(self, figure: str | None = None, *, ax: "Axes | None" = None) -> "Axes":
-        """Draw every member's curve, coloured by rate. By default `val_loss`, or else `loss`."""
+        """Draw every member's curve, coloured by setting. By default `val_loss`, or else `loss`."""
         keys = list(dict.fromkeys(key for history in self.histories for key in history))
         key = choice(figure or ("val_loss" if "val_loss" in keys else "loss"), "figure", keys)
         settings = [
@@ -167,8 +170,10 @@ def _by_setting(trials: Sequence[Trial]) -> list[list[Trial]]:
 
 
 def _label(setting: Sequence[Trial]) -> str:
-    lr = setting[0].lr
-    return f"lr {lr:g}" if isinstance(lr, float) else f"setting {setting[0].setting}"
+    trial = setting[0]
+    first = f"lr {trial.lr:g}" if isinstance(trial.lr, float) else f"setting {trial.setting}"
+    others = (f"{k} {v:g}" if isinstance(v, float) else f"{k} {v}" for k, v in trial.varied.items())
+    return ", ".join([first, *others])
 
 
 def best_trials(trials: Sequence[Trial]) -> list[Trial]:
@@ -179,7 +184,7 @@ def best_trials(trials: Sequence[Trial]) -> list[Trial]:
         raise DivergedError("Every member diverged. Try lower rates, clip_norm, or scaled data.")
     if len(settings) > 1 and all(math.isnan(t.figures.get("val_loss", math.nan)) for t in sound):
         raise InputError(
-            f"There is nothing to rank the {len(settings)} rates by, as none has a validation "
+            f"There is nothing to rank the {len(settings)} settings by, as none has a validation "
             "loss. Give fit_many folds, validation_data or validation_split."
         )
 

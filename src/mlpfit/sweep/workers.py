@@ -12,37 +12,50 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import closing
 from dataclasses import dataclass, replace
 from queue import Empty, SimpleQueue
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 
 from mlpfit.backend import settings
-from mlpfit.base.types import AnyArray, PyTree
+from mlpfit.base.types import AnyArray, Device, PyTree
 from mlpfit.core.rule import UpdateRule
-from mlpfit.data.feeds import Resident
-from mlpfit.data.placement import Device, Placement, cores, memory_advice, place
+from mlpfit.data import hosts
+from mlpfit.data.placement import Placement, cores, memory_advice, place
+from mlpfit.data.resident import Resident
 from mlpfit.display.progress import Progress
 from mlpfit.engine.engine import Engine
 from mlpfit.net.net import Net
 from mlpfit.training import interrupts, trees
 from mlpfit.training.fit_options import FitOptions
+from mlpfit.training.history import History
+from mlpfit.training.ledger import Ledger
 from mlpfit.training.member import Member
 from mlpfit.training.run import Run
 
 Argument = TypeVar("Argument")
 _GROUP_SHARE = 0.25
 """Of the free device memory. The data may take as much again, and a chunk of batches some more."""
+_SECONDS_BETWEEN_LOOKS, _SECONDS_BETWEEN_HOSTS_LOOKS = 0.1, 1.0
+"""Hosts look together, and their devices stand still until the last has come."""
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Job:
     """One member, with what it takes to train it."""
 
     rule: UpdateRule
     nets: PyTree
-    """At first the starting net, and in the end the trained one."""
     key_data: AnyArray
     member: Member
+
+
+class Outcome(NamedTuple):
+    """What a job ends with."""
+
+    nets: PyTree
+    history: History
+    figures: dict[str, float]
+    """Those of the epoch that the nets are from."""
 
 
 def is_stacked(placement: Placement, options: FitOptions) -> bool:
@@ -53,17 +66,20 @@ def is_stacked(placement: Placement, options: FitOptions) -> bool:
 
 def train(
     jobs: Sequence[Job], placement: Placement, options: FitOptions, context: PyTree, started: float
-) -> None:
-    """Train every job, on threads that each take one group after another."""
-    stacked, devices = is_stacked(placement, options), placement.devices
-    workers = _most_workers(placement, stacked=stacked)
+) -> list[Outcome]:
+    """Train this host's jobs, on threads that each take one group after another."""
+    local = placement.local
+    stacked, devices = is_stacked(local, options), local.devices
+    workers = _most_workers(local, stacked=stacked)
     waiting: SimpleQueue[Sequence[Job]] = SimpleQueue()
-    for group in _groups(jobs, placement, workers) if stacked else ([job] for job in jobs):
+    for group in _groups(jobs, local, workers) if stacked else ([job] for job in jobs):
         waiting.put(group)
-    workers = min(workers, waiting.qsize())
+    workers = max(1, min(workers, waiting.qsize()))
     kernel_threads = max(1, cores() // workers)
     workers_options = _for_workers(options)
     stop = threading.Event()
+    ledgers: list[Ledger] = []
+    outcomes: dict[Job, Outcome] = {}
 
     def work(device: Device) -> None:
         interrupts.stop_request.set(stop)
@@ -79,7 +95,7 @@ def train(
     def train_group(group: Sequence[Job], resident: Resident) -> None:
         starts = [trees.start_of(job.nets, job.rule, job.key_data) for job in group]
         engine = Engine(starts, resident.placement, stacked=stacked, threads=kernel_threads)
-        Run(
+        run = Run(
             engine=engine,
             members=[job.member for job in group],
             options=workers_options,
@@ -87,27 +103,36 @@ def train(
             resident=resident,
             started=started,
             net_of=lambda i: _nets_of(group[i], i, engine.fetch(engine.state.model)),
-        ).train()
+        )
+        ledgers.append(run.ledger)
+        run.train()
         trained = engine.fetch(engine.state.model)
         for i, job in enumerate(group):
-            job.nets = _nets_of(job, i, trained)
-            job.member.batching.forget_order()
+            history, figures = run.ledger.history(i), run.ledger.final_figures(i)
+            outcomes[job] = Outcome(_nets_of(job, i, trained), history, figures)
+            job.member.batching.order.forget()
 
+    wants_bar = options.progress if hosts.is_first(placement) else False
+    seconds = _SECONDS_BETWEEN_HOSTS_LOOKS if placement.spans_hosts else _SECONDS_BETWEEN_LOOKS
     with (
         interrupts.deferred() as interrupt,
-        closing(Progress(options.progress, options.timeout)) as progress,
+        closing(Progress(wants_bar, options.timeout)) as progress,
         ThreadPoolExecutor(workers, "mlpfit") as pool,
     ):
         try:
             running = {pool.submit(work, devices[i % len(devices)]) for i in range(workers)}
-            while running and not interrupt.is_set():
-                done, running = wait(running, timeout=0.1, return_when=FIRST_EXCEPTION)
-                for future in done:
-                    future.result()
+            while any(hosts.on_any_host(placement, bool(running))):
+                done, running = wait(running, timeout=seconds, return_when=FIRST_EXCEPTION)
+                with hosts.together(placement):
+                    for future in done:
+                        future.result()
+                if hosts.interrupted_anywhere(placement, here=interrupt.is_set()):
+                    raise KeyboardInterrupt
                 if progress.is_due(last=not running):
-                    _show(progress, [job.member for job in jobs], options.epochs)
+                    _show(progress, ledgers[:], len(jobs), options.epochs)
         finally:
             stop.set()
+    return [outcomes[job] for job in jobs]
 
 
 def _most_workers(placement: Placement, *, stacked: bool) -> int:
@@ -136,7 +161,10 @@ def _groups(jobs: Sequence[Job], placement: Placement, workers: int) -> Iterator
 def _program_of(job: Job) -> Hashable:
     """What members must have in common to be stacked."""
     batching, validation = job.member.batching, job.member.validation
-    shared = jax.tree.structure((job.rule, trees.units_of_tree(job.nets))), batching.width
+    structure = jax.tree.structure((job.rule, trees.units_of_tree(job.nets)))
+    shared: tuple[Hashable, ...] = structure, batching.width
+    if not job.rule.objective.has_one_net:  # An objective's nets have their dropout compiled in.
+        shared += tuple(net.layers for net in jax.tree.leaves(job.nets) if isinstance(net, Net))
     if job.rule.objective.allows_padding:
         return shared
     # Short batches are not padded, so they have to be equally short.
@@ -172,10 +200,13 @@ def _for_workers(options: FitOptions) -> FitOptions:
     )
 
 
-def _show(progress: Progress, members: Sequence[Member], epochs: int) -> None:
-    running = [member for member in members if member.stop_reason is None]
-    finished = len(members) - len(running)
-    begun = sum(member.steps / (member.batching.steps_per_epoch * epochs) for member in running)
-    rows = sum(member.rows for member in members)
-    where = f"{finished}/{len(members)} nets"
-    progress.show((finished + begun) / len(members), where, rows, last=not running)
+def _show(progress: Progress, ledgers: Sequence[Ledger], members: int, epochs: int) -> None:
+    """`ledgers` are those of the groups that have begun."""
+    finished = sum(int((~ledger.running).sum()) for ledger in ledgers)
+    begun = sum(
+        int(ledger.steps[ledger.running].sum()) / (ledger.steps_per_epoch * max(1, epochs))
+        for ledger in ledgers
+    )
+    rows = sum(int(ledger.rows.sum()) for ledger in ledgers)
+    where = f"{finished}/{members} nets"
+    progress.show((finished + begun) / members, where, rows, last=finished == members)

@@ -10,6 +10,7 @@ from mlpfit.base import text
 from mlpfit.base.checks import choice
 from mlpfit.base.errors import printable
 from mlpfit.base.exporting import exported_from
+from mlpfit.base.types import Doubles
 from mlpfit.display import plots
 
 if TYPE_CHECKING:
@@ -26,7 +27,7 @@ class History(Mapping[str, list[float]]):
 
     def __init__(
         self,
-        figures: Mapping[str, Sequence[float]],
+        figures: Mapping[str, Sequence[float] | Doubles],
         stop_reason: str | None,
         best_epoch: int | None = None,
     ) -> None:

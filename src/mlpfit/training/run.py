@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from types import MappingProxyType
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,17 +13,28 @@ from mlpfit.base.errors import warn
 from mlpfit.base.types import Indices, Mask, PyTree
 from mlpfit.core.optimizers import searches_line
 from mlpfit.data import hosts
-from mlpfit.data.feeds import Chunk, Feed, Resident
+from mlpfit.data.feeds import Chunk, Feed, overlap
 from mlpfit.data.placement import memory_advice
+from mlpfit.data.resident import Resident
+from mlpfit.data.timetable import Timetable
 from mlpfit.display.progress import Progress
 from mlpfit.engine.divergence import blamed_parts, finite_steps
 from mlpfit.engine.engine import Engine
-from mlpfit.engine.programs import ChunkResult
-from mlpfit.engine.scoring import Scorer
+from mlpfit.engine.programs import ChunkResult, PackedState
+from mlpfit.engine.scoring import Scorer, Scoring
 from mlpfit.training import interrupts
 from mlpfit.training.fit_options import FitOptions
 from mlpfit.training.history import Status, describe
+from mlpfit.training.ledger import Ledger
 from mlpfit.training.member import Member
+
+
+class _Started(NamedTuple):
+    """The device's work on one chunk, which may not be done yet."""
+
+    result: ChunkResult
+    validation: list[Scoring]
+    """Of the result's state. It is empty unless the chunk ends an epoch."""
 
 
 @dataclass(kw_only=True)
@@ -41,6 +53,21 @@ class Run:
     """A member's net as it is now."""
     has_called_back: bool = False
 
+    def __post_init__(self) -> None:
+        self._timetable = Timetable([member.batching for member in self.members])
+        self._held_out = [member.validation for member in self.members if member.validation]
+        self.ledger = Ledger(
+            self.engine.objective,
+            self.options,
+            members=len(self.members),
+            steps_per_epoch=self._timetable.steps_per_epoch,
+            validates=bool(self._held_out),
+        )
+        self._scorer: Scorer | None = None
+        self._steps_started = 0
+        self._state_ahead: PackedState | None = None
+        """That of the chunk started last, if the next is started before it has been adopted."""
+
     def train(self) -> None:
         """Train until every member has a reason to stop."""
         wants_bar = self.options.progress if hosts.is_first(self.engine.placement) else False
@@ -53,145 +80,152 @@ class Run:
                 if self.options.epochs:
                     self._train_chunks(interrupt.is_set, progress)
         finally:
-            for member in self.members:
-                member.stop("interrupted")
+            self.ledger.stop("interrupted")
 
     def _train_chunks(self, is_interrupted: Callable[[], bool], progress: Progress) -> None:
-        engine, members, options = self.engine, self.members, self.options
-        batchings = [member.batching for member in members]
-        held_out = [member.validation for member in members if member.validation]
-        if searches_line(engine.rule.optimizer) and batchings[0].steps_per_epoch > 1:
+        engine, ledger, options, timetable = self.engine, self.ledger, self.options, self._timetable
+        if searches_line(engine.rule.optimizer) and timetable.steps_per_epoch > 1:
             warn(
                 "lbfgs compares gradients from one update to the next, so it needs all the rows in "
-                f"each. Give batch_size={len(batchings[0].data.rows)}."
+                f"each. Give batch_size={max(len(b.data.rows) for b in timetable.batchings)}."
             )
-        pause_every = self._epochs_between_pauses(validates=bool(held_out))
-        capacity = engine.capacity(batchings, pause_every)
-        fields = batchings[0].data.fields
-        feed = Feed(fields, engine.placement, self.resident, stacked=engine.stacked)
-        scorer = Scorer(engine, held_out, options.batch_size, self.resident) if held_out else None
-        indexes = [batching.chunks(options.epochs, capacity, pause_every) for batching in batchings]
+        pause_every = self._epochs_between_pauses()
+        spans = timetable.spans(
+            options.epochs, engine.capacities(timetable, pause_every), pause_every
+        )
+        feed = Feed(timetable, engine.placement, self.resident, stacked=engine.stacked)
+        if self._held_out:
+            self._scorer = Scorer(engine, self._held_out, options.batch_size, self.resident)
+        self.context = engine.placement.put_all(self.context)
         best = engine.state
 
-        for chunk, result in feed.overlap(indexes, self._start):
-            epochs_before = [member.epochs for member in members]
-            self._settle(chunk.for_members(self._running()), result)
-            ended = [i for i, member in enumerate(members) if member.epochs > epochs_before[i]]
-            if scorer and ended:
-                improved = self._validate(scorer, ended)
+        for chunk, started in overlap(feed.chunks(spans), self._start, ahead=self._runs_ahead):
+            epochs_before = ledger.epochs
+            self._settle(chunk, started.result)
+            ended = ledger.epochs > epochs_before
+            if self._scorer and ended.any():
+                improved = ledger.record_validation(self._scorer.finish(started.validation), ended)
                 if options.patience is not None:
                     best = engine.select(improved, engine.state, best)
-            for i in ended:
-                self._report(i, since=epochs_before[i])
+            self._report(ended, epochs_before)
+            ledger.stop("epochs", ledger.epochs == options.epochs)
             self._check_outside_reasons(interrupted=is_interrupted())
-            is_over = all(member.stop_reason for member in members)
+            is_over = not ledger.running.any()
             if progress.is_due(last=is_over):
                 self._show(progress, last=is_over)
             if is_over:
                 break
-        rewound = np.array([member.go_back_to_best() for member in members])
-        engine.state = engine.select(rewound, best, engine.state)
+        engine.state = engine.select(ledger.ending_on_best(), best, engine.state)
 
-    def _epochs_between_pauses(self, *, validates: bool) -> int:
+    @property
+    def _runs_ahead(self) -> bool:
+        """Whether each chunk is started before the last one's results are read.
+
+        They can only stop members, whose further steps are then dropped. But a callback may change
+        the rate, hosts agree through the devices' own queue, and a CPU has no cores to spare.
+        """
+        placement = self.engine.placement
+        return placement.accelerated and not self.options.callback and not placement.spans_hosts
+
+    def _epochs_between_pauses(self) -> int:
         """Validation and callbacks need the net as it is at the end of an epoch."""
-        if validates:
+        if self._held_out:
             return 1
         if self.options.callback:
             return min(self.options.callback_every, self.options.epochs)
         return self.options.epochs
 
-    def _running(self) -> Mask:
-        return np.array([member.stop_reason is None for member in self.members])
-
-    def _start(self, chunk: Chunk) -> ChunkResult:
-        return self.engine.train(chunk.for_members(self._running()), self.context)
+    def _start(self, chunk: Chunk) -> _Started:
+        state = self._state_ahead or self.engine.state
+        result = self.engine.train(state, chunk.for_members(self.ledger.running), self.context)
+        if self._runs_ahead:
+            self._state_ahead = result.state
+        self._steps_started += chunk.steps
+        if self._scorer and self._steps_started % self._timetable.steps_per_epoch == 0:
+            return _Started(result, self._scorer.start(result.state, self.context))
+        return _Started(result, [])
 
     def _settle(self, chunk: Chunk, result: ChunkResult) -> None:
         """Adopt a chunk's result, replaying less of it if a member should have stopped inside."""
-        engine = self.engine
+        engine, ledger = self.engine, self.ledger
+        running = ledger.running
 
         def replay(steps: Indices) -> ChunkResult:
-            return engine.train(chunk.first_steps(steps), self.context)
+            return engine.train(engine.state, chunk.first_steps(steps), self.context)
 
-        stats, finite = engine.fetch(result.measured)
-        planned = sound = chunk.steps
+        stats, was_finite = engine.fetch(result.measured)
+        planned = sound = chunk.steps * running
         failed = result
-        if not finite.all():
-            sound = finite_steps(engine, replay, planned, finite)
+        if not was_finite[running].all():
+            sound = finite_steps(engine, replay, planned, was_finite)
             failed = replay(np.minimum(sound + 1, planned))
-            chunk = chunk.first_steps(sound)
-        kept = np.zeros_like(planned)
-        for i, member in enumerate(self.members):
-            kept[i] = member.record(stats.tallies, i, chunk.rows[i])
-            if sound[i] < planned[i] and member.stop_reason is None:
-                member.diverge_on_next_step(blamed_parts(engine, failed, i))
-        engine.adopt(result if (kept == planned).all() else replay(kept))
+        kept = ledger.record(stats.tallies, chunk, sound)
+        for i in np.flatnonzero(ledger.running & (sound < planned)).tolist():
+            epoch, batch = divmod(ledger.steps[i], ledger.steps_per_epoch)
+            where = f"epoch {epoch + 1}, at batch {batch + 1}{blamed_parts(engine, failed, i)}"
+            ledger.diverge(i, f"Training reached NaN or infinity in {where}")
+        engine.adopt(result if (kept == planned).all() else replay(kept), running)
 
-    def _validate(self, scorer: Scorer, ended: list[int]) -> Mask:
-        """Validate the members that have just ended an epoch, and say which are at their best."""
-        figures = scorer.score(self.context)
-        improved = np.zeros(len(self.members), bool)
-        for i in ended:
-            improved[i] = self.members[i].record_validation(figures[i])
-        return improved
-
-    def _report(self, i: int, since: int) -> None:
-        """Log the epochs that a member has just ended, and call back."""
-        member, placement = self.members[i], self.engine.placement
-        if member.stop_reason == "diverged":
+    def _report(self, ended: Mask, epochs_before: Indices) -> None:
+        """Log the epochs that these members have just ended, and call back."""
+        placement, ledger = self.engine.placement, self.ledger
+        # Another host may have been asked to log, even if this one has not.
+        if not (self.options.logger or self.options.callback or placement.spans_hosts):
             return
-        with hosts.together(placement):
-            if hosts.is_first(placement):
-                self._log(member, since)
-            wants_to_stop = self._call_back(i)
-        if any(hosts.on_any_host(placement, wants_to_stop)):
-            member.stop("callback")
-        if member.epochs == self.options.epochs:
-            member.stop("epochs")
+        for i in np.flatnonzero(ended).tolist():
+            if i in ledger.divergences:
+                continue
+            with hosts.together(placement):
+                if hosts.is_first(placement):
+                    self._log(i, since=int(epochs_before[i]))
+                wants_to_stop = self._call_back(i)
+            if any(hosts.on_any_host(placement, wants_to_stop)):
+                ledger.stop("callback", ledger.only(i))
 
-    def _log(self, member: Member, since: int) -> None:
-        logger, every = self.options.logger, self.options.log_every
+    def _log(self, i: int, since: int) -> None:
+        logger, every, number = self.options.logger, self.options.log_every, self.members[i].number
         if logger is None:
             return
-        who = "" if member.number is None else f"member {member.number}  "
+        who = "" if number is None else f"member {number}  "
         next_logged = (since // every + 1) * every
-        for epoch in range(next_logged, member.epochs + 1, every):
-            figures = describe(member.figures_at(epoch))
+        for epoch in range(next_logged, self.ledger.epochs[i] + 1, every):
+            figures = describe(self.ledger.figures_at(i, epoch))
             logger(f"{who}epoch {epoch}/{self.options.epochs}  {figures}")
 
     def _call_back(self, i: int) -> bool:
         """Call the callback if it is due, and say whether it asks to stop."""
-        member, callback = self.members[i], self.options.callback
-        steps_between_calls = self.options.callback_every * member.batching.steps_per_epoch
-        if callback is None or member.steps % steps_between_calls:
+        ledger, callback = self.ledger, self.options.callback
+        steps_between_calls = self.options.callback_every * ledger.steps_per_epoch
+        if callback is None or int(ledger.steps[i]) % steps_between_calls:
             return False
-        figures = MappingProxyType(member.figures_at(member.epochs))
+        epoch = int(ledger.epochs[i])
+        figures = MappingProxyType(ledger.figures_at(i, epoch))
         self.has_called_back = True
-        verdict = callback(Status(member.epochs, figures, self.net_of(i), member.number))
+        verdict = callback(Status(epoch, figures, self.net_of(i), self.members[i].number))
         # Only True stops the run: `lambda status: file.write(...)` returns a number.
         is_boolean = isinstance(verdict, bool) or getattr(verdict, "dtype", None) == np.bool_
         return is_boolean and bool(verdict)
 
     def _check_outside_reasons(self, *, interrupted: bool) -> None:
-        timeout = self.options.timeout
-        late = timeout is not None and time.monotonic() - self.started >= timeout
-        any_interrupted, any_late = hosts.on_any_host(self.engine.placement, interrupted, late)
-        if any_interrupted or any_late:
-            for member in self.members:
-                member.stop("interrupted" if any_interrupted else "timeout")
-        if any_interrupted and not interrupted:
-            raise KeyboardInterrupt("Another host was interrupted.")
+        placement, timeout = self.engine.placement, self.options.timeout
+        is_late = timeout is not None and time.monotonic() - self.started >= timeout
+        if hosts.interrupted_anywhere(placement, here=interrupted):
+            self.ledger.stop("interrupted")
+        elif any(hosts.on_any_host(placement, is_late)):
+            self.ledger.stop("timeout")
 
     def _show(self, progress: Progress, *, last: bool) -> None:
-        member = max(self.members, key=lambda member: member.steps)
-        steps_per_epoch, epochs = member.batching.steps_per_epoch, self.options.epochs
-        epoch, batch = divmod(max(0, member.steps - 1), steps_per_epoch)
-        has_just_ended_epoch = member.epochs > 0 and member.steps == member.epochs * steps_per_epoch
-        latest = member.figures_at(member.epochs) if member.epochs else {}
-        losses = {"loss": latest["loss"] if has_just_ended_epoch else member.latest_loss}
+        """The bar of a lone member. A sweep has its own."""
+        ledger, epochs = self.ledger, self.options.epochs
+        steps, whole_epochs = int(ledger.steps[0]), int(ledger.epochs[0])
+        steps_per_epoch = ledger.steps_per_epoch
+        epoch, batch = divmod(max(0, steps - 1), steps_per_epoch)
+        has_just_ended_epoch = whole_epochs > 0 and steps == whole_epochs * steps_per_epoch
+        latest = ledger.figures_at(0, whole_epochs) if whole_epochs else {}
+        losses = {"loss": latest["loss"] if has_just_ended_epoch else ledger.latest_loss}
         if "val_loss" in latest:
             losses["val_loss"] = latest["val_loss"]
         where = (
             f"epoch {epoch + 1}/{epochs}  batch {batch + 1}/{steps_per_epoch}  {describe(losses)}"
         )
-        progress.show(member.steps / (steps_per_epoch * epochs), where, member.rows, last=last)
+        progress.show(steps / (steps_per_epoch * epochs), where, int(ledger.rows[0]), last=last)

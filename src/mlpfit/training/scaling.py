@@ -41,9 +41,9 @@ class Measurement:
 
     @classmethod
     def of(cls, scale: Scalers, x: DataLike, training: Dataset, place: Placement) -> "Measurement":
-        """`training` is the first rows of `x`, whose shape is known to be right."""
+        """`training` is rows of `x`, whose shape is known to be right."""
         given = GivenField.of(x, "x", place, sharded=is_shards(x))
-        scalers, counting = parse_scalers(scale, given.shape[1]), training.counting()
+        scalers, counting = parse_scalers(scale, given.shape[1]), training.times_counted()
         if not counting.any():
             raise InputError("scale has no rows to measure, as all have a weight of 0.")
         spread = Spread.measure(lambda: given.chosen_rows(counting))
@@ -105,7 +105,7 @@ def _with_same_function(net: Net, scaling: Scaling) -> Net:
 
 def _share_explained(net: Net, training: Dataset) -> float:
     rows = np.flatnonzero(training.counting())
-    rows = rows[:: len(rows) // JUDGED_ROWS + 1]
+    rows = np.asarray(training.pick(rows[:: len(rows) // JUDGED_ROWS + 1]).rows)
     fields, head = training.fields, head_of(net)
     with np.errstate(all="ignore"):  # A new net may overflow on raw inputs.
         out, y = apply_layers(net, fields["x"].rows(rows)), fields["y"].rows(rows)

@@ -24,11 +24,11 @@ from mlpfit.core.rule import OrByPart, UpdateRule
 from mlpfit.data import hosts
 from mlpfit.data.class_weights import ClassWeights, weigh_classes
 from mlpfit.data.datasets import Dataset
-from mlpfit.data.feeds import Resident
 from mlpfit.data.placement import Devices, cores, memory_advice, place
+from mlpfit.data.resident import Resident
 from mlpfit.data.schema import Given, Schema
 from mlpfit.data.shuffling import Shuffler
-from mlpfit.data.validation import Validation, divide
+from mlpfit.data.validation import Validation
 from mlpfit.encoding.scaling import Scalers
 from mlpfit.engine import predicting, stepping
 from mlpfit.engine.divergence import ADVICE
@@ -41,6 +41,7 @@ from mlpfit.training import checkpoint, interrupts, replacing, scaling, trees
 from mlpfit.training.exclusive import Exclusive
 from mlpfit.training.fit_options import Callback, FitOptions, Logger
 from mlpfit.training.history import History
+from mlpfit.training.ledger import Ledger
 from mlpfit.training.member import Member
 from mlpfit.training.run import Run
 from mlpfit.training.seeds import Streams
@@ -192,7 +193,7 @@ class Trainer(Generic[Nets]):
         """What the option `scale` last gave the net."""
         self._shuffler = Shuffler(streams.shuffle_seed.tolist())
         self._history = History({"loss": []}, None)
-        self._running: Member | None = None
+        self._running: Ledger | None = None
         self._snapshot: tuple[PackedState | None, PyTree] = (None, None)
         """The latest state that was read, and its nets. They are one value, for other threads."""
         self._training = Exclusive()
@@ -258,7 +259,7 @@ class Trainer(Generic[Nets]):
     def history(self) -> History:
         """The latest run's history, even if it was interrupted or is still going."""
         running = self._running
-        return self._history if running is None else running.history()
+        return self._history if running is None else running.history(0)
 
     @property
     def lr(self) -> OrByPart[float | Schedule] | None:
@@ -350,9 +351,9 @@ class Trainer(Generic[Nets]):
                     start = self._scaled(schema, scale, given, all_rows, validation, class_weight)
                 if start.schema is not schema:  # The rows now go through a new scaling.
                     all_rows = start.schema.dataset(given)
-                ((data,),) = divide(start.schema, [all_rows], validation, class_weight)
+                data = validation.divide(start.schema, all_rows, class_weight)
                 context = schema.context(context)
-                member = Member(
+                member = Member.of(
                     self._engine.objective,
                     data,
                     self._shuffler,
@@ -377,8 +378,8 @@ class Trainer(Generic[Nets]):
                 net_of=lambda _: self.net,
             )
             self._run(run, start)
-        if member.divergence:
-            raise DivergedError(f"{member.divergence}. {ADVICE}")
+        if run.ledger.divergences:
+            raise DivergedError(f"{run.ledger.divergences[0]}. {ADVICE}")
         return self._history
 
     async def fit_async(self, x: DataLike, y: DataLike = None, **options: Any) -> History:
@@ -455,7 +456,8 @@ class Trainer(Generic[Nets]):
             rows = len(data.rows)
             hosts.require_same(placement, rows=rows, batch_size=batch_size)
             scorer = Scorer(self._engine, [data], batch_size, Resident(placement))
-            (figures,) = scorer.score(context)
+            scores = scorer.finish(scorer.start(self._engine.state, placement.put_all(context)))
+        figures = {key: float(value) for key, (value,) in scores.items()}
         figures = {"loss": figures["loss"], "rows": rows, **figures}
         accuracies = [metric.key for metric in schema.objective.metrics if metric.is_accuracy]
         if accuracies:
@@ -476,7 +478,7 @@ class Trainer(Generic[Nets]):
                     self._nets,
                     engine.rule,
                     engine.read_state(),
-                    self._shuffler,
+                    self._shuffler_now(),
                     self.history,
                     self._measured,
                 )
@@ -540,13 +542,12 @@ class Trainer(Generic[Nets]):
         return _Start(schema.with_encoding(encoding_of(new)), asked, rescaled)
 
     def _run(self, run: Run, start: _Start) -> None:
-        old_state, old_epoch = self._engine.state, self._shuffler.epoch
-        old_schema, old_measured = self._schema, self._measured
+        old_state, old_schema, old_measured = self._engine.state, self._schema, self._measured
         if start.rescaled is not None:
             self._engine.restart(on_host(start.rescaled), trees.units_of_tree(start.rescaled))
         self._use(start.schema)
         self._measured = start.measured
-        (self._running,) = run.members
+        self._running = run.ledger
         try:
             run.train()
         except InputError:
@@ -555,13 +556,16 @@ class Trainer(Generic[Nets]):
             if not run.has_called_back:
                 self._running = None
                 self._engine.state = old_state
-                self._shuffler.epoch = old_epoch
                 self._measured = old_measured
                 self._use(old_schema)
             raise
         finally:
             self._history = self.history
-            self._running = None
+            self._shuffler, self._running = self._shuffler_now(), None
+
+    def _shuffler_now(self) -> Shuffler:
+        shuffler, running = self._shuffler, self._running
+        return shuffler if running is None else shuffler.after(running.epochs_shuffled(0))
 
     def _update(self, schema: Schema, given: Given, context: PyTree, *, many: bool) -> Info:
         with self._training, settings.for_running(), memory_advice():

@@ -1,0 +1,70 @@
+"""Having a GPU run a whole loop by itself, as one CUDA graph.
+
+By default XLA makes a graph only of a loop's body. The host then launches each turn, and waits for
+the card to test any bound that is not a constant.
+"""
+
+import logging
+import os
+from collections.abc import Sequence
+from functools import cache
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mlpfit.base.types import Device
+
+CompilerOptions = dict[str, str]
+_FLAG = "xla_gpu_enable_command_buffer"
+# XLA's defaults for one card, and WHILE. As a compiler option, "+WHILE" is refused.
+CAPTURING = {
+    _FLAG: "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,DYNAMIC_SLICE_FUSION,WHILE"
+}
+_log = logging.getLogger("mlpfit")
+
+
+def options_for_loops(devices: Sequence[Device]) -> CompilerOptions | None:
+    """The options with which these devices run a loop by themselves. None if there are none."""
+    if devices[0].platform in ("cpu", "tpu"):
+        return {}
+    obstacle = _obstacle(devices)
+    if obstacle is None:
+        return CAPTURING
+    _log.info("The host launches each turn of a loop, as %s.", obstacle)
+    return None
+
+
+def _obstacle(devices: Sequence[Device]) -> str | None:
+    backend = devices[0].client.platform_version.lower()
+    if "cuda" not in backend and "nvidia" not in backend:
+        return "only CUDA has graphs with loops"
+    if len(devices) > 1:  # https://github.com/NVIDIA/nccl/issues/1986
+        return "NCCL does not run inside a graph's loop"
+    if _FLAG in os.environ.get("XLA_FLAGS", ""):
+        return f"XLA_FLAGS sets {_FLAG}"
+    return failure_of_trial(devices[0])
+
+
+@cache
+def failure_of_trial(device: Device) -> str | None:
+    """Run a small captured loop, and say what went wrong, if anything did."""
+
+    def double(matrix: jax.Array, times: jax.Array) -> jax.Array:
+        factor = 2 * jnp.eye(len(matrix))
+        return jax.lax.fori_loop(0, times, lambda _, so_far: so_far @ factor, matrix)
+
+    # XLA makes a graph only of five kernels or more.
+    def trial(matrices: list[jax.Array], times: jax.Array) -> list[jax.Array]:
+        return [double(matrix, times) for matrix in matrices]
+
+    captured = jax.jit(trial, compiler_options=CAPTURING)
+    ones = jax.device_put([np.ones((size, size), np.float32) for size in (16, 32, 64)], device)
+    try:
+        # The graph is made in one of the first calls, and updated in those after it.
+        for times in 3, 5, 0, 2:
+            if any((np.asarray(found) != 2**times).any() for found in captured(ones, times)):
+                return "a captured loop gave a wrong result"
+    except jax.errors.JaxRuntimeError as error:
+        return f"this jaxlib cannot capture one ({error})"
+    return None
