@@ -174,7 +174,7 @@ def test_ensembles_of_other_layers(layers):
         ([3, 3], {"lr": [0.1, 0.2]}, "best", "nothing to rank"),
         ([3, 3], {"lr": [0.1, 0.2]}, "ensemble", "nothing to rank"),
         ([3, 3], {}, "out_of_fold", "folds"),
-        ([3, Dense(3, "softmax")], {}, "ensemble", "softmax"),
+        ([3, Dense(3, "softmax"), 3], {}, "ensemble", "softmax"),
         ([3, 1000, 1000, 3], {}, "ensemble", "too large"),
     ],
 )

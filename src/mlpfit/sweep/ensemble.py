@@ -1,6 +1,7 @@
 """One net that gives the mean of several, by running them side by side."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -8,72 +9,107 @@ from scipy.linalg import block_diag
 
 from mlpfit.base.errors import InputError
 from mlpfit.base.types import AnyArray
+from mlpfit.encoding.scaling import Scaling
 from mlpfit.net import graph
 from mlpfit.net.dense import Dense, function_options
 from mlpfit.net.net import Net, encoding_of, with_encoding
+from mlpfit.sweep import mixing
 
 MAX_WEIGHTS = 50_000_000
 _ADVICE = "Use predict(x).mean(axis=0) on the members instead."
+Pair = tuple[AnyArray, AnyArray]
+"""A kernel and a bias."""
 
 
 def average(nets: Sequence[Net]) -> Net:
-    """The nets must have the same layers. Plain ones give a plain one."""
+    """The nets must have the same layers, but not the same scaling. Plain ones give a plain one."""
     first, count = nets[0], len(nets)
     if count == 1:
         return first
-    _check_operations(first)
+    own_layers, softmax = _before_softmax(first.layers)
+    _check_operations(own_layers)
     # The members can share their inputs, and the mean can be taken in their last weights, only
-    # where nothing but those weights touches the values. Otherwise a layer is added for it.
-    shares_inputs = graph.starts_with_affine(first.layers)
-    averages_weights = graph.ends_with_affine(first.layers)
-    _check_size(first.sizes, count, shares_inputs=shares_inputs, averages_weights=averages_weights)
+    # where nothing but those weights touches the values. Otherwise layers are added for it.
+    shares_inputs = graph.starts_with_affine(own_layers)
+    averages_weights = graph.ends_with_affine(own_layers) and not softmax
+    inputs, *_, outputs = first.sizes
+    size = _size(first.sizes, count, shares_inputs=shares_inputs, averages_weights=averages_weights)
+    _check_size(count, size + (mixing.weights_needed(count, outputs) if softmax else 0))
+
+    each: list[list[Pair]] = [[(kernel, bias) for kernel, bias in net.weights] for net in nets]
+    if not shares_inputs:
+        own_layers = [Dense(inputs), *own_layers]
+        each = [[(np.eye(inputs), np.zeros(inputs)), *own] for own in each]
+    scalings = [encoding_of(net).scaling for net in nets]
+    scaling = scalings[0]
+    if len(set(scalings)) > 1:
+        scaling = _common_scaling([own for own in scalings if own])
+        own_layers[0] = replace(own_layers[0], use_bias=True)
+        for own, old in zip(each, scalings, strict=True):
+            own[0] = scaling.adopt(*own[0], old)
 
     layers: list[Dense] = []
-    weights: list[tuple[AnyArray, AnyArray]] = []
-    inputs, *_, outputs = first.sizes
-    if not shares_inputs:
-        layers.append(Dense(inputs * count))
-        weights.append((np.tile(np.eye(inputs), count), np.zeros(inputs * count)))
-    for i, layer in enumerate(first.layers):
-        kernels = [net.weights[i].kernel for net in nets]
-        biases = [net.weights[i].bias for net in nets]
-        reads_shared_inputs = shares_inputs and i == 0
-        if averages_weights and i == len(first.layers) - 1:
-            summing = np.sum(kernels, 0, float) if reads_shared_inputs else np.vstack(kernels)
+    weights: list[Pair] = []
+    for i, layer in enumerate(own_layers):
+        kernels, biases = zip(*(own[i] for own in each), strict=True)
+        if averages_weights and i == len(own_layers) - 1:
+            summing = np.sum(kernels, 0, float) if i == 0 else np.vstack(kernels)
             kernel, bias = summing.astype(float) / count, np.mean(biases, 0, float)
         else:
-            kernel = np.hstack(kernels) if reads_shared_inputs else block_diag(*kernels)
+            kernel = np.hstack(kernels) if i == 0 else block_diag(*kernels)
             bias = np.concatenate(biases)
         layers.append(Dense(len(bias), **function_options(layer)))
         weights.append((kernel, bias))
-    if not averages_weights:
-        layers.append(Dense(outputs))
-        weights.append((np.tile(np.eye(outputs) / count, (count, 1)), np.zeros(outputs)))
-    return with_encoding(Net(layers, weights), encoding_of(first))
+    for layer, kernel in [] if averages_weights else _mean_of_outputs(count, outputs, softmax):
+        layers.append(layer)
+        weights.append((kernel, np.zeros(layer.units)))
+    return with_encoding(Net(layers, weights), replace(encoding_of(first), scaling=scaling))
 
 
-def _check_operations(net: Net) -> None:
+def _before_softmax(layers: Sequence[Dense]) -> tuple[list[Dense], str | None]:
+    """The layers without a softmax or log softmax that gives their outputs, and its name."""
+    last = graph.lower(layers)[-1]
+    if isinstance(last, graph.Activation) and last.mixes_values:
+        return [*layers[:-1], replace(layers[-1], activation="linear")], last.name
+    return list(layers), None
+
+
+def _mean_of_outputs(count: int, outputs: int, softmax: str | None) -> mixing.Layers:
+    if softmax:
+        return mixing.mean_of_softmaxes(count, outputs, softmax)
+    return [(Dense(outputs), np.tile(np.eye(outputs) / count, (count, 1)))]
+
+
+def _common_scaling(scalings: Sequence[Scaling]) -> Scaling:
+    """Each input as the first member scales it for which it varied, so that none is lost."""
+    offsets, scales = np.array([(own.offset, own.scale) for own in scalings]).transpose(1, 0, 2)
+    chosen = (scales != 0).argmax(0), np.arange(scales.shape[1])
+    return Scaling.of(offsets[chosen], scales[chosen])
+
+
+def _check_operations(layers: Sequence[Dense]) -> None:
     """Refuse any that would mix the units of different members, if they shared a layer."""
-    for operation in graph.lower(net.layers):
+    for operation in graph.lower(layers):
         match operation:
             case graph.Affine() | graph.Fork() | graph.Join():
                 pass
             case graph.Activation() if not operation.mixes_values:
                 pass
             case _:
-                refusal = graph.refusal(operation, net.layers, "one net of members side by side")
+                refusal = graph.refusal(operation, layers, "one net of members side by side")
                 raise InputError(f"{refusal} {_ADVICE}")
 
 
-def _check_size(
-    sizes: list[int], count: int, *, shares_inputs: bool, averages_weights: bool
-) -> None:
+def _size(sizes: list[int], count: int, *, shares_inputs: bool, averages_weights: bool) -> int:
     widths = [count * size for size in sizes]
     if shares_inputs:
         widths[0] = sizes[0]
     if averages_weights:
         widths[-1] = sizes[-1]
-    size = sum(before * after for before, after in pairwise(widths))
+    return sum(before * after for before, after in pairwise(widths))
+
+
+def _check_size(count: int, size: int) -> None:
     if size > MAX_WEIGHTS:
         raise InputError(
             f"One net of these {count} members would be too large: {size:,} weights, mostly "
