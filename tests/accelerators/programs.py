@@ -1,0 +1,99 @@
+"""Catching the program that a public call would run on a card, and compiling it for one.
+
+The call is made on CPU devices that stand in for the cards, as far as its first training program.
+"""
+
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from unittest import mock
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding
+
+from accelerators import thunks
+from mlpfit.backend import graphs, settings
+from mlpfit.data import placement, resident
+from mlpfit.engine import programs
+from mlpfit.engine.programs import Kind, Program, Programs
+
+
+class _CaughtError(Exception):
+    pass
+
+
+@dataclass
+class Compiled:
+    """What XLA made of a program."""
+
+    thunks: thunks.Thunk
+    text: str
+    """Its optimized HLO."""
+    unroll: int = 1
+
+
+def compile_call(
+    call: Callable, cards: Sequence[jax.Device], program: str, passes_trial: bool
+) -> Compiled:
+    """`call` is given the devices. `program` names one of `Programs`, or one of `resident`."""
+    on_cards = placement.Placement(tuple(cards), accelerated=True)
+    # Only the trial needs a card. All else that decides on capturing is the library's own.
+    with mock.patch.object(graphs, "failure_of_trial", return_value=None if passes_trial else "so"):
+        options = on_cards.loop_options
+    kind, arguments = _catch(call, len(cards), program, is_fixed=options is None)
+
+    def on_card(value):
+        if isinstance(value, jax.sharding.Sharding):
+            return on_cards.replicated
+        sharding = getattr(value, "sharding", None)
+        if isinstance(sharding, NamedSharding):
+            sharding = NamedSharding(on_cards.replicated.mesh, sharding.spec)
+        else:
+            sharding = on_cards.replicated
+        return jax.ShapeDtypeStruct(np.shape(value), value.dtype, sharding=sharding)
+
+    arguments = jax.tree.map(lambda v: v if isinstance(v, int) else on_card(v), arguments)
+    if hasattr(resident, program):
+        return _compiled(getattr(resident, program), arguments)
+    jitted = getattr(Programs(kind._replace(placement=on_cards)), program).jitted
+    compiled = _compiled(jitted, arguments)
+    compiled.unroll = 1 if program in ("step", "score") else kind.unroll
+    return compiled
+
+
+def _catch(call, devices: int, program: str, *, is_fixed: bool) -> tuple[Kind, tuple]:
+    kinds, caught = [], []
+
+    def stop(*arguments):
+        caught.append(arguments)
+        raise _CaughtError
+
+    def programs_of(kind):
+        kinds.append(kind)
+        made = Programs(kind)
+        if isinstance(getattr(made, program, None), Program):
+            setattr(made, program, stop)
+        return made
+
+    gathering = {program: stop} if hasattr(resident, program) else {"gather": resident.gather}
+    with (
+        mock.patch.object(placement, "is_accelerator", return_value=True),
+        mock.patch.object(placement.Placement, "free_bytes", return_value=60 * 2**30),
+        mock.patch.object(placement.Placement, "needs_fixed_loops", is_fixed),
+        mock.patch.object(programs, "_cached", programs_of),
+        mock.patch.multiple(resident, **gathering),
+        suppress(_CaughtError),
+    ):
+        call(jax.devices("cpu")[:devices])
+    return kinds[-1], caught[0]
+
+
+def _compiled(jitted, arguments) -> Compiled:
+    with tempfile.TemporaryDirectory() as folder, settings.for_running():
+        text = jitted.lower(*arguments).compile({"xla_dump_to": folder}).as_text()
+        # There is a second dump, with a longer name, if XLA has made any graph.
+        *_, dump = sorted(Path(folder).glob("*.thunk_sequence*.txt"))
+        return Compiled(thunks.parse(dump.read_text()), text)
