@@ -3,6 +3,8 @@
 import argparse
 import os
 import platform
+import sys
+import traceback
 from importlib import metadata
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the card.
@@ -23,19 +25,25 @@ from benchmarks import (
     sweeping,
     tables,
 )
+from mlpfit.data import placement
 
 PARTS = fitting, acting, agents, pendulum, sweeping, starting, streaming, repeating, tables
 ROWS = {name: row for part in PARTS for name, row in part.ROWS.items()}
-ONLY_ON_ACCELERATORS = [*fitting.LARGE_ROWS, "1024-nets"]
+ONLY_ON_ACCELERATORS = [*fitting.LARGE_ROWS, *sweeping.ACCELERATOR_ROWS]
 ONLY_WHEN_NAMED = ["tuning-tables"]
 
 parser = argparse.ArgumentParser(prog="make bench", description=__doc__)
 parser.add_argument("rows", nargs="*", help=f"any of: {' '.join(ROWS)}")
 parser.add_argument("--rounds", type=int, default=measuring.settings.rounds)
 parser.add_argument("--skip", nargs="*", default=[], help="peers to leave out")
+parser.add_argument("--as-gpu", action="store_true", help="take the accelerator's path on the CPU")
 arguments = parser.parse_args(namespace=measuring.settings)
 if unknown := set(arguments.rows) - set(ROWS):
     parser.error(f"there is no row called {unknown.pop()}")
+if arguments.as_gpu:
+    jax.config.update("jax_num_cpu_devices", 2)  # The second stays a CPU, to compare results with.
+    placement.is_accelerator = lambda device: device == jax.devices()[0]
+    print("A CPU is on the accelerator's path. These times say nothing of any accelerator.")
 
 versions = {d.name.lower(): d.version for d in metadata.distributions()}
 packages = [
@@ -45,7 +53,13 @@ print(f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, Python {platform
 print(", ".join(packages))
 print(f"kernel: {mlpfit.Trainer(mlpfit.init([1, 1])).kernel}")
 print(f"float32 matrix products: {fitting.peak_flops() / 1e9:,.0f} GFLOP/s")
-has_accelerator = jax.default_backend() != "cpu"
-left_out = ONLY_WHEN_NAMED + ([] if has_accelerator else ONLY_ON_ACCELERATORS)
+left_out = ONLY_WHEN_NAMED + ([] if measuring.has_accelerator() else ONLY_ON_ACCELERATORS)
+failed = []
 for name in arguments.rows or [name for name in ROWS if name not in left_out]:
-    ROWS[name]()
+    try:
+        ROWS[name]()
+    except Exception:  # The other rows are still worth having.
+        traceback.print_exc()
+        failed.append(name)
+if failed:
+    sys.exit(f"These rows failed: {', '.join(failed)}.")

@@ -19,6 +19,7 @@ import optax
 import mlpfit
 from benchmarks.acting import repeated
 from benchmarks.measuring import is_wanted, race, report
+from benchmarks.peers import torch_device
 from mlpfit import Dense, Model
 
 STATES, ACTIONS = 3, 1
@@ -180,18 +181,18 @@ def torch_module(net):
             modules.append(torch.nn.LayerNorm(layer.units))
         if layer.activation == "relu":
             modules.append(torch.nn.ReLU())
-    return torch.nn.Sequential(*modules)
+    return torch.nn.Sequential(*modules).to(torch_device())
 
 
 def with_torch(agent):
     """With fused Adam, no gradient that it does not use, and the targets moved in one call."""
     import torch
 
-    nets, arrays = agent.nets(), agent.batch()
+    nets, arrays, device = agent.nets(), agent.batch(), torch_device()
     actor = torch_module(nets["actor"])
     critics = torch.nn.ModuleList(map(torch_module, nets["critics"]))
     targets = copy.deepcopy(critics).requires_grad_(False)
-    log_alpha = torch.zeros((), requires_grad=True)
+    log_alpha = torch.zeros((), requires_grad=True, device=device)
     params = {
         "critics": [*critics.parameters()],
         "actor": [*actor.parameters()],
@@ -217,7 +218,7 @@ def with_torch(agent):
         adams[part].step()
 
     def body():
-        batch = {name: torch.from_numpy(array) for name, array in arrays.items()}
+        batch = {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
         with torch.no_grad():
             alpha, (action, log_prob) = log_alpha.exp(), sample(batch["next_state"])
             future = values(targets, batch["next_state"], action).amin(0) - alpha * log_prob

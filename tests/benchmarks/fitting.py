@@ -10,7 +10,7 @@ import numpy as np
 
 import mlpfit
 from benchmarks import node_peers, peers
-from benchmarks.measuring import is_wanted, race, report
+from benchmarks.measuring import has_accelerator, is_wanted, race, report, settings
 
 REFIT_ROWS = 1100, 7000
 
@@ -30,8 +30,10 @@ def contenders(sizes, batch_size, precision="highest", only=None):
         "scikit-learn": peers.scikit_learn,
         "Keras": peers.keras,
         "Keras, 32 steps a call": partial(peers.keras, steps_per_execution=32),
-        "Flax by hand": peers.flax,
+        "Flax by hand": partial(peers.flax, precision=precision),
     }
+    if has_accelerator():
+        makers["Flax by hand, unrolled"] = partial(makers["Flax by hand"], unrolled=True)
     return {
         name: make(sizes, batch_size)
         for name, make in makers.items()
@@ -69,12 +71,24 @@ def share_of_peak(sizes, rows, seconds):
     return f"{flops / 1e9:,.0f} GFLOP/s, {flops / peak_flops():.0%} of the float32 rate."
 
 
+def gap_to_cpu(net, x, y, batch_size, precision):
+    """After five steps. They are not shuffled, as an accelerator has an order of its own."""
+
+    def predictions(**options):
+        trainer, rows = mlpfit.Trainer(net, optimizer="sgd", lr=0.01, **options), 5 * batch_size
+        trainer.fit(x[:rows], y[:rows], epochs=1, batch_size=batch_size, shuffle=False)
+        return trainer.net.predict(x[:999])
+
+    here, there = predictions(precision=precision), predictions(devices=jax.devices("cpu")[-1])
+    return np.abs(here - there).max()
+
+
 def fit(name, sizes, rows, batch_size, epochs=4, precision="highest", only=None, node=False):
     net, (x, y) = mlpfit.init(sizes, seed=0), data(sizes, rows)
 
-    def ours(_, rows=rows, epochs=epochs, **options):
-        trainer = mlpfit.Trainer(net, lr=peers.LR, seed=0, **{"precision": precision} | options)
-        trainer.fit(x[:rows], y[:rows], epochs=epochs, batch_size=batch_size, progress=False)
+    def ours(_):
+        trainer = mlpfit.Trainer(net, lr=peers.LR, seed=0, precision=precision)
+        trainer.fit(x, y, epochs=epochs, batch_size=batch_size, progress=False)
         return trainer.net
 
     calls = {
@@ -85,14 +99,12 @@ def fit(name, sizes, rows, batch_size, epochs=4, precision="highest", only=None,
         calls |= node_peers.start(stack, net, x, y, epochs, batch_size) if node else {}
         timings = race({"mlpfit": ours} | calls)
     note = share_of_peak(sizes, rows * epochs, timings["mlpfit"].median)
-    if jax.default_backend() != "cpu":
-        few = partial(ours, 0, 4 * batch_size, 1, optimizer="sgd")
-        here, there = few(), few(devices=jax.devices("cpu")[0], precision="highest")
-        gap = np.abs(here.predict(x[:999]) - there.predict(x[:999])).max()
-        note += f" Within {gap:.0e} of the CPU."
-        assert gap < (1e-4 if precision == "highest" else 1e-2), note
     title = f"{name}: {net}, {rows:,} rows, batch {batch_size:,}, {epochs} epochs"
     report(title, timings, loss=loss_on(net, x, y), note=note)
+    if has_accelerator():
+        gap = gap_to_cpu(net, x, y, batch_size, precision)
+        print(f"  Within {gap:.0e} of the CPU.", flush=True)
+        assert gap < (1e-4 if precision == "highest" else 1e-2)
 
 
 def refit(sizes=(30, 64, 64, 1), calls=5):
@@ -123,10 +135,14 @@ def refit(sizes=(30, 64, 64, 1), calls=5):
     report(title, timings, loss=loss_on(net, x, y), per=calls, note=note)
 
 
-LARGE_ROWS = {
-    f"large-{p}": partial(fit, p, (1024, 2048, 2048, 16), 65_536, 8192, 16, p, only="PyTorch")
-    for p in ("highest", "tf32", "bfloat16")
-}
+def large(precision):
+    shrink = 8 if settings.as_gpu else 1  # A CPU would take many minutes.
+    inputs, units, rows, batch_size, epochs = (n // shrink for n in (1024, 2048, 2**16, 8192, 16))
+    sizes = inputs, units, units, 16
+    fit(precision, sizes, rows, batch_size, epochs, precision, only=("PyTorch", "Flax"))
+
+
+LARGE_ROWS = {f"large-{p}": partial(large, p) for p in ("highest", "tf32", "bfloat16")}
 ROWS = {
     "refit": refit,
     "tiny": partial(fit, "tiny", (8, 32, 32, 1), 12_800, 32, node=True),

@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 from importlib.util import find_spec
 from types import SimpleNamespace
 
-settings = SimpleNamespace(rounds=7, skip=[])
+import jax
+
+settings = SimpleNamespace(rounds=7, skip=[], as_gpu=False)
 MODULES = {"PyTorch": "torch", "Keras": "keras", "scikit-learn": "sklearn"}
 """The usual peers. A comma in a name sets off a further way to run one."""
 OF_AGENTS = {"Stable-Baselines3": "stable_baselines3", "SBX": "sbx", "RLtools": "rltools"}
@@ -14,7 +16,13 @@ OF_AGENTS = {"Stable-Baselines3": "stable_baselines3", "SBX": "sbx", "RLtools": 
 
 def is_wanted(peer):
     module = (MODULES | OF_AGENTS).get(peer.split(",")[0])
-    return peer not in settings.skip and (module is None or find_spec(module) is not None)
+    is_skipped = any(peer.startswith(name) for name in settings.skip)
+    return not is_skipped and (module is None or find_spec(module) is not None)
+
+
+def has_accelerator():
+    """Or a CPU that stands in for one."""
+    return settings.as_gpu or jax.default_backend() != "cpu"
 
 
 @dataclass
@@ -53,7 +61,7 @@ def report(title, timings, *, loss=None, per=1, note=""):
         times = f"{1e3 * timing.median / per:11.6g}{timing.median / ours:8.2f}"
         final = f"{loss(timing.result):10.5f}" if loss else ""
         print(f"  {name:24}{times}{1e3 * timing.first:10.0f}{final}")
-    ratios = {name: t.median / ours for name, t in timings.items() if name != "mlpfit"}
+    ratios = {name: t.median / ours for name, t in timings.items() if "mlpfit" not in name}
     if usual := [ratio for name, ratio in ratios.items() if name in MODULES]:
         best = min(ratios, key=ratios.get)
         print(

@@ -14,8 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from mlpfit.backend import graphs as cuda_graphs
+
 LR, EPSILON = 1e-3, 1e-7
 MAX_FLAT_WEIGHTS = 2**14
+UNROLL = 4
 
 
 def torch_net(sizes, device):
@@ -26,10 +29,15 @@ def torch_net(sizes, device):
     return torch.nn.Sequential(*layers[:-1]).to(device)
 
 
+def torch_device():
+    """The card, if JAX is on one. A build of PyTorch that cannot use it then raises."""
+    return "cuda" if jax.default_backend() == "gpu" else "cpu"
+
+
 def pytorch(sizes, batch_size, precision="highest", graphs=False):
     import torch
 
-    device = "cuda" if jax.default_backend() == "gpu" and torch.cuda.is_available() else "cpu"
+    device = torch_device()
     net = torch_net(sizes, device)
     adam = torch.optim.Adam(net.parameters(), LR, eps=EPSILON, fused=True, capturable=graphs)
     captured = {}
@@ -46,6 +54,7 @@ def pytorch(sizes, batch_size, precision="highest", graphs=False):
 
     def capture():
         x, y = (torch.zeros(batch_size, n, device=device) for n in (sizes[0], sizes[-1]))
+        torch.cuda.synchronize()
         with torch.cuda.stream(torch.cuda.Stream()):
             for _ in range(3):
                 step(x, y)
@@ -118,30 +127,34 @@ def scikit_learn(sizes, batch_size):
 
 class Mlp(nn.Module):
     sizes: tuple
+    precision: str = "highest"
 
     @nn.compact
     def __call__(self, x):
+        dense = partial(nn.Dense, precision="highest" if self.precision == "highest" else "high")
+        dtype = jnp.bfloat16 if self.precision == "bfloat16" else None
         for units in self.sizes[1:-1]:
-            x = nn.relu(nn.Dense(units, precision="highest")(x))
-        return nn.Dense(self.sizes[-1], precision="highest")(x)
+            x = nn.relu(dense(units, dtype=dtype)(x))
+        return dense(self.sizes[-1])(x)
 
 
 def flax_params(weights):
     return {"params": {f"Dense_{i}": {"kernel": k, "bias": b} for i, (k, b) in enumerate(weights)}}
 
 
-def flax(sizes, batch_size):
-    """One jitted scan over each epoch, which compiles again for each new number of rows.
+def flax_weights(params):
+    return [(p["kernel"], p["bias"]) for p in jax.device_get(params)["params"].values()]
 
-    The data lies on the device and is gathered inside the scan. The host shuffles the next epoch
-    meanwhile. A small net's Adam works on one flat vector.
+
+def flax_epoch(sizes, batch_size, precision="highest", unroll=1):
+    """Gives `start(params)` and `epoch(carry, x, y, order)`, a scan that gathers its own batches.
+
+    A small net's Adam works on one flat vector.
     """
-    net, adam = Mlp(tuple(sizes)), optax.adam(LR, eps=EPSILON)
+    net, adam = Mlp(tuple(sizes), precision), optax.adam(LR, eps=EPSILON)
     if sum(a * b for a, b in pairwise(sizes)) <= MAX_FLAT_WEIGHTS:
         adam = optax.flatten(adam)
-    start = jax.jit(lambda params: (params, adam.init(params)))
 
-    @partial(jax.jit, donate_argnums=0)
     def epoch(carry, x, y, order):
         def step(carry, rows):
             params, state = carry
@@ -151,14 +164,53 @@ def flax(sizes, batch_size):
             return (optax.apply_updates(params, updates), state), None
 
         whole = len(order) - len(order) % batch_size
-        carry, _ = jax.lax.scan(step, carry, order[:whole].reshape(-1, batch_size))
+        carry, _ = jax.lax.scan(step, carry, order[:whole].reshape(-1, batch_size), unroll=unroll)
         return step(carry, order[whole:])[0] if whole < len(order) else carry
+
+    return lambda params: (params, adam.init(params)), epoch
+
+
+def capturing():
+    """The options with which mlpfit has a card run a whole loop, so that a peer has them too."""
+    return cuda_graphs.options_for_loops(jax.devices()[:1])
+
+
+def flax(sizes, batch_size, precision="highest", unrolled=False):
+    """One jitted scan over each epoch, which compiles again for each new number of rows.
+
+    The data lies on the device. The host shuffles the next epoch meanwhile.
+    """
+    start, epoch = flax_epoch(sizes, batch_size, precision, UNROLL if unrolled else 1)
+    start = jax.jit(start)
+    epoch = jax.jit(epoch, donate_argnums=0, compiler_options=capturing() if unrolled else None)
 
     def fit(weights, x, y, epochs):
         carry, rng = start(flax_params(weights)), np.random.default_rng(0)
         x, y = jax.device_put((x, y))
         for _ in range(epochs):
             carry = epoch(carry, x, y, rng.permutation(len(x)))
-        return [(p["kernel"], p["bias"]) for p in jax.device_get(carry[0])["params"].values()]
+        return flax_weights(carry[0])
+
+    return fit
+
+
+def flax_many(sizes, batch_size):
+    """That scan under `vmap`, shuffled on the device. Its weights have a first axis of members."""
+    start, epoch = flax_epoch(sizes, batch_size)
+    start = jax.jit(jax.vmap(start))
+
+    @partial(jax.jit, donate_argnums=0, compiler_options=capturing())
+    def epoch_of_all(carry, x, y, number):
+        def of_one(carry, key):
+            return epoch(carry, x, y, jax.random.permutation(key, len(x)))
+
+        members = len(jax.tree.leaves(carry)[0])
+        return jax.vmap(of_one)(carry, jax.random.split(jax.random.key(number), members))
+
+    def fit(weights, x, y, epochs):
+        carry, (x, y) = start(flax_params(weights)), jax.device_put((x, y))
+        for number in range(epochs):
+            carry = epoch_of_all(carry, x, y, number)
+        return flax_weights(carry[0])
 
     return fit

@@ -1,36 +1,96 @@
-"""Many nets at once, beside peers that fit them in turn."""
+"""Many nets at once, beside peers that fit them in turn or under `vmap`."""
 
-from functools import partial
+import time
+from itertools import product
+from unittest import mock
 
+import jax
 import numpy as np
 
 import mlpfit
 from benchmarks import peers
 from benchmarks.fitting import contenders, data, loss_on
-from benchmarks.measuring import race, report
+from benchmarks.measuring import race, report, settings
+from mlpfit.training.run import Run
 
-SIZES, BATCH, EPOCHS = (16, 32, 32, 1), 64, 4
+SIZES, ROWS_OF_DATA, BATCH = (16, 32, 32, 1), 4096, 64
+OPTIONS = {"lr": peers.LR, "batch_size": BATCH, "progress": False}
 
 
-def sweep(members, in_turn):
-    """The peers fit `in_turn` of the nets, and their time is multiplied up."""
-    x, y = data(SIZES, 4096)
-    nets = [mlpfit.init(SIZES, seed=seed) for seed in range(in_turn)]
+def title(members, net, epochs):
+    return f"{members:,} nets: {net}, {ROWS_OF_DATA:,} rows, batch {BATCH}, {epochs} epochs"
+
+
+def few_nets(members=32, epochs=4):
+    x, y = data(SIZES, ROWS_OF_DATA)
+    nets = [mlpfit.init(SIZES, seed=seed) for seed in range(members)]
 
     def ours(_):
-        options = {"lr": peers.LR, "epochs": EPOCHS, "batch_size": BATCH, "progress": False}
-        return mlpfit.fit_many(SIZES, x, y, seeds=range(members), **options)[in_turn - 1]
+        return mlpfit.fit_many(SIZES, x, y, seeds=range(members), epochs=epochs, **OPTIONS)[-1]
 
     calls = {
-        name: lambda _, fit=fit: [fit(net.weights, x, y, EPOCHS) for net in nets][-1]
+        name: lambda _, fit=fit: [fit(net.weights, x, y, epochs) for net in nets][-1]
         for name, fit in contenders(SIZES, BATCH, only=("PyTorch", "scikit")).items()
     }
     timings = race({"mlpfit": ours} | calls)
-    for name in calls:
-        timings[name].warm = list(np.multiply(timings[name].warm, members / in_turn))
-    note = "" if in_turn == members else f"The peers' times are scaled up from {in_turn} nets."
-    title = f"{members:,} nets: {nets[0]}, 4,096 rows, batch {BATCH}, {EPOCHS} epochs"
-    report(title, timings, loss=loss_on(nets[0], x, y), note=note)
+    report(title(members, nets[0], epochs), timings, loss=loss_on(nets[0], x, y))
 
 
-ROWS = {"32-nets": partial(sweep, 32, 32), "1024-nets": partial(sweep, 1024, 4)}
+def many_nets(members=1024):
+    """PyTorch fits one of the nets, and its time is multiplied up."""
+    epochs = 1 if settings.as_gpu else 50
+    x, y = data(SIZES, ROWS_OF_DATA)
+    nets = [mlpfit.init(SIZES, seed=seed) for seed in range(members)]
+    fit_stack = peers.flax_many(SIZES, BATCH)
+
+    def ours(members):
+        return mlpfit.fit_many(nets[:members], x, y, seed=0, epochs=epochs, **OPTIONS)[0]
+
+    def by_hand(_):
+        stack = jax.tree.map(lambda *each: np.stack(each), *(list(net.weights) for net in nets))
+        return jax.tree.map(lambda array: array[0], fit_stack(stack, x, y, epochs))
+
+    together = {
+        "mlpfit": lambda _: ours(members),
+        "mlpfit, one net": lambda _: ours(1),
+        "Flax by hand, vmap": by_hand,
+    }
+    in_turn = {
+        name: lambda _, fit=fit: fit(nets[0].weights, x, y, epochs)
+        for name, fit in contenders(SIZES, BATCH, only="PyTorch").items()
+    }
+    timings = race(together | in_turn)
+    for name in in_turn:
+        timings[name].warm = [seconds * members for seconds in timings[name].warm]
+    times = timings["mlpfit"].median / timings["mlpfit, one net"].median
+    note = f"They take {times:.1f} times as long as one. PyTorch's times are scaled up from one."
+    report(title(members, nets[0], epochs), timings, loss=loss_on(nets[0], x, y), note=note)
+
+
+def host_seconds(members, rows, steps):
+    """The CPU time of the thread that drives the device, which leaves out its waits."""
+    spent, train = [], Run.train
+
+    def timed_train(run):
+        start = time.thread_time()
+        train(run)
+        spent.append(time.thread_time() - start)
+
+    x, y = data((16, 1), rows)
+    epochs = steps * BATCH // rows
+    with mock.patch.object(Run, "train", timed_train):
+        mlpfit.fit_many([16, 1], x, y, seeds=range(members), epochs=epochs, **OPTIONS)
+    return sum(spent)
+
+
+def host_work(steps=512):
+    """A run's fixed costs are taken out, by timing one of twice the length."""
+    print(f"\nThe host's work for a step of many nets, batch {BATCH}")
+    for members, rows in product((32, 1024), (2**12, 2**15)):
+        _, short, long = (host_seconds(members, rows, n) for n in (steps, steps, 2 * steps))
+        a_step = (long - short) / steps
+        print(f"  {members:5,} nets, {rows:6,} rows: {1e3 * a_step:.3f} ms", flush=True)
+
+
+ACCELERATOR_ROWS = {"1024-nets": many_nets, "host-work": host_work}
+ROWS = {"32-nets": few_nets} | ACCELERATOR_ROWS
