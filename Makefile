@@ -9,9 +9,14 @@ PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 NPM_PACKAGES := $(if $(shell command -v npm),tests/js/node_modules/.installed)
 KERNEL := $(shell find src/mlpfit/kernel/native -type f)
 CPP := $(shell find src tests/kernel -name '*.cc' -o -name '*.h')
+# Without a card, `make gpu` rehearses on the CPU. $(GPU_PYTHON) may name a Python that is set up.
+CARD ?= $(shell nvidia-smi --list-gpus 2>/dev/null | grep --count '^GPU')
+GPU_GROUP = $(if $(filter-out 0,$(CARD)),gpu,rehearsal)
+# Another Python makes their environments anew.
+APART := .for-$(shell $(PYTHON) -c 'import sys; print(sys.implementation.cache_tag)')
 
-.PHONY: demo test test-native examples lint bench notebooks
-.PRECIOUS: $(VENV)/.group-%
+.PHONY: demo test test-native examples lint bench notebooks gpu gpu-compile
+.PRECIOUS: $(VENV)/.group-% .venv-%/$(APART)
 
 demo: $(VENV)/.demo
 	$(BIN)/python docs/examples/digits.py build/demo
@@ -36,6 +41,14 @@ lint: $(VENV)/.group-lint
 bench: $(VENV)/.group-bench $(NPM_PACKAGES)
 	cd tests && $(BIN)/python -m benchmarks $(ROWS) $(ARGS)
 
+gpu: $(if $(GPU_PYTHON),,.venv-$(GPU_GROUP)/$(APART))
+	PYTHONPATH="$(CURDIR)/src:$(CURDIR)/tests:$$PYTHONPATH" \
+		$(or $(GPU_PYTHON),.venv-$(GPU_GROUP)/bin/python) -m accelerators.on_card \
+		$(if $(filter rehearsal,$(GPU_GROUP)),--rehearse) $(ARGS)
+
+gpu-compile: .venv-gpu-compile/$(APART)
+	PYTHONPATH=tests .venv-gpu-compile/bin/python -m accelerators.counts $(ARGS)
+
 notebooks: $(VENV)/.group-test
 	$(BIN)/python tests/run_notebooks.py
 
@@ -50,6 +63,13 @@ $(VENV)/.demo: pyproject.toml $(KERNEL) $(VENV)/.made
 
 $(VENV)/.group-%: pyproject.toml $(KERNEL) $(VENV)/.made
 	$(PIP) $(PINNED) --editable ".[all]" --group $*
+	@touch $@
+
+# These groups are large, so each has an environment of its own. None needs the CPU's kernel.
+.venv-%/$(APART): pyproject.toml
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install --quiet --upgrade "pip>=25.3"
+	$(@D)/bin/python -m pip install --quiet --editable . --config-settings wheel.cmake=false --group $*
 	@touch $@
 
 # brain.js needs gpu.js, whose install script would compile OpenGL bindings that the tests never use.

@@ -1,1 +1,1 @@
-"""`make gpu-compile`: the library's programs, compiled for an H100 on a machine that has none."""
+"""`make gpu-compile`, for a machine that has no card, and `make gpu`, for one that has."""

@@ -48,7 +48,6 @@ def trial():
     return graphs.failure_of_trial.__wrapped__(jax.devices()[0])
 
 
-@pytest.mark.accelerator
 def test_the_trial_passes_here():
     assert trial() is None
 

@@ -118,7 +118,6 @@ def test_unshuffled_rows_keep_their_order(way):
     assert taken(timetable, way, 2, 4) == [[3, 4, 5, 6, 7] * 2, [9, 1, 9] * 2]
 
 
-@pytest.mark.accelerator
 def test_a_device_works_out_the_same_rows_as_the_host():
     rows = [range(3000), np.arange(900)[::-1]]
     timetable = timetable_of(rows, 700, row_floats=shuffling.WINDOW_BYTES // 4 // 2100)

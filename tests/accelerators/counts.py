@@ -161,4 +161,5 @@ def main(names: list[str]) -> int:
     return int(bool(faults))
 
 
-sys.exit(main(sys.argv[1:]))
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
