@@ -84,10 +84,9 @@ def pytest_addoption(parser):
     )
 
 
-@pytest.fixture(autouse=True)
-def rehearsal(request):
-    if request.config.getoption("--as-gpu"):
-        request.getfixturevalue("as_gpu")
+def pytest_configure(config):
+    if config.getoption("--as-gpu"):
+        placement.is_accelerator = lambda device: True
 
 
 @pytest.fixture

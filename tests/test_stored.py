@@ -17,6 +17,7 @@ EXPECTED = {
     for file in STORED.glob("expected*")
     for name, figures in json.loads(file.read_text("utf-8")).items()
 }
+pytestmark = pytest.mark.usefixtures("on_cpu")  # An accelerator resumes in another order.
 
 
 def objective(models, batch, context, key):

@@ -113,18 +113,18 @@ def unrolled(kernels):
 
 
 CASES = [
-    Case("one net", one_net, one_graph(17), unrolled(18)),
-    Case("one net, tf32", partial(one_net, precision="tf32"), one_graph(17), unrolled(18)),
-    Case("one net, bfloat16", partial(one_net, precision="bfloat16"), one_graph(17), unrolled(20)),
+    Case("one net", one_net, one_graph(17), unrolled(17)),
+    Case("one net, tf32", partial(one_net, precision="tf32"), one_graph(17), unrolled(17)),
+    Case("one net, bfloat16", partial(one_net, precision="bfloat16"), one_graph(17), unrolled(17)),
     # By default XLA keeps each step's all-reduce out of the graphs on either side of it.
     Case("one net on four cards", one_net, None, Counts(2, 3, 0, 26), cards=4),
-    Case("1,024 nets", many_nets, one_graph(21), unrolled(20)),
+    Case("1,024 nets", many_nets, one_graph(21), unrolled(16)),
     Case("their shuffle", many_nets, None, Counts(4, 0, 0, 4), "row_numbers"),
     Case("their gather", many_nets, None, Counts(2, 0, 0, 2), "gather"),
     Case("evaluate", evaluation, one_graph(9), None, "score"),
-    Case("an agent's step", agent, one_graph(140), None, "step"),
-    Case("an agent's step_many", partial(agent, method="step_many"), one_graph(140), None, "steps"),
-    Case("an agent's step, every=1", partial(agent, every=1), None, one_graph(140), "step"),
+    Case("an agent's step", agent, one_graph(135), None, "step"),
+    Case("an agent's step_many", partial(agent, method="step_many"), one_graph(135), None, "steps"),
+    Case("an agent's step, every=1", partial(agent, every=1), None, one_graph(80), "step"),
 ]
 
 

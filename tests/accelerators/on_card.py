@@ -19,7 +19,7 @@ TESTS = [
     "tests/backend/test_graphs.py",
     "tests/data/test_timetable.py",
     "tests/engine/test_accelerator.py",
-    "tests/sweep/test_settings.py",
+    "tests/sweep/test_vary_and_scale.py",
 ]
 ROWS = "small 1024-nets tiny large-highest large-bfloat16 large-tf32 host-work sac wide"
 """The most telling come first, as the last may be cut off."""

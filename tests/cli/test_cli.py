@@ -149,7 +149,7 @@ def test_kept_columns_stay_whole_and_apart_from_predictions(command):
         ("--dropout 0.5 --weight-decay 2", {"dropout": 0.5, "weight_decay": 2}),
     ],
 )
-def test_ways_to_validate_and_weigh_are_those_of_python(command, flags, options):
+def test_ways_to_validate_and_weigh_are_those_of_python(on_cpu, command, flags, options):
     line = "fit shop.csv --target lift -o net.json --seed 0 --hidden 16 --epochs 2 --json"
     scores = json.loads(command(f"{line} {flags} --importance").out)
     expected = mlpfit.fit_table("shop.csv", "lift", seed=0, hidden=[16], epochs=2, **options)

@@ -74,7 +74,7 @@ def test_a_normaliser_changes_without_compiling_and_is_never_trained(kind, compi
     assert resumed.net == trainer.net
 
 
-def test_a_net_in_the_context_brings_its_scaling_as_data(compilations):
+def test_a_net_in_the_context_brings_its_scaling_as_data(on_cpu, compilations):
     trainer = Trainer({"a": 0.0}, objective=lambda m, batch, net, key: net(batch["x"]).mean())
     for i, mean in enumerate([100, 90, 80, 70]):
         net = random_net([3, 1]).with_scaling(mean, 20, clip=1)
