@@ -8,9 +8,7 @@ import subprocess
 import sys
 from functools import partial
 
-import gymnasium as gym
 import numpy as np
-from gymnasium.wrappers import RescaleAction
 
 from benchmarks.measuring import is_wanted, race, report
 
@@ -20,7 +18,9 @@ ROUNDS, EPISODES = 3, 10
 
 
 def environment():
-    return RescaleAction(gym.make("Pendulum-v1"), np.float32(-1), np.float32(1))
+    import gymnasium as gym
+
+    return gym.wrappers.RescaleAction(gym.make("Pendulum-v1"), np.float32(-1), np.float32(1))
 
 
 def with_mlpfit(seed):

@@ -7,7 +7,6 @@ others alone. Once a figure of those has guided a change, they need replacing.
 from dataclasses import dataclass
 
 import numpy as np
-import pandas as pd
 
 MOST_ROWS = 60_000
 
@@ -108,6 +107,8 @@ TUNING = [entry for entry in TABLES if entry not in UNTOUCHED]
 
 
 def _frame(x, y):
+    import pandas as pd
+
     return pd.DataFrame(x).add_prefix("x").assign(y=y)
 
 
