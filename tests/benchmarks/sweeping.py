@@ -14,6 +14,8 @@ from benchmarks.measuring import race, report, settings
 from mlpfit.training.run import Run
 
 SIZES, ROWS_OF_DATA, BATCH = (16, 32, 32, 1), 4096, 64
+NARROW_BATCH = 4
+"""The host never sees the batches, but a CPU that stands in would charge it for freeing them."""
 OPTIONS = {"lr": peers.LR, "batch_size": BATCH, "progress": False}
 
 
@@ -76,17 +78,17 @@ def host_seconds(members, rows, steps):
         train(run)
         spent.append(time.thread_time() - start)
 
-    x, y = data((16, 1), rows)
-    epochs = steps * BATCH // rows
+    x, y = data((1, 1), rows)
+    options = OPTIONS | {"epochs": steps * NARROW_BATCH // rows, "batch_size": NARROW_BATCH}
     with mock.patch.object(Run, "train", timed_train):
-        mlpfit.fit_many([16, 1], x, y, seeds=range(members), epochs=epochs, **OPTIONS)
+        mlpfit.fit_many([1, 1], x, y, seeds=range(members), **options)
     return sum(spent)
 
 
-def host_work(steps=512):
-    """A run's fixed costs are taken out, by timing one of twice the length."""
-    print(f"\nThe host's work for a step of many nets, batch {BATCH}")
-    for members, rows in product((32, 1024), (2**12, 2**15)):
+def host_work(steps=4096):
+    """What a run costs once is taken out, by timing one of twice the length too."""
+    print("\nThe host's work for a step of many nets")
+    for members, rows in product((32, 1024), (2**8, 2**14)):
         _, short, long = (host_seconds(members, rows, n) for n in (steps, steps, 2 * steps))
         a_step = (long - short) / steps
         print(f"  {members:5,} nets, {rows:6,} rows: {1e3 * a_step:.3f} ms", flush=True)
