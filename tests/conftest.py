@@ -114,3 +114,5 @@ def either_path(request):
     """Run a test again on the accelerator's path."""
     if request.param == "as a GPU":
         request.getfixturevalue("as_gpu")
+    elif request.config.getoption("--as-gpu"):
+        pytest.skip("it would run twice on the accelerator's path")

@@ -27,6 +27,13 @@ def sgd(net=NET, **options):
     return Trainer(net, seed=0, **SGD | options)
 
 
+@pytest.fixture
+def captured(as_gpu):
+    """For counts that go by the length of a chunk."""
+    if placement.place(None).needs_fixed_loops:
+        pytest.skip("this card's loops are driven by the host")
+
+
 class Traffic:
     """Uploads as JAX's own guard logs them, and in order each start of a chunk and each read."""
 
@@ -81,7 +88,7 @@ def test_any_number_of_steps_equals_numpy(rows, fixed, request):
     assert trainer.updates == len(batches)
 
 
-def test_an_epoch_of_33_steps_runs_33():
+def test_an_epoch_of_33_steps_runs_33(captured):
     ran = []
 
     def counted(y, predicted):
@@ -101,7 +108,7 @@ def test_a_host_that_drives_the_loop_has_few_empty_steps_and_no_bound_to_test(
     assert [(call.steps, len(call.batches["x"])) for call in calls] == [(32, 32), (1, 4)] * 2
 
 
-def test_other_epochs_and_rows_compile_nothing(compilations):
+def test_other_epochs_and_rows_compile_nothing(captured, compilations):
     sgd().fit(X, Y, epochs=1, batch_size=16)
     compilations.clear()
     for epochs, rows in (2, 20), (7, 333), (40, 528):
@@ -109,14 +116,14 @@ def test_other_epochs_and_rows_compile_nothing(compilations):
     assert not compilations
 
 
-def test_a_chunk_is_started_before_the_last_one_is_read(traffic):
+def test_a_chunk_is_started_before_the_last_one_is_read(captured, traffic):
     trainer = sgd()
     events = traffic.during(lambda: trainer.fit(X, Y, epochs=30, batch_size=16)).events
     tallies = 256 + 1  # A loss for each step, and whether all stayed finite.
     assert events == ["start", *["start", tallies] * 3, tallies]
 
 
-def test_an_epoch_with_validation_costs_four_small_uploads_and_two_reads(traffic):
+def test_an_epoch_with_validation_costs_four_small_uploads_and_two_reads(captured, traffic):
     def fit(epochs):
         trainer = sgd()
         traffic.during(lambda: trainer.fit(X, Y, epochs=epochs, batch_size=16, **options))
@@ -194,7 +201,7 @@ def python_calls(work):
     return count
 
 
-def test_the_hosts_work_for_an_epoch_grows_with_neither_members_nor_rows(traffic):
+def test_the_hosts_work_for_an_epoch_grows_with_neither_members_nor_rows(captured, traffic):
     def for_three_epochs(members, rows):
         def cost(epochs):
             def sweep():
@@ -213,7 +220,7 @@ def test_the_hosts_work_for_an_epoch_grows_with_neither_members_nor_rows(traffic
     assert 0 < many[0] <= 1.05 * few[0]
 
 
-def test_a_thousand_members_go_sixty_steps_at_a_time(monkeypatch):
+def test_a_thousand_members_go_sixty_steps_at_a_time(captured, monkeypatch):
     class StartedError(Exception):
         pass
 
