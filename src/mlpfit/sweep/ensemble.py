@@ -12,7 +12,7 @@ from mlpfit.base.types import AnyArray
 from mlpfit.encoding.scaling import Scaling
 from mlpfit.net import graph
 from mlpfit.net.dense import Dense, function_options
-from mlpfit.net.net import Net, encoding_of, with_encoding
+from mlpfit.net.net import Net, encoding_of, head_of, with_encoding
 from mlpfit.sweep import mixing
 
 MAX_WEIGHTS = 50_000_000
@@ -26,15 +26,15 @@ def average(nets: Sequence[Net]) -> Net:
     first, count = nets[0], len(nets)
     if count == 1:
         return first
-    own_layers, softmax = _before_softmax(first.layers)
+    own_layers, link = _before_link(first)
     _check_operations(own_layers)
     # The members can share their inputs, and the mean can be taken in their last weights, only
     # where nothing but those weights touches the values. Otherwise layers are added for it.
     shares_inputs = graph.starts_with_affine(own_layers)
-    averages_weights = graph.ends_with_affine(own_layers) and not softmax
+    averages_weights = graph.ends_with_affine(own_layers) and not link
     inputs, *_, outputs = first.sizes
     size = _size(first.sizes, count, shares_inputs=shares_inputs, averages_weights=averages_weights)
-    _check_size(count, size + (mixing.weights_needed(count, outputs) if softmax else 0))
+    _check_size(count, size + (mixing.weights_needed(count, outputs) if link else 0))
 
     each: list[list[Pair]] = [[(kernel, bias) for kernel, bias in net.weights] for net in nets]
     if not shares_inputs:
@@ -60,23 +60,31 @@ def average(nets: Sequence[Net]) -> Net:
             bias = np.concatenate(biases)
         layers.append(Dense(len(bias), **function_options(layer)))
         weights.append((kernel, bias))
-    for layer, kernel in [] if averages_weights else _mean_of_outputs(count, outputs, softmax):
+    for layer, kernel in [] if averages_weights else _mean_of_outputs(count, outputs, link):
         layers.append(layer)
         weights.append((kernel, np.zeros(layer.units)))
     return with_encoding(Net(layers, weights), replace(encoding_of(first), scaling=scaling))
 
 
-def _before_softmax(layers: Sequence[Dense]) -> tuple[list[Dense], str | None]:
-    """The layers without a softmax or log softmax that gives their outputs, and its name."""
+def _before_link(net: Net) -> tuple[list[Dense], str | None]:
+    """The layers without a last activation that has to come after the mean, and its name.
+
+    A softmax would mix the members. After a table's sigmoids, a linear mean would pass for logits.
+    """
+    layers = list(net.layers)
     last = graph.lower(layers)[-1]
-    if isinstance(last, graph.Activation) and last.mixes_values:
+    if isinstance(last, graph.Activation) and (
+        last.mixes_values or (last.name == "sigmoid" and head_of(net).is_exclusive)
+    ):
         return [*layers[:-1], replace(layers[-1], activation="linear")], last.name
-    return list(layers), None
+    return layers, None
 
 
-def _mean_of_outputs(count: int, outputs: int, softmax: str | None) -> mixing.Layers:
-    if softmax:
-        return mixing.mean_of_softmaxes(count, outputs, softmax)
+def _mean_of_outputs(count: int, outputs: int, link: str | None) -> mixing.Layers:
+    if link == "sigmoid":
+        return mixing.mean_of_sigmoids(count, outputs)
+    if link:
+        return mixing.mean_of_softmaxes(count, outputs, link)
     return [(Dense(outputs), np.tile(np.eye(outputs) / count, (count, 1)))]
 
 

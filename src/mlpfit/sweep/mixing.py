@@ -1,4 +1,4 @@
-"""Layers that give the mean of several softmaxes, from all their logits side by side.
+"""Layers that give the mean of several softmaxes or sigmoids, from all their logits side by side.
 
 A softmax over those would mix the members. But `log(e^a + e^b)` is `a + softplus(b - a)`, and `a`
 is `softplus(a) - softplus(-a)`. So a few softplus layers can add in pairs until each member has its
@@ -29,6 +29,17 @@ def mean_of_softmaxes(members: int, classes: int, activation: str) -> Layers:
         return [*layers, (Dense(classes), logarithms.mean(1))]
     more, sums, _ = _log_sum_exp(logarithms.transpose(0, 2, 1), logits[:, :0])
     return [*layers, *more, (Dense(classes, "softmax"), sums)]
+
+
+def mean_of_sigmoids(members: int, outputs: int) -> Layers:
+    """They end in a sigmoid, of `log(sum(p)) - log(sum(1 - p))`."""
+    logits = np.eye(members * outputs)
+    both_ways = np.hstack([-logits, logits])  # Their softplus is -log(p) and -log(1 - p).
+    units = both_ways.shape[1]
+    logarithms = -np.eye(units).reshape(units, 2, members, outputs).transpose(0, 1, 3, 2)
+    layers, sums, _ = _log_sum_exp(logarithms.reshape(units, -1, members), np.empty((units, 0)))
+    odds = sums[:, :outputs] - sums[:, outputs:]
+    return [(Dense(units, "softplus"), both_ways), *layers, (Dense(outputs, "sigmoid"), odds)]
 
 
 def weights_needed(members: int, classes: int) -> int:
