@@ -1,4 +1,5 @@
 import threading
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -129,6 +130,20 @@ def test_a_sweep_compiles_no_more_than_one_fit(compilations, on_cpu):
 def test_a_time_limit_is_shared():
     many = fit_many(SIZES, X, Y, seeds=range(6), epochs=10**9, timeout=1)
     assert all(h.stop_reason == "timeout" and h.epochs for h in many.histories)
+
+
+def test_groups_that_take_turns_divide_a_time_limit(either_path, monkeypatch):
+    clock = SimpleNamespace(now=0)
+    for module in "sweep.fit_many", "sweep.workers", "training.run":
+        monkeypatch.setattr(f"mlpfit.{module}.time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(workers, "_most_workers", lambda *given, stacked: 1)
+
+    def take_a_second(status):
+        clock.now += 1
+
+    two_programs = {"vary": {"clip_norm": [None, 1]}, "seed": 0}
+    many = fit_many(SIZES, X, Y, epochs=99, timeout=10, callback=take_a_second, **two_programs)
+    assert [history.epochs for history in many.histories] == [5, 5]
 
 
 def test_callbacks_and_logs_name_the_member(either_path, capsys):

@@ -6,6 +6,7 @@ so each core trains one member after another.
 
 import math
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
@@ -90,15 +91,16 @@ def train(
                     group = waiting.get_nowait()
                 except Empty:
                     return
-                train_group(group, resident)
+                turns_left = 1 + waiting.qsize() // workers
+                train_group(group, resident, _with_share(workers_options, started, turns_left))
 
-    def train_group(group: Sequence[Job], resident: Resident) -> None:
+    def train_group(group: Sequence[Job], resident: Resident, own_options: FitOptions) -> None:
         starts = [trees.start_of(job.nets, job.rule, job.key_data) for job in group]
         engine = Engine(starts, resident.placement, stacked=stacked, threads=kernel_threads)
         run = Run(
             engine=engine,
             members=[job.member for job in group],
-            options=workers_options,
+            options=own_options,
             context=context,
             resident=resident,
             started=started,
@@ -198,6 +200,14 @@ def _for_workers(options: FitOptions) -> FitOptions:
         log=locked(options.logger) if options.logger else False,
         progress=False,
     )
+
+
+def _with_share(options: FitOptions, started: float, turns_left: int) -> FitOptions:
+    """Groups that take turns divide the time that is left, so that the last is trained too."""
+    spent = time.monotonic() - started
+    if options.timeout is None or spent >= options.timeout:
+        return options
+    return replace(options, timeout=spent + (options.timeout - spent) / turns_left)
 
 
 def _show(progress: Progress, ledgers: Sequence[Ledger], members: int, epochs: int) -> None:
