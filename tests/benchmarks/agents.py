@@ -116,9 +116,9 @@ class Mlp(nn.Module):
     @nn.compact
     def __call__(self, x):
         for i in range(2):
-            x = nn.Dense(self.width)(x)
+            x = nn.Dense(self.width, precision="highest")(x)
             x = nn.relu(nn.LayerNorm(1e-5, name=f"Dense_{i}_norm")(x) if self.has_norm else x)
-        return nn.Dense(self.outputs)(x)
+        return nn.Dense(self.outputs, precision="highest")(x)
 
 
 def by_hand(agent, *, stacked):
@@ -188,6 +188,7 @@ def with_torch(agent):
     """With fused Adam, no gradient that it does not use, and the targets moved in one call."""
     import torch
 
+    torch.set_float32_matmul_precision("highest")
     nets, arrays, device = agent.nets(), agent.batch(), torch_device()
     actor = torch_module(nets["actor"])
     critics = torch.nn.ModuleList(map(torch_module, nets["critics"]))
