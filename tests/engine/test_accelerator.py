@@ -5,6 +5,7 @@ The tests share one net and one batch size, so that a card compiles little.
 
 import sys
 import threading
+from functools import cache
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +14,8 @@ import pytest
 
 from helpers import close, in_batches, numbers, regression, sgd_by_hand
 from mlpfit import DivergedError, InputError, Trainer, fit_many, init
-from mlpfit.backend import settings
-from mlpfit.data import placement
+from mlpfit.backend import graphs, settings
+from mlpfit.data import fields, placement
 from mlpfit.engine.engine import Engine
 
 pytestmark = pytest.mark.usefixtures("as_gpu")
@@ -228,6 +229,7 @@ def test_a_thousand_members_go_sixty_steps_at_a_time(captured, monkeypatch):
         raise StartedError(next(iter(spans)).steps)
 
     monkeypatch.setattr("mlpfit.data.feeds.Feed.chunks", stop)
+    monkeypatch.setattr(placement.Placement, "total_bytes", lambda self: 60 * 2**30)
     with pytest.raises(StartedError, match=r"^60$"):
         fit_many([16, 1], *regression(4096, 16), seeds=range(1024), epochs=10)
 
@@ -272,10 +274,68 @@ def test_a_step_leaves_device_arrays_where_they_are(net, traffic):
     close(numbers(on_device.net), numbers(from_host.net))
 
 
-def test_a_context_stays_on_the_device_and_is_checked(traffic):
-    def distil(model, batch, teacher, key):
-        return jnp.mean((model(batch["x"]) - teacher(batch["x"])) ** 2)
+def test_device_arrays_of_ever_new_sizes_stop_compiling(traffic, compilations):
+    batches = [jax.device_put((X[:rows], Y[:rows])) for rows in range(49, 65)]
+    trainer = sgd()
+    for batch in batches[:9]:
+        trainer.step(*batch)
+    compilations.clear()
+    for batch in batches[9:-1]:
+        trainer.step(*batch)
+    assert not compilations
+    close(numbers(trainer.net), sgd_by_hand(NET, jax.device_get(batches[:-1]), 0.1))
+    for batch in batches[0], batches[-1]:  # One of the first sizes, and one that is not padded.
+        trainer.step(*batch)
+        assert traffic.during(lambda batch=batch: trainer.step(*batch)).uploads == 1
 
+
+def test_a_step_inside_a_jit_is_refused():
+    with pytest.raises(InputError, match="x"):
+        jax.jit(sgd().step)(X[:8], Y[:8])
+
+
+def test_a_large_device_array_counts_against_the_memory_if_it_must_be_copied(monkeypatch):
+    monkeypatch.setattr(fields, "SMALL_BYTES", 100)
+    monkeypatch.setattr(placement.Placement, "free_bytes", lambda self: 1000)
+    streamed, read = [], fields.Field.read
+    monkeypatch.setattr(fields.Field, "read", lambda *given: streamed.append(read(*given)))
+    for net in NET, SCALED:
+        on_device, from_host = sgd(net), sgd(net)
+        from_host.fit(X, Y, epochs=1, batch_size=16)
+        streamed.clear()
+        on_device.fit(*jax.device_put((X, Y)), epochs=1, batch_size=16)
+        assert bool(streamed) == (net is SCALED)
+        close(numbers(on_device.net), numbers(from_host.net))
+
+
+def test_a_program_that_cannot_be_captured_is_run_plainly(monkeypatch, caplog):
+    refused = {"xla_gpu_enable_command_buffer": "NO_SUCH_COMMAND"}
+    monkeypatch.setattr(graphs, "options_for_loops", lambda devices: refused)
+    monkeypatch.setattr(placement, "_shared", cache(placement.Placement))
+    net = init([3, 2, 1], seed=0)  # No other test has compiled it.
+    trainer = sgd(net)
+    trainer.fit(X[:32], Y[:32], epochs=2, batch_size=16, shuffle=False, callback=id)
+    close(numbers(trainer.net), sgd_by_hand(net, 2 * in_batches(16, X[:32], Y[:32]), 0.1))
+    assert caplog.text.count("capturing it failed") == 1
+
+
+def distil(model, batch, teacher, key):
+    return jnp.mean((model(batch["x"]) - teacher(batch["x"])) ** 2)
+
+
+def test_each_device_of_a_sweep_gets_its_own_copy_of_the_context():
+    teacher, devices = init([3, 5, 1], seed=1), jax.devices("cpu")[1:3]
+    options = {
+        "objective": distil,
+        "context": jax.device_put(teacher.to_flax()),
+        "devices": devices,
+    }
+    many = fit_many(NET, {"x": X[:64]}, seeds=range(2), epochs=1, **SGD, **options)
+    for net in many:
+        close(numbers(net), sgd_by_hand(NET, [(X[:64], teacher.predict(X[:64]))], 0.1))
+
+
+def test_a_context_stays_on_the_device_and_is_checked(traffic):
     teacher, batch = init([3, 5, 1], seed=1), {"x": jnp.asarray(X[:64])}
     trainer, model = sgd(objective=distil), teacher.to_flax()
     trainer.step(batch, context=model)

@@ -6,15 +6,17 @@ the card to test any bound that is not a constant.
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
+from typing import Generic, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mlpfit.base.types import Device
+from mlpfit.base.types import Device, PyTree
 
+Result = TypeVar("Result")
 CompilerOptions = dict[str, str]
 _FLAG = "xla_gpu_enable_command_buffer"
 # XLA's defaults for one card, and WHILE. As a compiler option, "+WHILE" is refused.
@@ -33,6 +35,28 @@ def options_for_loops(devices: Sequence[Device]) -> CompilerOptions | None:
         return CAPTURING
     _log.info("The host launches each turn of a loop, as %s.", obstacle)
     return None
+
+
+class CapturedIfPossible(Generic[Result]):
+    """A function that is jitted with options for its loops, and without them if XLA then fails.
+
+    The trial is small, and a real program may hold something that no graph can.
+    """
+
+    def __init__(self, captured: Callable[..., Result], plain: Callable[..., Result]) -> None:
+        self._current, self._plain = captured, plain
+
+    def __call__(self, *arguments: PyTree) -> Result:
+        try:
+            return self._current(*arguments)
+        except jax.errors.JaxRuntimeError as error:
+            if self._current is self._plain:
+                raise
+            reason = str(error)
+        result = self._plain(*arguments)
+        _log.warning("The host launches each turn of a loop, as capturing it failed: %s", reason)
+        self._current = self._plain
+        return result
 
 
 def _obstacle(devices: Sequence[Device]) -> str | None:

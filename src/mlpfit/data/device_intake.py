@@ -10,11 +10,14 @@ import numpy as np
 
 from mlpfit.backend.packing import is_key
 from mlpfit.base.rules import FLOAT32, Rule
-from mlpfit.base.types import AnyArray
+from mlpfit.base.types import AnyArray, Shape
 from mlpfit.core.model import scale_inputs
+from mlpfit.data.batching import bucket
 from mlpfit.data.fields import Intake
 from mlpfit.data.placement import Placement
 from mlpfit.encoding.scaling import Scaler, Scaling
+
+_MOST_ODD_SIZES = 8
 
 
 class Unverified(NamedTuple):
@@ -24,12 +27,31 @@ class Unverified(NamedTuple):
     check_values: Callable[[], None]
 
 
+class BatchSizes:
+    """Which sizes of batch a trainer takes in on the device, where each new one has to be compiled.
+
+    The host pads a batch of any size at once, so it takes those of a size that keeps changing.
+    """
+
+    def __init__(self) -> None:
+        self._odd: set[Shape] = set()
+
+    def admit(self, size: Shape) -> bool:
+        """`size` is `(rows,)` or `(steps, rows)`. Those that need no padding are always taken."""
+        if all(length == bucket(length) for length in size):
+            return True
+        if len(self._odd) < _MOST_ODD_SIZES:
+            self._odd.add(size)
+        return size in self._odd
+
+
 def can_stay(value: object, placement: Placement) -> bool:
     """Whether this is an array that `take_in` can handle. One of 64 bits needs the host."""
     return (
         placement.accelerated
         and not placement.spans_hosts
         and isinstance(value, jax.Array)
+        and not isinstance(value, jax.core.Tracer)
         and value.is_fully_addressable
         and not is_key(value)
         and value.dtype.itemsize <= FLOAT32.itemsize
@@ -40,11 +62,7 @@ def take_in(
     arrays: Mapping[str, jax.Array], intakes: Mapping[str, Intake], placement: Placement
 ) -> Unverified:
     """One compiled call does it all. Only a flag comes to the host, unless there is a fault."""
-    own_devices = set(placement.devices)
-    arrays = {
-        name: array if array.devices() == own_devices else placement.put(array)
-        for name, array in arrays.items()
-    }
+    arrays = placement.put_all(dict(arrays))
     scalers = {
         name: _scaler(scaling, placement) for name in arrays if (scaling := intakes[name].scaling)
     }

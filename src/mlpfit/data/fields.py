@@ -119,6 +119,16 @@ class Field:
     def on_device(self) -> bool:
         return any(isinstance(shard.array, jax.Array) for shard in self.shards)
 
+    def is_ready_on(self, placement: Placement) -> bool:
+        """Whether those devices can use it where it lies, without a copy."""
+        shard, *others = self.shards
+        return (
+            not others
+            and isinstance(shard.array, jax.Array)
+            and placement.holds(shard.array)
+            and (shard.intake or self.intake).only_checks(shard.array.dtype)
+        )
+
     def read(self, rows: Indices, out: AnyArray) -> None:
         """Fill the contiguous `out` with the rows of these numbers."""
         if len(self.shards) == 1:
@@ -144,7 +154,7 @@ class Field:
         """All rows in order and prepared, in pieces of bounded size, on the host or the devices."""
         for shard in self.shards:
             intake = shard.intake or self.intake
-            for rows, block in self._pieces_of(shard.array):
+            for rows, block in self._pieces_of(shard.array, intake):
                 # A device checks a large block many times faster than the host would.
                 if placement and not placement.spans_hosts and intake.only_checks(block.dtype):
                     block = placement.put(block)
@@ -153,8 +163,9 @@ class Field:
                 block = block.reshape(len(block), *self.row_shape)
                 yield placement.put(block) if placement else np.asarray(block)
 
-    def _pieces_of(self, array: AnyArray) -> Iterator[tuple[range, AnyArray]]:
-        if isinstance(array, jax.Array) and len(array):  # Cutting it would copy it.
+    def _pieces_of(self, array: AnyArray, intake: Intake) -> Iterator[tuple[range, AnyArray]]:
+        # Cutting it would copy it. But scaling is done on the host, in float64.
+        if isinstance(array, jax.Array) and len(array) and intake.scaling is None:
             yield range(len(array)), array
             return
         length = max(1, _BLOCK_BYTES // max(1, self.row_bytes))

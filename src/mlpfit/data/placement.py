@@ -71,9 +71,16 @@ class Placement:
 
     def put_all(self, tree: PyTree) -> PyTree:
         """For arguments of many calls. An accelerator would be sent NumPy arrays again at each."""
-        if not self.accelerated:
-            return tree
-        return jax.tree.map(lambda a: a if isinstance(a, jax.Array) else self.put(a), tree)
+
+        def placed(array: AnyArray) -> AnyArray:
+            stays = self.holds(array) if isinstance(array, jax.Array) else not self.accelerated
+            return array if stays else self.put(array)
+
+        return jax.tree.map(placed, tree)
+
+    def holds(self, array: jax.Array) -> bool:
+        """Whether it lies on just these devices."""
+        return array.sharding.device_set == set(self.devices)
 
     def put_rows(
         self, batch: dict[str, AnyArray], axis: int, *, now: bool = False

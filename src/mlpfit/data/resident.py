@@ -31,7 +31,8 @@ class Resident:
         if not self.placement.accelerated:
             return None
         new = [field for field in fields.values() if field not in self._arrays]
-        size = sum(len(field) * field.row_bytes for field in new if not field.on_device)
+        copied = [field for field in new if not field.is_ready_on(self.placement)]
+        size = sum(len(field) * field.row_bytes for field in copied)
         is_too_large = size > _RESIDENT_SHARE * self.placement.free_bytes()
         is_too_long = any(len(field) > shuffling.MAX_SCRAMBLED_ROWS for field in new)
         if any(hosts.on_any_host(self.placement, is_too_large, is_too_long)):

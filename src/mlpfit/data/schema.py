@@ -17,7 +17,7 @@ from mlpfit.core.model import with_nets_as_models
 from mlpfit.core.objectives import Objective, batch_length
 from mlpfit.data import device_intake, hosts
 from mlpfit.data.datasets import Dataset
-from mlpfit.data.device_intake import Unverified
+from mlpfit.data.device_intake import BatchSizes, Unverified
 from mlpfit.data.fields import GivenField, Intake, as_data
 from mlpfit.data.placement import Placement
 from mlpfit.encoding import records
@@ -39,6 +39,7 @@ class Schema:
     """Only their shapes are read."""
     placement: Placement
     encoding: Encoding
+    batch_sizes: BatchSizes = field(default_factory=BatchSizes)
     # An RL loop asks the same at every step, so the answers are kept.
     _checked_shapes: set[tuple[tuple[str, Shape], ...]] = field(default_factory=set, init=False)
     _intakes: dict[tuple[str, DType], Intake] = field(default_factory=dict, init=False)
@@ -98,7 +99,11 @@ class Schema:
 
     def batch(self, given: Given, *, stacked: bool) -> Unverified:
         """One batch `(rows, ...)`, or if `stacked` several `(steps, rows, ...)`."""
-        on_device = {name: value for name, value in given.items() if self._can_stay(name, value)}
+        on_device = {
+            name: value
+            for name, value in given.items()
+            if self._can_stay(name, value) and self.batch_sizes.admit(value.shape[: 1 + stacked])
+        }
         found = {
             name: value if name in on_device else as_data(value, name, self.placement)
             for name, value in given.items()

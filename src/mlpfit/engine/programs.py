@@ -9,7 +9,7 @@ from typing import Generic, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 
-from mlpfit.backend.graphs import CompilerOptions
+from mlpfit.backend.graphs import CapturedIfPossible, CompilerOptions
 from mlpfit.backend.packing import Layout, Packed, pack
 from mlpfit.base.types import AnyArray, PyTree, TreeStructure
 from mlpfit.core import loops, update
@@ -76,12 +76,18 @@ class ChunkResult(NamedTuple):
 class Program(Generic[Result]):
     """A jitted function that one thread calls at a time. Several would each compile it."""
 
-    def __init__(self, jitted: jax.stages.Wrapped, lock: threading.RLock) -> None:
-        self.jitted, self._lock = jitted, lock
+    def __init__(
+        self,
+        jit: Callable[..., jax.stages.Wrapped],
+        options: CompilerOptions | None,
+        lock: threading.RLock,
+    ) -> None:
+        self.jitted, self._lock = jit(compiler_options=options or None), lock
+        self._call = CapturedIfPossible(self.jitted, jit()) if options else self.jitted
 
     def __call__(self, *arguments: PyTree) -> Result:
         with self._lock:
-            return self.jitted(*arguments)
+            return self._call(*arguments)
 
 
 class Programs:
@@ -106,10 +112,8 @@ class Programs:
         ) -> Program[Result]:
             if stacked:
                 function = jax.vmap(function, in_axes=member_axes, axis_name=loops.MEMBERS)
-            jitted = jax.jit(
-                function, out_shardings=placement.replicated, compiler_options=options or None
-            )
-            return Program(jitted, lock)
+            jit_with = partial(jax.jit, function, out_shardings=placement.replicated)
+            return Program(jit_with, options, lock)
 
         def rule_of(numbers: jax.Array, kernel: Kernel | None) -> UpdateRule:
             return replace(

@@ -4,6 +4,7 @@ Each starts the update, checks the values meanwhile, and adopts the result only 
 sound. It waits for that result, after which the call has let go of the caller's arrays.
 """
 
+import jax
 import numpy as np
 
 from mlpfit.base.errors import DivergedError
@@ -94,8 +95,20 @@ def _pad(batch: dict[str, AnyArray], axis: int, size: int) -> dict[str, AnyArray
     length = next(iter(batch.values())).shape[axis]
     if length == size:
         return batch
+    on_device = {name: values for name, values in batch.items() if isinstance(values, jax.Array)}
+    on_host = {name: values for name, values in batch.items() if name not in on_device}
+    padded = _repeat_last(on_host, axis, length, size)
+    return padded | _repeat_last_on_device(on_device, axis, length, size) if on_device else padded
+
+
+def _repeat_last(
+    batch: dict[str, AnyArray], axis: int, length: int, size: int
+) -> dict[str, AnyArray]:
     index = np.minimum(np.arange(size), length - 1)
-    return {name: values.take(index, axis=axis) for name, values in batch.items()}
+    return {name: values.take(index, axis=axis, mode="clip") for name, values in batch.items()}
+
+
+_repeat_last_on_device = jax.jit(_repeat_last, static_argnums=(1, 2, 3))
 
 
 def _metrics(engine: Engine, tallies: Tallies, rows: int) -> dict[str, Doubles]:
