@@ -24,6 +24,7 @@ demo: $(VENV)/.demo
 	$(BIN)/mlpfit evaluate build/demo/table.json build/demo/test.csv
 
 test: $(VENV)/.group-test $(NPM_PACKAGES)
+	@$(BIN)/python -m compileall -q src  # Or each subprocess may do it again.
 	$(PYTEST) --ignore tests/test_examples.py $(ARGS)
 
 test-native: $(VENV)/.group-test

@@ -1,3 +1,4 @@
+import gc
 import os
 from functools import cache
 from importlib.metadata import version
@@ -9,10 +10,12 @@ os.environ["MPLBACKEND"] = "agg"
 # Most of the time goes on compiling, so all workers, subprocesses and runs share what is compiled.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / "build" / "xla"))
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
-# XLA compiles several times as fast without LLVM's optimizer and, while it has them, with its older
-# code generators. CI sets XLA_FLAGS itself, and so tests the code that users get.
+os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
+# XLA compiles several times as fast without LLVM's optimizer, in one piece and, while it has them,
+# with its older code generators. CI sets XLA_FLAGS itself, and so tests the code that users get.
 if "XLA_FLAGS" not in os.environ:
     os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+    os.environ["XLA_FLAGS"] += " --xla_cpu_parallel_codegen_split_count=1"
     if version("jaxlib").startswith("0.10."):
         os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 
@@ -87,6 +90,12 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("--as-gpu"):
         placement.is_accelerator = lambda device: True
+
+
+def pytest_collection_finish():
+    """Tracing makes many objects, and the collector would keep going through every module's."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture
