@@ -15,7 +15,7 @@ GPU_GROUP = $(if $(filter-out 0,$(CARD)),gpu,rehearsal)
 # Another Python makes their environments anew.
 APART := .for-$(shell $(PYTHON) -c 'import sys; print(sys.implementation.cache_tag)')
 
-.PHONY: demo test test-native examples lint bench notebooks gpu gpu-compile
+.PHONY: demo test test-slow test-native examples lint bench notebooks gpu gpu-compile
 .PRECIOUS: $(VENV)/.group-% .venv-%/$(APART)
 
 demo: $(VENV)/.demo
@@ -25,7 +25,10 @@ demo: $(VENV)/.demo
 
 test: $(VENV)/.group-test $(NPM_PACKAGES)
 	@$(BIN)/python -m compileall -q src  # Or each subprocess may do it again.
-	$(PYTEST) --ignore tests/test_examples.py $(ARGS)
+	$(PYTEST) --ignore tests/test_examples.py -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/.group-test $(NPM_PACKAGES)
+	$(PYTEST) -m slow $(ARGS)
 
 test-native: $(VENV)/.group-test
 	$(BIN)/python -m pytest tests/kernel/native_builds.py tests/kernel/installs.py $(ARGS)

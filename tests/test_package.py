@@ -88,6 +88,7 @@ def docstrings_with_examples():
 
 
 @pytest.mark.parametrize(("module", "docstring"), list(docstrings_with_examples()))
+@pytest.mark.slow
 def test_docstring_examples(module, docstring):
     names = dict(vars(importlib.import_module(module)))
     examples = doctest.DocTestParser().get_doctest(docstring, names, module, None, None)

@@ -20,6 +20,7 @@ SMALL = {"hidden_layer_sizes": (16,), "epochs": 30}
 
 
 @parametrize_with_checks([MLPRegressor(**SMALL), MLPClassifier(**SMALL)])
+@pytest.mark.slow
 def test_scikit_learns_own_checks(estimator, check):
     check(estimator)
 

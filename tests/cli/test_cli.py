@@ -118,6 +118,7 @@ def test_only_fit_loads_jax(command):
 
 
 @pytest.mark.parametrize("mode", [None, 0o777])
+@pytest.mark.slow
 def test_the_compile_cache_is_private_or_unused(command, tmp_path, mode):
     cache = tmp_path / "cache" / "mlpfit"
     if mode:

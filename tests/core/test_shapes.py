@@ -1,5 +1,7 @@
 """The shapes in the core's annotations are true. jaxtyping checks them here, and not for users."""
 
+import pytest
+
 from helpers import python
 
 PROGRAM = """
@@ -25,5 +27,6 @@ PROGRAM = """
 """
 
 
+@pytest.mark.slow
 def test_annotated_shapes_hold():
     assert python(PROGRAM) == "checked\n"

@@ -14,7 +14,7 @@ import mlpfit
 from helpers import ROOT, close, numbers, regression
 from mlpfit import Trainer, init
 
-pytestmark = pytest.mark.usefixtures("on_cpu")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("on_cpu")]
 X, Y = regression(101)
 JOIN = """
 import functools, os, pathlib, pickle, signal, sys, jax, numpy as np, pytest, mlpfit

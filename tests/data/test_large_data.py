@@ -69,6 +69,7 @@ CHUNKS_HELD = {"fit": 6, "evaluate": 6, "predict": 3, "a split": 8, "scaling": 9
 
 
 @pytest.mark.parametrize("use", USES)
+@pytest.mark.slow
 def test_memory_for_a_large_file_is_bounded_by_the_chunk(use, tmp_path, on_cpu):
     x = np.lib.format.open_memmap(tmp_path / "x.npy", "w+", np.float64, (50_000, 600))
     y = np.zeros(len(x), np.float32)

@@ -39,6 +39,7 @@ def default():
     return fit_table(smooth(), "y", seed=0)
 
 
+@pytest.mark.slow
 def test_validation_regularises_noise_and_leaves_smooth_data_alone(default):
     assert r2(default.net, smooth(1)) > 0.998
     noisy = smooth().assign(

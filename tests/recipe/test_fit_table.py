@@ -23,6 +23,7 @@ def result():
     return fit_table(FRAME, target="price", **QUICK)
 
 
+@pytest.mark.slow
 def test_the_defaults_on_real_tables():
     digits = datasets.load_digits(as_frame=True).frame
     for frame, target, least in (digits, "target", 0.97), (real.penguins, "species", 0.95):

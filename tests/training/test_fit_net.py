@@ -107,6 +107,7 @@ def test_divergence_is_an_error():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_memory_stays_flat_over_refits():
     code = """
         import numpy as np, mlpfit
