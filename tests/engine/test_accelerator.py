@@ -171,6 +171,7 @@ def test_a_callback_can_set_the_rate_of_the_very_next_epoch():
 
 
 def test_members_that_stop_apart_equal_their_lone_fits_held_or_streamed(monkeypatch):
+    monkeypatch.setattr("mlpfit.engine.tally._STEPS_AT_ONCE", 1100)  # Four members at a time.
     rates, lengths = [0.1, 0.02, 1e9], [528, 100, 300]
     xs, ys = [X[:rows] for rows in lengths], [Y[:rows] for rows in lengths]
     options = {"epochs": 40, "batch_size": 16, "target_loss": 0.02}
