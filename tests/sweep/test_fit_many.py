@@ -95,8 +95,9 @@ def test_class_weights_leave_validation_alone(either_path):
 @pytest.mark.parametrize(
     ("free_bytes", "groups"), [(2**30, [3, 4]), (400_000, [1, 2, 2, 2]), (1000, [1] * 7)]
 )
-def test_groups_that_fit_the_memory_of_several_devices(free_bytes, groups, monkeypatch, calls):
-    monkeypatch.setattr(placement, "is_accelerator", lambda device: True)
+def test_groups_that_fit_the_memory_of_several_devices(
+    free_bytes, groups, as_gpu, monkeypatch, calls
+):
     monkeypatch.setattr(placement.Placement, "free_bytes", lambda self: free_bytes)
     devices = jax.devices("cpu")[:2]
     many = fit_many(SIZES, X, Y, seeds=range(7), devices=devices, **FIT)

@@ -8,10 +8,10 @@ import jax
 import numpy as np
 
 from mlpfit.base.types import AnyArray, DType, Indices, Mask, PyTree, Shape
-from mlpfit.data import hosts, shuffling
+from mlpfit.data import hosts
 from mlpfit.data.placement import Placement
 from mlpfit.data.resident import DeviceGather, Resident
-from mlpfit.data.timetable import Span, Timetable
+from mlpfit.data.timetable import Span, Timetable, is_within_formula
 
 Result = TypeVar("Result")
 Arrays = dict[str, AnyArray]
@@ -138,10 +138,7 @@ class Feed:
         """Each member's, for the steps that the loop reads. A fixed one reads them all."""
         timetable = self._timetable
         steps = span.capacity if self._placement.needs_fixed_loops else span.steps
-        is_too_long = any(
-            len(field) > shuffling.MAX_SCRAMBLED_ROWS for field in self._fields.values()
-        )
-        if self._placement.accelerated and not is_too_long:
+        if self._placement.accelerated and is_within_formula(self._fields):
             return timetable.formula.row_numbers(timetable.position(span), steps, span.width)
         return timetable.drawn_row_numbers(span, steps)
 

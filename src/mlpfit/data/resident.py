@@ -8,11 +8,11 @@ import numpy as np
 from jax.sharding import Sharding
 
 from mlpfit.base.types import AnyArray, Shape
-from mlpfit.data import hosts, shuffling
+from mlpfit.data import hosts
 from mlpfit.data.batching import bucket
 from mlpfit.data.fields import SMALL_BYTES, Field, Fields
 from mlpfit.data.placement import Placement
-from mlpfit.data.timetable import Formula, Span, Timetable
+from mlpfit.data.timetable import Formula, Span, Timetable, is_within_formula
 
 _RESIDENT_SHARE = 0.4
 """Of the free device memory. Uploading in blocks needs twice the data's size for a moment."""
@@ -34,8 +34,7 @@ class Resident:
         copied = [field for field in new if not field.is_ready_on(self.placement)]
         size = sum(len(field) * field.row_bytes for field in copied)
         is_too_large = size > _RESIDENT_SHARE * self.placement.free_bytes()
-        is_too_long = any(len(field) > shuffling.MAX_SCRAMBLED_ROWS for field in new)
-        if any(hosts.on_any_host(self.placement, is_too_large, is_too_long)):
+        if any(hosts.on_any_host(self.placement, is_too_large, not is_within_formula(fields))):
             return None
         with hosts.together(self.placement):
             self._arrays.update({field: self._upload(field) for field in new})

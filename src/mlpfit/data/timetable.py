@@ -9,6 +9,7 @@ import numpy as np
 from mlpfit.base.types import AnyArray, Indices
 from mlpfit.data import shuffling
 from mlpfit.data.batching import Batching
+from mlpfit.data.fields import Fields
 
 _MOST_EMPTY_SHARE = 1 / 8
 """Of the steps between two pauses. To save fewer, a shorter loop is not worth compiling."""
@@ -131,7 +132,7 @@ class Timetable:
 
     @cached_property
     def formula(self) -> Formula:
-        """For fields of at most `shuffling.MAX_SCRAMBLED_ROWS` rows."""
+        """For fields of which `is_within_formula` holds."""
         own_rows = [batching.data.rows for batching in self.batchings]
         orders = [batching.order for batching in self.batchings]
         shufflers = [order.shuffler for order in orders if order.shuffler]
@@ -147,6 +148,11 @@ class Timetable:
             steps_per_epoch=np.uint32(self.steps_per_epoch),
             listed=listed,
         )
+
+
+def is_within_formula(fields: Fields) -> bool:
+    """Whether the fields are short enough for a `Formula` to number their rows."""
+    return all(len(field) <= shuffling.MAX_SCRAMBLED_ROWS for field in fields.values())
 
 
 def _capacity_for(steps: int, capacities: Sequence[int], most_empty: float) -> int:
