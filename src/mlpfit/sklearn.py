@@ -207,26 +207,45 @@ class _MLP(BaseEstimator):  # type: ignore[misc]
 
 
 class MLPRegressor(RegressorMixin, _MLP):  # type: ignore[misc]
-    """A dense net for one numeric target or several. Inputs and targets need no scaling.
+    """A scikit-learn estimator for one numeric target or several. Nothing needs scaling first.
 
-    `X` may be an array, a sparse matrix, or a frame with text, dates and gaps. The options are
-    those of `fit_table`, and what is None is chosen: `hidden_layer_sizes=None` gives its default
-    net, which fits best. After `fit`, `net_` is a `Net` that takes raw numbers, or if `X` had text
-    or gaps a table, and `history_` is the run's `History`.
+    The options that are not listed here are those of `fit_table`, and what is None is chosen.
 
-    >>> x = np.linspace(0, 100, 200)[:, None]
-    >>> MLPRegressor(random_state=0).fit(x, x[:, 0] ** 2).score(x, x[:, 0] ** 2) > 0.99
-    True
+    Args:
+        hidden_layer_sizes: The hidden layers, by default three of 128 units. None gives the
+            default net of `fit_table`, which fits best.
+        random_state: The seed, or a `RandomState` to draw one from.
+
+    Attributes:
+        net_ (Net): The fitted net. It takes raw numbers, or a table if `X` had text or gaps.
+        history_ (History): The figures of the run.
+
+    Examples:
+        >>> x = np.linspace(0, 100, 200)[:, None]
+        >>> MLPRegressor(random_state=0).fit(x, x[:, 0] ** 2).score(x, x[:, 0] ** 2) > 0.99
+        True
     """
 
     def fit(self, X: TableLike, y: ArrayLike, sample_weight: ArrayLike = None) -> Self:
+        """Fit a new net.
+
+        Args:
+            X: An array, a sparse matrix, or a frame with text, dates and gaps. Columns go by
+                position, and none is left out as an identifier.
+            y: One target for each row, or several.
+            sample_weight: How much each row counts.
+        """
         return self._fit(self._read(X, y, sample_weight, reset=True))
 
     def partial_fit(self, X: TableLike, y: ArrayLike, sample_weight: ArrayLike = None) -> Self:
-        """One pass over these rows, at a steady rate. The encoding is that of the first fit."""
+        """Make one pass over these rows at a steady rate, with the encoding of the first fit.
+
+        The arguments are those of `MLPRegressor.fit`.
+        """
         return self._partial_fit(self._read(X, y, sample_weight, reset=not hasattr(self, "net_")))
 
     def predict(self, X: TableLike) -> Doubles:
+        """The predictions: `(rows,)` for one target, and `(rows, targets)` for several."""
         out = self._outputs(X)
         return out[:, 0] if out.shape[1] == 1 else out
 
@@ -247,11 +266,15 @@ class MLPRegressor(RegressorMixin, _MLP):  # type: ignore[misc]
 
 
 class MLPClassifier(ClassifierMixin, _MLP):  # type: ignore[misc]
-    """A dense net for classes, with the options and attributes of `MLPRegressor`.
+    """A scikit-learn estimator for classes.
 
-    `y` has one label a row, or is a matrix of 0 and 1 with a column for each of several labels.
-    The outputs of `net_` are the logits of `classes_`, or of a 0 and a 1 for each such column.
-    `class_weight` is `"balanced"` or a dict by label.
+    It has the options of `MLPRegressor`, and the `class_weight` of `fit_table`.
+
+    Attributes:
+        classes_ (NDArray): The labels.
+        net_ (Net): The fitted net. Its outputs are the logits of `classes_`. With several labels
+            to a row, they are the logits of a 0 and a 1 for each label.
+        history_ (History): The figures of the run.
     """
 
     def __init__(
@@ -284,12 +307,21 @@ class MLPClassifier(ClassifierMixin, _MLP):  # type: ignore[misc]
         self.class_weight = class_weight
 
     def fit(self, X: TableLike, y: ArrayLike, sample_weight: ArrayLike = None) -> Self:
+        """Fit a new net. `X` and `sample_weight` are as in `MLPRegressor.fit`.
+
+        Args:
+            y: A label for each row, or a matrix of 0 and 1 with a column for each label.
+        """
         return self._fit(self._read(X, y, sample_weight, classes=None, reset=True))
 
     def partial_fit(
         self, X: TableLike, y: ArrayLike, classes: ArrayLike = None, sample_weight: ArrayLike = None
     ) -> Self:
-        """One pass over these rows. The first call must list all the `classes`."""
+        """Make one pass over these rows, given as to `MLPClassifier.fit`, at a steady rate.
+
+        Args:
+            classes: All the labels that may ever come. The first call must list them.
+        """
         is_first = not hasattr(self, "net_")
         if is_first and classes is None:
             raise InputError("classes must be passed on the first call to partial_fit.")
@@ -301,6 +333,7 @@ class MLPClassifier(ClassifierMixin, _MLP):  # type: ignore[misc]
         return self._partial_fit(self._read(X, y, sample_weight, classes=known, reset=is_first))
 
     def predict(self, X: TableLike) -> NDArray[Any]:
+        """The likeliest label of each row, or a 0 or 1 for each of several labels."""
         chances = self.predict_proba(X)
         return (
             (chances > 0.5).astype(int)
@@ -309,7 +342,7 @@ class MLPClassifier(ClassifierMixin, _MLP):  # type: ignore[misc]
         )
 
     def predict_proba(self, X: TableLike) -> NDArray[Any]:
-        """That of each class, or with several labels that of each one's being 1."""
+        """The probability of each class, or with several labels that of each one being 1."""
         logits, is_multilabel = self._outputs(X), self._is_multilabel()
         counts = (2,) * len(self.classes_) if is_multilabel else (len(self.classes_),)
         chances = Head.of(self.net_.layers, Targets.numbered(counts)).class_probabilities(logits)

@@ -9,12 +9,18 @@ from mlpfit.base.exporting import exported_from
 
 @exported_from("mlpfit")
 class InputError(ValueError):
-    """The error for data, a file or an option that cannot be used. Nothing has been changed."""
+    """Data, a file or an option cannot be used, or JAX cannot trace a function of yours.
+
+    It is a `ValueError`. The message names the place, and the call has changed nothing.
+    """
 
 
 @exported_from("mlpfit")
 class DivergedError(ArithmeticError):
-    """The error for training that reached NaN or infinity. The last finite state is kept."""
+    """Training reached NaN or infinity. The trainer keeps its last finite state.
+
+    The message names the epoch or step, and in a tree the part.
+    """
 
 
 def warn(message: str) -> None:

@@ -12,8 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
+"""A NumPy array of float32."""
 Doubles = NDArray[np.float64]
+"""A NumPy array of float64."""
 Indices = NDArray[np.intp]
+"""A NumPy array of positions."""
 Mask = NDArray[np.bool_]
 Rows = range | Indices
 """Row numbers. Splits and folds choose rows by number, so that the data is never copied."""
@@ -38,7 +41,9 @@ Json: TypeAlias = Any
 """What `json.load` can give."""
 
 MlpJson = Mapping[str, Json]
+"""A net's file, as `json.load` gives it."""
 FilePath = str | os.PathLike[str]
+"""A path, as text or as a `pathlib.Path`."""
 Label = str | int | float | bool
 """A category of a column, or a class."""
 Names = str | Sequence[str]

@@ -33,9 +33,11 @@ class Info(NamedTuple):
     """What an update reports. Loss, residuals and metrics are from before the update."""
 
     loss: Any
+    """The batch's training loss."""
     residuals: Any
     """Prediction minus target, unweighted and shaped like `y`. None with an objective."""
     metrics: dict[str, Any]
+    """Each metric, by name."""
     finite: Any
     """Whether the loss and the new state are free of NaN and infinity."""
 
@@ -44,7 +46,7 @@ class Info(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class Learner:
-    """An optimizer and what it minimises. Make one with `mlpfit.core.learner`.
+    """An optimizer and what it minimises, as a pair of pure functions. `learner` makes one.
 
     It is a pytree whose leaves are the rates, clipping norms and taus, so none is compiled in.
     """
@@ -52,9 +54,11 @@ class Learner:
     _rule: UpdateRule
 
     def init(self, model: PyTree, key: PRNGKeyArray) -> State:
-        """The state before the first update of a `Model`, or of a tree of models and arrays.
+        """Make the state before the first update. Its `model` has the parts that `targets` adds.
 
-        Its `model` has the parts that `targets` adds.
+        Args:
+            model: A `Model`, or a tree of models and arrays.
+            key: The source of dropout's masks and of an objective's keys.
         """
         let_flax_serialize()
         with settings.for_tracing():
@@ -65,10 +69,13 @@ class Learner:
     def step(
         self, state: State, batch: Mapping[str, ArrayLike], context: PyTree = None
     ) -> tuple[State, Info]:
-        """Make one update. Values are not checked, so look at `info.finite`.
+        """Make one update. Shapes are checked but values are not, so look at `info.finite`.
 
-        `batch` has `"x"` and `"y"`, and may have `"action"` and `"sample_weight"`. For an
-        objective it has any fields, and `context` is passed on.
+        Args:
+            state: What `init` or the last step gave.
+            batch: `"x"` and `"y"`, and optionally `"action"` and `"sample_weight"`. For an
+                objective, any fields.
+            context: Passed on to the objective.
         """
         if not isinstance(batch, Mapping):
             raise InputError(f"batch is {quote(batch)}, but must be a dict of arrays.")
@@ -126,14 +133,17 @@ def learner(
     every: Mapping[str, int] | None = None,
     precision: str = "highest",
 ) -> Learner:
-    """Make the pure pair `init` and `step`. The options are `Trainer`'s; numbers may be traced.
+    """Make the pure functions `init` and `step`, for use under your own `jit`, `scan` and `vmap`.
 
-    >>> import mlpfit
-    >>> sgd = learner(optimizer="sgd", lr=0.1)
-    >>> state = sgd.init(mlpfit.init([2, 1], seed=0).to_flax(), jax.random.key(0))
-    >>> state, info = jax.jit(sgd.step)(state, {"x": jnp.ones((4, 2)), "y": jnp.ones(4)})
-    >>> int(state.step), bool(info.finite)
-    (1, True)
+    The options are those of `Trainer`. Rates, clipping norms and taus may be traced.
+
+    Examples:
+        >>> import mlpfit
+        >>> sgd = learner(optimizer="sgd", lr=0.1)
+        >>> state = sgd.init(mlpfit.init([2, 1], seed=0).to_flax(), jax.random.key(0))
+        >>> state, info = jax.jit(sgd.step)(state, {"x": jnp.ones((4, 2)), "y": jnp.ones(4)})
+        >>> int(state.step), bool(info.finite)
+        (1, True)
     """
     rule = UpdateRule.of(
         optimizer=optimizer,

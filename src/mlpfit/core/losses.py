@@ -21,6 +21,7 @@ from mlpfit.net.regularization import EPSILON, magnitude
 Batched = Float[Array, "batch out"]
 PerRow = Float[Array, " batch"]
 Loss = Spec | Callable[[Array, Array], Array]
+"""A name with any arguments, or a function `(y_true, y_pred)` that gives one value for each row."""
 BINARY = "binary_crossentropy"
 CATEGORICAL = "categorical_crossentropy"
 SPARSE = "sparse_categorical_crossentropy"

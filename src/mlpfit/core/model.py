@@ -37,10 +37,14 @@ _ANY_RATE = 0.5
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
 class Model:
-    """A callable pytree whose leaves are the weights. Get one from `Net.to_flax`.
+    """A net as a callable JAX pytree, whose leaves are the weights. Get one from `Net.to_flax`.
 
     `model(x)` is `model.module.apply({"params": model.params}, x)`. Models with the same layers
     share compiled code.
+
+    Attributes:
+        params: The weights, as Flax keeps them.
+        layers: The `Dense` of each layer.
     """
 
     params: dict[str, dict[str, Array]]
@@ -55,6 +59,7 @@ class Model:
 
     @property
     def module(self) -> "Stack":
+        """The Flax module: a stack of `flax.linen.Dense`."""
         # Flax is slow to import, and training on the CPU kernel does without it.
         from mlpfit.core.stack import Stack
 
@@ -64,13 +69,19 @@ class Model:
 
     @property
     def sizes(self) -> list[int]:
+        """The number of inputs, then the units of each layer."""
         inputs = self.params[flax_name(0)]["kernel"].shape[-2]
         return [inputs, *(layer.units for layer in self.layers)]
 
     def __call__(
         self, x: ArrayLike, *, key: PRNGKeyArray | None = None
     ) -> Float[Array, "*batch out"]:
-        """Map `(..., in)` to `(..., out)`. Giving a `key` turns dropout on."""
+        """Compute the outputs, `(..., out)`.
+
+        Args:
+            x: The inputs, `(..., in)`.
+            key: A random key, which turns dropout on.
+        """
         if key is not None:
             _check_key(key)
         with settings.for_tracing():

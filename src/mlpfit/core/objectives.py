@@ -37,7 +37,7 @@ If rows have weights, "rows" is the number that the metrics have counted.
 RowCount = int | Shaped[Array, ""]
 """How many of a batch's rows are real. Those after them are padding."""
 ObjectiveFunction = Callable[[Any, Any, Any, Any], Any]
-"""A caller's `(models, batch, context, key)`, which gives a loss, or a loss and metrics."""
+"""A function `(models, batch, context, key)` that gives a loss, or a loss and metrics."""
 DataOption = Literal["scale", "class_weight", "context"]
 """The options of a fit that only one kind of objective has a use for."""
 FIELDS = ("x", "y", "action", "sample_weight")

@@ -21,11 +21,13 @@ from mlpfit.net.regularization import EPSILON
 
 Transformation: TypeAlias = optax.GradientTransformation
 Optimizer: TypeAlias = Spec | Callable[..., Transformation] | Transformation | optax.MultiSteps
+"""A name with any arguments, an optax factory, or a ready optax transformation."""
 Number = float | Float[Array, ""]
-"""In the pure core it may be traced."""
+"""A float, or in the pure core a scalar that may be traced."""
 Schedule = Callable[[Array], ArrayLike]
 """The rate, as a function of the number of updates made."""
 Rate = Number | Schedule
+"""A learning rate, fixed or scheduled."""
 Rates = Rate | Mapping[str, Rate]
 """One for a whole tree, or one for each of its parts."""
 FACTORY_LR = 0.001

@@ -52,6 +52,7 @@ class State(NamedTuple):
     model: PyTree
     """A `Model`, or the tree of models and arrays that was given."""
     opt_state: PyTree
+    """The optimizer's state."""
     step: Int32[Array, ""]
     """The number of updates made."""
     key: UInt32[Array, " 2"]

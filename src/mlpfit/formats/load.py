@@ -17,9 +17,15 @@ from mlpfit.translation.cursor import Cursor
 def load(path: FilePath) -> Net:
     """Read a net from MlpJson, ONNX, a `.keras` file, a checkpoint, brain.js or TensorFlow.js.
 
-    The content tells which. TensorFlow.js's is a `model.json` or its folder. A Superalgos tree has
-    no weights, so it gives a net drawn with seed 0. No pickle is ever read. A file that cannot be
-    opened raises the usual `OSError`, and one that is not a valid net raises `InputError`.
+    The format is told from the content, and no pickle is ever read. A Superalgos tree is read too.
+    It has no weights, so they are drawn with seed 0.
+
+    Args:
+        path: The file. For TensorFlow.js, this is `model.json` or its folder.
+
+    Raises:
+        InputError: The file does not hold a net that can be read.
+        OSError: The file cannot be opened.
     """
     found = load_start(path, seed=0)
     return found if isinstance(found, Net) else found.net

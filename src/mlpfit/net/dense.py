@@ -62,19 +62,39 @@ _CHECKS: dict[str, Check] = {
 @exported_from("mlpfit")
 @dataclass(frozen=True, repr=False)
 class Dense:
-    """A fully connected layer: `activation(norm(pre_norm(x) @ kernel + bias))`, with no weights.
+    """The description of one fully connected layer. It holds no weights.
 
-    An activation, norm, initializer, regularizer or constraint is a name or `{"name": ...,
-    argument: value}`, spelt as in TensorFlow.js or in Python, and is kept in its Python spelling.
+    The layer computes `activation(norm(pre_norm(x) @ kernel + bias))`. Dropout comes next, and the
+    residual link last.
 
-    `norm` and `pre_norm` are `"layer"` or `"rms"`. Their `epsilon` is PyTorch's 1e-5 by default,
-    not Flax's 1e-6. `dropout` is the share of activated outputs that training sets to zero.
-    `residual=n` then adds what the last n layers were given, before any `pre_norm`, and True is 1.
-    `lr_scale` multiplies the layer's updates. Constraints are applied after every update. The
-    default kernel initializer is TensorFlow.js's, not Keras's or Flax's.
+    An activation, norm, initializer, regularizer or constraint is a name, or a dict
+    `{"name": ..., argument: value}`. It may be spelt as in TensorFlow.js or as in Python. Each
+    argument becomes an attribute, in its Python spelling.
 
-    >>> Dense(64, "hardSigmoid", kernel_regularizer={"name": "l2", "l2": 0.001})
-    Dense(64, 'hard_sigmoid', kernel_regularizer={'name': 'l2', 'l2': 0.001})
+    Args:
+        units: The number of outputs.
+        activation: Such as `"relu"`, `"tanh"` or `"softmax"`.
+        use_bias: Whether the layer has a bias.
+        trainable: False freezes the layer: no optimizer changes a bit of it.
+        kernel_initializer: How the kernel is drawn. The default is that of TensorFlow.js, and
+            differs from those of Keras and Flax.
+        bias_initializer: How the bias is drawn.
+        kernel_regularizer: A penalty on the kernel, which is added to the training loss.
+        bias_regularizer: The same for the bias.
+        kernel_constraint: A bound on the kernel, which is applied after every update.
+        bias_constraint: The same for the bias.
+        dropout: The share of the activated outputs that training sets to zero.
+        residual: The number of layers that a link spans, ending with this one. The input of the
+            first of them, before any `pre_norm`, is added to this layer's output. True means 1.
+        norm: `"layer"` or `"rms"`, applied before the activation. Its `epsilon` is 1e-5 by
+            default, as in PyTorch. Flax has 1e-6.
+        pre_norm: Likewise, a norm of the layer's input.
+        lr_scale: A factor for this layer's updates.
+        name: A label for summaries and exported files.
+
+    Examples:
+        >>> Dense(64, "hardSigmoid", kernel_regularizer={"name": "l2", "l2": 0.001})
+        Dense(64, 'hard_sigmoid', kernel_regularizer={'name': 'l2', 'l2': 0.001})
     """
 
     units: int

@@ -31,13 +31,20 @@ def init(
     inputs: Sequence[str] | None = None,
     outputs: Sequence[str] | None = None,
 ) -> Net:
-    """A new net, from the number of inputs and then one entry for each layer.
+    """Make a new net with random weights.
 
-    A number is a relu layer of that many units, or a linear one in the last place. A `Dense`, or
-    a dict of its options, says more. `inputs` and `outputs` are the keys of records.
+    Args:
+        sizes: The number of inputs, and then an entry for each layer. A number is a relu layer of
+            that many units, or a linear one if it comes last. For any other layer, give a `Dense`
+            or a dict of its options.
+        seed: The same seed gives the same weights. None draws fresh ones.
+        inputs: Names for the inputs, so that the net takes dicts. As in brain.js's records, an
+            absent key then counts as 0.
+        outputs: Names for the outputs.
 
-    >>> init([4, 64, Dense(2, "softmax")], seed=0).sizes
-    [4, 64, 2]
+    Examples:
+        >>> init([4, 64, Dense(2, "softmax")], seed=0).sizes
+        [4, 64, 2]
     """
     entries = sizes.tolist() if isinstance(sizes, np.ndarray) else sizes
     if not isinstance(entries, list | tuple) or len(entries) < 2:
@@ -62,13 +69,17 @@ def init(
 
 @exported_from("mlpfit")
 def chain(*nets: Net) -> Net:
-    """One net that gives each net's outputs to the next, such as a trunk's to a head.
+    """Join nets into one that runs them in turn, such as a trunk and a head.
 
-    It has the first one's input names and scaling, and the last one's output names. The scaling of
-    any later net is folded, as by `Net.folded`.
+    The result has the first net's input names and scaling, and the last one's output names. The
+    scaling of any later net is folded into its weights, as by `Net.folded`.
 
-    >>> chain(init([3, Dense(16, "relu")]), init([16, 2])).sizes
-    [3, 16, 2]
+    Args:
+        *nets: The nets, in order. Each takes as many inputs as the one before it gives outputs.
+
+    Examples:
+        >>> chain(init([3, Dense(16, "relu")]), init([16, 2])).sizes
+        [3, 16, 2]
     """
     if not nets:
         raise InputError("chain needs at least one net.")

@@ -181,7 +181,12 @@ class Initializer:
     _spec: Spec
 
     def __call__(self, shape: Sequence[int], *, seed: int | None = None) -> Floats:
-        """Draw a float32 array. A `seed` given here overrides the initializer's own."""
+        """Draw a float32 array.
+
+        Args:
+            shape: The array's shape.
+            seed: Overrides the initializer's own seed.
+        """
         if not isinstance(shape, list | tuple):
             raise InputError(f"shape is {quote(shape)}, but must be a tuple of sizes.")
         sizes = tuple(count(size, f"shape[{i}]") for i, size in enumerate(shape))
@@ -214,13 +219,19 @@ class Initializer:
 
 @exported_from("mlpfit")
 def initializer(spec: Spec | Initializer, **arguments: float | str | None) -> Initializer:
-    """The initializer given by a name, a `{"name", ...}` or a `{"className", "config"}`.
+    """Make an initializer that can be called on any shape.
 
-    >>> draw = initializer("randomUniform", minval=0, maxval=1)
-    >>> draw((3, 2), seed=0).shape
-    (3, 2)
-    >>> initializer(draw.to_json()) == draw
-    True
+    Args:
+        spec: A name, a dict `{"name": ..., argument: value}`, or TensorFlow.js's
+            `{"className": ..., "config": ...}`.
+        **arguments: More of that initializer's arguments, such as `stddev` or `seed`.
+
+    Examples:
+        >>> draw = initializer("randomUniform", minval=0, maxval=1)
+        >>> draw((3, 2), seed=0).shape
+        (3, 2)
+        >>> initializer(draw.to_json()) == draw
+        True
     """
     named = _named(spec, "initializer")
     if isinstance(named, Mapping):

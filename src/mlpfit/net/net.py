@@ -52,16 +52,22 @@ _BLOCK_ROWS = 4096
 
 @exported_from("mlpfit")
 class Net:
-    """Dense layers and their float32 weights. It never changes and does not need JAX.
+    """Dense layers and their float32 weights, as an immutable value that does not need JAX.
 
-    `mlpfit.init`, `mlpfit.load` and `Net.from_json` are the usual ways to get one. The constructor
-    takes a `Dense` and a `(kernel, bias)` for each layer, with kernels `(in, out)`. `norms` is
-    as in `net.norms`. Without it, a pair from `net.weights` keeps its norms, and any other gets
-    gains of 1 and offsets of 0. Names and scaling are no part of the layers or the weights.
+    The usual ways to get one are `mlpfit.init`, `mlpfit.load` and `Net.from_json`. A net compares,
+    hashes and pickles by its content.
 
-    >>> net = Net([Dense(1)], [([[2.0], [3.0]], [1.0])])
-    >>> net.predict([10, 100])
-    array([321.], dtype=float32)
+    Args:
+        layers: A `Dense` for each layer.
+        weights: A `(kernel, bias)` for each layer, with kernels `(in, out)`. Another net's names
+            and scaling are not part of its layers or weights, so they do not come along.
+        norms: The numbers of the norms, as in `net.norms`. By default a pair that was taken from
+            `net.weights` keeps its norms, and any other gets gains of 1 and offsets of 0.
+
+    Examples:
+        >>> net = Net([Dense(1)], [([[2.0], [3.0]], [1.0])])
+        >>> net.predict([10, 100])
+        array([321.], dtype=float32)
     """
 
     __slots__ = (
@@ -95,6 +101,7 @@ class Net:
 
     @property
     def layers(self) -> tuple[Dense, ...]:
+        """The `Dense` of each layer."""
         return self._layers
 
     @property
@@ -112,7 +119,7 @@ class Net:
 
     @property
     def scaling(self) -> InputScaling | None:
-        """The `mean`, `std` and `clip` that the inputs go through, if they are scaled."""
+        """A named tuple of the `mean`, `std` and `clip` that the inputs go through, or None."""
         scaling = self._encoding.scaling
         return None if scaling is None else scaling.as_given()
 
@@ -134,9 +141,10 @@ class Net:
 
     @property
     def classes(self) -> list[Any] | None:
-        """A classifier's labels, or one list of them a target if there are several.
+        """A classifier's labels, or a list of them for each target if there are several.
 
-        A net that ends in softmax or sigmoid has its output names, or 0, 1, 2 and so on.
+        The labels of a net that ends in softmax or sigmoid are its output names, or else 0, 1, 2
+        and so on. A net that is not a classifier has None.
         """
         each = [list(labels) for labels in head_of(self).classes]
         if not each:
@@ -144,10 +152,15 @@ class Net:
         return each[0] if len(each) == 1 else each
 
     def predict(self, x: DataLike) -> Floats:
-        """Map `(..., in)` to `(..., out)` in NumPy. A list of matrices is read as shards.
+        """Compute the net's outputs, in NumPy.
 
-        A net with named inputs also takes a frame, dict rows, one dict or the path of a table.
-        Of records, the `"input"` is used. A classifier from `fit_table` gives logits.
+        Args:
+            x: Numbers of shape `(..., in)`, or a list of matrices, which is read as shards. A net
+                with named inputs also takes a frame, dict rows, one dict, records or the path of
+                a table.
+
+        Returns:
+            An array `(..., out)`. For a classifier from `fit_table`, these are logits.
         """
         if type(x) is np.ndarray:
             return self._predict(x, "x")
@@ -167,7 +180,11 @@ class Net:
         return out[0] if is_one_row(x) else out
 
     def predict_proba(self, x: DataLike) -> Floats:
-        """The probability of each of `classes`. Those of several targets stand side by side."""
+        """The probability of each of `classes`, for the rows that `predict` takes.
+
+        The net must be a table's classifier, or end in softmax or sigmoid. With several targets,
+        their probabilities stand side by side.
+        """
         head = head_of(self)
         if not head.classes:
             raise InputError(
@@ -179,14 +196,21 @@ class Net:
     def predict_labels(self, x: DataLike, *, threshold: float | None = None) -> NDArray[Any]:
         """The likeliest class of each row: `(rows,)`, or `(rows, targets)` for several targets.
 
-        With a `threshold`, it is the second of two classes wherever that is at least so likely.
+        Args:
+            x: The rows, as for `predict`.
+            threshold: With two classes, answer the second wherever its probability is this or more.
         """
         return head_of(self).labels(self.predict_proba(x), threshold)
 
     def predict_interval(self, x: DataLike, *, level: float = 0.9) -> tuple[Floats, Floats]:
-        """A low and a high end for each of `predict`'s values.
+        """A range for each prediction, from the errors on the rows that `fit_table` held out.
 
-        That share of actual values lies between them, in rows like those that `fit_table` held out.
+        Args:
+            x: The rows, as for `predict`.
+            level: The share of actual values that should fall inside, among rows like those.
+
+        Returns:
+            The low and the high ends, each shaped like `predict`'s result.
         """
         if self._errors is None:
             raise InputError(
@@ -196,9 +220,10 @@ class Net:
         return self._errors.interval(self.predict(x), level)
 
     def encode(self, x: DataLike) -> Floats:
-        """The numbers that the net takes for a table or for dict rows, as its ONNX file does.
+        """Turn a table or dict rows into the numbers that the first layer takes.
 
-        `net.predict(net.encode(table))` is `net.predict(table)`, up to float32's rounding of them.
+        These are what the net's ONNX file, C header and PyTorch module need.
+        `net.predict(net.encode(table))` equals `net.predict(table)`, up to float32's rounding.
         """
         x = records.inputs_of(x)
         if self._encoding.inputs is not None and is_labelled_row(x):
@@ -209,10 +234,12 @@ class Net:
         return np.array(numbers[0] if is_one_row(x) else numbers)
 
     def predict_records(self, rows: DataLike) -> Any:
-        """One dict a row, from each output's name to its value, or from each target to its label.
+        """Predict, and give each row's answer as a dict by output name.
 
-        A net without output names gives lists. `rows` is what `predict` takes. A single row gives
-        a single answer.
+        A table's classifier gives each target's label. A net without output names gives lists.
+
+        Args:
+            rows: The rows, as for `predict`. A single row gives a single answer.
         """
         if isinstance(rows, list | tuple) and not rows:
             return []
@@ -227,7 +254,11 @@ class Net:
         return answers[0] if values.ndim == 1 else answers
 
     def with_weights(self, other: "Net") -> "Net":
-        """These layers and names, with the weights and any scaling of a net of the same sizes."""
+        """A net with this one's layers and names, and another's numbers.
+
+        Args:
+            other: A net of the same sizes. Its weights are taken, and its scaling if it has one.
+        """
         if not isinstance(other, Net) or other.sizes != self.sizes:
             raise InputError(f"other is {quote(other)}, but must be a Net of sizes {self.sizes}.")
         check_same_norms(self, other, ("this net", "other"))
@@ -239,15 +270,20 @@ class Net:
         return with_encoding(net, self._encoding.with_numbers_of(theirs))
 
     def with_scaling(self, mean: ArrayLike, std: ArrayLike, clip: float | None = None) -> "Net":
-        """This net, with its layers seeing `(x - mean) / std`, kept within `clip` of 0.
+        """A copy of the net whose first layer sees `(x - mean) / std`.
 
-        It replaces any earlier scaling, and leaves the weights as they are. `mean` and `std` have
-        a number for each input, or one for all. The scaling is saved with the net, and is never
-        trained.
+        This replaces any earlier scaling, and leaves the weights as they are. The scaling is saved
+        with the net, and is never trained.
 
-        >>> net = Net([Dense(1)], [([[1.0]], [0.0])]).with_scaling([10], [2], clip=3)
-        >>> net.predict([[12], [99]]).tolist()
-        [[1.0], [3.0]]
+        Args:
+            mean: A number for each input, or one for all.
+            std: Likewise, the deviations to divide by.
+            clip: Keep the scaled inputs between `-clip` and `clip`.
+
+        Examples:
+            >>> net = Net([Dense(1)], [([[1.0]], [0.0])]).with_scaling([10], [2], clip=3)
+            >>> net.predict([[12], [99]]).tolist()
+            [[1.0], [3.0]]
         """
         names, _ = self._encoding.names
         if is_labelled_row(mean):
@@ -263,10 +299,10 @@ class Net:
         return with_input_scaling(self, scaling)
 
     def folded(self) -> "Net":
-        """The same function with no `scaling`, which is in the weights instead.
+        """A net that computes the same function, with its `scaling` moved into the weights.
 
-        The first layer takes it in if it can. A clip, or a first layer that cannot, adds frozen
-        layers in front. A plain net stays plain.
+        The first layer absorbs the scaling if it can. If it cannot, or if there is a clip, frozen
+        layers are added in front. Relu layers with a linear end can then be saved as plain MlpJson.
         """
         net = with_errors(folded_in_place(self), self._errors)
         if net._encoding.scaling is None:
@@ -274,23 +310,30 @@ class Net:
         return net_of(surgery.with_scaling_as_layers(contents_of(net)))
 
     def select(self, outputs: Sequence[int | str] | slice) -> "Net":
-        """A net that gives just these outputs, by number or by name, in this order.
+        """A net that gives only some of this one's outputs.
 
         The last layer is cut down. If its outputs depend on each other, as in a softmax, a frozen
         layer is added to pick them.
 
-        >>> Net([Dense(3)], [([[1.0, 2.0, 3.0]], [0, 0, 0])]).select([2, 0]).predict([1])
-        array([3., 1.], dtype=float32)
+        Args:
+            outputs: Their numbers or names, in the order that you want them.
+
+        Examples:
+            >>> Net([Dense(3)], [([[1.0, 2.0, 3.0]], [0, 0, 0])]).select([2, 0]).predict([1])
+            array([3., 1.], dtype=float32)
         """
         return net_of(surgery.selected(contents_of(self), outputs))
 
     def summary(self) -> Summary:
-        """A table of the layers and their parameter counts, as text."""
+        """A table of the layers and their parameter counts. A notebook shows it as HTML."""
         return summarize(self.sizes[0], self._layers, self._encoding)
 
     @classmethod
     def from_json(cls, data: MlpJson) -> "Net":
-        """Read MlpJson, as `json.load` gives it. Keys that are not ours are kept for `to_json`."""
+        """Make a net from MlpJson, as `json.load` gives it.
+
+        Keys that mlpfit does not know are kept, and `to_json` and `save` write them back.
+        """
         return net_of(mlpjson.decode(data))
 
     def to_json(self) -> dict[str, Json]:
@@ -298,13 +341,15 @@ class Net:
         return mlpjson.with_lists(document_of(self))
 
     def save(self, path: FilePath, *, format: str | None = None, plain: bool = False) -> None:
-        """Write the net, replacing `path` atomically.
+        """Write the net to a file. If that fails, an old file at the path is left whole.
 
-        `format` is `"mlpjson"`, `"tfjs"` (a folder), `"brainjs"`, `"onnx"`, `"js"` or `"c"`. By
-        default it is MlpJson, unless the path ends in `.onnx`, `.js`, `.mjs` or `.h`. A C header
-        takes its names from the file's: `policy.h` has `policy_predict`.
-
-        With `plain=True`, a net that JavaScript readers of plain MlpJson cannot run is refused.
+        Args:
+            path: Where to write. A C header takes its names from it: `policy.h` declares
+                `policy_predict`.
+            format: `"mlpjson"`, `"tfjs"` (a folder), `"brainjs"`, `"onnx"`, `"js"` or `"c"`. By
+                default it is MlpJson, unless the path ends in `.onnx`, `.js`, `.mjs` or `.h`.
+            plain: Write MlpJson that a bot's plain reader can run, with any scaling folded into
+                the weights. A net that has no such form is refused.
         """
         from mlpfit.formats.registry import save
 
@@ -318,12 +363,14 @@ class Net:
 
     @classmethod
     def from_flax(cls, model: PyTree, *, layers: Sequence[Dense] | None = None) -> "Net":
-        """The net of a `Model`, or of the variables of your own stack of Dense layers.
+        """Make a net from a `Model`, or from the variables of your own stack of Dense layers.
 
-        Variables are ordered by the numbers that end their names (`Dense_2`, `Dense_10`), or can
-        be given as a list. They say nothing of activations: relu and a linear last layer are
-        assumed unless you give `layers`. Those must also say where any `LayerNorm` or `RMSNorm`
-        stands, and give its epsilon, which in Flax is 1e-6 by default.
+        Args:
+            model: A `Model`, Flax variables, or a list of each layer's. Variables are ordered by
+                the numbers that end their names, so `Dense_2` comes before `Dense_10`.
+            layers: What the variables do not tell: the activations, where any `LayerNorm` or
+                `RMSNorm` stands, and its epsilon, which in Flax is 1e-6 by default. Without it,
+                hidden layers are relu and the last is linear.
         """
         if not (hasattr(model, "params") and hasattr(model, "layers")):
             return cls(*flax_params.read_variables(model, layers))
@@ -334,9 +381,9 @@ class Net:
     def to_torch(self) -> Any:
         """The same function as a `torch.nn.Module` in eval mode, with its own copy of the weights.
 
-        It is a `torch.nn.Sequential`, or a `torch.fx.GraphModule` if the net has links, a scaling,
-        `sin` or `hard_sigmoid`. Of the training options, it has `dropout` and `trainable`. A
-        table's net takes the numbers of `encode`.
+        It is a `torch.nn.Sequential`, or a `torch.fx.GraphModule` if the net has residual links, a
+        scaling, `sin` or `hard_sigmoid`. Of the layers' training options, it keeps `dropout` and
+        `trainable`. The module of a table's net takes the numbers that `encode` gives.
         """
         require_library("torch", "Net.to_torch")
         from mlpfit.libraries.pytorch.writing import to_torch

@@ -29,13 +29,18 @@ Tree = TypeVar("Tree")
 
 @exported_from("mlpfit")
 def polyak(target: Tree, online: Tree, *, tau: float | AnyArray) -> Tree:
-    """`(1 - tau) * target + tau * online`, over nets, models, arrays or trees of them.
+    """Move a target network towards the one in training: `(1 - tau) * target + tau * online`.
 
-    On models it is compiled, and can run under `jit` with a traced `tau`. Neither argument is
-    changed.
+    Neither argument is changed. On models it is compiled, and can run under `jit`.
 
-    >>> polyak({"v": np.zeros(2)}, {"v": np.ones(2)}, tau=0.25)
-    {'v': array([0.25, 0.25])}
+    Args:
+        target: A `Net`, a `Model`, an array, or a tree of them.
+        online: Another of the same structure and shapes.
+        tau: How far to move, from 0 to 1. On models it may be traced.
+
+    Examples:
+        >>> polyak({"v": np.zeros(2)}, {"v": np.ones(2)}, tau=0.25)
+        {'v': array([0.25, 0.25])}
     """
     jax = sys.modules.get("jax")  # No argument can be JAX's unless it has been imported.
     is_traced = jax is not None and isinstance(tau, jax.core.Tracer)

@@ -20,7 +20,7 @@ class NormWeights(NamedTuple):
 
 
 Norms = dict[str, NormWeights]
-"""Those of one layer, under the options that ask for them: "pre_norm" and "norm"."""
+"""The `(gain, offset)` of each of a layer's norms, under "pre_norm" and "norm"."""
 
 
 class _Pair(NamedTuple):

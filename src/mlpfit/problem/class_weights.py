@@ -12,6 +12,7 @@ from mlpfit.problem.problem import Problem
 from mlpfit.tables.cells import Labels, label_key
 
 ClassWeight = str | Mapping[Any, float]
+"""`"balanced"`, or a weight for each of a table's labels."""
 
 
 def of_each_class(class_weight: ClassWeight, training: Problem) -> Doubles:

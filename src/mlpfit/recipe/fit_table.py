@@ -89,43 +89,65 @@ def fit_table(
     dayfirst: bool | None = None,
     missing: Names = (),
 ) -> TableResult:
-    """Encode and scale a table, fit a net to it, and score that on held-out rows.
+    """Encode and scale a table, fit a net to it, and score that net on held-out rows.
 
-    >>> rows = [{"kind": "ab"[i % 2], "size": i % 7, "cost": i % 7 + i % 2 / 2} for i in range(99)]
-    >>> result = fit_table(rows, target="cost", seed=0)
-    >>> result.task, round(float(result.net.predict({"size": 3, "kind": "b"})[0]), 1)
-    ('regression', 3.5)
+    It needs the extra `table`. An option that is None is chosen for you, and `result.notes` says
+    how. The options that are not listed here are those of `Trainer` and `Trainer.fit`.
 
     Args:
         table: A pandas, polars or Arrow frame, dict rows, records, a dict of columns, or the path
-            of a CSV, TSV, xlsx, JSON Lines or Parquet file. Text may be gzipped, or be standard
-            input, whose path is `-`.
-        target: The column to predict, or several. By default the `net`'s, or the records' output.
+            of a CSV, TSV, xlsx, JSON, JSON Lines or Parquet file. Text may be gzipped. The path
+            `-` is standard input.
+        target: The column to predict, or several. By default it is that of `net`, or the output of
+            the records.
         task: `"regression"` or `"classification"`. By default labels, booleans and a few whole
             numbers are classes.
         net: A net to continue from, or the path of one. Its encoding is kept. The path of a
-            Superalgos tree also brings its scalers, and its choices for the options below.
-        inputs: The columns to learn from. By default all but `ignore` and identifiers.
+            Superalgos tree also brings that tree's scalers and training options.
+        seed: Decides the split, the weights and the shuffling. None draws a fresh one.
+        inputs: The columns to learn from. By default all are used, except identifiers.
+        ignore: Columns to leave out.
         categorical: Columns to read as categories, whatever they look like.
-        hidden: The hidden layers of a single net. By default the net is the mean of several,
-            behind two layers that clip each number and set ramps between its quantiles.
-        epochs: By default pilot fits choose the length, and how much to regularise.
+        hidden: The hidden layers of a single net, each a number of units or a `Dense`. By default
+            the net is the mean of several, behind two layers that clip each number and set ramps
+            between its quantiles.
+        epochs: The number of passes over the rows. By default pilot fits choose it, and choose how
+            much to regularise.
+        batch_size: The rows in one update. By default 32 to 512, by the size of the table.
         lr: The peak of the default optimizer's schedule, or the rate of your own `optimizer`.
-        validation_split: The share of rows held out, a tenth by default. 0 trains on them all.
-        folds: Train on all rows, and score by so many more fits that each hold some out. Or a list
-            of `(train, validation)` row numbers.
-        validation: Another table to score on, so that all of this one is trained on.
-        group: A column, such as a firm, whose groups are held out whole. It is not an input.
-        time: A column of dates or numbers. The latest rows are held out.
-        weight: A column that says how much each row counts, in the scores too. It is not an input.
+        dropout: The share of hidden units that training drops.
+        weight_decay: How fast the weights shrink.
+        weight: A column that says how much each row counts, in training and in the scores. It is
+            not an input.
         class_weight: `"balanced"`, or a dict from labels to weights. It counts in training only.
-        dropout, weight_decay: In place of those that are chosen. Another value compiles nothing.
-        sep, decimal, header, encoding, sheet: How to read a file. `header` is the line of the
-            names, counted from 1, or 0 for none.
-        dayfirst: Whether 01/02/2024 is in February.
-        missing: More spellings of an empty cell.
+        validation_split: The share of rows to hold out. By default it is a tenth, and at most
+            20,000 rows. 0 trains on them all.
+        folds: Train on all rows, and get the scores from this many more fits that each hold some
+            out. It may also be a list of `(train, validation)` row numbers.
+        validation: Another table to score on, so that all of this one is trained on.
+        group: A column, such as a firm, whose groups are held out whole. It is not an input,
+            unless `inputs` lists it.
+        time: A column of dates or numbers. The latest rows are held out.
+        sep: The separator. `"space"` is for columns that are lined up with spaces and tabs. By
+            default it is what a `sep=` line says, or else tab, semicolon, bar, comma or space,
+            whichever gives even rows.
+        decimal: The decimal mark, `"."` or `","`. By default it is the one that the numbers show.
+        header: The line that holds the names, counted from 1, or 0 if none does. By default it is
+            the first full row, unless that looks like the rows below it and lacks the names that
+            you ask for. Without a header, the names are `column 1`, `column 2` and so on.
+        encoding: The text encoding. By default it is what a byte-order mark says, or else UTF-8,
+            or else Windows-1252.
+        sheet: The sheet of a workbook. By default it is the largest that is not hidden.
+        dayfirst: Whether 01/02/2024 is in February. By default the other dates decide.
+        missing: More spellings of an empty cell, such as `"-999"`. They are saved with the net.
+            `NA`, `N/A`, `#N/A`, `NaN`, `null`, `None`, `?`, `.`, `-` and the like are built in.
 
-    The other options are those of `Trainer` and its `fit`.
+    Examples:
+        >>> kinds, sizes = [i % 2 for i in range(99)], [i % 7 for i in range(99)]
+        >>> rows = [{"kind": "ab"[k], "size": s, "cost": s + k / 2} for k, s in zip(kinds, sizes)]
+        >>> result = fit_table(rows, target="cost", seed=0)
+        >>> result.task, round(float(result.net.predict({"size": 3, "kind": "b"})[0]), 1)
+        ('regression', 3.5)
     """
     reading = ReadOptions(
         sep=sep,

@@ -30,11 +30,11 @@ class TableResult:
     """A net that has been fitted to a table, with its scores and what was decided on the way."""
 
     net: Net
-    """It holds the encoding, so it predicts from tables."""
+    """The fitted net. It holds the encoding, so it predicts from tables."""
     history: History
-    """By default its losses are those of standardized targets."""
+    """The figures of the run. By default its losses are those of standardized targets."""
     scores: dict[str, float]
-    """On the validation rows, or without any on the training rows."""
+    """The net's scores on the held-out rows, or on the training rows if none were held out."""
     task: str
     """`"regression"` or `"classification"`."""
     notes: list[str]
@@ -64,9 +64,14 @@ class TableResult:
     def plot(
         self, target: str | None = None, *, kind: str | None = None, ax: "Axes | None" = None
     ) -> "Axes":
-        """Draw predicted against actual values, or a confusion matrix, for the scored rows.
+        """Draw how the net does on the scored rows. It needs the extra `plot`.
 
-        `kind` may be `"importance"`, or for classes `"roc"` or `"calibration"`.
+        Args:
+            target: The target to show, if there are several. By default it is the first.
+            kind: For numbers, `"parity"`: predicted against actual values. For classes,
+                `"confusion"`, `"roc"` or `"calibration"`. The default is the first of each.
+                `"importance"` suits both.
+            ax: The matplotlib axes to draw on. By default a new figure is made.
         """
         names, counts = self._targets.names, self._targets.class_counts
         kinds = ["confusion", "roc", "calibration"] if counts else ["parity"]

@@ -26,20 +26,23 @@ def evaluate(
     dayfirst: bool | None = None,
     missing: Names = (),
 ) -> dict[str, float]:
-    """The scores of `fit_table` on any table, beside always guessing that table's mean.
+    """Score a net on any table, as `fit_table` does on its held-out rows.
 
-    >>> from mlpfit import Dense
-    >>> doubling = Net([Dense(1)], [([[2.0]], [0.0])])
-    >>> evaluate(doubling, {"x": [0.5, 1.5], "y": [1.5, 2.5]}, "y")["mae"]
-    0.5
+    Each score has a `baseline_` twin, for always guessing this table's mean. The options that are
+    not listed here say how to read a file, as in `fit_table`.
 
     Args:
-        table: What `fit_table` takes, with the inputs and the targets.
+        net: The net to score.
+        table: A table with the inputs and the targets, in any form that `fit_table` takes.
         target: The column to compare with, or several, if the net does not name them.
         weight: A column that says how much each row counts.
         ignore: Columns that a net with no names should skip.
 
-    The other options say how to read a file, as for `fit_table`.
+    Examples:
+        >>> from mlpfit import Dense
+        >>> doubling = Net([Dense(1)], [([[2.0]], [0.0])])
+        >>> evaluate(doubling, {"x": [0.5, 1.5], "y": [1.5, 2.5]}, "y")["mae"]
+        0.5
     """
     if not isinstance(net, Net):
         raise InputError(f"net is {quote(net)}, but must be a Net, such as result.net.")

@@ -78,29 +78,37 @@ def fit_many(
     log_every: int = 1,
     progress: bool | None = None,
 ) -> Sweep:
-    """Train one member for each setting, seed and fold, with the options of `Trainer` and `fit`.
+    """Train many nets in one call: a member for each setting, seed and fold.
 
-    A member equals `Trainer(init(net, seed=seed), lr=lr, seed=seed).fit(x, y, ...)` to rounding.
-    Each is clipped, stops and diverges by itself.
-
-    >>> x = np.linspace(-1, 1, 200)[:, None]
-    >>> many = fit_many([1, 16, 1], x, x**2, lr=[1e-5, 1e-2], seeds=[0, 1], folds=2, epochs=200)
-    >>> len(many), {row["lr"] for row in many.best().table()}
-    (8, {0.01})
+    A setting is one rate with one value from each list in `vary`. A member equals
+    `Trainer(init(net, seed=seed), lr=lr, seed=seed).fit(x, y, ...)` to rounding. Each is clipped,
+    stops and diverges by itself. The options that are not listed here are those of `Trainer` and
+    `Trainer.fit`.
 
     Args:
-        net: Sizes and layers as for `init`, one net that all start from, or a list of nets.
-        x: The rows that all share, or a list of data sets, and then `y` and the others are lists
-            too. A list of nets or data sets has an entry for each seed, or each setting and seed.
-        lr: A rate or schedule, or a dict of them by part, or a list of any of those.
-        vary: Lists of values for `"dropout"`, which is set in every hidden layer that is trained,
-            for `"clip_norm"`, or for the optimizer's own numbers, such as `"weight_decay"`. A
-            setting is one rate with one value from each list.
-        seeds: The seeds. By default `seed`, once for each net or data set.
-        folds: A number of shuffled folds, or the `(train, validation)` row numbers of each.
+        net: Sizes and layers as for `init`, one net that all start from, or a list of nets. A list
+            has an entry for each seed, or for each setting and seed.
+        x: The inputs that all members share, or a list of data sets, which is matched to the
+            members as a list of nets is. `y` and the other data are then lists too.
+        lr: A rate, a schedule or a dict of them by part, or a list of those to try.
+        vary: Lists of values to try, by name. `"dropout"` is set in every hidden layer that is
+            trained. The other names are `"clip_norm"` and the optimizer's own arguments, such as
+            `"weight_decay"`.
+        seeds: The seeds to try, each of which decides a member's weights and shuffling.
+        seed: In place of `seeds`, one seed for every net or data set. With neither, each gets a
+            fresh one.
+        folds: A number of shuffled folds. Or a list with each fold's validation rows, or with its
+            `(train, validation)` rows, as a scikit-learn splitter gives them.
         scale: As in `Trainer.fit`. Each fold measures its own training rows.
-        devices: The devices to share the members out over. If they are of several hosts, each
-            makes the same call and gets the whole result.
+        devices: The devices to share the members out over. If they belong to several hosts, each
+            host makes the same call and gets the whole result.
+
+    Examples:
+        >>> x = np.linspace(-1, 1, 200)[:, None]
+        >>> grid = {"lr": [1e-5, 1e-2], "seeds": [0, 1], "folds": 2}
+        >>> many = fit_many([1, 16, 1], x, x**2, epochs=200, **grid)
+        >>> len(many), {row["lr"] for row in many.best().table()}
+        (8, {0.01})
     """
     started, placement = time.monotonic(), place(devices)
     with hosts.together(placement):

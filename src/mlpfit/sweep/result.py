@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 Fold = tuple[Indices, Indices]
-"""A `Split` as users and pickles get it: a plain pair of arrays, training rows first."""
+"""The numbers of the training rows and of the validation rows, as users and pickles get them."""
 
 
 @dataclass(frozen=True)
@@ -49,9 +49,9 @@ class Trial:
 
 @exported_from("mlpfit")
 class Sweep(Sequence[Any]):
-    """The members of `fit_many`, by rate, `vary`, seed and fold, the last varying fastest.
+    """The result of `fit_many`: a sequence of the members' nets.
 
-    It is a sequence of their nets. A setting is one rate with one value for each key of `vary`.
+    They are ordered by rate, `vary`, seed and fold, with the last varying fastest.
     """
 
     def __init__(
@@ -63,11 +63,12 @@ class Sweep(Sequence[Any]):
 
     @property
     def nets(self) -> list[Any]:
-        """A diverged member has its last finite weights."""
+        """Each member's net. One that diverged has its last finite weights."""
         return [trial.net for trial in self._trials]
 
     @property
     def histories(self) -> list[History]:
+        """Each member's `History`."""
         return [trial.history for trial in self._trials]
 
     @property
@@ -76,7 +77,11 @@ class Sweep(Sequence[Any]):
         return [(training.copy(), validation.copy()) for training, validation in self._folds]
 
     def table(self) -> list[dict[str, Any]]:
-        """One dict a member, ready for a data frame, with the figures of the net that was kept."""
+        """A dict for each member, ready for a data frame.
+
+        It has the member's setting, `seed` and `fold`, its `epochs`, `stop_reason` and `diverged`,
+        and the figures of the net that was kept.
+        """
         return [
             {
                 "lr": trial.lr,
@@ -104,7 +109,7 @@ class Sweep(Sequence[Any]):
         return Sweep(best_trials(self._trials), self._folds, self._out_of_fold)
 
     def out_of_fold(self) -> Floats:
-        """`(rows, out)`: each row, predicted by the best setting's members that held it out."""
+        """Predict each row by the best setting's members that held it out: `(rows, out)`."""
         best_trials(self._trials)  # It raises if there is no best setting.
         if self._out_of_fold is None:
             raise InputError(
@@ -118,7 +123,12 @@ class Sweep(Sequence[Any]):
         return ensemble.average(_only_nets(best_trials(self._trials), "ensemble"))
 
     def plot(self, figure: str | None = None, *, ax: "Axes | None" = None) -> "Axes":
-        """Draw every member's curve, coloured by setting. By default `val_loss`, or else `loss`."""
+        """Draw every member's curve, coloured by setting. It needs the extra `plot`.
+
+        Args:
+            figure: A key of the histories. By default it is `"val_loss"`, or else `"loss"`.
+            ax: The matplotlib axes to draw on. By default a new figure is made.
+        """
         keys = list(dict.fromkeys(key for history in self.histories for key in history))
         key = choice(figure or ("val_loss" if "val_loss" in keys else "loss"), "figure", keys)
         settings = [

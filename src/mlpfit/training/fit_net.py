@@ -48,14 +48,25 @@ def fit_net(
 ) -> Net | dict[str, Json]:
     """Fit a net with a fresh Adam and mean squared error, and return the result.
 
-    MlpJson in gives MlpJson out, and a `Net` gives a `Net`. The arguments are left untouched and
-    nothing is printed. `xs` is `(rows, in)`, and `ys` is `(rows, out)`, or `(rows,)` for one
-    output. Only the first call for an architecture and batch size compiles.
+    The arguments are left untouched, and nothing is printed. Only the first call for an
+    architecture and batch size compiles. `epochs`, `batch_size` and `shuffle` are as in
+    `Trainer.fit`.
 
-    >>> line = {"sizes": [1, 1], "layers": [{"w": [0], "b": [0]}]}
-    >>> fitted = fit_net(line, [[0], [1], [2]], [1, 3, 5], lr=0.1, epochs=500)
-    >>> [round(fitted["layers"][0][key][0], 2) for key in "wb"]
-    [2.0, 1.0]
+    Args:
+        net: The net to start from, as MlpJson or as a `Net`.
+        xs: The inputs, `(rows, in)`.
+        ys: The targets, `(rows, out)`, or `(rows,)` for one output.
+        lr: Adam's learning rate.
+        seed: Decides shuffling and dropout. None draws a fresh one.
+
+    Returns:
+        MlpJson if it was given MlpJson, and a `Net` if it was given a `Net`.
+
+    Examples:
+        >>> line = {"sizes": [1, 1], "layers": [{"w": [0], "b": [0]}]}
+        >>> fitted = fit_net(line, [[0], [1], [2]], [1, 3, 5], lr=0.1, epochs=500)
+        >>> [round(fitted["layers"][0][key][0], 2) for key in "wb"]
+        [2.0, 1.0]
     """
     trainer = Trainer(net, lr=lr if callable(lr) else non_negative(lr, "lr"), seed=seed)
     trainer.fit(xs, ys, epochs=epochs, batch_size=batch_size, shuffle=shuffle, progress=False)

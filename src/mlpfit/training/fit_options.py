@@ -9,7 +9,9 @@ from mlpfit.base.checks import Check, count, finite, flag, function, optional, p
 from mlpfit.training.history import Status
 
 Callback = Callable[[Status], object]
+"""A function of a `Status`. Only a result of True stops the run."""
 Logger = Callable[[str], object]
+"""A function that is given each line of the log."""
 
 
 def _log(value: object, name: str) -> object:

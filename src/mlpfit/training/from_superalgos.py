@@ -16,11 +16,18 @@ from mlpfit.translation.cursor import Cursor
 def from_superalgos(
     tree: Mapping[str, Any] | FilePath, *, seed: int | None = None, name: str | None = None
 ) -> tuple[Trainer[Net], dict[str, Any]]:
-    """A trainer of a fresh net, and the options for `trainer.fit(x, y, **options)`.
+    """Build the net and the trainer that a Superalgos tree describes.
 
-    `tree` is a workspace or a Learning System, saved or running, or the path of one. `name` picks
-    among a workspace's Learning Systems. The features' formulas name the net's inputs and are
-    never run. Their scalers become the option `scale`, so the fitted net takes raw numbers.
+    The features' formulas name the net's inputs, and are never run. Their scalers become the option
+    `scale`, so the fitted net takes raw numbers.
+
+    Args:
+        tree: A workspace or a Learning System, saved or running, or the path of one.
+        seed: Decides the starting weights and the shuffling. None draws a fresh one.
+        name: The Learning System to use, if a workspace has several.
+
+    Returns:
+        A trainer of a fresh net, and the options for `trainer.fit(x, y, **options)`.
     """
     if isinstance(tree, Mapping):
         return _build(tree, seed, name)

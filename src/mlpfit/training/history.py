@@ -19,10 +19,11 @@ if TYPE_CHECKING:
 
 @exported_from("mlpfit")
 class History(Mapping[str, list[float]]):
-    """One figure for each whole epoch of a run, under `"loss"`, `"val_loss"` and the metrics.
+    """The figures of a run: a mapping from each name to a list with one number for each epoch.
 
-    A training figure is the mean over rows, each measured before its batch's update. A `val_`
-    figure is measured after the epoch.
+    The names are `"loss"` and those of the metrics. With validation, each also has a twin such as
+    `"val_loss"`. A training figure is the mean over rows, each measured before its batch's update.
+    A `val_` figure is measured after the epoch. An epoch that was cut short is left out.
     """
 
     def __init__(
@@ -42,7 +43,7 @@ class History(Mapping[str, list[float]]):
 
     @property
     def stop_reason(self) -> str | None:
-        """`"epochs"`, `"target_loss"`, `"patience"`, `"timeout"` or `"callback"`.
+        """Why the run ended: `"epochs"`, `"target_loss"`, `"patience"`, `"timeout"`, `"callback"`.
 
         A run that raised has `"diverged"` or `"interrupted"`, and one still going has None.
         """
@@ -54,7 +55,12 @@ class History(Mapping[str, list[float]]):
         return self._best_epoch
 
     def plot(self, figure: str = "loss", *, ax: "Axes | None" = None) -> "Axes":
-        """Draw a figure, and its `val_` twin if there is one, against the epoch."""
+        """Draw a learning curve, and its `val_` twin if there is one. It needs the extra `plot`.
+
+        Args:
+            figure: `"loss"`, or a metric's name.
+            ax: The matplotlib axes to draw on. By default a new figure is made.
+        """
         key = choice(figure, "figure", self)
         curves = {name: self[name] for name in (key, f"val_{key}") if name in self}
         return plots.learning_curves(curves, self._best_epoch, ax)
@@ -86,7 +92,7 @@ class History(Mapping[str, list[float]]):
 @exported_from("mlpfit")
 @dataclass(frozen=True)
 class Status:
-    """What a callback is given. It stays as it is while training goes on."""
+    """What a callback is given after an epoch. It does not change as training goes on."""
 
     epoch: int
     """The number of epochs that this run has finished."""
@@ -99,6 +105,7 @@ class Status:
 
     @property
     def loss(self) -> float:
+        """This epoch's training loss."""
         return self.figures["loss"]
 
 

@@ -88,35 +88,44 @@ class _Start(NamedTuple):
 class Trainer(Generic[Nets]):
     """A net in training, with its optimizer and random state. Each call carries on from the last.
 
-    >>> import mlpfit
-    >>> trainer = Trainer(mlpfit.init([2, 16, 1], seed=0), lr=0.01, seed=0)
-    >>> x, y = [[0, 0], [0, 1], [1, 0], [1, 1]], [0, 1, 1, 0]
-    >>> trainer.fit(x, y, epochs=5000, target_loss=0.005).stop_reason
-    'target_loss'
-
-    With `objective`, the keys of a dict are the parts of the tree. `objective`, `lr` and
-    `clip_norm` can each be a dict by part. With any of those, or with `every` for a part that is
-    trained, the optimizer sees one part at a time.
+    With `objective`, a trainer can hold a dict of nets, whose keys are called its parts.
+    `objective`, `lr` and `clip_norm` can then each be a dict by part. The optimizer sees one part
+    at a time if any of them is, or if `every` names a part that is trained. Otherwise it sees the
+    whole tree at once, except for the targets.
 
     Args:
         net: A `Net`, a `Model` or MlpJson. With `objective`, any pytree of those and of arrays.
-        optimizer: A name, `{"name": ..., argument: value}`, an optax factory such as
+        optimizer: A name, a dict `{"name": ..., argument: value}`, an optax factory such as
             `optax.adamw`, or a ready optax transformation.
-        lr: The learning rate, or an optax schedule counted in updates. By default the optimizer's.
-        loss: A name, or a function `(y_true, y_pred)` that gives one value a row.
-        metrics: Names or functions like `loss`, reported and not trained on. `"grad_norm"`,
-            before clipping, and `"lr"` report on the update, and can go with an objective too.
-        objective: In place of `loss`, a function `(models, batch, context, key)` that gives a
-            scalar, or a scalar and a dict of metrics, each a scalar or one value a row.
-            `model(x, key=key)` applies dropout. In a dict by part, each trains only its own, in
-            the order given, and sees the tree as those before it left it.
-        clip_norm: The largest norm that an objective's whole gradient may have, or a part's.
-        targets: `{"critics": tau}` adds the part `"critics_target"`: a copy, which `polyak` moves
-            at the end of each update.
-        every: `{"actor": 2}` moves that part, or a target, only in updates 2, 4, 6 and so on.
+        lr: The learning rate, or an optax schedule, which is given `updates`. A dict by part must
+            name every part that is trained. By default it is the optimizer's own rate.
+        loss: A name, or a function `(y_true, y_pred)` that gives one value for each row.
+        metrics: Names or functions like `loss`, which are reported and not trained on. Two more
+            names report on the update, and also work with an objective: `"grad_norm"`, taken
+            before clipping, and `"lr"`.
+        objective: Your own training goal, in place of `loss`: a function
+            `(models, batch, context, key)`. It returns a scalar, or a scalar and a dict of
+            metrics, each a scalar or one value for each row. In a dict by part, the objectives
+            run in the order given, and each trains only its own part.
+        clip_norm: The largest norm that each objective's gradient may have. A dict bounds only the
+            parts that it names.
+        targets: Target networks. `{"critics": tau}` adds the part `"critics_target"`, a copy that
+            `polyak` moves at the end of each update. If the tree already has that part, the
+            target starts from there.
+        every: Parts or targets that move less often. With `{"actor": 2}`, the actor moves only in
+            updates 2, 4, 6 and so on. Its loss is still reported each time.
         seed: Decides shuffling, dropout and an objective's keys. None draws a fresh one.
-        devices: A JAX device, a platform's name or a list of devices to split batches over.
-        precision: `"highest"`, or for faster training on accelerators `"tf32"` or `"bfloat16"`.
+        devices: A JAX device, a platform's name such as `"cpu"`, or a list of devices to split
+            each batch over. By default it is JAX's default device.
+        precision: That of the matrix products in training. `"highest"` is float32. `"tf32"` and
+            `"bfloat16"` give up digits for speed on an accelerator.
+
+    Examples:
+        >>> import mlpfit
+        >>> trainer = Trainer(mlpfit.init([2, 16, 1], seed=0), lr=0.01, seed=0)
+        >>> x, y = [[0, 0], [0, 1], [1, 0], [1, 1]], [0, 1, 1, 0]
+        >>> trainer.fit(x, y, epochs=5000, target_loss=0.005).stop_reason
+        'target_loss'
     """
 
     @overload
@@ -200,10 +209,10 @@ class Trainer(Generic[Nets]):
 
     @property
     def net(self) -> Nets:
-        """The `Net` as it is now, or the tree of nets and arrays. Training does not change it.
+        """A snapshot of the `Net`, or of the tree of nets and arrays. Later training leaves it be.
 
         Set it to go on from other weights, or another scaling, with the same layers and optimizer
-        state. A target that is left out becomes a new copy.
+        state. A target that you leave out becomes a new copy of its part.
         """
         state, nets = self._snapshot
         if state is not self._engine.state:
@@ -249,9 +258,9 @@ class Trainer(Generic[Nets]):
     def kernel(self) -> str:
         """What computes the layers: the CPU kernel's `"avx512"`, `"avx2"` or `"neon"`, or `"xla"`.
 
-        The variable `MLPFIT_KERNEL` picks one as a trainer is made. From the first update on, this
-        tells what the latest one ran on. The reason for `"xla"` goes to the logger `mlpfit`, at
-        level INFO.
+        After the first update, it is what the latest update ran on. The environment variable
+        `MLPFIT_KERNEL` picks one when a trainer is made. The reason for `"xla"` goes to the logger
+        `mlpfit`, at level INFO.
         """
         return self._engine.kernel_name
 
@@ -263,9 +272,9 @@ class Trainer(Generic[Nets]):
 
     @property
     def lr(self) -> OrByPart[float | Schedule] | None:
-        """The learning rate or its schedule, or those of each part.
+        """The learning rate or its schedule, or a dict of them by part.
 
-        Setting a new number compiles nothing. A dict sets the parts that it names.
+        It can be set, and a new number compiles nothing. A dict changes only the parts it names.
         """
         lr = self._engine.rule.lr_as_given
         return _Rates(lr) if isinstance(lr, dict) else lr
@@ -300,30 +309,44 @@ class Trainer(Generic[Nets]):
         log_every: int = 1,
         progress: bool | None = None,
     ) -> History:
-        """Train for up to `epochs` passes over the data.
+        """Train on the data, and return the figures of each epoch.
 
         Args:
-            x: `(rows, in)` as lists, an array, a memory-mapped array or a list of such shards.
-                Or a table if the net names its inputs. Or, with no `y`, records, or a dict of
-                all the fields, which is what an objective takes.
-            y: `(rows, out)`. It may be `(rows,)` for one output, the sparse loss or `action`.
-            drop_last: Skip each epoch's short batch. By default only an objective does.
-            sample_weight: Multiplies each row's loss. The mean still divides by the rows. Metrics
-                and `scale` leave out a row of weight 0.
-            class_weight: The same by class, for the training rows only.
-            action: The one output of each row that is trained.
+            x: The inputs, `(rows, in)`: lists, an array, a frame, a memory-mapped array or a list
+                of such shards. A net that names its inputs also takes a table. With no `y`, this
+                is records, or a dict of all the fields, which is what an objective takes.
+            y: The targets, `(rows, out)`. They may be `(rows,)` for one output, for the sparse
+                loss, or with `action`.
+            epochs: The number of passes over the data, unless the run stops earlier.
+            batch_size: The rows in one update.
+            shuffle: Take the rows in a new order in each epoch.
+            drop_last: Skip each epoch's short last batch. By default it is skipped under an
+                objective, if there is a full batch, and kept under a loss.
+            sample_weight: A factor for each row's loss. The mean still divides by the number of
+                rows. Metrics and `scale` leave out a row of weight 0.
+            class_weight: A factor for the loss of each class, in the training rows only.
+            action: For each row, the number of the one output that is trained.
             context: A pytree of numbers and nets for the objective. New values compile nothing.
-            scale: `"standard"`, `"min_max"`, or one of them or None an input. The first fit to
-                give it measures the training rows, and from then on the net scales raw inputs.
-            validation_data: `(x, y)`, `(x, y, sample_weight)`, records or a dict of fields.
-            validation_split: The share of rows, taken from the end, to validate on.
+            scale: `"standard"` or `"min_max"`, or a list with one of those or None for each input.
+                The first fit with this option measures the training rows. From then on the net
+                takes raw inputs, and scales them itself.
+            validation_data: Rows to score after each epoch: `(x, y)`, `(x, y, sample_weight)`,
+                records or a dict of fields.
+            validation_split: The share of rows to validate on. They are taken from the end.
             patience: Stop after this many epochs without a lower `val_loss`. However the run
                 stops, weights and optimizer then go back to the best epoch.
             target_loss: Stop at the first epoch whose training loss is at most this.
-            timeout: Stop after about this many seconds, compiling included.
-            callback: Given a `Status` every `callback_every` epochs. Returning True stops the run.
-            log: Print a line every `log_every` epochs, or pass it to this function.
-            progress: Show a bar. By default only on an interactive run of over a second.
+            timeout: Stop after about this many seconds, compiling included, even inside an epoch.
+            callback: A function that is given a `Status`. Returning True stops the run.
+            callback_every: The number of epochs between its calls.
+            log: True prints a line of figures. A function is given that line instead.
+            log_every: The number of epochs between those lines.
+            progress: Show a bar. By default one appears in a terminal or notebook, once a run has
+                lasted a second.
+
+        Raises:
+            InputError: The data or an option cannot be used.
+            DivergedError: Training reached NaN or infinity.
         """
         started, placement = time.monotonic(), self._engine.placement
         with hosts.together(placement):
@@ -383,7 +406,10 @@ class Trainer(Generic[Nets]):
         return self._history
 
     async def fit_async(self, x: DataLike, y: DataLike = None, **options: Any) -> History:
-        """`fit` in a thread, where its callback runs too. Cancelling keeps the updates made."""
+        """Run `Trainer.fit` in a thread, and leave the event loop free.
+
+        The callback runs in that thread too. Cancelling keeps the updates that were made.
+        """
         return await interrupts.in_thread(lambda: self.fit(x, y, **options))
 
     def step(
@@ -395,10 +421,11 @@ class Trainer(Generic[Nets]):
         sample_weight: ArrayLike = None,
         context: PyTree = None,
     ) -> Info:
-        """Make one update on one batch, given as to `fit`.
+        """Make one update on one batch. The arguments are those of `Trainer.fit`.
 
-        The result has `loss`, `metrics` and `residuals`, all from before the update. With an
-        objective for each part, `loss` is their sum, and `metrics` has each as `"part/loss"`.
+        Returns:
+            The `loss`, `metrics` and `residuals`, all from before the update. With an objective
+                for each part, `loss` is their sum, and `metrics` has each as `"part/loss"`.
         """
         schema = self._schema.with_frame_names_of(x, y)
         given = schema.name_fields(x, y, action=action, sample_weight=sample_weight)
@@ -413,16 +440,21 @@ class Trainer(Generic[Nets]):
         sample_weight: ArrayLike = None,
         context: PyTree = None,
     ) -> Info:
-        """Make one update for each of K batches `(K, rows, ...)` in one compiled call.
+        """Make K updates in one compiled call. The other options are those of `Trainer.fit`.
 
-        The result is `step`'s, with a first axis of K.
+        Args:
+            xs: K batches of inputs, `(K, rows, in)`, or a dict of fields stacked in that way.
+            ys: Their targets. These, `action` and `sample_weight` also have a first axis of K.
+
+        Returns:
+            What `step` does, with a first axis of K.
         """
         schema = self._schema.with_frame_names_of(xs, ys)
         given = schema.name_fields(xs, ys, action=action, sample_weight=sample_weight)
         return self._update(schema, given, context, many=True)
 
     def predict(self, x: DataLike) -> Floats:
-        """`self.net.predict(x)`, but on the device when the batch is large."""
+        """The same as `self.net.predict(x)`, but computed on the device if the batch is large."""
         state, net = self._snapshot
         if state is not self._engine.state or type(net) is not Net:  # Spares an RL loop two calls.
             net = self._only_net("predict")
@@ -440,10 +472,13 @@ class Trainer(Generic[Nets]):
         context: PyTree = None,
         batch_size: int = 256,
     ) -> dict[str, float]:
-        """The `loss`, the number of `rows` and the metrics, with `correct` beside an accuracy.
+        """Score the net, without dropout or penalties. The data is given as to `Trainer.fit`.
 
-        Dropout and penalties are left out, and weights count as in `fit`. `batch_size` matters
-        only to an objective, which sees the data in batches of that size.
+        Args:
+            batch_size: The rows that an objective sees at a time. It makes no difference to a loss.
+
+        Returns:
+            The `loss`, the number of `rows` and each metric, with `correct` beside an accuracy.
         """
         forks.claim_jax()
         schema, placement = self._schema, self._engine.placement
@@ -467,10 +502,15 @@ class Trainer(Generic[Nets]):
         return figures
 
     def summary(self) -> Summary:
+        """The net's table of layers, as `Net.summary` gives it."""
         return self._only_net("summary").summary()
 
     def save(self, path: FilePath) -> None:
-        """Write a checkpoint atomically. Training resumed from it gives the same bytes."""
+        """Write a checkpoint, with the weights, the optimizer's state and the random state.
+
+        Training that is resumed from it gives the same bytes as training that went on. If the save
+        fails, an old file at `path` is left whole.
+        """
         engine = self._engine
         with settings.for_running(), hosts.together(engine.placement):
             if hosts.is_first(engine.placement):
@@ -486,11 +526,14 @@ class Trainer(Generic[Nets]):
 
     @classmethod
     def load(cls, path: FilePath, **options: Any) -> "Trainer[PyTree]":
-        """Resume from a checkpoint. It holds no code, so functions are passed again.
+        """Resume from a checkpoint. It holds no code, so pass your functions again.
 
-        `options` are the constructor's, such as `objective=`, `lr=` for a schedule or `devices=`,
-        and override the stored ones, part by part where they are dicts. `net=` gives the
-        structure of a tree that has containers other than dicts, lists and tuples.
+        Args:
+            path: A file that `Trainer.save` wrote.
+            **options: Options of `Trainer`, such as `objective`, a schedule as `lr`, or `devices`.
+                They override the stored ones, and a dict overrides only the parts that it names.
+                If the tree has containers other than dicts, lists and tuples, pass one of the
+                same structure as `net`.
         """
         with hosts.together(place(options.get("devices"))):
             saved = checkpoint.read(path, options)
