@@ -15,7 +15,8 @@ GPU_GROUP = $(if $(filter-out 0,$(CARD)),gpu,rehearsal)
 # Another Python makes their environments anew.
 APART := .for-$(shell $(PYTHON) -c 'import sys; print(sys.implementation.cache_tag)')
 
-.PHONY: demo test test-slow test-native test-libraries examples lint bench notebooks gpu gpu-compile
+.PHONY: demo test test-slow test-native test-libraries test-site examples lint \
+	docs serve-docs outputs notebooks bench gpu gpu-compile
 .PRECIOUS: $(VENV)/.group-% .venv-%/$(APART)
 
 demo: $(VENV)/.demo
@@ -35,6 +36,9 @@ test-native: $(VENV)/.group-test
 
 test-libraries: $(VENV)/.group-libraries $(NPM_PACKAGES)
 	$(PYTEST) tests/libraries/with_*.py $(ARGS)
+
+test-site: docs
+	$(BIN)/python -m pytest tests/manual/built_site.py $(ARGS)
 
 examples: $(VENV)/.group-test
 	$(PYTEST) tests/test_examples.py $(ARGS)
@@ -56,6 +60,19 @@ gpu: $(if $(GPU_PYTHON),,.venv-$(GPU_GROUP)/$(APART))
 gpu-compile: .venv-gpu-compile/$(APART)
 	PYTHONPATH=tests .venv-gpu-compile/bin/python -m accelerators.counts $(ARGS)
 
+# The builder looks for ruff on the path.
+docs: $(VENV)/.group-docs
+	PATH="$(BIN):$$PATH" $(BIN)/python docs/site/build.py
+	@echo "The site is in build/site. To search it, run make serve-docs."
+
+serve-docs: docs
+	$(BIN)/python -m http.server --bind 127.0.0.1 --directory build/site 8000
+
+outputs: $(VENV)/.group-libraries $(NPM_PACKAGES)
+	$(BIN)/python docs/samples/make.py docs/samples
+	$(BIN)/python tests/benchmarks/chart.py
+	cd tests && $(BIN)/python -m manual.refresh $(PAGES)
+
 notebooks: $(VENV)/.group-test
 	$(BIN)/python tests/run_notebooks.py
 
@@ -65,7 +82,7 @@ $(VENV)/.made:
 	@touch $@
 
 $(VENV)/.demo: pyproject.toml $(KERNEL) $(VENV)/.made
-	$(PIP) --editable ".[sklearn,table]"
+	$(PIP) --editable ".[all]"
 	@touch $@
 
 $(VENV)/.group-%: pyproject.toml $(KERNEL) $(VENV)/.made

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -97,11 +96,6 @@ def net_or_none(file):
     with suppress(mlpfit.InputError):
         return mlpfit.load(file)
     return None
-
-
-def snippets(page):
-    """The language and the code of each block in a Markdown file."""
-    return re.findall(r"^```(\w*)\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
 
 
 def python(code, *arguments, **options):
@@ -206,10 +200,14 @@ def in_c(header, x, compiler="cc"):
     ).reshape(len(x), -1)
 
 
+def c_compiler(name="cc"):
+    if not shutil.which(name) and not os.environ.get("CI"):
+        pytest.skip(f"{name} is not installed")
+
+
 def run_c(folder, program, compiler="cc", given=b""):
     """The bytes that a program writes. A compiler with "++" in its name takes it as C++."""
-    if not shutil.which(compiler) and not os.environ.get("CI"):
-        pytest.skip(f"{compiler} is not installed")
+    c_compiler(compiler)
     (folder / "main.c").write_text(f"{program}\n", "utf-8")
     language = ["-x", "c++", "-std=c++11"] if "++" in compiler else ["-std=c99", "-Wvla"]
     kinds = "all", "extra", "pedantic", "shadow", "conversion", "double-promotion", "error"

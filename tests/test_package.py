@@ -40,12 +40,9 @@ def test_importing_changes_no_setting_and_starts_no_backend():
 
 
 def documented_names():
-    """The names that the reference gives a heading or a row of their own, at the top level."""
-    page = (ROOT / "docs" / "reference.md").read_text("utf-8").split("## mlpfit.core")[0]
-    first_table = page.split("### ")[0]
-    rows = " ".join(re.findall(r"^\| (`.*?) \|", first_table, re.MULTILINE))
-    headings = re.findall(r"^### (\w+)$", page, re.MULTILINE)
-    return {*re.findall(r"`(\w+)", rows), *headings, "Initializer", "core"}
+    """The names that the reference has at the top level."""
+    page = (ROOT / "docs" / "reference.md").read_text("utf-8")
+    return {*re.findall(r"^::: mlpfit\.(\w+)$", page, re.MULTILINE), "core"}
 
 
 def test_the_package_offers_the_documented_names_and_no_other():

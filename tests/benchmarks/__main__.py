@@ -16,6 +16,7 @@ import mlpfit
 from benchmarks import (
     acting,
     agents,
+    examples,
     fitting,
     importing,
     measuring,
@@ -30,7 +31,7 @@ from mlpfit.data import placement
 
 PARTS = (
     *(fitting, acting, agents, pendulum, sweeping),
-    *(starting, streaming, repeating, importing, tables),
+    *(starting, streaming, repeating, importing, tables, examples),
 )
 ROWS = {name: row for part in PARTS for name, row in part.ROWS.items()}
 ONLY_ON_ACCELERATORS = [*fitting.LARGE_ROWS, *sweeping.ACCELERATOR_ROWS]

@@ -31,4 +31,4 @@ ax.spines[["top", "right"]].set_visible(False)
 figure.legend(
     title="mlpfit against the fastest of", loc="outside upper center", ncols=2, frameon=False
 )
-figure.savefig(DOCS / "speed.svg", metadata={"Date": None, "Creator": None})
+figure.savefig(DOCS / "images" / "speed.svg", metadata={"Date": None, "Creator": None})

@@ -1,11 +1,9 @@
 """The manual's page on importing: `make test-libraries`."""
 
-import os
+from manual.following import check
+from manual.pages import DOCS
 
-from helpers import ROOT, python, snippets
 
-
-def test_its_snippets_run_in_order(tmp_path):
-    code = "\n".join(code for _, code in snippets(ROOT / "docs" / "importing.md"))
-    python(code, cwd=tmp_path, env=os.environ | {"KERAS_BACKEND": "jax"})
-    assert sorted(os.listdir(tmp_path)) == ["model.keras", "policy.h"]
+def test_it_runs_as_typed_and_prints_what_it_shows(tmp_path, monkeypatch):
+    monkeypatch.delenv("KERAS_BACKEND", raising=False)
+    check(DOCS / "importing.md", tmp_path)
