@@ -12,9 +12,14 @@ from helpers import run
 from manual.following import check, is_alike
 from manual.pages import DOCS, PAGES, ROOT, SET_UP, blocks
 
+FIRST_PAGES = ("README.md", "tutorial.md")
 WITH_CODE = [page for page in PAGES if blocks(page)]
 # This one needs PyTorch and Keras, so `make test-libraries` runs it.
-RUN_HERE = [pytest.param(page, id=page.name) for page in WITH_CODE if page.name != "importing.md"]
+RUN_HERE = [
+    pytest.param(page, id=page.name, marks=() if page.name in FIRST_PAGES else pytest.mark.slow)
+    for page in WITH_CODE
+    if page.name != "importing.md"
+]
 
 
 @pytest.mark.parametrize("page", RUN_HERE)
