@@ -87,7 +87,8 @@ def docstrings_with_examples():
 @pytest.mark.parametrize(("module", "docstring"), list(docstrings_with_examples()))
 @pytest.mark.slow
 def test_docstring_examples(module, docstring):
-    names = dict(vars(importlib.import_module(module)))
+    is_in_reference = "Examples:" in docstring  # A reader types those in with nothing imported.
+    names = {} if is_in_reference else dict(vars(importlib.import_module(module)))
     examples = doctest.DocTestParser().get_doctest(docstring, names, module, None, None)
     result = doctest.DocTestRunner().run(examples)
     assert result.attempted

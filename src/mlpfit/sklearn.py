@@ -221,6 +221,8 @@ class MLPRegressor(RegressorMixin, _MLP):  # type: ignore[misc]
         history_ (History): The figures of the run.
 
     Examples:
+        >>> import numpy as np
+        >>> from mlpfit.sklearn import MLPRegressor
         >>> x = np.linspace(0, 100, 200)[:, None]
         >>> MLPRegressor(random_state=0).fit(x, x[:, 0] ** 2).score(x, x[:, 0] ** 2) > 0.99
         True

@@ -138,8 +138,10 @@ def learner(
     The options are those of `Trainer`. Rates, clipping norms and taus may be traced.
 
     Examples:
+        >>> import jax
+        >>> import jax.numpy as jnp
         >>> import mlpfit
-        >>> sgd = learner(optimizer="sgd", lr=0.1)
+        >>> sgd = mlpfit.core.learner(optimizer="sgd", lr=0.1)
         >>> state = sgd.init(mlpfit.init([2, 1], seed=0).to_flax(), jax.random.key(0))
         >>> state, info = jax.jit(sgd.step)(state, {"x": jnp.ones((4, 2)), "y": jnp.ones(4)})
         >>> int(state.step), bool(info.finite)

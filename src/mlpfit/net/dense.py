@@ -93,7 +93,8 @@ class Dense:
         name: A label for summaries and exported files.
 
     Examples:
-        >>> Dense(64, "hardSigmoid", kernel_regularizer={"name": "l2", "l2": 0.001})
+        >>> import mlpfit
+        >>> mlpfit.Dense(64, "hardSigmoid", kernel_regularizer={"name": "l2", "l2": 0.001})
         Dense(64, 'hard_sigmoid', kernel_regularizer={'name': 'l2', 'l2': 0.001})
     """
 

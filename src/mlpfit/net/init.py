@@ -43,7 +43,8 @@ def init(
         outputs: Names for the outputs.
 
     Examples:
-        >>> init([4, 64, Dense(2, "softmax")], seed=0).sizes
+        >>> import mlpfit
+        >>> mlpfit.init([4, 64, mlpfit.Dense(2, "softmax")], seed=0).sizes
         [4, 64, 2]
     """
     entries = sizes.tolist() if isinstance(sizes, np.ndarray) else sizes
@@ -78,7 +79,8 @@ def chain(*nets: Net) -> Net:
         *nets: The nets, in order. Each takes as many inputs as the one before it gives outputs.
 
     Examples:
-        >>> chain(init([3, Dense(16, "relu")]), init([16, 2])).sizes
+        >>> import mlpfit
+        >>> mlpfit.chain(mlpfit.init([3, mlpfit.Dense(16, "relu")]), mlpfit.init([16, 2])).sizes
         [3, 16, 2]
     """
     if not nets:

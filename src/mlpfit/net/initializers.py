@@ -227,10 +227,11 @@ def initializer(spec: Spec | Initializer, **arguments: float | str | None) -> In
         **arguments: More of that initializer's arguments, such as `stddev` or `seed`.
 
     Examples:
-        >>> draw = initializer("randomUniform", minval=0, maxval=1)
+        >>> import mlpfit
+        >>> draw = mlpfit.initializer("randomUniform", minval=0, maxval=1)
         >>> draw((3, 2), seed=0).shape
         (3, 2)
-        >>> initializer(draw.to_json()) == draw
+        >>> mlpfit.initializer(draw.to_json()) == draw
         True
     """
     named = _named(spec, "initializer")

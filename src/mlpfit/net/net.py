@@ -65,7 +65,8 @@ class Net:
             `net.weights` keeps its norms, and any other gets gains of 1 and offsets of 0.
 
     Examples:
-        >>> net = Net([Dense(1)], [([[2.0], [3.0]], [1.0])])
+        >>> import mlpfit
+        >>> net = mlpfit.Net([mlpfit.Dense(1)], [([[2.0], [3.0]], [1.0])])
         >>> net.predict([10, 100])
         array([321.], dtype=float32)
     """
@@ -281,8 +282,9 @@ class Net:
             clip: Keep the scaled inputs between `-clip` and `clip`.
 
         Examples:
-            >>> net = Net([Dense(1)], [([[1.0]], [0.0])]).with_scaling([10], [2], clip=3)
-            >>> net.predict([[12], [99]]).tolist()
+            >>> import mlpfit
+            >>> net = mlpfit.Net([mlpfit.Dense(1)], [([[1.0]], [0.0])])
+            >>> net.with_scaling([10], [2], clip=3).predict([[12], [99]]).tolist()
             [[1.0], [3.0]]
         """
         names, _ = self._encoding.names
@@ -319,7 +321,9 @@ class Net:
             outputs: Their numbers or names, in the order that you want them.
 
         Examples:
-            >>> Net([Dense(3)], [([[1.0, 2.0, 3.0]], [0, 0, 0])]).select([2, 0]).predict([1])
+            >>> import mlpfit
+            >>> net = mlpfit.Net([mlpfit.Dense(3)], [([[1.0, 2.0, 3.0]], [0, 0, 0])])
+            >>> net.select([2, 0]).predict([1])
             array([3., 1.], dtype=float32)
         """
         return net_of(surgery.selected(contents_of(self), outputs))

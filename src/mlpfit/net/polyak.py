@@ -39,7 +39,9 @@ def polyak(target: Tree, online: Tree, *, tau: float | AnyArray) -> Tree:
         tau: How far to move, from 0 to 1. On models it may be traced.
 
     Examples:
-        >>> polyak({"v": np.zeros(2)}, {"v": np.ones(2)}, tau=0.25)
+        >>> import numpy as np
+        >>> import mlpfit
+        >>> mlpfit.polyak({"v": np.zeros(2)}, {"v": np.ones(2)}, tau=0.25)
         {'v': array([0.25, 0.25])}
     """
     jax = sys.modules.get("jax")  # No argument can be JAX's unless it has been imported.

@@ -143,9 +143,10 @@ def fit_table(
             `NA`, `N/A`, `#N/A`, `NaN`, `null`, `None`, `?`, `.`, `-` and the like are built in.
 
     Examples:
+        >>> import mlpfit
         >>> kinds, sizes = [i % 2 for i in range(99)], [i % 7 for i in range(99)]
         >>> rows = [{"kind": "ab"[k], "size": s, "cost": s + k / 2} for k, s in zip(kinds, sizes)]
-        >>> result = fit_table(rows, target="cost", seed=0)
+        >>> result = mlpfit.fit_table(rows, target="cost", seed=0)
         >>> result.task, round(float(result.net.predict({"size": 3, "kind": "b"})[0]), 1)
         ('regression', 3.5)
     """

@@ -39,9 +39,9 @@ def evaluate(
         ignore: Columns that a net with no names should skip.
 
     Examples:
-        >>> from mlpfit import Dense
-        >>> doubling = Net([Dense(1)], [([[2.0]], [0.0])])
-        >>> evaluate(doubling, {"x": [0.5, 1.5], "y": [1.5, 2.5]}, "y")["mae"]
+        >>> import mlpfit
+        >>> doubling = mlpfit.Net([mlpfit.Dense(1)], [([[2.0]], [0.0])])
+        >>> mlpfit.evaluate(doubling, {"x": [0.5, 1.5], "y": [1.5, 2.5]}, "y")["mae"]
         0.5
     """
     if not isinstance(net, Net):

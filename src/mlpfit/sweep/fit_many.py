@@ -104,9 +104,11 @@ def fit_many(
             host makes the same call and gets the whole result.
 
     Examples:
+        >>> import numpy as np
+        >>> import mlpfit
         >>> x = np.linspace(-1, 1, 200)[:, None]
         >>> grid = {"lr": [1e-5, 1e-2], "seeds": [0, 1], "folds": 2}
-        >>> many = fit_many([1, 16, 1], x, x**2, epochs=200, **grid)
+        >>> many = mlpfit.fit_many([1, 16, 1], x, x**2, epochs=200, **grid)
         >>> len(many), {row["lr"] for row in many.best().table()}
         (8, {0.01})
     """

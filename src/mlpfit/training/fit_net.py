@@ -63,8 +63,9 @@ def fit_net(
         MlpJson if it was given MlpJson, and a `Net` if it was given a `Net`.
 
     Examples:
+        >>> import mlpfit
         >>> line = {"sizes": [1, 1], "layers": [{"w": [0], "b": [0]}]}
-        >>> fitted = fit_net(line, [[0], [1], [2]], [1, 3, 5], lr=0.1, epochs=500)
+        >>> fitted = mlpfit.fit_net(line, [[0], [1], [2]], [1, 3, 5], lr=0.1, epochs=500)
         >>> [round(fitted["layers"][0][key][0], 2) for key in "wb"]
         [2.0, 1.0]
     """

@@ -97,8 +97,8 @@ class Trainer(Generic[Nets]):
         net: A `Net`, a `Model` or MlpJson. With `objective`, any pytree of those and of arrays.
         optimizer: A name, a dict `{"name": ..., argument: value}`, an optax factory such as
             `optax.adamw`, or a ready optax transformation.
-        lr: The learning rate, or an optax schedule, which is given `updates`. A dict by part must
-            name every part that is trained. By default it is the optimizer's own rate.
+        lr: The learning rate, or an optax schedule over the number of updates. A dict by part
+            must name every part that is trained. By default it is the optimizer's own rate.
         loss: A name, or a function `(y_true, y_pred)` that gives one value for each row.
         metrics: Names or functions like `loss`, which are reported and not trained on. Two more
             names report on the update, and also work with an objective: `"grad_norm"`, taken
@@ -117,12 +117,12 @@ class Trainer(Generic[Nets]):
         seed: Decides shuffling, dropout and an objective's keys. None draws a fresh one.
         devices: A JAX device, a platform's name such as `"cpu"`, or a list of devices to split
             each batch over. By default it is JAX's default device.
-        precision: That of the matrix products in training. `"highest"` is float32. `"tf32"` and
-            `"bfloat16"` give up digits for speed on an accelerator.
+        precision: How exact the matrix products of training are. `"highest"` is float32. `"tf32"`
+            and `"bfloat16"` give up digits for speed on an accelerator.
 
     Examples:
         >>> import mlpfit
-        >>> trainer = Trainer(mlpfit.init([2, 16, 1], seed=0), lr=0.01, seed=0)
+        >>> trainer = mlpfit.Trainer(mlpfit.init([2, 16, 1], seed=0), lr=0.01, seed=0)
         >>> x, y = [[0, 0], [0, 1], [1, 0], [1, 1]], [0, 1, 1, 0]
         >>> trainer.fit(x, y, epochs=5000, target_loss=0.005).stop_reason
         'target_loss'
@@ -209,7 +209,7 @@ class Trainer(Generic[Nets]):
 
     @property
     def net(self) -> Nets:
-        """A snapshot of the `Net`, or of the tree of nets and arrays. Later training leaves it be.
+        """A snapshot of the `Net`, or of the tree of nets and arrays. Training does not change it.
 
         Set it to go on from other weights, or another scaling, with the same layers and optimizer
         state. A target that you leave out becomes a new copy of its part.
