@@ -9,7 +9,7 @@ import numpy as np
 from mlpfit.backend.packing import is_key
 from mlpfit.base import nesting
 from mlpfit.base.arrays import as_array, checked, is_shards
-from mlpfit.base.errors import InputError, quote, warn
+from mlpfit.base.errors import InputError, quote
 from mlpfit.base.functions import blaming
 from mlpfit.base.rules import FLOAT32
 from mlpfit.base.types import AnyArray, ArrayLike, DataLike, DType, PyTree, Shape
@@ -20,14 +20,12 @@ from mlpfit.data.datasets import Dataset
 from mlpfit.data.device_intake import BatchSizes, Unverified
 from mlpfit.data.fields import GivenField, Intake, as_data
 from mlpfit.data.placement import Placement
-from mlpfit.encoding import records
+from mlpfit.encoding import labels, records
 from mlpfit.encoding.encoding import Encoding
 from mlpfit.encoding.scaling import TargetScaling
-from mlpfit.readers.sources import is_table
 
 Given = dict[str, DataLike]
 """The data of a call, by the name of each field."""
-_ROWS_LOOKED_AT = 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -187,22 +185,9 @@ class Schema:
         return given
 
     def _labels(self, y: DataLike) -> DataLike:
-        """`y` for a table's classifier. A table, or its target's column, holds the labels."""
-        _, targets = self.encoding.names
-        is_column = getattr(y, "ndim", 0) == 1 and (getattr(y, "name", None),) == targets
-        if is_column and set(y) <= set(self.encoding.classes[0]):
-            y = {targets[0]: list(y)}
         takes_indices = self.objective.rule_for(self.models, "y", FLOAT32).dtype.kind == "i"
-        if is_table(y):
-            hot = self.encoding.read_outputs(y, "y")
-            return hot.argmax(1) if takes_indices else hot[:, -self.models.sizes[-1] :]
-        are_floats = isinstance(y, np.ndarray) and y.ndim > 0 and y.dtype.kind == "f"
-        if are_floats and not takes_indices and (np.abs(y[:_ROWS_LOOKED_AT]) > 1).any():
-            warn(
-                "y has values beyond 1, but the losses of a table's classifier compare "
-                "probabilities. To train its logits, use Net(net.layers, net.weights)."
-            )
-        return y
+        outputs = self.models.sizes[-1]
+        return labels.read(self.encoding, y, outputs=outputs, takes_indices=takes_indices)
 
 
 def _lists_shards(value: DataLike, *, x_is_sharded: bool) -> bool:

@@ -7,7 +7,7 @@ from mlpfit.base.checks import FLOAT32_MAX, optional, positive
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import DataLike
 from mlpfit.encoding import frames
-from mlpfit.encoding.columns import Classes, Column, Columns, Targets
+from mlpfit.encoding.columns import Classes, Column, Columns, Target, Targets
 from mlpfit.encoding.frames import NO_FRAME_NAMES, FrameNames
 from mlpfit.encoding.records import Keys
 from mlpfit.encoding.scaling import NO_UNITS, Scaling, Units
@@ -15,6 +15,8 @@ from mlpfit.readers.sources import is_dict_rows, is_table
 
 Side = Keys | Columns | Targets
 """The names of a net's inputs, or of its outputs. Each can `encode` a table as those numbers."""
+UNNAMED_TARGET = "target"
+"""What the target of an imported classifier is called, as its tool kept no name."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,15 @@ class Encoding:
     @property
     def class_counts(self) -> tuple[int, ...]:
         return tuple(map(len, self.classes))
+
+    @property
+    def has_unnamed_target(self) -> bool:
+        """Whether any column may be the target. A net from a table knows which one is."""
+        return bool(self.classes) and self.inputs is None and self.names[1] == (UNNAMED_TARGET,)
+
+    def with_target_named(self, name: str) -> "Encoding":
+        """For a net that `has_unnamed_target`."""
+        return replace(self, outputs=Targets((Target(name, self.classes[0]),)))
 
     @property
     def clips(self) -> bool:

@@ -57,17 +57,21 @@ def target_columns(
     net: Net, inference: Inference, names: Sequence[str], task: str | None
 ) -> Targets:
     """The net's own, or if it has none the columns of `names`, read to suit its last layer."""
-    own, width = encoding_of(net).outputs, net.sizes[-1]
+    encoding = encoding_of(net)
+    if encoding.has_unnamed_target and len(names) == 1:
+        encoding = encoding.with_target_named(names[0])
+    own, width = encoding.outputs, net.sizes[-1]
     if isinstance(own, Targets):
         found = [inference.table.find(name) for name in own.names]
         if names and set(names) != set(found):
             raise InputError(
-                f"target is {quote(list(names))}, but the net's is {quote(own.names)}."
+                f"target is {quote(list(names))}, but the net's is {quote(list(own.names))}. "
+                "Rename the column, or leave target out."
             )
         if task not in (None, "classification" if own.classes else "regression"):
             raise InputError(f"task is {task!r}, but the net was fitted for the other one.")
         return own
-    own_names = encoding_of(net).frame.outputs if own is None else own.names
+    own_names = encoding.frame.outputs if own is None else own.names
     if own_names and (not names or set(names) == set(own_names)):
         names = own_names
     if not names:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from mlpfit.base.errors import quote, warn
 from mlpfit.encoding.columns import Target, Targets
+from mlpfit.encoding.encoding import UNNAMED_TARGET
 from mlpfit.encoding.stored import storable_labels
 from mlpfit.net.net import Net, encoding_of, with_encoding
 
@@ -18,5 +19,5 @@ def with_classes(net: Net, classes: Sequence[object]) -> Net:
             "them 0, 1, 2 and so on, in that order."
         )
         labels = tuple(range(len(classes)))
-    targets = Targets((Target("target", labels),))
+    targets = Targets((Target(UNNAMED_TARGET, labels),))
     return with_encoding(net, replace(encoding_of(net), outputs=targets))
