@@ -4,6 +4,7 @@ import os
 import numpy as np
 import onnx
 import onnxruntime
+import pandas as pd
 import pytest
 
 import mlpfit
@@ -95,3 +96,26 @@ def test_names_in_javascript_are_data(tmp_path):
     assert (inputs, classes, labels) == (names, net.classes, net.predict_labels(rows).tolist())
     close(chances, net.predict_proba(rows))
     close(sparse, keyed.predict([[0, 2, 0, 0]]))
+
+
+def test_javascript_refuses_an_option_that_it_would_ignore(tmp_path):
+    file = tmp_path / "net.mjs"
+    mlpfit.Net([Dense(1, "sigmoid")], [([[1.0]], [0.0])]).save(file)
+    given = [{"threshold": 0.9}, 3, 0.9, "0.9", {"treshold": 0.9}]  # `map` passes an index.
+    jobs = [{"file": file, "name": "predictLabels", "x": [1], "options": each} for each in given]
+    high, usual, *errors = javascript("module.mjs", jobs)
+    assert (high, usual) == (0, 1)
+    for error, word in zip(errors, ["is 0.9", 'is "0.9"', "treshold"], strict=True):
+        assert word in error["error"]
+
+
+def test_javascript_knows_the_columns_of_the_frame_that_a_net_was_fitted_to(tmp_path):
+    frame, file = pd.DataFrame(X[:30], columns=["a", "b", "c"]), tmp_path / "net.mjs"
+    net = mlpfit.fit_net(random_net([3, 4, 1]), frame, frame.a, lr=0.01, epochs=1)
+    net.save(file)
+    rows = [{"c": 3, "a": 1, "b": 2}, [1, 2, 3], {"a": 1, "b": 2}]
+    jobs = [{"file": file, "name": "inputs"}, *({"file": file, "x": row} for row in rows)]
+    inputs, by_name, in_order, lacking = javascript("module.mjs", jobs)
+    assert inputs == ["a", "b", "c"]
+    close([by_name, in_order], net.predict([[1, 2, 3]] * 2))
+    assert '"c"' in lacking["error"]

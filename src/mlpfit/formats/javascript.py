@@ -7,7 +7,9 @@ from pathlib import Path
 from mlpfit.base.saving import write_atomically
 from mlpfit.base.types import Json
 from mlpfit.encoding import stored
+from mlpfit.encoding.columns import Column, Columns
 from mlpfit.encoding.encoding import Encoding
+from mlpfit.encoding.records import Keys
 from mlpfit.net import graph, mlpjson
 from mlpfit.net.net import Net, encoding_of, errors_of, head_of
 from mlpfit.tables.gaps import GAPS
@@ -27,7 +29,7 @@ _HEADING = """\
 def write(net: Net, path: Path) -> None:
     head, encoding, errors = head_of(net), encoding_of(net), errors_of(net)
     data = {
-        **stored.encode(Encoding(encoding.inputs, encoding.outputs, encoding.scaling)),
+        **stored.encode(Encoding(_named_inputs(encoding), encoding.outputs, encoding.scaling)),
         "sizes": net.sizes,
         "operations": [_encode(operation, net) for operation in graph.lower(net.layers)],
         "classes": [list(labels) for labels in head.classes],
@@ -39,6 +41,13 @@ def write(net: Net, path: Path) -> None:
     literal = json.dumps(mlpjson.to_bytes(data).decode()).replace("<", "\\u003c")
     runtime = resources.files(__package__).joinpath("predict.js").read_text("ascii")
     write_atomically(path, f"{_HEADING}const NET = JSON.parse({literal});\n\n{runtime}".encode())
+
+
+def _named_inputs(encoding: Encoding) -> Keys | Columns | None:
+    """The names of a frame serve as columns of numbers, as they do for dict rows in Python."""
+    if encoding.inputs is None and encoding.frame.inputs:
+        return Columns(tuple(map(Column, encoding.frame.inputs)))
+    return encoding.inputs
 
 
 def _encode(operation: graph.Operation, net: Net) -> dict[str, Json]:

@@ -31,9 +31,20 @@ export const predictInterval = overRows((row, { level = 0.9 }) => {
 export default predict;
 
 function overRows(answer) {
+  const takesOptions = answer.length > 1;
   const isList = (x) => Array.isArray(x) && (!x.length || (x[0] && typeof x[0] === "object"));
-  // `rows.map(predict)` passes a number for the options, which has none of their keys.
-  return (x, options = {}) => (isList(x) ? x.map((row) => answer(row, options)) : answer(x, options));
+  return (x, given) => {
+    const options = takesOptions ? checked(given) : {};
+    return isList(x) ? x.map((row) => answer(row, options)) : answer(x, options);
+  };
+}
+
+function checked(options = {}) {
+  if (Number.isInteger(options)) return {}; // `rows.map(predictLabels)` passes each row's index.
+  if (!options || typeof options !== "object") throw fault("The second argument", options, "{ threshold } or { level }");
+  const unknown = Object.keys(options).find((key) => key !== "threshold" && key !== "level");
+  if (unknown !== undefined) throw fault("An option", unknown, "threshold or level");
+  return options;
 }
 
 function pick(p, threshold) {
