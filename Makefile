@@ -16,7 +16,7 @@ GPU_GROUP = $(if $(filter-out 0,$(CARD)),gpu,rehearsal)
 APART := .for-$(shell $(PYTHON) -c 'import sys; print(sys.implementation.cache_tag)')
 
 .PHONY: demo test test-slow test-native test-libraries test-site examples lint \
-	docs serve-docs outputs notebooks bench gpu gpu-compile
+	docs serve-docs reference outputs notebooks bench gpu gpu-compile
 .PRECIOUS: $(VENV)/.group-% .venv-%/$(APART)
 
 demo: $(VENV)/.demo
@@ -60,13 +60,15 @@ gpu: $(if $(GPU_PYTHON),,.venv-$(GPU_GROUP)/$(APART))
 gpu-compile: .venv-gpu-compile/$(APART)
 	PYTHONPATH=tests .venv-gpu-compile/bin/python -m accelerators.counts $(ARGS)
 
-# The builder looks for ruff on the path.
 docs: $(VENV)/.group-docs
-	PATH="$(BIN):$$PATH" $(BIN)/python docs/site/build.py
+	$(BIN)/python docs/site/build.py
 	@echo "The site is in build/site. To search it, run make serve-docs."
 
 serve-docs: docs
 	$(BIN)/python -m http.server --bind 127.0.0.1 --directory build/site 8000
+
+reference: $(VENV)/.group-docs
+	$(BIN)/python docs/site/reference.py
 
 outputs: $(VENV)/.group-libraries $(NPM_PACKAGES)
 	$(BIN)/python docs/samples/make.py docs/samples

@@ -41,7 +41,7 @@ def test_importing_changes_no_setting_and_starts_no_backend():
 
 def documented_names():
     """The names that the reference has at the top level."""
-    page = (ROOT / "docs" / "reference.md").read_text("utf-8")
+    page = (ROOT / "docs" / "site" / "reference.md.in").read_text("utf-8")
     return {*re.findall(r"^::: mlpfit\.(\w+)$", page, re.MULTILINE), "core"}
 
 

@@ -12,7 +12,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("coordinator", help="the first host's address and a free port")
 parser.add_argument("hosts", type=int)
 parser.add_argument("number", type=int, help="this host's, from 0")
-parser.add_argument("--checkpoint", type=Path, default=Path("run.ckpt"), help="on a shared disk")
+parser.add_argument("--checkpoint", type=Path, default=Path("hosts.ckpt"), help="on a shared disk")
 args = parser.parse_args()
 
 jax.distributed.initialize(

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -91,9 +92,8 @@ for _ in range(200):
     total += rewards.mean()
 print(f"Greedy return after {agent.updates:,} updates: {total:.1f}")
 
-seen = replay["state"][:500]
-script = (
-    f"import('./policy.mjs').then(m => console.log(JSON.stringify(m.predict({seen.tolist()}))))"
-)
-in_node = json.loads(subprocess.check_output(["node"], input=script, cwd=args.out, text=True))
-print(f"In node, actions differ by at most {np.abs(in_node - policy.predict(seen)).max():.1e}")
+seen = replay["state"][:500].tolist()
+if shutil.which("node"):
+    script = f"import('./policy.mjs').then(m => console.log(JSON.stringify(m.predict({seen}))))"
+    in_node = json.loads(subprocess.check_output(["node"], input=script, cwd=args.out, text=True))
+    print(f"In node, actions differ by at most {np.abs(in_node - policy.predict(seen)).max():.1e}")

@@ -10,7 +10,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+from cyclopts.docs.markdown import generate_markdown_docs
 from nbconvert import MarkdownExporter
+from reference import reference
 
 from mlpfit.cli.app import app
 
@@ -29,6 +31,7 @@ def convert_program(path: Path) -> None:
 
 def convert_notebook(path: Path) -> None:
     page, resources = MarkdownExporter().from_filename(str(path), {"unique_key": path.stem})
+    page = page.replace(' border="1" class="dataframe"', "")  # The theme then styles pandas's too.
     path.with_suffix(".md").write_text(page, "utf-8")
     for name, plot in resources["outputs"].items():
         path.with_name(name).write_bytes(plot)
@@ -44,8 +47,10 @@ def gather_pages() -> None:
             convert_program(path)
     for path in PAGES.glob("notebooks/*.ipynb"):
         convert_notebook(path)
+    (PAGES / "docs/reference.md").write_text(reference(), "utf-8")
+    commands = generate_markdown_docs(app, heading_level=2, generate_toc=False)
     with (PAGES / "docs/cli-reference.md").open("a", encoding="utf-8") as page:
-        page.write(f"\n{app.generate_docs(heading_level=2)}")
+        page.write(f"\n{commands}")
     for path in PAGES.rglob("*.md"):
         path.write_text(LINK_TO_CONVERTED.sub(r"\1.md)", path.read_text("utf-8")), "utf-8")
 

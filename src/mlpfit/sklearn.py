@@ -44,7 +44,6 @@ from sklearn.utils.validation import (  # noqa: E402
 )
 
 __all__ = ["MLPClassifier", "MLPRegressor"]
-_HIDDEN = (128, 128, 128)
 _MEDIAN_ROWS = 10_000
 
 
@@ -53,7 +52,7 @@ class _MLP(BaseEstimator):  # type: ignore[misc]
 
     def __init__(
         self,
-        hidden_layer_sizes: int | Sequence[int | Dense] | None = _HIDDEN,
+        hidden_layer_sizes: int | Sequence[int | Dense] | None = (128, 128, 128),
         *,
         epochs: int | None = None,
         batch_size: int | None = None,
@@ -212,8 +211,8 @@ class MLPRegressor(RegressorMixin, _MLP):  # type: ignore[misc]
     The options that are not listed here are those of `fit_table`, and what is None is chosen.
 
     Args:
-        hidden_layer_sizes: The hidden layers, by default three of 128 units. None gives the
-            default net of `fit_table`, which fits best.
+        hidden_layer_sizes: The hidden layers. None gives the default net of `fit_table`, which
+            fits best.
         random_state: The seed, or a `RandomState` to draw one from.
 
     Attributes:
@@ -281,7 +280,7 @@ class MLPClassifier(ClassifierMixin, _MLP):  # type: ignore[misc]
 
     def __init__(
         self,
-        hidden_layer_sizes: int | Sequence[int | Dense] | None = _HIDDEN,
+        hidden_layer_sizes: int | Sequence[int | Dense] | None = (128, 128, 128),
         *,
         epochs: int | None = None,
         batch_size: int | None = None,

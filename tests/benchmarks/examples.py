@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 EXAMPLES = Path(__file__).parents[2] / "docs" / "examples"
-LINES_OF_RESULT = {"dqn": 2, "ppo": 2, "sac": 2, "self_play": 3}
+AGENTS = "dqn", "ppo", "sac", "self_play"
 SEEDS = range(5)
 
 
@@ -21,11 +21,11 @@ def run(name, *arguments):
 
 
 def examples():
-    for name, lines in LINES_OF_RESULT.items():
+    for name in AGENTS:
         print(f"\n{name}.py")
         for seed in SEEDS:
             printed, seconds = run(name, "--seed", str(seed))
-            print(f"  seed {seed}, {seconds:.0f} s: {' | '.join(printed[-lines:])}", flush=True)
+            print(f"  seed {seed}, {seconds:.0f} s: {' | '.join(printed[-3:])}", flush=True)
     printed, seconds = run("many_seeds")
     print(f"\nmany_seeds.py, {seconds:.0f} s", *printed, sep="\n  ")
 

@@ -149,4 +149,4 @@ def test_the_example(tmp_path):
     assert [status for _, status in ends] == [0, 0], ends
     (loss,) = {re.search(r"Loss (\S+)", printed)[1] for printed, _ in ends}
     assert float(loss) < 0.2
-    assert Trainer.load(tmp_path / "run.ckpt").history.epochs == 4
+    assert Trainer.load(tmp_path / "hosts.ckpt").history.epochs == 4

@@ -9,7 +9,6 @@ from bs4 import BeautifulSoup
 
 from helpers import run
 from manual.pages import ROOT
-from manual.public import PUBLIC
 
 SITE = ROOT / "build" / "site"
 
@@ -18,18 +17,23 @@ def page(path):
     return BeautifulSoup((SITE / path).read_text("utf-8"), "html.parser")
 
 
-def test_the_search_finds_every_public_name_and_every_kind_of_page():
+def test_the_search_finds_the_reference_and_every_kind_of_page():
     items = json.loads((SITE / "search.json").read_text("utf-8"))["items"]
-    places = {item["location"] for item in items}
-    assert {f"docs/reference.html#{name}" for name in PUBLIC} <= places
-    assert "docs/cli-reference.html#mlpfit-fit" in places
-    assert {"notebooks/tour.html", "docs/examples/sac.html"} <= {p.split("#")[0] for p in places}
+    places = {item["location"] for item in items if "target_loss" in item["text"]}
+    assert {"docs/reference.html#trainerfit", "docs/training.html#stopping"} <= places
+    places = {item["location"].split("#")[0] for item in items}
+    assert {"docs/cli-reference.html", "notebooks/tour.html", "docs/examples/sac.html"} <= places
 
 
-def test_the_reference_gives_an_options_type_and_default():
-    fit = page("docs/reference.html").find(id="mlpfit.Trainer.fit").parent
+def test_the_reference_shows_an_options_type_and_default():
+    fit = page("docs/reference.html").find(id="trainerfit").find_next("table")
     rows = [[cell.get_text(strip=True) for cell in row("td")] for row in fit("tr")]
-    assert ["batch_size", "int", "The rows in one update.", "256"] in rows
+    assert ["batch_size", "int", "256", "The rows in one update."] in rows
+
+
+def test_the_stored_reference_is_what_the_docstrings_say():
+    stored, fresh = (folder / "docs" / "reference.md" for folder in (ROOT, SITE.parent / "pages"))
+    assert stored.read_text("utf-8") == fresh.read_text("utf-8"), "Run `make reference`."
 
 
 def test_every_link_and_image_of_the_built_site_is_there():
@@ -42,12 +46,19 @@ def test_every_link_and_image_of_the_built_site_is_there():
                 assert is_outside or (path.parent / address).exists(), (path, address)
 
 
-@pytest.mark.parametrize("link", ["gone.md", "nets.md#gone", "reference.md#mlpfit.Net.gone"])
-def test_a_broken_link_fails_the_build(tmp_path, link):
+@pytest.mark.parametrize(
+    ("path", "old", "new", "fault"),
+    [
+        ("docs/tutorial.md", "(training.md)", "(gone.md)", "page does not exist"),
+        ("docs/tutorial.md", "#javascript", "#gone", "anchor does not exist"),
+        ("notebooks/rl.ipynb", "docs/rl.md", "docs/gone.md", "page does not exist"),
+        ("src/mlpfit/net/init.py", "outputs: Names for the outputs.", "", "outputs of init"),
+    ],
+)
+def test_a_broken_link_or_an_undescribed_option_fails_the_build(tmp_path, path, old, new, fault):
     for folder in "docs", "notebooks", "src":
         shutil.copytree(ROOT / folder, tmp_path / folder)
     shutil.copy(ROOT / "README.md", tmp_path)
-    with (tmp_path / "docs" / "tutorial.md").open("a") as tutorial:
-        tutorial.write(f"\n[A link]({link})\n")
+    (tmp_path / path).write_text((ROOT / path).read_text("utf-8").replace(old, new), "utf-8")
     done = run(sys.executable, tmp_path / "docs" / "site" / "build.py", status=1)
-    assert "does not exist" in done.stdout + done.stderr
+    assert fault in done.stdout + done.stderr

@@ -11,7 +11,7 @@ from helpers import c_compiler, javascript_packages, node, run
 from manual.pages import DOCS, ROOT, blocks, own_images
 
 _NUMBER = re.compile(r"-?\d(?:,\d{3}\b|\d)*(?:\.\d*)?(?:e[-+]?\d+)?")
-TOLERANCE = 0.25
+TOLERANCE = 0.05
 """Processors and versions of JAX round differently, and training magnifies that."""
 
 
@@ -33,7 +33,7 @@ def follow(page, folder):
     outputs = folder / ".outputs.json"
     command = sys.executable, "-m", "manual.typing_in", page, outputs
     done = run(*command, cwd=folder, env=os.environ | as_activated)
-    assert not re.search("UserWarning|mlpfit: warning", done.stderr), done.stderr
+    assert not re.search(r"\w+Warning:|mlpfit: warning", done.stderr), done.stderr
     return json.loads(outputs.read_text())
 
 

@@ -25,6 +25,9 @@ class Block(NamedTuple):
 
 
 def blocks(page):
+    """The reference has none to run here, as its examples are tested in the docstrings."""
+    if page == DOCS / "reference.md":
+        return []
     return [
         Block(found["language"], found["code"], None if found["varies"] else found["shown"] or "")
         for found in _BLOCK.finditer(page.read_text("utf-8"))

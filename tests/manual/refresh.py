@@ -9,10 +9,12 @@ from manual.following import follow
 from manual.pages import PAGES, blocks, own_images, show_outputs
 
 if __name__ == "__main__":
-    for page in filter(blocks, PAGES):
-        if page.name in sys.argv[1:] or not sys.argv[1:]:
-            print(page.name, flush=True)
-            with tempfile.TemporaryDirectory() as folder:
-                show_outputs(page, follow(page, Path(folder)))
-                for image in own_images(page):
-                    shutil.copy(Path(folder) / image.name, image)
+    pages = {page.name: page for page in PAGES if blocks(page)}
+    if unknown := set(sys.argv[1:]) - pages.keys():
+        sys.exit(f"No page with code is called {unknown.pop()}.")
+    for name in sys.argv[1:] or pages:
+        print(name, flush=True)
+        with tempfile.TemporaryDirectory() as folder:
+            show_outputs(pages[name], follow(pages[name], Path(folder)))
+            for image in own_images(pages[name]):
+                shutil.copy(Path(folder) / image.name, image)

@@ -9,7 +9,6 @@ import pytest
 from markdown_it import MarkdownIt
 
 from manual.pages import DOCS, PAGES, ROOT
-from manual.public import PUBLIC
 
 
 class Rendered(HTMLParser):
@@ -35,11 +34,6 @@ class Rendered(HTMLParser):
             self._heading = None
 
 
-def anchors_of(page):
-    """On the site, the reference also has one for each public name."""
-    return Rendered(page).anchors | (PUBLIC.keys() if page == DOCS / "reference.md" else set())
-
-
 def broken_links(page):
     for link in Rendered(page).links:
         address = urlsplit(link)
@@ -48,7 +42,7 @@ def broken_links(page):
         target = page.parent / unquote(address.path) if address.path else page
         is_there = not address.scheme and target.exists()
         anchor = unquote(address.fragment)
-        if not is_there or (anchor and anchor not in anchors_of(target)):
+        if not is_there or (anchor and anchor not in Rendered(target).anchors):
             yield link
 
 

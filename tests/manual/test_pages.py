@@ -7,6 +7,7 @@ from importlib.metadata import packages_distributions
 from itertools import chain
 
 import pytest
+from markdown_it import MarkdownIt
 
 from helpers import run
 from manual.following import check, is_alike
@@ -34,7 +35,10 @@ def test_a_page_runs_as_typed_and_prints_what_it_shows(page, tmp_path):
         ("```sh\nfalse | true\ntrue\n```\n", "CalledProcessError"),
         ("```python\nprint(1)\n```\n", "but page.md shows"),
         ("```sh\necho 1\n```\n\n```text\n2\n```\n", "but page.md shows"),
-        ("```python\nimport warnings\nwarnings.warn('Mind')\n```\n", "UserWarning: Mind"),
+        (
+            "```python\nimport warnings\nwarnings.warn('Mind', FutureWarning)\n```\n",
+            "FutureWarning: Mind",
+        ),
         ("```pyhton\n1 / 0\n```\n", "KeyError"),
     ],
 )
@@ -46,15 +50,22 @@ def test_a_faulty_page_is_found(tmp_path, text, fault):
 
 def test_outputs_are_alike_only_in_the_same_words_with_near_numbers():
     shown = "rmse  21,500  loss 1.2e-04 [0.5]"
-    assert is_alike("rmse 19,800 loss 0.00011 [0.52 ]", shown)
+    assert is_alike("rmse 20,900 loss 0.000118 [0.52 ]", shown)
     assert is_alike("[0.1 0.3]", "[0.  0.2]")
     assert not is_alike("[1 2]", "[0 2]")
-    assert not is_alike("rmse 41,500 loss 1.2e-04 [0.5]", shown)
+    assert not is_alike("rmse 23,500 loss 1.2e-04 [0.5]", shown)
     assert not is_alike("rmse 21,500 loss 1.2e-03 [0.5]", shown)
     assert not is_alike("rmse 21,500 loss 1.2e-04 [-0.5]", shown)
     assert not is_alike("rmse 21,500 loss nan [0.5]", shown)
     assert not is_alike("mae 21,500 loss 1.2e-04 [0.5]", shown)
     assert not is_alike("rmse 21,500 loss 1.2e-04 [0.5 0.5]", shown)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_no_block_is_written_so_that_it_would_be_passed_over(page):
+    tokens = MarkdownIt().parse(page.read_text("utf-8"))
+    found = [t.content for t in tokens if t.type in ("fence", "code_block") and t.info != "pycon"]
+    assert found == [text for block in blocks(page) for text in (block.code, block.shown) if text]
 
 
 def lines_of(page, language):

@@ -1,12 +1,13 @@
-"""Nothing public is missing from the reference, which is generated from the docstrings."""
+"""The reference and the list of built-in names leave nothing out."""
 
 import inspect
 import re
 
 import pytest
 
+import mlpfit
+import mlpfit.sklearn
 from manual.pages import DOCS
-from manual.public import PUBLIC, TOP_LEVEL
 from mlpfit.core.metrics import METRICS
 from mlpfit.core.optimizers import OPTIMIZERS
 from mlpfit.encoding.scaling import SCALERS
@@ -14,52 +15,42 @@ from mlpfit.net.activations import ACTIVATIONS, NORMS
 from mlpfit.net.initializers import INITIALIZERS
 from mlpfit.net.regularization import CONSTRAINTS, REGULARIZERS
 
-REFERENCE = (DOCS / "reference.md").read_text("utf-8")
-WITH_PRIVATE_CONSTRUCTORS = re.findall(r"::: (\S+)\n.*merge_init_into_class: false", REFERENCE)
-BY_SHORT_NAME = {re.sub(r"mlpfit\.(core\.|sklearn\.)?", "", name): PUBLIC[name] for name in PUBLIC}
+TOP_LEVEL = {
+    name: getattr(module, name)
+    for module in (mlpfit, mlpfit.core, mlpfit.sklearn)
+    for name in module.__all__
+    if name != "core"
+}
+_, *parts = re.split(
+    r"^###+ (?:class )?(.+)$", (DOCS / "reference.md").read_text("utf-8"), flags=re.M
+)
+ENTRIES = {name.replace("\\", ""): text for name, text in zip(parts[::2], parts[1::2], strict=True)}
 
 
 def test_the_reference_has_every_public_name_and_no_other():
-    interface, _ = REFERENCE.split("## Types")
-    assert sorted(re.findall(r"^::: (\S+)", interface, re.MULTILINE)) == sorted(TOP_LEVEL)
+    assert {name.split(".")[0] for name in ENTRIES} == TOP_LEVEL.keys()
 
 
-def test_everything_public_has_a_docstring():
-    assert [name for name, value in PUBLIC.items() if not value.__doc__] == []
+@pytest.mark.parametrize("name", [name for name in TOP_LEVEL if inspect.isclass(TOP_LEVEL[name])])
+def test_it_has_every_method_and_attribute(name):
+    cls = TOP_LEVEL[name]
+    for member in {*vars(cls), *inspect.get_annotations(cls)}:
+        if not re.match(r"_|set_\w+_request", member):  # scikit-learn adds the latter.
+            assert f"{name}.{member}" in ENTRIES or f"| `{member}` |" in ENTRIES[name]
 
 
-def listed(value):
-    """The names under a docstring's `Args`."""
-    section = re.search(r"^Args:\n((?: .*\n?)+)", inspect.cleandoc(value.__doc__), re.MULTILINE)
-    return set(re.findall(r"^    \**(\w+):", section[1], re.MULTILINE)) if section else set()
-
-
-def described(value, seen=()):
-    """Those, and the names that are described by whatever the docstring refers to."""
-    mentioned = [BY_SHORT_NAME.get(name) for name in re.findall(r"`([\w.]+)`", value.__doc__)]
-    others = [other for other in mentioned if other and other not in (value, *seen)]
-    return listed(value).union(*(described(other, (value, *others, *seen)) for other in others))
-
-
-def parameters(value):
-    return inspect.signature(value).parameters.keys() - {"self"}
-
-
-CALLABLE = [
-    name
-    for name, value in PUBLIC.items()
-    if callable(value)
-    and name not in WITH_PRIVATE_CONSTRUCTORS
-    and not (inspect.isclass(value) and issubclass(value, Exception | tuple))
-]
-
-
-@pytest.mark.parametrize("name", CALLABLE)
-def test_every_option_is_described_in_its_docstring_or_one_that_this_names(name):
-    value = PUBLIC[name]
-    assert listed(value) <= parameters(value)
-    if len(parameters(value)) > 1:  # A lone argument may be described in a sentence.
-        assert parameters(value) - described(value) <= {"options"}
+@pytest.mark.parametrize("name", [name for name in ENTRIES if "| Argument |" in ENTRIES[name]])
+def test_its_arguments_and_defaults_are_those_of_the_running_code(name):
+    top, _, method = name.partition(".")
+    function = getattr(TOP_LEVEL[top], method) if method else TOP_LEVEL[top]
+    wanted = {
+        each.name: "" if each.default is each.empty else repr(each.default)
+        for each in inspect.signature(function).parameters.values()
+        if each.name != "self"
+    }
+    table = ENTRIES[name].split("| Argument |")[1].split("\n\n")[0]
+    rows = re.findall(r"^\| `\**(\w+)` \| .+? \| (?:`(.+?)`|required|) \| \S", table, re.M)
+    assert dict(rows) == wanted
 
 
 def test_every_built_in_name_is_listed():

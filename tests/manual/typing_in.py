@@ -6,6 +6,7 @@ python -m manual.typing_in PAGE OUTPUTS
 import io
 import json
 import re
+import socket
 import subprocess
 import sys
 from contextlib import redirect_stdout
@@ -20,8 +21,16 @@ def run_python(code, names):
     return printed.getvalue()
 
 
+def free_port():
+    """A page's own may be taken by another run of the tests."""
+    with socket.create_server(("localhost", 0)) as server:
+        return server.getsockname()[1]
+
+
 def run_shell(code):
     script = "\n".join(line for line in code.splitlines() if not line.startswith(SET_UP))
+    script = re.sub(r"localhost:\d+", f"localhost:{free_port()}", script)
+    script = f"trap 'kill $(jobs -p) 2>/dev/null || true' EXIT\n{script}"
     command = ["bash", "-e", "-o", "pipefail", "-c", script]
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, encoding="utf-8").stdout
 

@@ -145,6 +145,7 @@ def test_several_targets():
     ("name", "values"),
     [
         ("CustomerId", np.arange(400) * 7),
+        ("rownames", np.arange(400) * 3),
         ("n", np.arange(400)),
         ("name", [f"p{i}" for i in range(400)]),
     ],

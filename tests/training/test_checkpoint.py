@@ -94,3 +94,13 @@ def test_another_optimizer_is_refused(path):
     Trainer(NET).save(path)
     with pytest.raises(InputError, match="optimizer"):
         Trainer.load(path, optimizer="sgd")
+
+
+@pytest.mark.parametrize("name", ["policy.json", "policy.MJS", "policy.onnx", "policy.h"])
+def test_saving_a_trainer_for_its_net_or_the_other_way_round_gives_a_warning(tmp_path, name):
+    trainer = Trainer(mlpfit.init([2, 1], seed=0))
+    with pytest.warns(UserWarning, match=r"binary checkpoint.*trainer\.net\.save"):
+        trainer.save(tmp_path / name)
+    assert Trainer.load(tmp_path / name).net == trainer.net
+    with pytest.warns(UserWarning, match=r"only the net.*trainer\.save"):
+        trainer.net.save(tmp_path / "run.ckpt")

@@ -178,3 +178,8 @@ def test_a_wrong_name_lists_the_models():
     trainer = Trainer({"policy": NET}, objective=lambda models, *_: models["pi"])
     with pytest.raises(InputError, match=r"'pi'.* The models are \['policy'\]"):
         trainer.step(DATA)
+
+
+def test_a_dict_of_nets_under_a_loss_is_told_to_take_an_objective():
+    with pytest.raises(InputError, match=r"dict of nets.*objective"):
+        Trainer({"q": init([2, 1])}, targets={"q": 1}, loss="huber")

@@ -19,7 +19,7 @@ class InputError(ValueError):
 class DivergedError(ArithmeticError):
     """Training reached NaN or infinity. The trainer keeps its last finite state.
 
-    The message names the epoch or step, and in a tree the part.
+    The message names the epoch or step, and if several nets are trained together, which one.
     """
 
 

@@ -33,5 +33,5 @@ def as_html(rows: Grid, lines: Sequence[str] = ()) -> str:
 
 def _cell(value: object) -> str:
     if isinstance(value, float):
-        return f"{value:,.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.4g}"
+        return f"{value:,.0f}" if 1e3 <= abs(value) < 1e9 else f"{value:.4g}"
     return "" if value is None else printable(str(value))

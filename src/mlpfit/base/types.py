@@ -24,9 +24,9 @@ Shape = tuple[int, ...]
 DType = np.dtype[Any]
 
 AnyArray: TypeAlias = Any
-"""A NumPy or a JAX array, for code that is written once for both."""
+"""A NumPy or a JAX array."""
 ArrayLike: TypeAlias = Any
-"""Numbers as a caller gives them: nested lists, or an array of any library's."""
+"""Nested lists of numbers, or an array from NumPy, JAX or another library."""
 TableLike: TypeAlias = Any
 """A data frame, dict rows, a dict of columns, or the path of a file."""
 DataLike: TypeAlias = Any

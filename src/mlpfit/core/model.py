@@ -88,7 +88,11 @@ class Model:
             return outputs(self, x, key).values
 
     def reinit(self, key: PRNGKeyArray) -> "Model":
-        """A model with fresh weights from the layers' initializers. It can be jitted or mapped."""
+        """A model with fresh weights from the layers' initializers. It can be jitted or mapped.
+
+        Args:
+            key: The random key to draw them with.
+        """
         _check_key(key)
         with settings.for_tracing():
             weights = draw_weights(self.sizes[0], self.layers, _KeySource(key))
@@ -223,6 +227,11 @@ def as_net(value: NetLike, name: str = "net") -> Net:
     if isinstance(value, Model):
         return Net.from_flax(value)
     if isinstance(value, Mapping):
+        if "sizes" not in value and any(map(is_net, jax.tree.leaves(dict(value), is_leaf=is_net))):
+            raise InputError(
+                f"{name} is a dict of nets, but must be one net. To train several together, or "
+                "with targets, give a Trainer an objective in place of a loss."
+            )
         return Net.from_json(value)
     raise InputError(
         f"{name} is {quote(value)}, but must be a Net, a Model or MlpJson. mlpfit.init makes a "

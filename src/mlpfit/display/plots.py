@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 _MOST_LABELLED = 30
 _MOST_IN_A_LEGEND = 10
+_RANGE_FOR_A_LOG_SCALE = 10
+"""Curves that fall by more would be squeezed together just where they are compared."""
 
 
 def learning_curves(
@@ -101,7 +103,7 @@ def sweep(
 
 def _over_epochs(ax: "Axes", curves: Iterable[Sequence[float]]) -> None:
     values = [value for curve in curves for value in curve]
-    if values and 0 < 20 * min(values) < max(values):
+    if values and 0 < _RANGE_FOR_A_LOG_SCALE * min(values) < max(values):
         ax.set_yscale("log")
     ax.set_xlabel("epoch")
     ax.locator_params(axis="x", integer=True)

@@ -101,12 +101,26 @@ def format_for(path: Path) -> str:
     return _BY_SUFFIX.get(path.suffix.lower(), MLPJSON.name)
 
 
+def warn_if_named_for_a_net(checkpoint: Path) -> None:
+    """`trainer.save` and `trainer.net.save` are easily taken for each other."""
+    if checkpoint.suffix.lower() in (".json", *_BY_SUFFIX):
+        warn(
+            f"{quote(checkpoint.name)} gets a binary checkpoint, which only mlpfit reads. To write "
+            "the net in the format of that ending, use trainer.net.save."
+        )
+
+
 def save(net: Net, path: Path, format: str | None, *, plain: bool) -> None:
     name = format_for(path) if format is None else choice(format, "format", _WRITERS, _BY_ALIAS)
     if format is None and path.suffix.lower() in _OF_OTHER_FORMATS:
         warn(
             f"{quote(path.name)} gets MlpJson, as its ending chooses no format. Those that do are "
             f"{', '.join(_BY_SUFFIX)}."
+        )
+    if format is None and path.suffix.lower() == ".ckpt":
+        warn(
+            f"{quote(path.name)} gets only the net, as MlpJson. For a checkpoint with the "
+            "optimizer's state, use trainer.save."
         )
     if not plain:
         _WRITERS[name](net, path)

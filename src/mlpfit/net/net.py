@@ -181,10 +181,12 @@ class Net:
         return out[0] if is_one_row(x) else out
 
     def predict_proba(self, x: DataLike) -> Floats:
-        """The probability of each of `classes`, for the rows that `predict` takes.
+        """The probability of each of `classes`. Those of several targets stand side by side.
 
-        The net must be a table's classifier, or end in softmax or sigmoid. With several targets,
-        their probabilities stand side by side.
+        The net must be a table's classifier, or end in softmax or sigmoid.
+
+        Args:
+            x: The rows, as for `predict`.
         """
         head = head_of(self)
         if not head.classes:
@@ -221,10 +223,13 @@ class Net:
         return self._errors.interval(self.predict(x), level)
 
     def encode(self, x: DataLike) -> Floats:
-        """Turn a table or dict rows into the numbers that the first layer takes.
+        """Turn a table into the array of numbers that stands for it, before any `scaling`.
 
-        These are what the net's ONNX file, C header and PyTorch module need.
+        This is what the net's ONNX file, C header and PyTorch module take.
         `net.predict(net.encode(table))` equals `net.predict(table)`, up to float32's rounding.
+
+        Args:
+            x: A frame, dict rows, one dict or the path of a table.
         """
         x = records.inputs_of(x)
         if self._encoding.inputs is not None and is_labelled_row(x):
@@ -334,9 +339,11 @@ class Net:
 
     @classmethod
     def from_json(cls, data: MlpJson) -> "Net":
-        """Make a net from MlpJson, as `json.load` gives it.
+        """Make a net from MlpJson.
 
-        Keys that mlpfit does not know are kept, and `to_json` and `save` write them back.
+        Args:
+            data: The dicts and lists that `json.load` gives. Keys that mlpfit does not know are
+                kept, and `to_json` and `save` write them back.
         """
         return net_of(mlpjson.decode(data))
 
@@ -352,8 +359,8 @@ class Net:
                 `policy_predict`.
             format: `"mlpjson"`, `"tfjs"` (a folder), `"brainjs"`, `"onnx"`, `"js"` or `"c"`. By
                 default it is MlpJson, unless the path ends in `.onnx`, `.js`, `.mjs` or `.h`.
-            plain: Write MlpJson that a bot's plain reader can run, with any scaling folded into
-                the weights. A net that has no such form is refused.
+            plain: Write MlpJson that a bot's plain reader can run, or else refuse the net. A
+                scaling is folded into the first layer. If it has a clip, call `folded` first.
         """
         from mlpfit.formats.registry import save
 
@@ -398,9 +405,12 @@ class Net:
     def from_torch(cls, module: object) -> "Net":
         """The net that computes what a `torch.nn.Module` does in eval mode.
 
-        The module must map one array of flat rows to one array. Its `forward` may use modules or
-        functions: dense layers, activations, norms, dropout, fixed scalings and residual links.
-        Anything else is an `InputError`. The result is checked against the module on a few rows.
+        The result is checked against the module on a few rows.
+
+        Args:
+            module: It must map one array of flat rows to one array. Its `forward` may use modules
+                or functions: dense layers, activations, norms, dropout, fixed scalings and residual
+                links. Anything else is an `InputError`.
         """
         require_library("torch", "Net.from_torch")
         from mlpfit.libraries.pytorch.reading import from_torch
@@ -409,10 +419,13 @@ class Net:
 
     @classmethod
     def from_keras(cls, model: object) -> "Net":
-        """The net that computes what a sequential or functional `keras.Model` predicts.
+        """The net that computes what a Keras model predicts.
 
         Batch norms, `Normalization` and `Rescaling` are folded into the weights. After a leading
         `Flatten`, the net takes flat rows. The result is checked against the model on a few rows.
+
+        Args:
+            model: A sequential or functional `keras.Model`.
         """
         from mlpfit.libraries.keras import from_keras
 
@@ -420,11 +433,14 @@ class Net:
 
     @classmethod
     def from_sklearn(cls, estimator: object) -> "Net":
-        """The net of a fitted `MLPRegressor` or `MLPClassifier`, or of a pipeline that ends in one.
+        """The net that computes what one of scikit-learn's MLPs predicts.
 
-        The pipeline's scalers become the net's `scaling`. A classifier keeps its classes, so
-        `predict_proba` gives its answers, as `predict_labels` does if a row has just one label. The
-        result is checked against the estimator on a few rows.
+        A classifier keeps its classes, so `predict_proba` gives its answers, as `predict_labels`
+        does if a row has just one label. The result is checked against the estimator on a few rows.
+
+        Args:
+            estimator: A fitted `sklearn.neural_network` regressor or classifier, or a pipeline that
+                ends in one. The pipeline's scalers become the net's `scaling`.
         """
         from mlpfit.libraries.scikit_learn import from_sklearn
 

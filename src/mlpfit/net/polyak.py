@@ -25,6 +25,7 @@ from mlpfit.net.net import (
 from mlpfit.net.weights import map_weights
 
 Tree = TypeVar("Tree")
+"""Any `PyTree`. Where it occurs twice, both have the same structure."""
 
 
 @exported_from("mlpfit")

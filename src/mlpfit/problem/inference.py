@@ -40,7 +40,7 @@ _MIXED_SHARE = 0.7
 _IDENTIFIER_NAME = re.compile(
     r"(?i:(^|[\W_])(id|idx|uuid|guid|key|index)([\W_]|$))"  # user_id
     r"|[a-z]I[dD]$"  # userId
-    r"|(?i:^(row|record|serial|no|nr|#|unnamed: \d+|column 1|_*index_level_\d+_*)$)"
+    r"|(?i:^(row|rownames|record|serial|no|nr|#|unnamed: \d+|column 1|_*index_level_\d+_*)$)"
 )
 _AXIS_NAME = re.compile(r"(?i)year|month|week|day|date|hour|time|step|epoch|age|^[a-z]\d?$")
 """Names of columns that count up and still mean something, such as year, t or x1."""

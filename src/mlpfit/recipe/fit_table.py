@@ -91,8 +91,9 @@ def fit_table(
 ) -> TableResult:
     """Encode and scale a table, fit a net to it, and score that net on held-out rows.
 
-    It needs the extra `table`. An option that is None is chosen for you, and `result.notes` says
-    how. The options that are not listed here are those of `Trainer` and `Trainer.fit`.
+    It needs the extra `table`. Training options that you leave out are chosen for you, and
+    `result.notes` gives the main decisions. The options that are not listed here are those of
+    `Trainer` and `Trainer.fit`.
 
     Args:
         table: A pandas, polars or Arrow frame, dict rows, records, a dict of columns, or the path
@@ -115,8 +116,8 @@ def fit_table(
             much to regularise.
         batch_size: The rows in one update. By default 32 to 512, by the size of the table.
         lr: The peak of the default optimizer's schedule, or the rate of your own `optimizer`.
-        dropout: The share of hidden units that training drops.
-        weight_decay: How fast the weights shrink.
+        dropout: The share of hidden units that training drops. By default pilot fits choose it.
+        weight_decay: The optimizer's weight decay. By default pilot fits choose it.
         weight: A column that says how much each row counts, in training and in the scores. It is
             not an input.
         class_weight: `"balanced"`, or a dict from labels to weights. It counts in training only.

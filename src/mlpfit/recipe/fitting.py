@@ -144,7 +144,7 @@ def _notes(chosen: Sequence[Setting], members: int, choices: TrainingChoices) ->
         level = settings.SETTINGS.index(chosen[0]) + 1
         notes.append(f"Validation chose regularisation {level} of {len(settings.SETTINGS)}.")
     if members > 1:
-        notes.append(f"The net is the mean of {members}, and the history is that of the first.")
+        notes.append(f"The net is the mean of {members} members. The history is that of the first.")
     if choices.class_weight is not None:
         notes.append(_WEIGHED)
     return notes

@@ -126,4 +126,5 @@ class TableResult:
         which = "validation" if self._is_held_out else "training"
         epoch = history.best_epoch if self._is_from_best_epoch else None
         kept = f"epoch {epoch or history.epochs} of {history.epochs}"
-        return [*self.notes, f"{self.net} from {kept}, on {self.scores['rows']:,} {which} rows."]
+        scored = f"scored on {self.scores['rows']:,} {which} rows"
+        return [*self.notes, f"{self.net} from {kept}, {scored}."]

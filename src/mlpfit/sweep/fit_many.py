@@ -95,8 +95,8 @@ def fit_many(
             trained. The other names are `"clip_norm"` and the optimizer's own arguments, such as
             `"weight_decay"`.
         seeds: The seeds to try, each of which decides a member's weights and shuffling.
-        seed: In place of `seeds`, one seed for every net or data set. With neither, each gets a
-            fresh one.
+        seed: In place of `seeds`, one seed that all nets or data sets share. With neither, each
+            gets a fresh one.
         folds: A number of shuffled folds. Or a list with each fold's validation rows, or with its
             `(train, validation)` rows, as a scikit-learn splitter gives them.
         scale: As in `Trainer.fit`. Each fold measures its own training rows.

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 Fold = tuple[Indices, Indices]
-"""The numbers of the training rows and of the validation rows, as users and pickles get them."""
+"""A pair of arrays: the numbers of the training rows, and those of the validation rows."""
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,11 @@ class Sweep(Sequence[Any]):
         ]
 
     def predict(self, x: DataLike) -> Floats:
-        """Every member's predictions, `(members, rows, out)`."""
+        """Every member's predictions, `(members, rows, out)`.
+
+        Args:
+            x: The rows, as for `Net.predict`.
+        """
         with np.errstate(over="ignore", invalid="ignore"):  # Diverged members have huge weights.
             return np.stack([net.predict(x) for net in _only_nets(self._trials, "predict")])
 

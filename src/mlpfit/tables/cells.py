@@ -354,7 +354,8 @@ class Cells:
             ahead=_DAYS_AHEAD,
             may_guess=(first[code], second[code]) != (day_first, month_first),
             show=dates.as_text,
-            remedy="Write it as 2024-12-31, or give dayfirst",
+            remedy="Write it as 2024-12-31, or give dayfirst. net.predict has no such option, so "
+            "parse the dates first",
         )
 
     def _settle(

@@ -13,6 +13,7 @@ from mlpfit.base import forks
 from mlpfit.base.checks import whole
 from mlpfit.base.errors import DivergedError, InputError
 from mlpfit.base.exporting import exported_from
+from mlpfit.base.files import as_path
 from mlpfit.base.saving import write_atomically
 from mlpfit.base.types import ArrayLike, DataLike, FilePath, Floats, MlpJson, PyTree
 from mlpfit.core.learning import Info
@@ -35,6 +36,7 @@ from mlpfit.engine.divergence import ADVICE
 from mlpfit.engine.engine import Engine, MemberStart
 from mlpfit.engine.programs import PackedState
 from mlpfit.engine.scoring import Scorer
+from mlpfit.formats.registry import warn_if_named_for_a_net
 from mlpfit.net.net import Net, encoding_of, with_encoding, with_scaling_as_given
 from mlpfit.net.summary import Summary
 from mlpfit.training import checkpoint, interrupts, replacing, scaling, trees
@@ -333,8 +335,8 @@ class Trainer(Generic[Nets]):
             validation_data: Rows to score after each epoch: `(x, y)`, `(x, y, sample_weight)`,
                 records or a dict of fields.
             validation_split: The share of rows to validate on. They are taken from the end.
-            patience: Stop after this many epochs without a lower `val_loss`. However the run
-                stops, weights and optimizer then go back to the best epoch.
+            patience: Stop after this many epochs without a lower `val_loss`. Unless the run is
+                interrupted or diverges, weights and optimizer then go back to the best epoch.
             target_loss: Stop at the first epoch whose training loss is at most this.
             timeout: Stop after about this many seconds, compiling included, even inside an epoch.
             callback: A function that is given a `Status`. Returning True stops the run.
@@ -409,6 +411,9 @@ class Trainer(Generic[Nets]):
         """Run `Trainer.fit` in a thread, and leave the event loop free.
 
         The callback runs in that thread too. Cancelling keeps the updates that were made.
+
+        Args:
+            **options: Those of `Trainer.fit`.
         """
         return await interrupts.in_thread(lambda: self.fit(x, y, **options))
 
@@ -454,7 +459,11 @@ class Trainer(Generic[Nets]):
         return self._update(schema, given, context, many=True)
 
     def predict(self, x: DataLike) -> Floats:
-        """The same as `self.net.predict(x)`, but computed on the device if the batch is large."""
+        """The same as `self.net.predict(x)`, but computed on the device if the batch is large.
+
+        Args:
+            x: The rows, as for `Net.predict`.
+        """
         state, net = self._snapshot
         if state is not self._engine.state or type(net) is not Net:  # Spares an RL loop two calls.
             net = self._only_net("predict")
@@ -473,6 +482,8 @@ class Trainer(Generic[Nets]):
         batch_size: int = 256,
     ) -> dict[str, float]:
         """Score the net, without dropout or penalties. The data is given as to `Trainer.fit`.
+
+        Row weights count as they do there.
 
         Args:
             batch_size: The rows that an objective sees at a time. It makes no difference to a loss.
@@ -508,12 +519,15 @@ class Trainer(Generic[Nets]):
     def save(self, path: FilePath) -> None:
         """Write a checkpoint, with the weights, the optimizer's state and the random state.
 
-        Training that is resumed from it gives the same bytes as training that went on. If the save
-        fails, an old file at `path` is left whole.
+        Training that is resumed from it gives the same bytes as training that went on.
+
+        Args:
+            path: Where to write. If the save fails, an old file there is left whole.
         """
         engine = self._engine
         with settings.for_running(), hosts.together(engine.placement):
             if hosts.is_first(engine.placement):
+                warn_if_named_for_a_net(as_path(path))
                 content = checkpoint.encode(
                     self._nets,
                     engine.rule,
