@@ -208,7 +208,7 @@ class _MLP(BaseEstimator):  # type: ignore[misc]
 class MLPRegressor(RegressorMixin, _MLP):  # type: ignore[misc]
     """A scikit-learn estimator for one numeric target or several. Nothing needs scaling first.
 
-    The options that are not listed here are those of `fit_table`, and what is None is chosen.
+    The training options are those of `fit_table`. Any that you leave out is chosen for you.
 
     Args:
         hidden_layer_sizes: The hidden layers. None gives the default net of `fit_table`, which

@@ -73,7 +73,7 @@ def _first_values(y: DataLike) -> AnyArray:
     if is_list and y and _has_rows(y[0]):  # Shards, or batches
         y = y[0]
     if is_list or _has_rows(y):
-        by_position = getattr(y, "iloc", y)  # pandas might slice by its index.
+        by_position: DataLike = getattr(y, "iloc", y)  # pandas might slice by its index.
         y = by_position[:_ROWS_LOOKED_AT]
     return np.asarray(as_array(y, "y"))
 

@@ -92,8 +92,8 @@ def fit_table(
     """Encode and scale a table, fit a net to it, and score that net on held-out rows.
 
     It needs the extra `table`. Training options that you leave out are chosen for you, and
-    `result.notes` gives the main decisions. The options that are not listed here are those of
-    `Trainer` and `Trainer.fit`.
+    `result.notes` gives the main decisions. It also takes many of the options of `Trainer` and
+    `Trainer.fit`.
 
     Args:
         table: A pandas, polars or Arrow frame, dict rows, records, a dict of columns, or the path

@@ -28,8 +28,8 @@ def evaluate(
 ) -> dict[str, float]:
     """Score a net on any table, as `fit_table` does on its held-out rows.
 
-    Each score has a `baseline_` twin, for always guessing this table's mean. The options that are
-    not listed here say how to read a file, as in `fit_table`.
+    Each score has a `baseline_` twin, for always guessing this table's mean. The options for
+    reading a file are those of `fit_table`.
 
     Args:
         net: The net to score.

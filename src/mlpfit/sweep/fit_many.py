@@ -82,8 +82,7 @@ def fit_many(
 
     A setting is one rate with one value from each list in `vary`. A member equals
     `Trainer(init(net, seed=seed), lr=lr, seed=seed).fit(x, y, ...)` to rounding. Each is clipped,
-    stops and diverges by itself. The options that are not listed here are those of `Trainer` and
-    `Trainer.fit`.
+    stops and diverges by itself. It also takes the options of `Trainer` and `Trainer.fit`.
 
     Args:
         net: Sizes and layers as for `init`, one net that all start from, or a list of nets. A list
