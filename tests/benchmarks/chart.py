@@ -1,4 +1,4 @@
-"""Draws the README's chart from the first table of docs/performance.md."""
+"""Draws the README's chart from the first table of times in docs/performance.md."""
 
 import re
 from pathlib import Path
@@ -8,11 +8,13 @@ import numpy as np
 
 DOCS = Path(__file__).parent.parent.parent / "docs"
 SERIES = {
-    "Ratio": "PyTorch, scikit-learn and Keras",
-    "Ratio to all": "those, tuned Keras and a Flax scan by hand",
+    "Over the usual": "PyTorch, scikit-learn and Keras",
+    "Over the best": "those, tuned Keras and a Flax scan by hand",
 }
 
-table = re.search(r"(^\|.*\n)+", (DOCS / "performance.md").read_text("utf-8"), re.MULTILINE)[0]
+table = re.search(
+    r"^\| Work (.*\|\n)+", (DOCS / "performance.md").read_text("utf-8"), re.MULTILINE
+)[0]
 heading, _, *rows = ([c.strip(" *") for c in line.split("|")[1:-1]] for line in table.splitlines())
 
 plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "mlpfit"})
