@@ -2,6 +2,7 @@
 
 import re
 import tomllib
+from functools import cache
 from html.parser import HTMLParser
 from urllib.parse import unquote, urlsplit
 
@@ -35,14 +36,15 @@ class Rendered(HTMLParser):
 
 
 def broken_links(page):
-    for link in Rendered(page).links:
+    rendered = cache(Rendered)  # The reference has hundreds of links to itself.
+    for link in rendered(page).links:
         address = urlsplit(link)
         if address.scheme == "https":
             continue
         target = page.parent / unquote(address.path) if address.path else page
         is_there = not address.scheme and target.exists()
         anchor = unquote(address.fragment)
-        if not is_there or (anchor and anchor not in Rendered(target).anchors):
+        if not is_there or (anchor and anchor not in rendered(target).anchors):
             yield link
 
 
