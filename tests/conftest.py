@@ -118,7 +118,7 @@ def host_drives_loops(as_gpu, monkeypatch):
     monkeypatch.setattr(placement, "_shared", cache(placement.Placement))
 
 
-@pytest.fixture(params=["as it is", "as a GPU"])
+@pytest.fixture(params=["as it is", pytest.param("as a GPU", marks=pytest.mark.slow)])
 def either_path(request):
     """Run a test again on the accelerator's path."""
     if request.param == "as a GPU":

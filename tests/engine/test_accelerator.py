@@ -18,7 +18,7 @@ from mlpfit.backend import graphs, settings
 from mlpfit.data import fields, placement
 from mlpfit.engine.engine import Engine
 
-pytestmark = pytest.mark.usefixtures("as_gpu")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("as_gpu")]
 NET = init([3, 5, 1], seed=0)
 X, Y = regression(33 * 16)
 SGD = {"optimizer": "sgd", "lr": 0.1}
