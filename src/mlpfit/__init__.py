@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from mlpfit import old_pickles
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 old_pickles.install()
 
