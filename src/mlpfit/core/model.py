@@ -23,7 +23,7 @@ from mlpfit.net.dense import Dense
 from mlpfit.net.flax_params import flax_name, to_params
 from mlpfit.net.head import Outputs
 from mlpfit.net.init import draw_weights
-from mlpfit.net.net import Net, encoding_of, folded_unless_given, scaler_of
+from mlpfit.net.net import Net, encoding_of, scaler_of
 
 if TYPE_CHECKING:
     from mlpfit.core.stack import Stack
@@ -168,7 +168,6 @@ def for_objective(net: Net) -> Model:
 
 def for_caller(net: Net) -> Model:
     """`on_host`, but taking raw inputs, and with only weights as leaves."""
-    net = folded_unless_given(net, "A Model")
     scaler_of(net, "A Model")  # It raises for a scaling that float32 cannot apply.
     return replace(on_host(net), _fixed_scaling=encoding_of(net).scaling)
 

@@ -1,7 +1,7 @@
 """What a net's inputs and outputs stand for: names, a table's columns, classes and scaling."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from mlpfit.base.checks import FLOAT32_MAX, optional, positive
 from mlpfit.base.errors import InputError, quote
@@ -29,11 +29,6 @@ class Encoding:
     units: Units = NO_UNITS
     frame: FrameNames = NO_FRAME_NAMES
     """They serve only on a side that has no other names."""
-    is_scaling_given: bool = field(default=False, compare=False)
-    """Whether the scaling is from `with_scaling`, which a `Model` or an objective keeps apart.
-
-    That of `fit(scale=)` they fold in, as programs rely on. A file cannot tell the two apart.
-    """
 
     @property
     def classes(self) -> Classes:
@@ -94,9 +89,7 @@ class Encoding:
 
     def with_numbers_of(self, other: "Encoding") -> "Encoding":
         """These names, for weights that go with the scaling and the units of `other`."""
-        return replace(
-            self, scaling=other.scaling, units=other.units, is_scaling_given=other.is_scaling_given
-        )
+        return replace(self, scaling=other.scaling, units=other.units)
 
     def is_reordering_of(self, other: "Encoding") -> bool:
         """Whether a side has the same names as there, but in another order."""

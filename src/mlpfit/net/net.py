@@ -592,14 +592,7 @@ def with_encoding(net: Net, encoding: Encoding) -> Net:
 def with_input_scaling(net: Net, scaling: Scaling) -> Net:
     """The same weights behind another scaling, so any units of their old inputs no longer hold."""
     units = Units(outputs=net._encoding.units.outputs)
-    return with_scaling_as_given(
-        with_encoding(net, replace(net._encoding, scaling=scaling, units=units))
-    )
-
-
-def with_scaling_as_given(net: Net) -> Net:
-    """The same net, whose `Model` keeps any scaling out of its weights."""
-    return with_encoding(net, replace(net._encoding, is_scaling_given=True))
+    return with_encoding(net, replace(net._encoding, scaling=scaling, units=units))
 
 
 def with_names(net: Net, names: Encoding) -> Net:
@@ -665,10 +658,6 @@ def folded_for(net: Net, taker: str) -> Net:
         first = replace(net._layers[0], kernel_constraint=None, bias_constraint=None)
         net = with_layers(net, [first, *net._layers[1:]], net._weights)
     return folded_in_place(net)
-
-
-def folded_unless_given(net: Net, taker: str) -> Net:
-    return net if net._encoding.is_scaling_given else folded_for(net, taker)
 
 
 def without_scaling(net: Net, taker: str) -> Net:

@@ -113,8 +113,6 @@ def _given_nets(net: PyTree, *, is_tree: bool) -> list[PyTree]:
             return []
         by_name = {f"net[{i}]": part for i, part in enumerate(net)}
     nets = [trees.as_trained(part, is_tree=is_tree, name=name) for name, part in by_name.items()]
-    if is_tree:
-        nets = trees.with_measured_scalings_folded(nets)
     architectures = [jax.tree.map(_architecture, tree) for tree in nets]
     for name, architecture in zip(by_name, architectures, strict=True):
         if architecture != architectures[0]:

@@ -22,7 +22,7 @@ from mlpfit.data.shuffling import Shuffler
 from mlpfit.formats import checkpoint as checkpoint_file
 from mlpfit.formats.checkpoint import Arrays
 from mlpfit.net import mlpjson
-from mlpfit.net.net import Net, with_scaling_as_given
+from mlpfit.net.net import Net
 from mlpfit.training import trees
 from mlpfit.training.history import History
 from mlpfit.training.scaling import Measurement
@@ -128,8 +128,6 @@ def _decode(description: dict[str, Json], arrays: Arrays, given: dict[str, Any])
         again = ", ".join(f"{name}=..." for name in missing)
         raise InputError(f"Functions are not stored. Pass them again: Trainer.load(path, {again}).")
     leaves = checkpoint_file.restore(description, arrays)
-    if "objective" in description["functions"]:  # What was to be folded has been.
-        leaves = trees.map_nets(with_scaling_as_given, leaves)
     like = given.pop("net") if "net" in given else _from_skeleton(description["tree"])
     if type(like) is dict:
         like = with_targets(like, description["options"].get("targets", ()))

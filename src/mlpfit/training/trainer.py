@@ -37,7 +37,7 @@ from mlpfit.engine.engine import Engine, MemberStart
 from mlpfit.engine.programs import PackedState
 from mlpfit.engine.scoring import Scorer
 from mlpfit.formats.registry import warn_if_named_for_a_net
-from mlpfit.net.net import Net, encoding_of, with_encoding, with_scaling_as_given
+from mlpfit.net.net import Net, encoding_of, with_encoding
 from mlpfit.net.summary import Summary
 from mlpfit.training import checkpoint, interrupts, replacing, scaling, trees
 from mlpfit.training.exclusive import Exclusive
@@ -185,10 +185,7 @@ class Trainer(Generic[Nets]):
                 precision=precision,
                 class_counts=trees.encoding_of_tree(nets).class_counts,
             )
-            if rule.parts_named:
-                nets = replacing.with_targets(trees.map_nets(with_scaling_as_given, nets), rule)
-            elif objective is not None:
-                nets = trees.with_measured_scalings_folded(nets)
+            nets = replacing.with_targets(nets, rule)
             streams = Streams.of(seed)
         models, units = trees.as_models(nets, rule.objective), trees.units_of_tree(nets)
         with settings.for_running(), memory_advice():

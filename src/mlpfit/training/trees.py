@@ -1,7 +1,6 @@
 """Between the user's tree of nets and arrays, and the tree of models that is trained."""
 
 from collections.abc import Callable
-from functools import partial
 
 import jax
 import numpy as np
@@ -16,7 +15,7 @@ from mlpfit.core.units import TreeUnits
 from mlpfit.encoding.encoding import NO_ENCODING, Encoding
 from mlpfit.engine.engine import MemberStart
 from mlpfit.net.flax_params import from_params
-from mlpfit.net.net import Net, encoding_of, folded_unless_given, with_trusted_weights
+from mlpfit.net.net import Net, encoding_of, with_trusted_weights
 
 
 def as_nets(tree: PyTree) -> PyTree:
@@ -40,10 +39,6 @@ def as_trained(value: NetLike | PyTree, *, is_tree: bool, name: str = "net") -> 
 def as_models(nets: PyTree, objective: Objective) -> PyTree:
     """The inputs of a loss's one net are scaled on the host. An objective's models do it."""
     return map_nets(on_host if objective.has_one_net else for_objective, nets)
-
-
-def with_measured_scalings_folded(nets: PyTree) -> PyTree:
-    return map_nets(partial(folded_unless_given, taker="An objective"), nets)
 
 
 def map_nets(function: Callable[[Net], PyTree], nets: PyTree) -> PyTree:
