@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import starmap
 from typing import Any
@@ -27,6 +27,11 @@ def as_array(value: ArrayLike, name: str) -> NDArray[Any]:
         packed = _pack_floats(value)
         if packed is not None:
             return packed
+    if isinstance(value, Iterator):
+        raise InputError(
+            f"{name} is {quote(value)}, which can be read only once, but must be an array or a "
+            "list. To train on a stream of batches, give each to Trainer.step."
+        )
     if isinstance(value, np.ma.MaskedArray) and value.mask.any():
         raise InputError(f"{_place(name, np.argwhere(value.mask)[0])} is masked, not a number.")
     try:
@@ -93,10 +98,10 @@ def is_shards(value: object) -> bool:
     )
 
 
-def read_only(array: AnyArray) -> Floats:
-    """A contiguous float32 copy that cannot be made writable again."""
-    content = array.astype(FLOAT32, copy=False).tobytes()
-    return np.frombuffer(content, FLOAT32).reshape(array.shape)
+def read_only(array: AnyArray, dtype: DType = FLOAT32) -> AnyArray:
+    """A contiguous copy that cannot be made writable again."""
+    content = array.astype(dtype, copy=False).tobytes()
+    return np.frombuffer(content, dtype).reshape(array.shape)
 
 
 def _all(mask: AnyArray) -> bool:

@@ -1,5 +1,6 @@
 """Users' own functions: as keys to compiled code, and as the culprits when tracing fails."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -29,6 +30,14 @@ def hashable(function: Callable[..., Any]) -> Callable[..., Any]:
     except TypeError:
         return lambda *arguments: function(*arguments)
     return function
+
+
+def is_library_function(function: Callable[..., Any]) -> bool:
+    """Whether it is a function of optax's or ours that closes over nothing, as `optax.adamw` is."""
+    if not inspect.isfunction(function) or function.__closure__:
+        return False
+    # `functools.wraps` copies `__module__`, but not the globals.
+    return function.__globals__.get("__name__", "").startswith(("optax.", "mlpfit."))
 
 
 def name_of_function(function: Callable[..., Any]) -> str:

@@ -19,7 +19,7 @@ from mlpfit.base.functions import blaming
 from mlpfit.base.rules import Rule
 from mlpfit.base.types import AnyArray, DType, PyTree, Shape
 from mlpfit.base.vocabulary import spec_to_json
-from mlpfit.core import losses
+from mlpfit.core import losses, module_state
 from mlpfit.core.losses import BINARY, CATEGORICAL, SPARSE, Loss
 from mlpfit.core.metrics import Metric, Scored, check_key
 from mlpfit.core.model import Model, outputs
@@ -311,7 +311,10 @@ class Custom(OwnObjective):
         rows: RowCount,
         deviation: Array | None = None,
     ) -> Assessment:
-        with blaming(self._label):
+        with (
+            blaming(self._label),
+            module_state.unchanged(self._label, models=models, context=context),
+        ):
             result = self._call(models, nesting.nest(batch), context, key)
         has_metrics = isinstance(result, tuple) and len(result) == 2
         loss, metrics = result if has_metrics else (result, {})

@@ -17,6 +17,7 @@ from mlpfit.base.errors import InputError, quote
 from mlpfit.base.functions import blaming, hashable
 from mlpfit.base.types import ArrayLike, PyTree
 from mlpfit.base.vocabulary import Spec, Vocabulary, name_of
+from mlpfit.core import optimizer_kinds
 from mlpfit.net.regularization import EPSILON
 
 Transformation: TypeAlias = optax.GradientTransformation
@@ -203,7 +204,7 @@ def parse_optimizer(optimizer: Optimizer, lr: Rates | None) -> tuple[Optimizer, 
         return optimizer, None
     if callable(optimizer):
         _check_takes_rate(optimizer)
-        return hashable(optimizer), FACTORY_LR if lr is None else lr
+        return hashable(optimizer), _default_rate(optimizer) if lr is None else lr
     arguments = {}
     if isinstance(optimizer, Mapping):
         # A schedule may stand where the number does, so the rate is taken out before the checks.
@@ -232,16 +233,20 @@ def build(
     if isinstance(optimizer, str | Mapping):
         built = OPTIMIZERS.bind(optimizer)(lr=lr, **arguments)
         # Ours treat every weight alike, so vectors will do, except to work the loss out again.
-        if joining is not None and not searches_line(optimizer):
+        if joining is not None and name_of(optimizer) != "lbfgs":
             built = joining.wrap(built)
     else:
         built = optimizer
-    return optax.with_extra_args_support(built)
+    return optimizer_kinds.taking_what_it_needs(built)
 
 
-def searches_line(optimizer: Optimizer | None) -> bool:
-    """Whether a parsed optimizer is a named one that expects the same loss at every update."""
-    return isinstance(optimizer, str | Mapping) and name_of(optimizer) == "lbfgs"
+def searches_line(optimizer: Optimizer, params: PyTree) -> bool:
+    """Whether a parsed optimizer expects the same loss at every update, and so all the rows."""
+    if isinstance(optimizer, str | Mapping):
+        return name_of(optimizer) == "lbfgs"
+    with blaming("optimizer"):
+        state = jax.eval_shape(build(optimizer, FACTORY_LR, None, {}).init, params)
+    return optimizer_kinds.searches_line(state)
 
 
 def check_follows_rate(
@@ -257,6 +262,7 @@ def check_follows_rate(
 
     def update(lr: Number, params: PyTree, state: PyTree) -> PyTree:
         extras = {"value": jnp.zeros(()), "grad": params, "value_fn": optax.tree.sum}
+        extras["grad_fn"] = lambda trial, _: trial
         return _with_current_rate(factory, lr).update(params, state, params, **extras)[0]
 
     state = jax.eval_shape(init, FACTORY_LR, params)
@@ -265,6 +271,14 @@ def check_follows_rate(
             "lr cannot change or be a schedule, as this optimizer does not use it, or takes it "
             "only as the starting value of its own state."
         )
+
+
+def _default_rate(factory: Callable[..., Transformation]) -> float:
+    """The factory's own, if it has one. Those that find their rate, as Prodigy does, expect 1."""
+    if getattr(factory, "func", factory) in (optax.lbfgs, optax.adadelta):  # Their None means 1.
+        return 1.0
+    defaults = [each.default for each in inspect.signature(factory).parameters.values()]
+    return defaults[0] if defaults and type(defaults[0]) is float else FACTORY_LR
 
 
 def _check_takes_rate(factory: Callable[..., Transformation]) -> None:
@@ -289,7 +303,7 @@ def _made_by(factory: Callable[..., Transformation], lr: Number | None) -> Trans
         made = _as_transformation(factory(lr))
     if not isinstance(made, optax.GradientTransformation):
         raise InputError(f"optimizer returned {quote(made)}, not an optax transformation.")
-    return optax.with_extra_args_support(made)
+    return optimizer_kinds.taking_what_it_needs(made)
 
 
 def _with_current_rate(factory: Callable[..., Transformation], lr: Number | None) -> Transformation:

@@ -18,7 +18,7 @@ from mlpfit.base.checks import (
     whole,
 )
 from mlpfit.base.errors import InputError, quote
-from mlpfit.base.functions import hashable
+from mlpfit.base.functions import hashable, is_library_function
 from mlpfit.base.types import PyTree
 from mlpfit.base.vocabulary import name_of, spec_to_json
 from mlpfit.core import parts
@@ -149,6 +149,13 @@ class UpdateRule:
             name for name in sorted(tree) if name not in targets
         ]
 
+    def still_parts(self, tree: PyTree) -> list[str]:
+        """Those that no update moves: they have no objective, and neither are nor have a target."""
+        if not self.objective.by_part or type(tree) is not dict:
+            return []
+        moving = {*self.objective.by_part, *self.targets, *self.target_names}
+        return [name for name in tree if name not in moving]
+
     def check_parts(self, tree: PyTree) -> None:
         """Refuse options that do not fit a tree, which has its targets already."""
         named = self.parts_named
@@ -207,9 +214,18 @@ class UpdateRule:
         return _as_given(self.lr)
 
     @property
-    def has_schedule(self) -> bool:
+    def schedules(self) -> list[Scheduled]:
         rates = self.lr.values() if isinstance(self.lr, dict) else [self.lr]
-        return any(isinstance(rate, Scheduled) for rate in rates)
+        return [rate for rate in rates if isinstance(rate, Scheduled)]
+
+    @property
+    def has_callers_code(self) -> bool:
+        """Whether it holds a function whose result may depend on more than its arguments."""
+        schedules = [schedule.function for schedule in self.schedules]
+        code = jax.tree.leaves(
+            (self.optimizer, schedules, self.objective.options()), is_leaf=callable
+        )
+        return not all(map(is_library_function, filter(callable, code)))
 
     def options(self) -> dict[str, Any]:
         """The options of `Trainer` that give this rule."""

@@ -6,7 +6,7 @@ same way here, with all but the targets as a single part that is called None.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import NamedTuple, TypeVar
 
@@ -23,7 +23,8 @@ from mlpfit.base.errors import InputError, quote
 from mlpfit.base.exporting import exported_from
 from mlpfit.base.functions import blaming
 from mlpfit.base.types import PyTree
-from mlpfit.core import layer_options, parts
+from mlpfit.core import layer_options, optimizer_kinds, optimizers, parts
+from mlpfit.core.leaves import map_leaves
 from mlpfit.core.model import (
     has_models_to_join,
     is_model,
@@ -34,6 +35,7 @@ from mlpfit.core.model import (
     with_scaling_of,
 )
 from mlpfit.core.objectives import Assessment, Batch, Objective, RowCount, StepStats, Tallies
+from mlpfit.core.optimizer_kinds import Iterate
 from mlpfit.core.optimizers import Scheduled, build, check_follows_rate
 from mlpfit.core.route import Route, opened
 from mlpfit.core.rule import UpdateRule, of_part
@@ -63,23 +65,27 @@ def start(
     rule: UpdateRule, models: PyTree, key_data: UInt32[Array, " 2"], units: TreeUnits = RAW
 ) -> State:
     """The state before the first update. `units` are those of the tree with its targets."""
-    models = jax.tree.map(_as_parameter, parts.with_targets(models, rule.targets))
+    models = _as_arrays(rule, parts.with_targets(models, rule.targets))
     if not jax.tree.leaves(models):
         raise InputError(f"There is nothing to train in {quote(models)}.")
     rule.check_parts(models)
     for followed in rule.targets:
         parts.check_can_follow(followed, models)
-    if rule.has_schedule:
-        check_rate_can_change(rule, models)
     step = jnp.zeros((), jnp.int32)
     opt_states: Parts = {}
     is_joined = _joins_models(rule, models)
     for name, own_units in _units_by_part(rule, models, units).items():
         own = _split(rule, models)[name]
-        params = own_units.standardize(own, layer_options.params_of(own))
+        raw = layer_options.params_of(own)
+        params = own_units.standardize(own, raw)
         with _optimizing(rule):
             opt_state = _transformation(rule, name, step, own, is_joined).init(params)
+        optimizer_kinds.check_can_train(opt_state)
+        if optimizer_kinds.has_own_iterate(opt_state):
+            opt_state = Iterate(raw, opt_state)
         opt_states[name] = InUnits(own_units, opt_state).as_opt_state()
+    if rule.schedules:
+        check_rate_can_change(rule, models)
     return State(models, _joined(opt_states), step, key_data)
 
 
@@ -110,6 +116,14 @@ def in_units(rule: UpdateRule, state: State, units: TreeUnits) -> State:
     return state._replace(opt_state=_joined(new))
 
 
+def with_evaluation_weights(rule: UpdateRule, state: State) -> State:
+    """The state, with the models that go with each `Iterate` of its optimizer."""
+    models = dict(_split(rule, state.model))
+    for name, opt_state in _split_opt_state(rule, state.opt_state).items():
+        models[name], _ = _Trainee.of(models[name], opt_state).settled(rule, is_joined=False)
+    return state._replace(model=_joined(models))
+
+
 def assess(
     rule: UpdateRule, state: State, batch: Batch, rows: RowCount, context: PyTree
 ) -> StepStats:
@@ -126,6 +140,13 @@ def check_rate_can_change(rule: UpdateRule, models: PyTree) -> None:
         for name in _trained(rule, models):
             params = layer_options.params_of(_split(rule, models)[name])
             check_follows_rate(rule.optimizer, params, rule.arguments)
+
+
+def searches_line(rule: UpdateRule, models: PyTree) -> bool:
+    """Whether the rule's optimizer needs all the rows in each batch."""
+    first = _split(rule, models)[_trained(rule, models)[0]]
+    with jax.numpy_rank_promotion("allow"):
+        return optimizers.searches_line(rule.optimizer, layer_options.params_of(first))
 
 
 def is_flat(rule: UpdateRule, weights: PyTree) -> bool:
@@ -185,6 +206,28 @@ class _Trainee:
     models: PyTree
     units: TreeUnits
     opt_state: PyTree
+    is_iterate: bool
+    """Whether the models have the weights of an `Iterate`, and not those to use."""
+
+    @classmethod
+    def of(cls, models: PyTree, opt_state: PyTree) -> "_Trainee":
+        units, own = InUnits.of(opt_state)
+        if not isinstance(own, Iterate):
+            return cls(models, units, own, is_iterate=False)
+        models = layer_options.with_params(models, own.weights)
+        return cls(models, units, own.state, is_iterate=True)
+
+    def settled(self, rule: UpdateRule, is_joined: bool) -> tuple[PyTree, PyTree]:
+        """The models to use and the optimizer's state, as a `State` holds them."""
+        models, opt_state = self.models, self.opt_state
+        if self.is_iterate:
+            standard = self.standard()
+            with _optimizing(rule):
+                wanted = optimizer_kinds.evaluation_weights(opt_state, standard)
+            # As an update, so that constraints hold and frozen layers stay as they are.
+            models = self.updated(rule, optax.tree.sub(wanted, standard), is_joined)
+            opt_state = Iterate(self.raw, opt_state)
+        return models, InUnits(self.units, opt_state).as_opt_state()
 
     @cached_property
     def raw(self) -> PyTree:
@@ -224,7 +267,7 @@ def _take_turn(
 ) -> tuple[State, StepStats]:
     """Move the named parts down the gradient of one objective."""
     models, opt_states = _split(rule, state.model), _split_opt_state(rule, state.opt_state)
-    trainees = {name: _Trainee(models[name], *InUnits.of(opt_states[name])) for name in names}
+    trainees = {name: _Trainee.of(models[name], opt_states[name]) for name in names}
     params = {name: trainee.standard() for name, trainee in trainees.items()}
     is_joined = _joins_models(rule, state.model)
     deviation = trainees[None].units.deviation if objective.has_one_net else None
@@ -253,14 +296,16 @@ def _take_turn(
             """For line searches, which may take derivatives that the kernel does not have."""
             return loss_of(params | {name: trial}, None)[0]
 
+        def grad_fn(trial: PyTree, _: int) -> PyTree:
+            return _clipped(rule, {name: jax.grad(value_fn)(trial)})[name]
+
         trainee, grad = trainees[name], clipped[name]
+        extras = {"value": loss, "grad": grad, "value_fn": value_fn, "grad_fn": grad_fn}
         with _optimizing(rule):
             optimizer = _transformation(rule, name, state.step, trainee.models, is_joined)
-            updates, opt_state = optimizer.update(
-                grad, trainee.opt_state, params[name], value=loss, grad=grad, value_fn=value_fn
-            )
-        opt_state = InUnits(trainee.units, opt_state).as_opt_state()
-        return trainee.updated(rule, updates, is_joined), opt_state
+            updates, opt_state = optimizer.update(grad, trainee.opt_state, params[name], **extras)
+        moved = trainee.updated(rule, updates, is_joined)
+        return replace(trainee, models=moved, opt_state=opt_state).settled(rule, is_joined)
 
     # A part that sits an update out still reports its loss, and its gradient's norm if asked to.
     may_skip_gradient = len(names) == 1 and "grad_norm" not in rule.logged
@@ -400,9 +445,12 @@ def _key(state: State) -> PRNGKeyArray:
     return jax.random.fold_in(jax.random.wrap_key_data(state.key, impl="threefry2x32"), state.step)
 
 
-def _as_parameter(leaf: object) -> Array:
-    if not isinstance(leaf, jax.Array | np.ndarray | np.generic | int | float):
-        raise InputError(
-            f"Found {quote(leaf)}, but the core trains models and arrays. Use net.to_flax()."
-        )
-    return jnp.array(leaf, jnp.float32)
+def _as_arrays(rule: UpdateRule, models: PyTree) -> PyTree:
+    def convert(leaf: object, place: str, is_trained: bool) -> Array:
+        if not isinstance(leaf, jax.Array | np.ndarray | np.generic | int | float):
+            raise InputError(
+                f"Found {quote(leaf)}, but the core trains models and arrays. Use net.to_flax()."
+            )
+        return jnp.array(leaf, jnp.float32 if is_trained or type(leaf) is float else None)
+
+    return map_leaves(convert, rule, models, "model")

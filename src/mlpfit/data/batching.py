@@ -28,8 +28,9 @@ def padded_width(rows: int, devices: int) -> int:
 class Batching:
     """How a data set is cut into batches.
 
-    An epoch's last batch may be short. If it may not be `padded`, it is a chunk by itself, and
-    with `drop_last=None` it is dropped.
+    An epoch's last batch may be short. If it may not be `padded`, then with `drop_last=None` it
+    reaches back into the batch before it for the rows that it lacks. With False it stays short, and
+    is a chunk by itself.
     """
 
     def __init__(
@@ -49,8 +50,6 @@ class Batching:
             raise InputError(
                 f"drop_last leaves no batch: batch_size is {batch_size}, with only {length} rows."
             )
-        if drop_last is None:
-            drop_last = not padded
         self.data = data
         self.batch_size = min(batch_size, length)
         self.width = self.batch_size
@@ -63,7 +62,10 @@ class Batching:
         has_tail = tail_rows > 0 and not drop_last
         self.steps_per_epoch = full_batches + int(has_tail)
         self.rows_per_epoch = length - (tail_rows if drop_last else 0)
-        self.lone_tail = tail_rows if has_tail and not padded else 0
+        reaches_back = drop_last is None and not padded
+        self.last_start = length - self.batch_size if reaches_back else length
+        """The furthest place in an epoch's order at which a batch starts."""
+        self.lone_tail = tail_rows if has_tail and not padded and not reaches_back else 0
         """The rows of a last batch that needs a width of its own."""
         disk_row_bytes = sum(field.row_bytes for field in data.fields.values() if field.on_disk)
         self.order = Order(length, shuffler, disk_row_bytes)
@@ -73,11 +75,12 @@ class Batching:
         length = len(self.data.rows)
         first_epoch, first_batch = divmod(first_step, self.steps_per_epoch)
         epoch, batch = np.divmod(np.arange(first_batch, first_batch + steps), self.steps_per_epoch)
-        rows = np.minimum(self.batch_size, length - batch * self.batch_size)
+        starts = np.minimum(batch * self.batch_size, self.last_start)
+        rows = np.minimum(self.batch_size, length - starts)
         # Places in the order are counted from this epoch's start, so that they cannot overflow.
-        starts, origin = epoch * length + batch * self.batch_size, first_epoch * length
+        starts, origin = epoch * length + starts, first_epoch * length
         places = self.order.between(origin + int(starts[0]), origin + int(starts[-1] + rows[-1]))
-        if len(places) == rows.sum() == steps * self.width:  # Nothing is padded or dropped.
+        if len(places) == rows.sum() == steps * self.width:  # No row is repeated or dropped.
             places = places.reshape(steps, self.width)
         else:
             columns = np.minimum(np.arange(self.width), rows[:, None] - 1)

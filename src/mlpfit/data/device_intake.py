@@ -1,13 +1,14 @@
 """Scaling, casting and checking a caller's arrays on the accelerator that they already lie on."""
 
 from collections.abc import Callable, Mapping
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mlpfit.backend.compiling import Program
 from mlpfit.backend.packing import is_key
 from mlpfit.base.rules import FLOAT32, Rule
 from mlpfit.base.types import AnyArray, Shape
@@ -67,7 +68,7 @@ def take_in(
         name: _scaler(scaling, placement) for name in arrays if (scaling := intakes[name].scaling)
     }
     rules = tuple((name, intakes[name].rule) for name in arrays)
-    changed, is_sound = convert(arrays, scalers, rules)
+    changed, is_sound = convert(arrays, scalers, rules=rules)
     is_sound.copy_to_host_async()
 
     def check_values() -> None:
@@ -78,7 +79,7 @@ def take_in(
     return Unverified(arrays | changed, check_values)
 
 
-@partial(jax.jit, static_argnames="rules")
+@Program
 def convert(
     arrays: dict[str, jax.Array], scalers: dict[str, Scaler], rules: tuple[tuple[str, Rule], ...]
 ) -> tuple[dict[str, jax.Array], jax.Array]:

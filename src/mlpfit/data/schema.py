@@ -1,7 +1,8 @@
 """What a trainer's data must look like, and the checks that hold it to that."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from operator import length_hint
 
 import jax
 import numpy as np
@@ -81,11 +82,11 @@ class Schema:
 
     def dataset(self, given: Given, prefix: str = "") -> Dataset:
         """A data set of any size. Messages put `prefix` before the name of a field."""
-        x_is_sharded = self.objective.has_one_net and is_shards(given.get("x"))
-        found = {}
-        for name, value in given.items():
-            sharded = _lists_shards(value, x_is_sharded=x_is_sharded)
-            found[name] = GivenField.of(value, prefix + name, self.placement, sharded=sharded)
+        sharded = _sharded_beside_x(given) if self.objective.has_one_net else _sharded(given)
+        found = {
+            name: GivenField.of(value, prefix + name, self.placement, sharded=name in sharded)
+            for name, value in given.items()
+        }
         batch_length(found, prefix)
         row_shapes = {name: field.shape[1:] for name, field in found.items()}
         row_shapes = self.objective.row_shapes(self.models, row_shapes, prefix)
@@ -190,10 +191,39 @@ class Schema:
         return labels.read(self.encoding, y, outputs=outputs, takes_indices=takes_indices)
 
 
-def _lists_shards(value: DataLike, *, x_is_sharded: bool) -> bool:
-    """Whether a field is a list of shards, not of rows: like `x`, or else if they are files."""
-    if not isinstance(value, list | tuple) or not value:
-        return False
-    if x_is_sharded:
-        return all(getattr(part, "ndim", 0) for part in value)
-    return all(isinstance(part, np.memmap) and part.ndim for part in value)
+def _lists_of_arrays(given: Given) -> dict[str, Sequence[AnyArray]]:
+    return {
+        name: value
+        for name, value in given.items()
+        if isinstance(value, list | tuple) and value and all(getattr(a, "ndim", 0) for a in value)
+    }
+
+
+def _are_files(arrays: Sequence[AnyArray]) -> bool:
+    return all(isinstance(array, np.memmap) for array in arrays)
+
+
+def _sharded_beside_x(given: Given) -> set[str]:
+    """The fields of a loss that list shards and not rows: as `x` does, or if they are files."""
+    lists = _lists_of_arrays(given)
+    return {name for name in lists if is_shards(given.get("x")) or _are_files(lists[name])}
+
+
+def _sharded(given: Given) -> set[str]:
+    """The same for an objective, whose rows may be of any shape.
+
+    Arrays of unequal lengths can only be shards. Matrices and files are too, as under a loss,
+    unless the lengths of the other fields show them to be rows.
+    """
+    lists = _lists_of_arrays(given)
+    uneven = [arrays for arrays in lists.values() if len(set(map(len, arrays))) > 1]
+    likely = uneven or [a for a in lists.values() if a[0].ndim > 1 or _are_files(a)]
+    if not likely:
+        return set()
+    rows = sum(map(len, likely[0]))
+    sharded = {name for name, arrays in lists.items() if sum(map(len, arrays)) == rows}
+    lengths = {name: length_hint(value) for name, value in given.items()}
+    if all(lengths[name] == rows for name in given.keys() - sharded):
+        return sharded
+    are_rows = not uneven and len(set(lengths.values())) == 1
+    return set() if are_rows else set(lists)

@@ -30,10 +30,11 @@ class Span(NamedTuple):
 class Formula(NamedTuple):
     """What an accelerator needs to work out a timetable's rows. It is uploaded once a run.
 
-    The first five are `(members, 1, 1)`, and all but the last are uint32.
+    The first six are `(members, 1, 1)`, and all but the last are uint32.
     """
 
     lengths: AnyArray
+    last_starts: AnyArray
     offsets: AnyArray
     """Where a member's rows start: in `listed` if there is one, and otherwise in the fields."""
     first_epochs: AnyArray
@@ -55,8 +56,8 @@ class Formula(NamedTuple):
         batches = position[1] + xp.arange(steps, dtype=np.uint32).reshape(1, -1, 1)
         epochs = self.first_epochs + position[0] + batches // self.steps_per_epoch
         columns = xp.minimum(xp.arange(width, dtype=np.uint32), self.batch_size - 1)
-        places = batches % self.steps_per_epoch * self.batch_size + columns.reshape(1, 1, -1)
-        places = xp.minimum(places, self.lengths - 1)
+        starts = xp.minimum(batches % self.steps_per_epoch * self.batch_size, self.last_starts)
+        places = xp.minimum(starts + columns.reshape(1, 1, -1), self.lengths - 1)
         if self.keys is not None:
             keys = shuffling.key_for(self.keys, epochs)
             if self.windows is None:
@@ -100,7 +101,7 @@ class Timetable:
             step += span.steps
 
     def rows(self, span: Span) -> AnyArray:
-        """How many rows of each step are real, as int32 `(members, capacity)`."""
+        """How many rows of each step are new to its epoch, as int32 `(members, capacity)`."""
         batches = (span.start % self.steps_per_epoch + np.arange(span.steps)) % self.steps_per_epoch
         left = self._rows_per_epoch[:, None] - batches * self._batch_size
         rows = np.zeros((len(self.batchings), span.capacity), np.int32)
@@ -140,6 +141,7 @@ class Timetable:
         windows = _column([order.run for order in orders]), _column([o.window for o in orders])
         return Formula(
             lengths=_column(list(map(len, own_rows))),
+            last_starts=_column([batching.last_start for batching in self.batchings]),
             offsets=_column(offsets),
             first_epochs=_column([shuffler.epoch for shuffler in shufflers] or [0]),
             keys=_column([shuffler.key for shuffler in shufflers]) if shufflers else None,

@@ -6,13 +6,22 @@ import jax
 import numpy as np
 
 from mlpfit.backend.packing import is_key
-from mlpfit.base.errors import quote
+from mlpfit.base.errors import DivergedError, quote
 from mlpfit.base.types import Indices, Mask, PyTree
 from mlpfit.core import parts
 from mlpfit.engine.engine import Engine
 from mlpfit.engine.programs import ChunkResult
 
-ADVICE = "The trainer keeps its last finite state. Try a lower lr, clip_norm, or scaled data."
+
+def diverged(engine: Engine, what_happened: str) -> DivergedError:
+    """The error for a lone member, once it has gone back to its last finite state."""
+    advice = "The trainer keeps its last finite state. Try a lower lr, clip_norm, or scaled data."
+    if engine.read_step() == 0:
+        advice = (
+            "No update had been made yet, so look for the cause in the size of the data, or in the "
+            "loss or its gradient: 0 times -inf, say, or the logarithm or square root of 0."
+        )
+    return DivergedError(f"{what_happened}. {advice}")
 
 
 def finite_steps(

@@ -1,6 +1,6 @@
 """The state on the device, and the compiled calls that advance it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from mlpfit.backend import settings
-from mlpfit.backend.packing import Packed, have_same_structure
+from mlpfit.backend.packing import Packed, have_same_structure, is_key
 from mlpfit.base.types import AnyArray, Floats, Mask, PyTree
 from mlpfit.core.model import dropout_rates, pack_models, with_dropout
 from mlpfit.core.objectives import Batch, Objective
@@ -21,7 +21,7 @@ from mlpfit.data.placement import Placement
 from mlpfit.data.timetable import Timetable
 from mlpfit.engine import chunk_size
 from mlpfit.engine.kernels import kernel_for
-from mlpfit.engine.programs import ChunkResult, PackedState, programs_for
+from mlpfit.engine.programs import ChunkResult, OwnPrograms, PackedState, programs_for
 from mlpfit.kernel.choice import XLA
 
 Result = TypeVar("Result")
@@ -46,14 +46,20 @@ class Engine:
     """
 
     def __init__(
-        self, starts: Sequence[MemberStart], placement: Placement, *, stacked: bool, threads: int
+        self,
+        starts: Sequence[MemberStart],
+        placement: Placement,
+        *,
+        stacked: bool,
+        threads: int,
+        own_programs: OwnPrograms,
     ) -> None:
-        """`threads` is the most that the CPU kernel may use."""
+        """`threads` is the most that the CPU kernel may use. A sweep shares its `own_programs`."""
         self.placement = placement
         self.stacked = stacked
         self.rule = starts[0].rule
         """The first member's. The others' differ only in their numbers."""
-        self._dropout = _own_dropout(starts[0])
+        self._dropout, self._units = _own_dropout(starts[0]), starts[0].units
         self._kernel = kernel_for(self.rule, starts[0].models, placement, threads)
         self.kernel_name = self._kernel.instruction_set if self._kernel else XLA
 
@@ -62,12 +68,17 @@ class Engine:
         self._numbers: AnyArray = placement.put_all(numbers)
         self._weights = sum(array.size for array in models.arrays)
         self._programs = programs_for(
-            _as_data(self.rule, self._dropout), models, placement, stacked, self._kernel
+            _as_data(self.rule, self._dropout),
+            models,
+            placement,
+            stacked,
+            self._kernel,
+            own_programs,
         )
         self.state: PackedState = self._programs.start(numbers, models, *rest)
         """It is replaced and never changed, so an earlier one can be kept and put back."""
         self._takes_new_rates = False
-        """Whether that has been found out."""
+        """Whether the optimizer has been found to follow a change of its rate."""
 
     @property
     def objective(self) -> Objective:
@@ -78,9 +89,11 @@ class Engine:
         if rule.lr != self.rule.lr:
             self.check_takes_new_rates()
         as_data = _as_data(rule, self._dropout)
-        if not have_same_structure(rule, self.rule):
+        # A schedule that is set again may read other values than it did.
+        has_new_schedule = list(map(id, rule.schedules)) != list(map(id, self.rule.schedules))
+        if has_new_schedule or not have_same_structure(rule, self.rule):
             self._programs = programs_for(
-                as_data, self.state.model, self.placement, self.stacked, self._kernel
+                as_data, self.state.model, self.placement, self.stacked, self._kernel, own={}
             )
         self.rule = rule
         self._numbers = self.placement.put_all(_numbers_of(as_data))
@@ -93,7 +106,7 @@ class Engine:
 
     def restart(self, models: PyTree, units: TreeUnits) -> None:
         """Go on from other weights with a fresh optimizer. The count of updates carries on."""
-        old = self.read_state()
+        old, self._units = self.read_state(), units
         self.state = self._programs.start(
             *_arguments_of(MemberStart(self.rule, models, units, old.key))
         )
@@ -103,12 +116,16 @@ class Engine:
         """Go on from other weights with the same optimizer state, in new `units` if given."""
         if self._dropout:
             models = with_dropout(models, {})
+        old, old_units = self.state.model, self._units
         if units is None:
             self.state = self.state._replace(
                 model=jax.tree.map(self.placement.put, pack_models(models))
             )
         else:
             self.write_state(in_units(self.rule, self.read_state()._replace(model=models), units))
+            self._units = units
+        if not isinstance(self.rule.optimizer, str | Mapping):
+            self._move_optimizers_weights(old, old_units)
 
     def capacities(self, timetable: Timetable, epochs: int) -> list[int]:
         """The steps to compile chunks for, if the run has to pause after that many epochs."""
@@ -163,7 +180,7 @@ class Engine:
         return tree if self.stacked else jax.tree.map(lambda leaf: leaf[None], tree)
 
     def read_state(self) -> State:
-        return State(self.state.model.fetch(), *self.state.rest.fetch())
+        return self.state.fetch()
 
     def read_step(self) -> int:
         """A lone member's number of updates, without fetching the optimizer's state."""
@@ -179,6 +196,26 @@ class Engine:
         if not chosen.any():
             return old
         return self._programs.select(chosen, new, old)
+
+    def _move_optimizers_weights(self, old: Packed, old_units: TreeUnits) -> None:
+        """Move any copies of the weights in the optimizer's state as far as the weights have moved.
+
+        Otherwise one such as a schedule-free optimizer would pull them back to the `old` ones. The
+        copies are whatever differs between a fresh state for the old weights and one for the new.
+        """
+        state = self.read_state()
+
+        def fresh(models: Packed, units: TreeUnits) -> PyTree:
+            started = self._programs.start(self._numbers, models, state.key, units)
+            return in_units(self.rule, started.fetch(), self._units).opt_state
+
+        def moved(now: AnyArray, before: AnyArray, after: AnyArray) -> AnyArray:
+            return now if is_key(now) or (before == after).all() else after + (now - before)
+
+        before, after = fresh(old, old_units), fresh(self.state.model, self._units)
+        self.write_state(
+            state._replace(opt_state=jax.tree.map(moved, state.opt_state, before, after))
+        )
 
     def _run(
         self, program: Callable[..., Result], state: PackedState, chunk: Chunk, context: PyTree

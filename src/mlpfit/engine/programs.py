@@ -1,14 +1,19 @@
-"""The compiled functions, shared by all trainers of one kind and dropped when long unused."""
+"""The functions that an engine compiles.
+
+A caller's function may read values that have changed since it was last traced. So programs that
+hold one belong to one trainer or sweep, and all others are shared by the trainers of their kind.
+"""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 
+from mlpfit.backend.compiling import Program
 from mlpfit.backend.graphs import CapturedIfPossible, CompilerOptions
 from mlpfit.backend.packing import Layout, Packed, pack
 from mlpfit.base.types import AnyArray, PyTree, TreeStructure
@@ -23,8 +28,7 @@ from mlpfit.engine.chunk_size import UNROLL
 from mlpfit.kernel.choice import XLA, Kernel, explain_xla
 
 Result = TypeVar("Result")
-MAX_KINDS = 16
-"""Compiled code is kept for this many combinations of architecture, objective and optimizer."""
+_MAX_SHARED_KINDS = 256
 _MAX_UNROLLED_WEIGHTS = 2**18
 _cache_lock = threading.Lock()
 
@@ -34,7 +38,7 @@ class Kind(NamedTuple):
 
     rule_structure: TreeStructure
     layout: Layout
-    """It is only here so that the code of an unused architecture is dropped."""
+    """It is only here so that each architecture has its own allowance of batch sizes."""
     placement: Placement
     stacked: bool
     kernel: Kernel | None
@@ -53,6 +57,9 @@ class PackedState(NamedTuple):
 
     def unpack(self) -> State:
         return State(self.model.unpack(), *self.rest.unpack())
+
+    def fetch(self) -> State:
+        return State(self.model.fetch(), *self.rest.fetch())
 
     def fetch_step(self) -> AnyArray:
         return self.rest.fetch_leaf(-2)  # Only the key comes after it.
@@ -73,34 +80,15 @@ class ChunkResult(NamedTuple):
     """What computed the layers. Only tracing tells, so each compiled program carries its own."""
 
 
-class Program(Generic[Result]):
-    """A jitted function that one thread calls at a time. Several would each compile it."""
-
-    def __init__(
-        self,
-        jit: Callable[..., jax.stages.Wrapped],
-        options: CompilerOptions | None,
-        lock: threading.RLock,
-    ) -> None:
-        self.jitted, self._lock = jit(compiler_options=options or None), lock
-        self._call = CapturedIfPossible(self.jitted, jit()) if options else self.jitted
-
-    def __call__(self, *arguments: PyTree) -> Result:
-        with self._lock:
-            return self._call(*arguments)
-
-
 class Programs:
     """The jitted functions for one kind of trainer. Each is compiled when it is first called.
 
     `stacked` programs run many members at once, each along the first axis of every array. A
-    program takes the rule's numbers as a vector. The rest of the rule is closed over, as JAX would
-    keep the functions in an argument's structure alive for good.
+    program takes the rule's numbers as a vector, and the rest of the rule is closed over.
     """
 
-    def __init__(self, kind: Kind) -> None:
+    def __init__(self, kind: Kind, scope: Hashable = None) -> None:
         structure, _, placement, stacked, kernel, unroll = kind
-        lock = threading.RLock()
         loop = loops.Loop(fixed=placement.needs_fixed_loops, stacked=stacked)
         # Each member has its own numbers, state, batches and rows. All share the context.
         over_data = (0, 0, 0, 0, None)
@@ -109,11 +97,11 @@ class Programs:
             function: Callable[..., Result],
             member_axes: int | tuple[int | None, ...] = 0,
             options: CompilerOptions | None = None,
-        ) -> Program[Result]:
+        ) -> Callable[..., Result]:
             if stacked:
                 function = jax.vmap(function, in_axes=member_axes, axis_name=loops.MEMBERS)
-            jit_with = partial(jax.jit, function, out_shardings=placement.replicated)
-            return Program(jit_with, options, lock)
+            program = partial(Program, function, sharding=placement.replicated, scope=scope)
+            return CapturedIfPossible(program(options=options), program()) if options else program()
 
         def rule_of(numbers: jax.Array, kernel: Kernel | None) -> UpdateRule:
             return replace(
@@ -132,7 +120,7 @@ class Programs:
             updates: Callable[..., loops.Trained],
             kernel: Kernel | None,
             options: CompilerOptions | None = None,
-        ) -> Program[ChunkResult]:
+        ) -> Callable[..., ChunkResult]:
             def train(numbers: jax.Array, state: PackedState, *data: PyTree) -> ChunkResult:
                 rule = rule_of(numbers, kernel)
                 new, stats, finite = updates(rule, state.unpack(), *data)
@@ -156,7 +144,7 @@ class Programs:
         self.select = jit(select)
         self.unpack = jit(lambda packed: packed.unpack())
         # Its inputs have been scaled on the host, in float64.
-        self.predict = jax.jit(lambda model, x: without_scaler(model.unpack())(x))
+        self.predict = Program(lambda model, x: without_scaler(model.unpack())(x))
 
 
 def _kernel_taken(route: Route | None) -> _Name:
@@ -168,14 +156,26 @@ def _kernel_taken(route: Route | None) -> _Name:
     return _Name(route.kernel.instruction_set)
 
 
+OwnPrograms = dict[Kind, Programs]
+"""Those that hold a caller's functions, as one trainer or sweep has traced them."""
+
+
 def programs_for(
-    rule: UpdateRule, models: Packed, placement: Placement, stacked: bool, kernel: Kernel | None
+    rule: UpdateRule,
+    models: Packed,
+    placement: Placement,
+    stacked: bool,
+    kernel: Kernel | None,
+    own: OwnPrograms,
 ) -> Programs:
     unroll = _unroll(rule, models, placement)
+    kind = Kind(jax.tree.structure(rule), models.layout, placement, stacked, kernel, unroll)
     with _cache_lock:
-        return _cached(
-            Kind(jax.tree.structure(rule), models.layout, placement, stacked, kernel, unroll)
-        )
+        if not rule.has_callers_code:
+            return _shared(kind)
+        if kind not in own:
+            own[kind] = Programs(kind, scope=object())
+        return own[kind]
 
 
 def _unroll(rule: UpdateRule, models: Packed, placement: Placement) -> int:
@@ -188,4 +188,4 @@ def _unroll(rule: UpdateRule, models: Packed, placement: Placement) -> int:
     return UNROLL if is_small and rule.objective.has_one_net else 1
 
 
-_cached = lru_cache(maxsize=MAX_KINDS)(Programs)
+_shared = lru_cache(maxsize=_MAX_SHARED_KINDS)(Programs)

@@ -7,6 +7,7 @@ sound. It waits for that result, after which the call has let go of the caller's
 import jax
 import numpy as np
 
+from mlpfit.backend.compiling import Program
 from mlpfit.base.errors import DivergedError
 from mlpfit.base.types import AnyArray, Doubles, Floats, Indices, PyTree
 from mlpfit.core.learning import Info
@@ -14,7 +15,7 @@ from mlpfit.core.objectives import Tallies
 from mlpfit.data.batching import bucket, padded_width
 from mlpfit.data.device_intake import Unverified
 from mlpfit.data.feeds import Batches, Chunk
-from mlpfit.engine.divergence import ADVICE, blamed_parts, finite_steps
+from mlpfit.engine.divergence import blamed_parts, diverged, finite_steps
 from mlpfit.engine.engine import Engine
 from mlpfit.engine.programs import ChunkResult
 
@@ -98,7 +99,9 @@ def _pad(batch: dict[str, AnyArray], axis: int, size: int) -> dict[str, AnyArray
     on_device = {name: values for name, values in batch.items() if isinstance(values, jax.Array)}
     on_host = {name: values for name, values in batch.items() if name not in on_device}
     padded = _repeat_last(on_host, axis, length, size)
-    return padded | _repeat_last_on_device(on_device, axis, length, size) if on_device else padded
+    if on_device:
+        padded |= _repeat_last_on_device(on_device, axis=axis, length=length, size=size)
+    return padded
 
 
 def _repeat_last(
@@ -108,7 +111,7 @@ def _repeat_last(
     return {name: values.take(index, axis=axis, mode="clip") for name, values in batch.items()}
 
 
-_repeat_last_on_device = jax.jit(_repeat_last, static_argnums=(1, 2, 3))
+_repeat_last_on_device = Program(_repeat_last)
 
 
 def _metrics(engine: Engine, tallies: Tallies, rows: int) -> dict[str, Doubles]:
@@ -120,4 +123,4 @@ def _metrics(engine: Engine, tallies: Tallies, rows: int) -> dict[str, Doubles]:
 
 def _diverged(engine: Engine, failed: ChunkResult) -> DivergedError:
     where = f"step {engine.read_step() + 1}{blamed_parts(engine, failed)}"
-    return DivergedError(f"Training reached NaN or infinity in {where}. {ADVICE}")
+    return diverged(engine, f"Training reached NaN or infinity in {where}")

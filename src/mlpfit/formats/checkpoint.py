@@ -20,7 +20,7 @@ from mlpfit.base.types import AnyArray, Json
 from mlpfit.net import mlpjson
 from mlpfit.net.net import Net, document_of
 
-VERSION = 2
+VERSION = 3
 """The newest that is read. A checkpoint is written as the oldest that can hold it."""
 _BLOCK = 2**18
 Arrays = dict[str, AnyArray]

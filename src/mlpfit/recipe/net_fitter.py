@@ -72,7 +72,7 @@ class NetFitter:
     @property
     def searches_line(self) -> bool:
         optimizer = self.choices.optimizer
-        return optimizer is not None and searches_line(parse_optimizer(optimizer, None)[0])
+        return optimizer is not None and searches_line(parse_optimizer(optimizer, None)[0], {})
 
     @property
     def batch_size(self) -> int:

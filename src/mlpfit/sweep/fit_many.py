@@ -16,6 +16,7 @@ from mlpfit.core.losses import Loss
 from mlpfit.core.objectives import ObjectiveFunction
 from mlpfit.core.optimizers import Optimizer, Schedule
 from mlpfit.core.rule import OrByPart, UpdateRule
+from mlpfit.core.update import searches_line
 from mlpfit.data import hosts
 from mlpfit.data.class_weights import ClassWeights
 from mlpfit.data.placement import Devices, place
@@ -59,7 +60,7 @@ def fit_many(
     every: Mapping[str, int] | None = None,
     devices: Devices = None,
     precision: str = "highest",
-    batch_size: int = 256,
+    batch_size: int | None = None,
     shuffle: bool = True,
     drop_last: bool | None = None,
     sample_weight: ArrayLike = None,
@@ -158,7 +159,10 @@ def fit_many(
         )
         settings = [setting_of(rule_with, rate, varied) for rate, varied in choices]
         rule = settings[0].rule
-        starts = [replace(each, nets=replacing.with_targets(each.nets, rule)) for each in starts]
+        starts = [
+            replace(each, nets=replacing.with_targets(trees.with_own_arrays(each.nets, rule), rule))
+            for each in starts
+        ]
         models = trees.as_models(starts[0].nets, rule.objective)
         schema = Schema(rule.objective, models, place(placement.local_device), encoding)
         first = own_data[0] if own_data else given
@@ -178,8 +182,9 @@ def fit_many(
         with jax_settings.for_running():
             entries = reader.entries(starts)
             context = schema.context(context)
+            takes_all_rows = searches_line(rule, models)
         jobs = [
-            _job(number, entry, settings[entry.start.setting], options)
+            _job(number, entry, settings[entry.start.setting], options, takes_all_rows)
             for number, entry in enumerate(entries)
         ]
 
@@ -200,11 +205,15 @@ def fit_many(
     return Sweep(trials, shared_folds, out_of_fold)
 
 
-def _job(number: int, entry: Entry, setting: Setting, options: FitOptions) -> workers.Job:
+def _job(
+    number: int, entry: Entry, setting: Setting, options: FitOptions, searches_line: bool
+) -> workers.Job:
     streams = Streams.of(entry.start.seed)
     shuffler = Shuffler(streams.shuffle_seed.tolist())
     rule, nets = setting.applied(entry.nets)
-    member = Member.of(rule.objective, entry.data, shuffler, options, number=number)
+    member = Member.of(
+        rule.objective, entry.data, shuffler, options, searches_line=searches_line, number=number
+    )
     return workers.Job(rule, nets, streams.key_data, member)
 
 

@@ -62,7 +62,7 @@ def _require_same_call(jobs: Sequence[Job], placement: Placement, options: FitOp
         members=len(jobs),
         rows=sum(len(job.member.batching.data.rows) for job in jobs),
         epochs=options.epochs,
-        batch_size=options.batch_size,
+        batch_size=jobs[0].member.batching.batch_size,
         **{"the checksum of lr and vary": zlib.crc32(numbers.tobytes())},
     )
 

@@ -25,6 +25,7 @@ from mlpfit.data.placement import Placement, cores, memory_advice, place
 from mlpfit.data.resident import Resident
 from mlpfit.display.progress import Progress
 from mlpfit.engine.engine import Engine
+from mlpfit.engine.programs import OwnPrograms
 from mlpfit.net.net import Net
 from mlpfit.training import interrupts, trees
 from mlpfit.training.fit_options import FitOptions
@@ -79,6 +80,7 @@ def train(
     kernel_threads = max(1, cores() // workers)
     workers_options = _for_workers(options)
     stop = threading.Event()
+    own_programs: OwnPrograms = {}
     ledgers: list[Ledger] = []
     outcomes: dict[Job, Outcome] = {}
 
@@ -96,7 +98,13 @@ def train(
 
     def train_group(group: Sequence[Job], resident: Resident, own_options: FitOptions) -> None:
         starts = [trees.start_of(job.nets, job.rule, job.key_data) for job in group]
-        engine = Engine(starts, resident.placement, stacked=stacked, threads=kernel_threads)
+        engine = Engine(
+            starts,
+            resident.placement,
+            stacked=stacked,
+            threads=kernel_threads,
+            own_programs=own_programs,
+        )
         run = Run(
             engine=engine,
             members=[job.member for job in group],

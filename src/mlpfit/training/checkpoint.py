@@ -12,12 +12,14 @@ from mlpfit.backend.packing import is_key
 from mlpfit.base.checks import count, optional
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.files import about, as_path
+from mlpfit.base.rules import FLOAT32
 from mlpfit.base.types import AnyArray, FilePath, Json, PyTree
 from mlpfit.core.model import is_net
+from mlpfit.core.optimizer_kinds import Iterate
 from mlpfit.core.optimizers import RATE_KEYS
 from mlpfit.core.parts import with_targets
 from mlpfit.core.rule import UpdateRule, holds_function
-from mlpfit.core.update import State
+from mlpfit.core.update import State, with_evaluation_weights
 from mlpfit.data.shuffling import Shuffler
 from mlpfit.formats import checkpoint as checkpoint_file
 from mlpfit.formats.checkpoint import Arrays
@@ -48,6 +50,9 @@ def encode(
     trained_parts = rule.trained_parts(nets)
     has_scaled_models = not rule.objective.has_one_net and trees.has_scaling(nets)
     least_version = 2 if rule.parts_named or rule.logged or has_scaled_models else 1
+    dtypes = {leaf.dtype for leaf in jax.tree.leaves(nets) if not isinstance(leaf, Net)}
+    if _has_iterates(state) or dtypes - {FLOAT32}:
+        least_version = 3
     description = {
         "version": max(least_version, *map(_version_of, leaves)),
         "leaves": leaves,
@@ -70,6 +75,7 @@ def encode(
 class Checkpoint:
     """What a checkpoint file holds, ready to make a trainer of."""
 
+    version: int
     nets: PyTree
     options: dict[str, Any]
     """Those of `Trainer`: the stored ones, overridden by the caller's."""
@@ -92,8 +98,17 @@ class Checkpoint:
                 f"{describe(parts)}. Pass the parts that it was saved with, in the same order."
             )
 
-    def fill(self, fresh: State) -> State:
+    def fill(self, fresh: State, rule: UpdateRule) -> State:
         """A new trainer's state, with the stored numbers in it."""
+        if self.version >= 3 or not _has_iterates(fresh):
+            return self._filled(fresh)
+        # Before version 3 the nets held the optimizer's iterate, which `fresh` has taken from them.
+        bare = jax.tree.map(_without_iterate, fresh.opt_state, is_leaf=_is_iterate)
+        state = self._filled(fresh._replace(opt_state=bare))
+        opt_state = jax.tree.map(_with_state, fresh.opt_state, state.opt_state, is_leaf=_is_iterate)
+        return with_evaluation_weights(rule, state._replace(opt_state=opt_state))
+
+    def _filled(self, fresh: State) -> State:
         wanted = {"step": fresh.step, "key": fresh.key, **_optimizer_vectors(fresh.opt_state)}
         found = {k: v for k, v in self.arrays.items() if k in wanted or k.startswith("optimizer/")}
         if _kinds(found) != _kinds(wanted):
@@ -139,6 +154,7 @@ def _decode(description: dict[str, Json], arrays: Arrays, given: dict[str, Any])
     parts = description.get("parts", [])
     options = _overridden(description["options"], given, parts)
     return Checkpoint(
+        description["version"],
         structure.unflatten(leaves),
         options,
         Shuffler(arrays["shuffle"].tolist(), count(description["epoch"], "epoch")),
@@ -183,6 +199,22 @@ def _options(rule: UpdateRule) -> tuple[dict[str, Json], list[str]]:
         else:
             options[name] = value
     return options, functions
+
+
+def _is_iterate(node: object) -> bool:
+    return isinstance(node, Iterate)
+
+
+def _has_iterates(state: State) -> bool:
+    return any(map(_is_iterate, jax.tree.leaves(state.opt_state, is_leaf=_is_iterate)))
+
+
+def _without_iterate(node: PyTree) -> PyTree:
+    return node.state if _is_iterate(node) else node
+
+
+def _with_state(node: PyTree, state: PyTree) -> PyTree:
+    return node._replace(state=state) if _is_iterate(node) else state
 
 
 def _version_of(document: dict[str, Json] | None) -> int:

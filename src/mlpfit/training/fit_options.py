@@ -25,7 +25,7 @@ def parse_timeout(value: object, name: str) -> float | None:
 
 _CHECKS: dict[str, Check] = {
     "epochs": count,
-    "batch_size": whole,
+    "batch_size": optional(whole),
     "shuffle": flag,
     "drop_last": optional(flag),
     "patience": optional(count),
@@ -47,7 +47,7 @@ class FitOptions:
     """
 
     epochs: int
-    batch_size: int
+    batch_size: int | None
     shuffle: bool
     drop_last: bool | None
     patience: int | None

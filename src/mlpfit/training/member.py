@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass
 
-from mlpfit.base.errors import InputError
+from mlpfit.base.errors import InputError, warn
 from mlpfit.core.objectives import Objective
 from mlpfit.data.batching import Batching
 from mlpfit.data.datasets import Dataset
 from mlpfit.data.shuffling import Shuffler
 from mlpfit.data.validation import Division
 from mlpfit.training.fit_options import FitOptions
+
+BATCH_SIZE = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,14 +30,22 @@ class Member:
         shuffler: Shuffler,
         options: FitOptions,
         *,
+        searches_line: bool,
         devices: int = 1,
         number: int | None = None,
     ) -> "Member":
         if options.patience is not None and data.validation is None:
             raise InputError("patience watches val_loss: give validation_data or validation_split.")
+        rows = len(data.training.rows)
+        batch_size = options.batch_size or (rows if searches_line else BATCH_SIZE)
+        if searches_line and batch_size < rows:
+            warn(
+                "This optimizer compares gradients from one update to the next, so it does best "
+                "with all the rows in each. For that, leave batch_size out."
+            )
         batching = Batching(
             data.training,
-            options.batch_size,
+            batch_size,
             padded=objective.allows_padding,
             devices=devices,
             drop_last=options.drop_last,

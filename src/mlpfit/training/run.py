@@ -9,9 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlpfit.base.errors import warn
 from mlpfit.base.types import Indices, Mask, PyTree
-from mlpfit.core.optimizers import searches_line
 from mlpfit.data import hosts
 from mlpfit.data.feeds import Chunk, Feed, overlap
 from mlpfit.data.placement import memory_advice
@@ -26,7 +24,7 @@ from mlpfit.training import interrupts
 from mlpfit.training.fit_options import FitOptions
 from mlpfit.training.history import Status, describe
 from mlpfit.training.ledger import Ledger
-from mlpfit.training.member import Member
+from mlpfit.training.member import BATCH_SIZE, Member
 
 
 class _Started(NamedTuple):
@@ -84,18 +82,14 @@ class Run:
 
     def _train_chunks(self, is_interrupted: Callable[[], bool], progress: Progress) -> None:
         engine, ledger, options, timetable = self.engine, self.ledger, self.options, self._timetable
-        if searches_line(engine.rule.optimizer) and timetable.steps_per_epoch > 1:
-            warn(
-                "lbfgs compares gradients from one update to the next, so it needs all the rows in "
-                f"each. Give batch_size={max(len(b.data.rows) for b in timetable.batchings)}."
-            )
         pause_every = self._epochs_between_pauses()
         spans = timetable.spans(
             options.epochs, engine.capacities(timetable, pause_every), pause_every
         )
         feed = Feed(timetable, engine.placement, self.resident, stacked=engine.stacked)
         if self._held_out:
-            self._scorer = Scorer(engine, self._held_out, options.batch_size, self.resident)
+            batch_size = options.batch_size or BATCH_SIZE
+            self._scorer = Scorer(engine, self._held_out, batch_size, self.resident)
         self.context = engine.placement.put_all(self.context)
         best = engine.state
 

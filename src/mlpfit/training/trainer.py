@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any, Generic, NamedTuple, NoReturn, TypedDict, Unpack, overload
 
 import jax
@@ -11,7 +12,7 @@ from typing_extensions import TypeVar
 from mlpfit.backend import settings
 from mlpfit.base import forks
 from mlpfit.base.checks import whole
-from mlpfit.base.errors import DivergedError, InputError
+from mlpfit.base.errors import InputError
 from mlpfit.base.exporting import exported_from
 from mlpfit.base.files import as_path
 from mlpfit.base.saving import write_atomically
@@ -22,6 +23,7 @@ from mlpfit.core.model import Model, for_caller, let_flax_serialize, on_host
 from mlpfit.core.objectives import ObjectiveFunction
 from mlpfit.core.optimizers import Optimizer, Schedule
 from mlpfit.core.rule import OrByPart, UpdateRule
+from mlpfit.core.update import searches_line
 from mlpfit.data import hosts
 from mlpfit.data.class_weights import ClassWeights, weigh_classes
 from mlpfit.data.datasets import Dataset
@@ -32,7 +34,7 @@ from mlpfit.data.shuffling import Shuffler
 from mlpfit.data.validation import Validation
 from mlpfit.encoding.scaling import Scalers
 from mlpfit.engine import predicting, stepping
-from mlpfit.engine.divergence import ADVICE
+from mlpfit.engine.divergence import diverged
 from mlpfit.engine.engine import Engine, MemberStart
 from mlpfit.engine.programs import PackedState
 from mlpfit.engine.scoring import Scorer
@@ -100,7 +102,8 @@ class Trainer(Generic[Nets]):
         optimizer: A name, a dict `{"name": ..., argument: value}`, an optax factory such as
             `optax.adamw`, or a ready optax transformation.
         lr: The learning rate, or an optax schedule over the number of updates. A dict by part
-            must name every part that is trained. By default it is the optimizer's own rate.
+            must name every part that is trained. By default it is the optimizer's own rate, or
+            0.001 for a factory that has none.
         loss: A name, or a function `(y_true, y_pred)` that gives one value for each row.
         metrics: Names or functions like `loss`, which are reported and not trained on. Two more
             names report on the update, and also work with an objective: `"grad_norm"`, taken
@@ -185,7 +188,7 @@ class Trainer(Generic[Nets]):
                 precision=precision,
                 class_counts=trees.encoding_of_tree(nets).class_counts,
             )
-            nets = replacing.with_targets(nets, rule)
+            nets = replacing.with_targets(trees.with_own_arrays(nets, rule), rule)
             streams = Streams.of(seed)
         models, units = trees.as_models(nets, rule.objective), trees.units_of_tree(nets)
         with settings.for_running(), memory_advice():
@@ -193,7 +196,9 @@ class Trainer(Generic[Nets]):
             hosts.require_same(placement, weights=weights)
             models, units, streams = hosts.from_first(placement, (models, units, streams))
             start = MemberStart(rule, models, units, streams.key_data)
-            self._engine = Engine([start], placement, stacked=False, threads=cores())
+            self._engine = Engine(
+                [start], placement, stacked=False, threads=cores(), own_programs={}
+            )
         self._nets = nets
         """The nets as they were given. They lend their layers and names to each snapshot."""
         self._schema = Schema(rule.objective, models, placement, trees.encoding_of_tree(nets))
@@ -228,7 +233,10 @@ class Trainer(Generic[Nets]):
         engine, old = self._engine, self._nets
         with self._training, settings.for_running(), memory_advice():
             with hosts.together(engine.placement):
-                nets = replacing.replaced(old, net, engine.rule)
+                given = trees.as_trained(net, is_tree=not engine.objective.has_one_net)
+                nets = replacing.replaced(
+                    old, trees.with_own_arrays(given, engine.rule), engine.rule
+                )
                 models = trees.as_models(nets, engine.objective)
             units = None if trees.have_same_units(nets, old) else trees.units_of_tree(nets)
             engine.replace_models(*hosts.from_first(engine.placement, (models, units)))
@@ -289,7 +297,7 @@ class Trainer(Generic[Nets]):
         y: DataLike = None,
         *,
         epochs: int,
-        batch_size: int = 256,
+        batch_size: int | None = None,
         shuffle: bool = True,
         drop_last: bool | None = None,
         sample_weight: ArrayLike = None,
@@ -317,10 +325,12 @@ class Trainer(Generic[Nets]):
             y: The targets, `(rows, out)`. They may be `(rows,)` for one output, for the sparse
                 loss, or with `action`.
             epochs: The number of passes over the data, unless the run stops earlier.
-            batch_size: The rows in one update.
+            batch_size: The rows in one update. By default 256, or all of them for L-BFGS and any
+                other optimizer with a line search.
             shuffle: Take the rows in a new order in each epoch.
-            drop_last: Skip each epoch's short last batch. By default it is skipped under an
-                objective, if there is a full batch, and kept under a loss.
+            drop_last: True skips each epoch's short last batch, and False keeps it short. By
+                default it stays short under a loss. An objective's is filled up with rows of the
+                batch before it, so that it needs no code of its own.
             sample_weight: A factor for each row's loss. The mean still divides by the number of
                 rows. Metrics and `scale` leave out a row of weight 0.
             class_weight: A factor for the loss of each class, in the training rows only.
@@ -380,6 +390,7 @@ class Trainer(Generic[Nets]):
                     data,
                     self._shuffler,
                     options,
+                    searches_line=self._searches_line,
                     devices=len(placement.devices),
                 )
             hosts.require_same(
@@ -387,7 +398,7 @@ class Trainer(Generic[Nets]):
                 rows=len(data.training.rows),
                 validation_rows=len(data.validation.rows) if data.validation else 0,
                 epochs=options.epochs,
-                batch_size=options.batch_size,
+                batch_size=member.batching.batch_size,
                 callback_every=options.callback_every if options.callback else 0,
             )
             run = Run(
@@ -401,7 +412,7 @@ class Trainer(Generic[Nets]):
             )
             self._run(run, start)
         if run.ledger.divergences:
-            raise DivergedError(f"{run.ledger.divergences[0]}. {ADVICE}")
+            raise diverged(self._engine, run.ledger.divergences[0])
         return self._history
 
     async def fit_async(self, x: DataLike, y: DataLike = None, **options: Any) -> History:
@@ -558,12 +569,16 @@ class Trainer(Generic[Nets]):
     def __repr__(self) -> str:
         return f"<Trainer of {self._nets!r} after {self.updates} updates>"
 
+    @cached_property
+    def _searches_line(self) -> bool:
+        return searches_line(self._engine.rule, self._schema.models)
+
     def _resume(self, saved: checkpoint.Checkpoint) -> None:
         saved.check_parts(self._engine.rule.trained_parts(self._nets))
         if saved.has_new_rate:
             self._engine.check_takes_new_rates()
         with settings.for_running():
-            self._engine.write_state(saved.fill(self._engine.read_state()))
+            self._engine.write_state(saved.fill(self._engine.read_state(), self._engine.rule))
         self._shuffler = saved.shuffler
         self._history = saved.history
         self._measured = saved.measured
