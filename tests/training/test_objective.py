@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 
 from helpers import close, in_batches, numbers, regression, sgd_by_hand
-from mlpfit import Dense, InputError, Model, Net, Trainer, core, init
-from mlpfit.engine.programs import MAX_KINDS
+from mlpfit import Dense, DivergedError, InputError, Model, Net, Trainer, core, init
 
 NET = init([3, 5, 1], seed=0)
 X, Y = regression(50)
@@ -21,12 +20,66 @@ def squared(model, batch, context, key):
     return jnp.mean((model(batch["obs"]) - batch["target"]) ** 2)
 
 
-@pytest.mark.parametrize(("drop_last", "batches"), [(None, 3), (True, 3), (False, 4)])
-def test_an_objective_never_sees_padding(drop_last, batches, either_path):
+@pytest.mark.parametrize(("drop_last", "last_start"), [(None, 34), (True, 50), (False, 48)])
+def test_an_objective_never_sees_padding(drop_last, last_start, either_path):
     trainer = Trainer(NET, objective=squared, optimizer="sgd", lr=0.1)
     trainer.fit(DATA, epochs=2, batch_size=16, shuffle=False, drop_last=drop_last)
-    close(numbers(trainer.net), sgd_by_hand(NET, in_batches(16, X, Y)[:batches] * 2, 0.1))
+    epoch = in_batches(16, X[:48], Y[:48]) + in_batches(16, X[last_start:], Y[last_start:])
+    close(numbers(trainer.net), sgd_by_hand(NET, epoch * 2, 0.1))
     close(trainer.evaluate(DATA, batch_size=16)["loss"], np.mean((trainer.predict(X) - Y) ** 2))
+
+
+def test_every_row_is_trained_on_and_no_tail_compiles(compilations, either_path):
+    def counting(times, batch, context, key):
+        distinct = (batch["row"][:, None] == batch["row"][None]).sum() == len(batch["row"])
+        return -times[batch["row"]].sum(), {"distinct": distinct}
+
+    trainer = Trainer(np.zeros(100), objective=counting, optimizer="sgd", lr=1, seed=0)
+    for rows in 100, 77, 65:
+        compilations.clear()
+        before = trainer.net
+        history = trainer.fit({"row": np.arange(rows)}, epochs=1, batch_size=32)
+        times = (trainer.net - before)[:rows]
+        assert (times.min(), times.max(), times.sum()) == (1, 2, 32 * -(-rows // 32))
+        assert history["distinct"] == [1]
+    assert not compilations
+
+
+@pytest.mark.parametrize("cut", [25, 32])
+def test_shards_train_as_their_rows_do(cut):
+    def flat(model, batch, context, key):
+        return jnp.mean((model(batch["obs"])[:, 0] - batch["target"]) ** 2)
+
+    whole = {"obs": X, "target": Y[:, 0]}
+    sharded = {name: np.split(field, [cut]) for name, field in whole.items()}
+    trainer = Trainer(NET, objective=flat, optimizer="sgd", lr=0.1)
+    trainer.fit(sharded, epochs=1, batch_size=10, shuffle=False)
+    close(numbers(trainer.net), sgd_by_hand(NET, in_batches(10, X, Y), 0.1))
+    assert trainer.evaluate(sharded | {"target": Y[:, 0]}) == trainer.evaluate(whole)
+
+
+def test_matrices_are_rows_where_another_field_says_so():
+    trainer = Trainer(0.0, objective=lambda w, batch, *_: w + batch["board"].sum((1, 2)).mean())
+    for beside in [1.0] * 4, [np.ones(9)] * 4:
+        scores = trainer.evaluate({"board": [np.ones((3, 3))] * 4, "other": beside})
+        assert scores == {"loss": 9, "rows": 4}
+
+
+def test_a_generator_is_sent_to_step():
+    with pytest.raises(InputError, match=r"read only once.*Trainer\.step"):
+        Trainer(NET).fit(((X, Y) for _ in range(3)), epochs=1)
+
+
+def test_a_nan_in_the_first_update_is_not_blamed_on_the_rate():
+    def entropy(weight, batch, context, key):
+        return weight * (jnp.exp(batch["log_p"]) * batch["log_p"]).sum()
+
+    trainer = Trainer(1.0, objective=entropy)
+    with pytest.raises(DivergedError, match="No update had been made yet"):
+        trainer.step({"log_p": [-np.inf]})
+    trainer.step({"log_p": [-1.0]})
+    with pytest.raises(DivergedError, match="lower lr"):
+        trainer.step({"log_p": [-np.inf]})
 
 
 def test_a_tree_shares_one_gradient_norm_and_is_mirrored():
@@ -112,12 +165,12 @@ def test_bad_objectives_and_batches_change_nothing(objective, data, message):
 
 def test_fresh_lambdas_do_not_pile_up():
     alive = weakref.WeakSet()
-    for _ in range(MAX_KINDS + 8):
+    for _ in range(3):
         objective = lambda weight, batch, context, key: weight**2  # noqa: E731
         alive.add(objective)
         Trainer(1.0, objective=objective, optimizer="sgd").step({"x": [0]})
     gc.collect()
-    assert len(alive) <= MAX_KINDS
+    assert list(alive) == [objective]
 
 
 def test_the_context_takes_nets_in_every_form_and_evaluate_turns_their_dropout_off():

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from mlpfit.base.errors import InputError
 from mlpfit.base.types import PyTree
 from mlpfit.core.model import Model, map_models, models_in
 from mlpfit.net import graph
@@ -60,6 +61,18 @@ def constrain(models: PyTree, updated: PyTree) -> PyTree:
         return jnp.vectorize(CONSTRAINTS.bind(spec), signature=f"{axes}->{axes}")(new)
 
     return _map_weights(settle, models, updated)
+
+
+def check_leave_updates_alone(models: PyTree) -> None:
+    """For an optimizer with its own copy of the weights, which these options would not reach."""
+    for model in models_in(models):
+        for i, layer in enumerate(model.layers):
+            for option in "lr_scale", "kernel_constraint", "bias_constraint":
+                if layer.trainable and getattr(layer, option) != getattr(Dense, option):
+                    raise InputError(
+                        f"layers[{i}] has {option}, which cannot go with a schedule-free optimizer "
+                        "or SAM: those keep a second copy of the weights, which it would not reach."
+                    )
 
 
 def penalties(models: PyTree) -> list[Float[Array, ""]]:

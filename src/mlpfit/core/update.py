@@ -82,6 +82,7 @@ def start(
             opt_state = _transformation(rule, name, step, own, is_joined).init(params)
         optimizer_kinds.check_can_train(opt_state)
         if optimizer_kinds.has_own_iterate(opt_state):
+            layer_options.check_leave_updates_alone(own)
             opt_state = Iterate(raw, opt_state)
         opt_states[name] = InUnits(own_units, opt_state).as_opt_state()
     if rule.schedules:
@@ -224,7 +225,7 @@ class _Trainee:
             standard = self.standard()
             with _optimizing(rule):
                 wanted = optimizer_kinds.evaluation_weights(opt_state, standard)
-            # As an update, so that constraints hold and frozen layers stay as they are.
+            # As an update, so that frozen layers stay as they are, and raw weights keep their digits.
             models = self.updated(rule, optax.tree.sub(wanted, standard), is_joined)
             opt_state = Iterate(self.raw, opt_state)
         return models, InUnits(self.units, opt_state).as_opt_state()
