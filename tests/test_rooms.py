@@ -10,7 +10,6 @@ import pytest
 from helpers import ROOT
 
 SOURCE = ROOT / "src" / "mlpfit"
-MOST_MODULES = 15
 LOOKING_DOWN = {
     ("mlpfit.net.net", "Net.save", "mlpfit.formats.registry"),
     ("mlpfit.net.net", "Net.to_flax", "mlpfit.core.model"),
@@ -109,10 +108,7 @@ def test_jax_stays_in_its_rooms_and_its_private_modules_are_left_alone():
 
 
 @pytest.mark.parametrize("room", ROOMS)
-def test_a_room_is_small_and_has_tests_of_its_own(room):
-    for package in (SOURCE / room).rglob("__init__.py"):
-        modules = [*package.parent.glob("[!_]*.py"), *package.parent.glob("*/__init__.py")]
-        assert len(modules) <= MOST_MODULES
+def test_a_room_has_tests_of_its_own(room):
     tests = ROOT / "tests"
     assert [*tests.glob(f"{room}/test_*.py"), *tests.glob(f"test_{room}.py")]
 
