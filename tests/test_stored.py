@@ -42,7 +42,7 @@ def test_a_checkpoint_resumes(name):
 def test_a_checkpoint_of_a_tree_resumes():
     trainer = mlpfit.Trainer.load(STORED / "objective-v1.ckpt", objective=objective)
     expected = EXPECTED["objective-v1.ckpt"]
-    trainer.fit(expected["batch"], epochs=2, batch_size=4)
+    trainer.fit(expected["batch"], epochs=2, batch_size=4, drop_last=True)  # As its release did.
     close([*numbers(trainer.net["net"]), trainer.net["shift"]], expected["resumed"])
 
 
