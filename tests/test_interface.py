@@ -8,6 +8,11 @@ from helpers import DATA
 from interface import describe, parameters
 
 RELEASES = sorted((DATA / "interface").glob("*.json"))
+CHANGED_ON_PURPOSE = {
+    f"mlpfit.{name}: batch_size was 'keyword-only = 256', but is 'keyword-only = None'"
+    for name in ("Trainer.fit", "fit_many")
+}
+"""Each has its upgrade step in the changelog."""
 NEVER_REQUIRED = ("variadic", "alias", "opposite")
 
 
@@ -53,8 +58,8 @@ def test_all_that_was_released_is_still_there():
     assert RELEASES
     current = describe()
     for path in RELEASES:
-        faults = list(breaks(json.loads(path.read_text("utf-8")), current))
-        assert not faults, "\n".join([f"Since {path.stem}:", *faults])
+        faults = set(breaks(json.loads(path.read_text("utf-8")), current))
+        assert faults == CHANGED_ON_PURPOSE, f"Since {path.stem}"
 
 
 def breaks_in_becoming(function):
