@@ -18,7 +18,8 @@ from helpers import DATA, close, numbers, python
 from mlpfit import old_pickles
 from mlpfit.sklearn import MLPClassifier, MLPRegressor
 
-PICKLES = DATA / "stored" / "pickles-0.1.0"
+STORED = sorted((DATA / "stored").glob("pickles-*/*.pkl"))
+each_stored = pytest.mark.parametrize("file", STORED, ids=lambda f: f"{f.parent.name}/{f.stem}")
 X = np.array([[0.5, -1.0, 2.0], [0.0, 0.25, -0.75], [-1.5, 1.0, 0.125], [1.0, 1.0, -2.0]])
 FRAME = pd.DataFrame(X, columns=["a", "b", "c"])
 HOUSES = [
@@ -26,7 +27,10 @@ HOUSES = [
     {"area": 1500, "town": "Nice", "lift": False, "sold": "2022-02-01", "age": None, "price": 6e3},
 ]
 
-UNNAMED_RESULTS = {("mlpfit.net.summary", "Summary"), ("mlpfit.net.weights", "Weights")}
+UNNAMED_RESULTS = {
+    ("mlpfit.net.summary", "Summary"),
+    *(("mlpfit.net.weights", name) for name in ("Weights", "NormedWeights", "NormWeights")),
+}
 """Classes with no public name, of which a caller can pickle an object by itself."""
 
 # scikit-learn warns of any pickle from another of its versions, whole or not.
@@ -145,6 +149,15 @@ def view_classification(result):
     }
 
 
+def view_cross_validation(result):
+    return view_table_result(result) | {
+        "importance": np.array(list(result.importance().values())),
+        "most important": list(result.importance()),
+        "interval": np.array(result.net.predict_interval(HOUSES, level=0.8)),
+        "printed": repr(result),
+    }
+
+
 def view_functions(functions):
     """As a queue of jobs may hold them."""
     return {name: function is getattr(mlpfit, name) for name, function in functions.items()}
@@ -160,6 +173,8 @@ VIEWS = {
     "history": (mlpfit.History, view_history),
     "sweep": (mlpfit.Sweep, view_sweep),
     "table-result": (mlpfit.TableResult, view_table_result),
+    "cross-validation": (mlpfit.TableResult, view_cross_validation),
+    "streamed-regressor": (MLPRegressor, view_regressor),
     "regressor": (MLPRegressor, view_regressor),
     "classifier": (MLPClassifier, view_classifier),
 }
@@ -181,13 +196,20 @@ def assert_holds(found, expected, place):
         assert found == expected, place
 
 
-@pytest.mark.parametrize("name", VIEWS)
-def test_pickles_open_whole(name):
-    cls, view = VIEWS[name]
-    opened = pickle.loads((PICKLES / f"{name}.pkl").read_bytes())
-    expected = json.loads((PICKLES / f"{name}.json").read_text("utf-8"))
+def assert_is_whole(opened, file):
+    cls, view = VIEWS[file.stem]
     assert type(opened) is cls
-    assert_holds(view(opened), expected, name)
+    assert_holds(view(opened), json.loads(file.with_suffix(".json").read_text("utf-8")), file.stem)
+
+
+def test_each_release_has_its_pickles():
+    releases = {file.stem for file in (DATA / "interface").glob("*.json")}
+    assert {file.parent.name.removeprefix("pickles-") for file in STORED} == releases
+
+
+@each_stored
+def test_pickles_open_whole(file):
+    assert_is_whole(pickle.loads(file.read_bytes()), file)
 
 
 class Recording(pickle.Unpickler):
@@ -208,22 +230,20 @@ def names_of_ours(content):
     return {(module, name) for module, name in unpickler.named if module.startswith("mlpfit")}
 
 
-@pytest.mark.parametrize("name", VIEWS)
-def test_new_pickles_name_only_what_is_public_and_open_whole(name):
-    opened = pickle.loads((PICKLES / f"{name}.pkl").read_bytes())
-    content = pickle.dumps(opened)
+@each_stored
+def test_new_pickles_name_only_what_is_public_and_open_whole(file):
+    content = pickle.dumps(pickle.loads(file.read_bytes()))
     public = {
         (module.__name__, name)
         for module in (mlpfit, mlpfit.core, mlpfit.sklearn)
         for name in module.__all__
     }
-    assert names_of_ours(content) - public == (UNNAMED_RESULTS if name == "layers" else set())
-    expected = json.loads((PICKLES / f"{name}.json").read_text("utf-8"))
-    assert_holds(VIEWS[name][1](pickle.loads(content)), expected, name)
+    assert names_of_ours(content) - public <= (UNNAMED_RESULTS if file.stem == "layers" else set())
+    assert_is_whole(pickle.loads(content), file)
 
 
 def test_every_entry_of_the_map_is_there_for_a_stored_pickle():
-    named = set().union(*(names_of_ours(path.read_bytes()) for path in PICKLES.glob("*.pkl")))
+    named = set().union(*(names_of_ours(path.read_bytes()) for path in STORED))
     mapped = {(module, name) for module, names in old_pickles.MOVED.items() for name in names}
     assert mapped - named == {("mlpfit.net.errors", "DivergedError")}
 
@@ -231,7 +251,8 @@ def test_every_entry_of_the_map_is_there_for_a_stored_pickle():
 @pytest.mark.parametrize("name", ["regressor", "sweep", "table-result"])
 def test_an_old_pickle_opens_before_anything_has_imported_mlpfit(name):
     code = "import pickle, sys; print(type(pickle.load(open(sys.argv[1], 'rb'))).__name__)"
-    assert python(code, PICKLES / f"{name}.pkl").strip() == VIEWS[name][0].__name__
+    file = DATA / "stored" / "pickles-0.1.0" / f"{name}.pkl"
+    assert python(code, file).strip() == VIEWS[name][0].__name__
 
 
 def test_learners_that_vmap_has_stacked_can_be_pickled():

@@ -4,6 +4,7 @@ import json
 
 import jax
 import jax.numpy as jnp
+import optax
 import pandas as pd
 import pytest
 import safetensors
@@ -63,6 +64,16 @@ def test_a_checkpoint_of_an_agent_resumes():
     for part in "critic", "critic_target":
         close(trainer.net[part].predict(expected["batch"]["x"]), expected[part])
     close(trainer.net["shift"], expected["shift"])
+
+
+@pytest.mark.parametrize("version", [1, 3])
+def test_a_schedule_free_checkpoint_gives_its_average_and_resumes(version):
+    """The figures are from optax's own `schedule_free_eval_params`, on the state of 0.2.0."""
+    file, expected = STORED / f"schedule-free-v{version}.ckpt", EXPECTED["schedule-free-v1.ckpt"]
+    trainer = mlpfit.Trainer.load(file, optimizer=optax.contrib.schedule_free_adamw)
+    close(numbers(trainer.net), expected["average"])
+    trainer.fit(expected["x"], expected["y"], epochs=2, batch_size=4)
+    close(numbers(trainer.net), expected["resumed"])
 
 
 def test_a_net_gives_its_intervals():

@@ -19,7 +19,7 @@ from mlpfit.base.functions import blaming
 from mlpfit.base.rules import Rule
 from mlpfit.base.types import AnyArray, DType, PyTree, Shape
 from mlpfit.base.vocabulary import spec_to_json
-from mlpfit.core import losses, module_state
+from mlpfit.core import leaves, losses
 from mlpfit.core.losses import BINARY, CATEGORICAL, SPARSE, Loss
 from mlpfit.core.metrics import Metric, Scored, check_key
 from mlpfit.core.model import Model, outputs
@@ -311,9 +311,11 @@ class Custom(OwnObjective):
         rows: RowCount,
         deviation: Array | None = None,
     ) -> Assessment:
+        # NNX variables that are made anew belong to this trace, so it can be seen what changes.
+        models, context = jax.tree.map(lambda leaf: leaf, (models, context))
         with (
             blaming(self._label),
-            module_state.unchanged(self._label, models=models, context=context),
+            leaves.unchanged(self._label, models=models, context=context),
         ):
             result = self._call(models, nesting.nest(batch), context, key)
         has_metrics = isinstance(result, tuple) and len(result) == 2

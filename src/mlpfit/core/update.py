@@ -454,4 +454,4 @@ def _as_arrays(rule: UpdateRule, models: PyTree) -> PyTree:
             )
         return jnp.array(leaf, jnp.float32 if is_trained or type(leaf) is float else None)
 
-    return map_leaves(convert, rule, models, "model")
+    return map_leaves(convert, models, "model", rule.still_parts(models))

@@ -46,7 +46,7 @@ def with_own_arrays(nets: PyTree, rule: UpdateRule) -> PyTree:
         )
         return read_only(array, array.dtype)
 
-    return map_leaves(convert, rule, nets, "net")
+    return map_leaves(convert, nets, "net", rule.still_parts(nets))
 
 
 def as_trained(value: NetLike | PyTree, *, is_tree: bool, name: str = "net") -> PyTree:
