@@ -235,7 +235,7 @@ def test_lbfgs_finds_the_least_squares_solution():
     trainer.fit(x, Y, epochs=40, batch_size=len(x))
     solution, *_ = np.linalg.lstsq(np.c_[x, np.ones(len(x))], Y[:, 0])
     close(numbers(trainer.net), solution, 1e-3)
-    with pytest.warns(UserWarning, match="Give batch_size=32"):
+    with pytest.warns(UserWarning, match="leave batch_size out"):
         trainer.fit(x, Y, epochs=1, batch_size=16)
 
 

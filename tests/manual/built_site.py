@@ -28,7 +28,7 @@ def test_the_search_finds_the_reference_and_every_kind_of_page():
 def test_the_reference_shows_an_options_type_and_default():
     fit = page("docs/reference.html").find(id="trainerfit").find_next("table")
     rows = [[cell.get_text(strip=True) for cell in row("td")] for row in fit("tr")]
-    assert ["batch_size", "int", "256", "The rows in one update."] in rows
+    assert ["shuffle", "bool", "True", "Take the rows in a new order in each epoch."] in rows
 
 
 def test_the_stored_reference_is_what_the_docstrings_say():

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
+from msgspec.structs import asdict
 
 from mlpfit.backend import settings
 from mlpfit.backend.joining import MAX_FLAT_WEIGHTS, Joining
@@ -99,8 +100,14 @@ class Model:
             params = to_params(self.layers, weights)
         return replace(self, params=jax.tree.map(lambda w: jnp.asarray(w, jnp.float32), params))
 
+    def __getstate__(self) -> dict[str, Any]:
+        scaling = self._fixed_scaling  # As plain data, so that a pickle names nothing private.
+        return vars(self) | {"_fixed_scaling": scaling and asdict(scaling)}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        if isinstance(self._fixed_scaling, Mapping):
+            vars(self).update(_fixed_scaling=Scaling(**self._fixed_scaling))
         let_flax_serialize()
 
     def __repr__(self) -> str:

@@ -225,7 +225,7 @@ class _Trainee:
             standard = self.standard()
             with _optimizing(rule):
                 wanted = optimizer_kinds.evaluation_weights(opt_state, standard)
-            # As an update, so that frozen layers stay as they are, and raw weights keep their digits.
+            # As an update, so that frozen layers stay as they are, and any units apply.
             models = self.updated(rule, optax.tree.sub(wanted, standard), is_joined)
             opt_state = Iterate(self.raw, opt_state)
         return models, InUnits(self.units, opt_state).as_opt_state()
