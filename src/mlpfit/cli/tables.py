@@ -48,6 +48,7 @@ def predict(
         out: The file to write, gzipped if it ends in .gz. By default, standard output.
         proba: Add the probability of each class.
         threshold: Give the second of two classes wherever its probability is this or more.
+            A net that ends in sigmoids then gives a 0 or 1 for each, in place of its outputs.
         interval: Add a low and a high end that hold this share of actual values, such as 0.9.
         keep: A column to copy to the output, such as an identifier. Repeat it for more.
         ignore: A column that a net with no names should skip. Repeat it for more.
@@ -127,9 +128,12 @@ def _answers(
     """The columns of the output, each with its name."""
     head = head_of(net)
     names = net.outputs or [f"output {i + 1}" for i in range(head.outputs)]
-    if threshold is not None and not head.is_exclusive:
-        raise InputError("threshold is for a classifier from fit, but this net gives numbers.")
-    values = net.predict_labels(x, threshold=threshold) if head.is_exclusive else net.predict(x)
+    gives_labels = head.is_exclusive or threshold is not None
+    if gives_labels and not (head.is_exclusive or head.link == "sigmoid"):
+        raise InputError(
+            "threshold is for a classifier from fit or sigmoid outputs, but this net gives numbers."
+        )
+    values = net.predict_labels(x, threshold=threshold) if gives_labels else net.predict(x)
     columns = list(zip(names, np.reshape(values, (-1, len(names))).T, strict=True))
     if interval is not None:
         low, high = net.predict_interval(x, level=interval)

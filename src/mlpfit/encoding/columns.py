@@ -14,6 +14,7 @@ from mlpfit.base.types import Doubles, Indices, Label, Mask, TableLike
 from mlpfit.encoding import doubts
 from mlpfit.encoding.blocks import Expanding, check_size
 from mlpfit.encoding.part import Part
+from mlpfit.encoding.spelling import Spelling
 from mlpfit.readers.sources import as_table
 from mlpfit.readers.summaries import summary_warnings
 from mlpfit.tables.cells import GAP, UNKNOWN, Cells, Labels
@@ -23,7 +24,7 @@ KINDS = ("number", "boolean", "date", "category")
 Classes = tuple[tuple[Label, ...], ...]
 """The labels of each target's classes."""
 _MOST_LEVELS_OF_0_1 = 256
-"""Release 0.1.0 kept no more, so a column with so many may have had others in training."""
+"""A net stored by 0.1.0 has no more, so a column with so many may have had others in training."""
 Finite = Annotated[float, Meta(ge=-FLOAT32_MAX, le=FLOAT32_MAX)]
 
 
@@ -192,6 +193,10 @@ class Columns(Part, frozen=True):
             row = table.absent.get(table.name_of(column.name))
             if row is not None and not (column.flag or column.was_empty):
                 raise InputError(f"Row {row} has no {quote(column.name)}. For a gap, give None.")
+        if table.absent:  # A key that a row misspells must not pass for a gap.
+            own = set(map(table.name_of, self.names))
+            others = [key for key in table.absent if key not in own]
+            Spelling([key for key in table.absent if key in own]).check(others, (), "A row")
         return values
 
     def expanding(self, values: Sequence[Doubles], rows: Indices) -> Expanding:

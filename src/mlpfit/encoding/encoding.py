@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
+from mlpfit.base.arrays import is_shards
 from mlpfit.base.checks import FLOAT32_MAX, optional, positive
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import DataLike
@@ -60,6 +63,22 @@ class Encoding:
             self.outputs.names if self.outputs else self.frame.outputs,
         )
 
+    @property
+    def input_names(self) -> tuple[str, ...]:
+        """One for each input, of which a column may give several. Unnamed inputs have none."""
+        return self.inputs.input_names if self.inputs else self.frame.inputs
+
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        """One for each output, or for each class of a classifier. Unnamed outputs have none."""
+        _, names = self.names
+        if not self.classes:
+            return names
+        if len(names) == 1:
+            return tuple(map(str, self.classes[0]))
+        targets = zip(names, self.classes, strict=True)
+        return tuple(f"{name}={label}" for name, labels in targets for label in labels)
+
     def input_name(self, index: int) -> str:
         """How a message names one input."""
         if self.inputs is None:
@@ -91,12 +110,17 @@ class Encoding:
         """These names, for weights that go with the scaling and the units of `other`."""
         return replace(self, scaling=other.scaling, units=other.units)
 
-    def is_reordering_of(self, other: "Encoding") -> bool:
-        """Whether a side has the same names as there, but in another order."""
-        return any(
-            ours != theirs and set(ours) == set(theirs)
-            for ours, theirs in zip(self.names, other.names, strict=True)
+    def with_frame_of(self, other: "Encoding") -> "Encoding":
+        """These names, and on a side that has none, those of the frame that `other` was fitted to.
+
+        Weights that come from there expect that frame's columns.
+        """
+        inputs, outputs = self.names
+        frame = FrameNames(
+            self.frame.inputs if inputs else other.frame.inputs,
+            self.frame.outputs if outputs else other.frame.outputs,
         )
+        return self if frame == self.frame else replace(self, frame=frame)
 
     def with_keys_of(self, x: DataLike, y: DataLike) -> "Encoding":
         """With names learnt from dict rows, on each side that has none yet."""
@@ -122,6 +146,8 @@ class Encoding:
         return _read(self.inputs, self.frame.inputs, given, name)
 
     def read_outputs(self, given: DataLike, name: str) -> DataLike:
+        if frames.is_row(given):  # Here it is a column, whose index names the rows.
+            return given
         return _read(self.outputs, self.frame.outputs, given, name)
 
 
@@ -141,21 +167,27 @@ def by_names(side: Side | None, given: DataLike, name: str) -> DataLike:
 
 
 def _keys_of(rows: Sequence[object], frame_names: tuple[str, ...], name: str) -> Keys:
-    """Those of the frame that the net was fitted to, in its order, unless the rows have others."""
+    """Those of the rows, or if the net was fitted to a frame, its names in its order."""
     keys = Keys.learn(rows)
-    if not frame_names:
-        return keys
-    are_known = set(keys.names) <= set(frame_names)
-    is_same = are_known or frames.are_matched(keys.names, frame_names, name)
-    return Keys(frame_names) if is_same else keys
+    if not set(keys.names) <= set(frame_names):
+        frames.require(keys.names, frame_names, f"The records' {name}")
+    return Keys(frame_names) if frame_names else keys
 
 
 def _read(side: Side | None, frame_names: tuple[str, ...], given: DataLike, name: str) -> DataLike:
-    if side is not None or not frame_names:
-        return by_names(side, given, name)
+    if type(given) is np.ndarray:
+        return given
+    if side is None and not frame_names:
+        return by_names(None, given, name)
+    if is_shards(given) or (isinstance(given, list) and given and hasattr(given[0], "columns")):
+        return [_read(side, frame_names, part, f"{name}[{i}]") for i, part in enumerate(given)]
+    if isinstance(side, Columns | Targets):
+        return by_names(side, frames.rows_as_dicts(given, side.names), name)
+    if side is not None and is_table(given):
+        return side.encode(given, name)
     if is_table(given) and not hasattr(given, "shape"):  # Dict rows, a dict or a file.
         return Columns(tuple(map(Column, frame_names))).encode(given, name)
-    return frames.in_order(given, frame_names, name)
+    return frames.in_order(given, side.names if side else frame_names, name)
 
 
 def _check_units(units: Scaling | None, what: str, size: int) -> None:

@@ -1,15 +1,16 @@
-"""The column names of the frames that a net was fitted to, which put later frames in order.
+"""The column names of the frames that a net was fitted to, which put later frames in order."""
 
-Such a net takes plain numbers, unlike one with `Columns`, so other names only earn a warning.
-"""
-
+import difflib
 from collections.abc import Sequence
 
 from mlpfit.base.arrays import is_shards
-from mlpfit.base.errors import quote, warn
+from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import DataLike
 from mlpfit.encoding.part import Part
 from mlpfit.readers.sources import is_labelled_row
+
+_LETTERS_COMPARED = 100
+"""difflib is quadratic, so only the start of a long name is used to find the nearest."""
 
 
 class FrameNames(Part, frozen=True):
@@ -24,59 +25,77 @@ NO_FRAME_NAMES = FrameNames()
 
 def learn(given: DataLike, width: int) -> tuple[str, ...]:
     """The names of a frame of that width, or of a first shard, if they can tell columns apart."""
-    names = _names_of(given[0] if is_shards(given) else given)
+    names = list(map(str, _labels_of(given[0] if is_shards(given) else given)))
     are_distinct = len(names) == len(set(names)) == width
-    return tuple(names) if are_distinct and not _is_numbering(names) else ()
+    return tuple(names) if are_distinct and not is_numbering(names) else ()
 
 
 def in_order(given: DataLike, names: Sequence[str], place: str) -> DataLike:
-    """A frame, rows of one or shards, with just the columns of `names` and in their order."""
+    """A frame or rows of one, with just the columns of `names` and in their order."""
     if not names:
         return given
-    if is_shards(given):
-        return [in_order(shard, names, f"{place}[{i}]") for i, shard in enumerate(given)]
-    if isinstance(given, list) and given and _names_of(given[0]):
-        return [in_order(row, names, place) for row in given]
-    found = _names_of(given)
+    if _lists_named_rows(given, names):
+        return [in_order(row, names, f"{place}[{i}]") for i, row in enumerate(given)]
+    labels = _labels_of(given, names)
+    found = list(map(str, labels))
     # A lone column, such as one of classes or of an action's values, stands for no named one.
-    says_nothing = len(found) == 1 < len(names) or _is_numbering(found)
+    says_nothing = len(found) == 1 < len(names) or is_numbering(found)
     if found == list(names) or (says_nothing and not set(names) <= set(found)):
         return given
-    if not are_matched(found, names, place):
-        return given
+    require(found, names, place)
     if isinstance(given, tuple):
         return [getattr(given, name) for name in names]
-    labels = dict(zip(found, _labels_of(given), strict=True))
-    wanted = [labels[name] for name in names]
+    by_name = dict(zip(found, labels, strict=True))
+    wanted = [by_name[name] for name in names]
     return given.select(wanted) if _is_arrow(given) else given[wanted]
 
 
-def are_matched(found: Sequence[str], names: Sequence[str], place: str) -> bool:
-    """Whether all of `names` are among those `found`. If not, a warning says what happens."""
-    present = set(found)
-    absent = [name for name in names if name not in present]
-    if absent:
-        warn(
-            f"{place} has the columns {quote(list(found))}, but the net was fitted to "
-            f"{quote(list(names))}. As {quote(absent[0])} is not there, they are taken in order."
-        )
-    return not absent
+def require(found: Sequence[str], names: Sequence[str], place: str) -> None:
+    """Refuse columns that lack one of `names`."""
+    present, wanted = set(found), set(names)
+    absent = next((name for name in names if name not in present), None)
+    if absent is None:
+        return
+    spare = {name[:_LETTERS_COMPARED].lower(): name for name in found if name not in wanted}
+    nearest = difflib.get_close_matches(absent[:_LETTERS_COMPARED].lower(), spare, n=1)
+    hint = f" Is it {quote(spare[nearest[0]])}?" if nearest else ""
+    raise InputError(
+        f"{place} has no column {quote(absent)}.{hint} It has {quote(list(found))}, and the net's "
+        f"names are {quote(list(names))}. Rename it, or pass an array in the net's order."
+    )
 
 
-def _names_of(given: DataLike) -> list[str]:
-    return list(map(str, _labels_of(given)))
+def rows_as_dicts(given: DataLike, names: Sequence[str]) -> DataLike:
+    """A row of a frame as a dict, or a list of such rows as dict rows. All else is passed on."""
+    if _lists_named_rows(given, names):
+        return [rows_as_dicts(row, names) for row in given]
+    labels = _labels_of(given, names) if is_row(given) else ()
+    return dict(zip(map(str, labels), given, strict=True)) if labels else given
 
 
-def _labels_of(given: DataLike) -> Sequence[object]:
+def is_row(given: DataLike) -> bool:
+    """Whether this is a pandas Series or a named tuple, as which a frame gives its rows."""
+    if isinstance(given, tuple):
+        return hasattr(given, "_fields")
+    return getattr(given, "ndim", 0) == 1 and hasattr(given, "items")
+
+
+def _lists_named_rows(given: DataLike, names: Sequence[str]) -> bool:
+    return type(given) in (list, tuple) and len(given) > 0 and bool(_labels_of(given[0], names))
+
+
+def _labels_of(given: DataLike, names: Sequence[str] = ()) -> Sequence[object]:
     """The columns of a frame or of a row of one, as it calls them. An array has none."""
-    if is_labelled_row(given):
-        return list(given.index)
     if isinstance(given, tuple):
         return getattr(given, "_fields", ())
+    if is_row(given):
+        # An index of numbers counts rows, unless they are among the net's names, as years may be.
+        is_named = is_labelled_row(given) or not set(names).isdisjoint(map(str, given.index))
+        return list(given.index) if is_named else ()
     return given.column_names if _is_arrow(given) else list(getattr(given, "columns", ()))
 
 
-def _is_numbering(names: Sequence[str]) -> bool:
+def is_numbering(names: Sequence[str]) -> bool:
     """Whether they are what a frame has when it is given none."""
     return all(name == str(i) for i, name in enumerate(names))
 

@@ -1,54 +1,71 @@
 """The `y` that is given for a net with classes: labels, class indices or probabilities.
 
-Labels such as 1, 2 and 3 look like indices. So numbers are labels only in a table or in the
-target's own column, and elsewhere they get a warning if they might be.
+Text is labels, and so are numbers if any class is a number. Only beside classes that are all words
+can a number be an index.
 """
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
 
 import numpy as np
 
 from mlpfit.base.arrays import as_array
-from mlpfit.base.errors import quote, warn
-from mlpfit.base.types import AnyArray, DataLike
+from mlpfit.base.errors import InputError, quote
+from mlpfit.base.types import AnyArray, DataLike, Label
+from mlpfit.encoding.blocks import MAX_CELLS
+from mlpfit.encoding.columns import Target, Targets
 from mlpfit.encoding.encoding import Encoding
+from mlpfit.encoding.records import Keys
 from mlpfit.readers.sources import as_table, is_table
+from mlpfit.tables import numerals
 
-_ROWS_LOOKED_AT = 1024
+_BLOCK_CELLS = 2**16
 
 
-def read(encoding: Encoding, y: DataLike, *, outputs: int, takes_indices: bool) -> DataLike:
+def classes_of(encoding: Encoding, *, takes_indices: bool) -> tuple[Label, ...]:
+    """Those of a net with one target. To the sparse loss, the names of outputs are classes too."""
+    if len(encoding.classes) == 1:
+        return encoding.classes[0]
+    return encoding.outputs.names if takes_indices and isinstance(encoding.outputs, Keys) else ()
+
+
+@lru_cache(maxsize=16)
+def places_by_number(classes: Sequence[Label]) -> Mapping[float, int]:
+    """The place of each class that is a number, or text that spells one."""
+    places: dict[float, int] = {}
+    for place, label in enumerate(classes):
+        if not isinstance(label, str):
+            places[label] = place
+        elif (numeral := numerals.parse(label, ".")) and not numeral.unit:
+            places.setdefault(int(label) if label.isdecimal() else numeral.value, place)
+    return places
+
+
+def read(
+    encoding: Encoding, y: DataLike, name: str, *, outputs: int, takes_indices: bool
+) -> DataLike:
     """`y` as the loss takes it: class indices, or else a probability for each output."""
-    if _is_column_of_labels(encoding, y):
-        y = {encoding.names[1][0]: list(y)}
-    if is_table(y):
-        hot = _named_as_in(encoding, y).read_outputs(y, "y")
-        return hot.argmax(1) if takes_indices else hot[:, -outputs:]
-    are_floats = isinstance(y, np.ndarray) and y.ndim > 0 and y.dtype.kind == "f"
-    if (takes_indices or outputs == 1) and _may_be_labels(encoding, y):
-        reading = "class indices, from 0" if takes_indices else "probabilities"
-        warn(
-            f"y is read as {reading}, but its values are also among the net's classes, "
-            f"{quote(list(encoding.classes[0]))}. If they are labels, pass "
-            f"y={{{quote(encoding.names[1][0])}: labels}}."
-        )
-    elif are_floats and not takes_indices and (np.abs(y[:_ROWS_LOOKED_AT]) > 1).any():
-        warn(
-            "y has values beyond 1, but the losses of a table's classifier compare "
-            "probabilities. To train its logits, use Net(net.layers, net.weights)."
-        )
-    return y
+    classes = classes_of(encoding, takes_indices=takes_indices)
+    if isinstance(y, list | tuple) and y and hasattr(y[0], "columns"):  # A frame for each step.
+        return [
+            read(encoding, frame, f"{name}[{i}]", outputs=outputs, takes_indices=takes_indices)
+            for i, frame in enumerate(y)
+        ]
+    if classes and _is_column_of_text(y):
+        hot = Targets((Target(name, classes),)).encode({name: list(y)}, name)
+    elif not is_table(y):
+        return _of_numbers(classes, y, name, outputs=outputs, takes_indices=takes_indices)
+    elif encoding.classes:
+        hot = _named_as_in(encoding, y).read_outputs(y, name)
+    else:
+        return encoding.read_outputs(y, name)
+    return hot.argmax(1) if takes_indices else hot[:, -outputs:]
 
 
-def _is_column_of_labels(encoding: Encoding, y: DataLike) -> bool:
-    _, targets = encoding.names
+def _is_column_of_text(y: DataLike) -> bool:
     is_column = isinstance(y, list | tuple) or getattr(y, "ndim", 0) == 1 or hasattr(y, "to_frame")
-    if len(targets) > 1 or not is_column or not len(y):
-        return False
-    name = getattr(y, "name", None)
-    is_the_targets = name == targets[0] or (name and encoding.has_unnamed_target)
-    if is_the_targets and set(y) <= set(encoding.classes[0]):
-        return True
     has_numbers = isinstance(getattr(y, "dtype", None), np.dtype) and y.dtype.kind in "biuf"
-    return not has_numbers and isinstance(next(iter(y)), str)
+    return is_column and not has_numbers and isinstance(next(iter(y), None), str)
 
 
 def _named_as_in(encoding: Encoding, y: DataLike) -> Encoding:
@@ -59,24 +76,54 @@ def _named_as_in(encoding: Encoding, y: DataLike) -> Encoding:
     return encoding.with_target_named(names[0]) if len(names) == 1 else encoding
 
 
-def _may_be_labels(encoding: Encoding, y: DataLike) -> bool:
-    """Whether the first values are all labels, and those differ from the classes' indices."""
-    classes, *others = encoding.classes
-    if others or classes == tuple(range(len(classes))) or all(isinstance(c, str) for c in classes):
-        return False
-    values = _first_values(y)
-    return values.size > 0 and set(values.ravel().tolist()) <= set(classes)
+def _of_numbers(
+    classes: tuple[Label, ...], y: DataLike, name: str, *, outputs: int, takes_indices: bool
+) -> DataLike:
+    places = places_by_number(classes)
+    are_own_indices = len(places) == len(classes) and all(n == i for n, i in places.items())
+    if not places or (are_own_indices and (takes_indices or outputs == 1)):
+        return y
+    if takes_indices or outputs == 1:
+        return _places(classes, as_array(y, name), name)
+    shape = np.shape(y if hasattr(y, "shape") else as_array(y, name))
+    if len(shape) != 1 and shape[-1:] != (1,):  # A probability for each class.
+        return y
+    numbers = as_array(y, name)
+    if numbers.size * outputs > MAX_CELLS["outputs"]:
+        raise InputError(
+            f"{name} has too many labels to make one-hot rows of: the limit is "
+            f"{MAX_CELLS['outputs']:,} cells. Use sparse_categorical_crossentropy."
+        )
+    column = _places(classes, numbers, name)
+    return (column[:, None] if len(shape) == 1 else column) == np.arange(outputs)
 
 
-def _first_values(y: DataLike) -> AnyArray:
-    is_list = isinstance(y, list | tuple)
-    if is_list and y and _has_rows(y[0]):  # Shards, or batches
-        y = y[0]
-    if is_list or _has_rows(y):
-        by_position: DataLike = getattr(y, "iloc", y)  # pandas might slice by its index.
-        y = by_position[:_ROWS_LOOKED_AT]
-    return np.asarray(as_array(y, "y"))
+def _places(classes: tuple[Label, ...], numbers: AnyArray, name: str) -> AnyArray:
+    """Each label's place among the classes, in the smallest dtype. They are read in blocks."""
+    known = dict(places_by_number(classes))
+    if numbers.dtype.kind == "f":  # The label 0.1 is another number in float32.
+        known = {float(numbers.dtype.type(n)): i for n, i in known.items() if n % 1} | known
+    places = np.empty(numbers.shape, np.min_scalar_type(len(classes)))
+    for start in range(0, numbers.size, _BLOCK_CELLS):
+        block = slice(start, start + _BLOCK_CELLS)
+        labels, codes = np.unique(numbers.flat[block], return_inverse=True)
+        found = np.array([known.get(label, -1) for label in labels.tolist()])[codes]
+        if found.min() < 0:
+            index = np.unravel_index(start + int(found.argmin()), numbers.shape)
+            raise InputError(
+                f"{name}{''.join(f'[{i}]' for i in index)} is {numbers[index].item()}, but the "
+                f"net's classes are {quote(list(classes))}. Give those labels, and not indices."
+            )
+        places.flat[block] = found
+    return places
 
 
-def _has_rows(value: DataLike) -> bool:
-    return len(getattr(value, "shape", ())) > 0
+def check_probabilities(y: DataLike, name: str) -> None:
+    """For the targets of a named loss, which compares a classifier's probabilities with them."""
+    numbers = y if hasattr(y, "addressable_data") else as_array(y, name)  # JAX's stay in place.
+    for end in (numbers.min(), numbers.max()) if numbers.size else ():
+        if end < 0 or end > 1:
+            raise InputError(
+                f"{name} has {end}, which is neither a class of the net nor a probability. To "
+                "train its logits, use Net(net.layers, net.weights)."
+            )

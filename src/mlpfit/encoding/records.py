@@ -8,8 +8,9 @@ import numpy as np
 from mlpfit.base.checks import finite
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import DataLike, Doubles, TableLike
-from mlpfit.encoding import doubts
+from mlpfit.encoding import doubts, frames
 from mlpfit.encoding.part import Part
+from mlpfit.encoding.spelling import Spelling
 from mlpfit.readers.sources import as_table, is_dict_rows, is_one_row
 from mlpfit.readers.summaries import summary_warnings
 from mlpfit.tables.cells import GAP
@@ -22,7 +23,11 @@ _ROW_TYPES = (Mapping, list, tuple, np.ndarray)
 
 
 class Keys(Part, frozen=True):
-    """One name for each input or output. An absent key is 0, and an unknown one is ignored."""
+    """One name for each input or output.
+
+    In a dict row an absent key is 0, and an unknown one is ignored unless it is a near spelling of
+    an absent one. Any other table must have every name.
+    """
 
     names: tuple[str, ...]
 
@@ -56,13 +61,14 @@ class Keys(Part, frozen=True):
     def read(self, table: Table) -> Doubles:
         """`(rows, width)`. Any guess is left in the table's warnings."""
         numbers = np.zeros((table.length, self.width))
-        present = [name for name in self.names if table.find(name)]
-        # A table with none of the names is a mistake, which looking one up reports.
-        for name in present or self.names:
+        found = list(map(table.name_of, self.names))
+        if len(set(found)) < len(found):  # Names such as a and A have both been given one column.
+            frames.require(found, self.names, "The table")
+        for i, name in enumerate(found):
             values = table[name].numbers()
             if np.isnan(values).any():
                 raise table[name].fault(GAP, "but must be a number")
-            numbers[:, self._places[name]] = values
+            numbers[:, i] = values
         return numbers
 
     def _of_rows(self, rows: Sequence[object], name: str) -> Doubles:
@@ -70,13 +76,21 @@ class Keys(Part, frozen=True):
         for i, row in enumerate(rows):
             if not isinstance(row, Mapping):
                 raise InputError(f"{name}[{i}] is {quote(row)}, but must be a dict, as {name}[0].")
+            unknown = []
             for key, value in row.items():
                 place = self._places.get(str(key))
                 if place is None:
+                    unknown.append(str(key))
                     continue
                 is_flag = isinstance(value, bool | np.bool_)
                 numbers[i, place] = value if is_flag else finite(value, f"{name}[{i}][{key!r}]")
+            if unknown and len(row) - len(unknown) < self.width:
+                self._spelling.check(unknown, row.keys(), f"{name}[{i}]")
         return numbers
+
+    @cached_property
+    def _spelling(self) -> Spelling:
+        return Spelling(self.names)
 
     @cached_property
     def _places(self) -> dict[str, int]:

@@ -104,6 +104,11 @@ class Scaling(Part, frozen=True):
         # An infinite input stays so, for the checks to find.
         return np.where(np.isinf(x), scaled, np.minimum(np.maximum(scaled, -self.clip), self.clip))
 
+    def picked(self, places: Sequence[int]) -> "Scaling":
+        """The scaling of these inputs, in this order."""
+        offset, scale = self._vectors
+        return Scaling.of(offset[list(places)], scale[list(places)], self.clip)
+
     def changed_inputs(self) -> list[int]:
         offset, scale = self._vectors
         return np.flatnonzero((offset != 0) | (scale != 1)).tolist()

@@ -34,6 +34,7 @@ def write(net: Net, path: Path) -> None:
         "operations": [_encode(operation, net) for operation in graph.lower(net.layers)],
         "classes": [list(labels) for labels in head.classes],
         "conversion": head.conversion,
+        "isMultilabel": head.is_multilabel,
         "gaps": sorted(GAPS),
         "errors": errors and stored.plain(errors)["outputs"],
     }

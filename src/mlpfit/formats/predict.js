@@ -1,4 +1,5 @@
 const COLUMNS = NET.inputs?.columns;
+const KEYS = new Map(NET.inputs?.names?.map((name) => [name, folded(name)]));
 const STEPS = NET.operations.map((step) =>
   step.w ? { ...step, w: Float32Array.from(step.w), b: Float32Array.from(step.b) } : step,
 );
@@ -16,8 +17,10 @@ export const predict = overRows(forward);
 /** The probability of each class. Those of several targets stand side by side. */
 export const predictProba = overRows((row) => probabilities(row).flat());
 /** The likeliest class, or one for each of several targets. With `{ threshold }`, it is the
- *  second of two classes wherever its probability is that or more. */
+ *  second of two classes wherever its probability is that or more. A multi-label net gives
+ *  a 0 or 1 for each of its labels. */
 export const predictLabels = overRows((row, { threshold }) => {
+  if (NET.isMultilabel) return probabilities(row)[0].map((p) => pick([1 - p, p], threshold));
   const picks = probabilities(row).map((p, i) => NET.classes[i][pick(p, threshold)]);
   return picks.length > 1 ? picks : picks[0];
 });
@@ -146,12 +149,15 @@ function probabilities(row) {
 
 // From a row to the first layer's inputs
 
-function numbersOf(row) {
+function numbersOf(given) {
+  const isRecord = typeof given?.input === "object" && given.input && !(given.input instanceof Date);
+  const fields = isRecord ? given.input : given;
+  const row = fields instanceof Map ? Object.fromEntries(fields) : fields;
   let x;
   if (Array.isArray(row) || ArrayBuffer.isView(row)) x = Array.from(row);
   else if (!inputs || !row || typeof row !== "object") throw fault("A row", row, "an array");
   else if (COLUMNS) x = COLUMNS.flatMap((column) => encode(column, cellOf(row, column)));
-  else x = inputs.map((key) => (Object.hasOwn(row, key) ? row[key] : 0));
+  else x = valuesOf(row);
   if (x.length !== NET.sizes[0]) throw fault("A row's length", x.length, NET.sizes[0]);
   return x.map((value, i) => {
     const raw = typeof value === "number" || typeof value === "boolean" ? +value : NaN;
@@ -159,6 +165,46 @@ function numbersOf(row) {
     if (!Number.isFinite(Math.fround(scaled))) throw fault(`Input ${i}`, value, "a finite number");
     return Math.fround(scaled);
   });
+}
+
+// An absent key is 0, unless the row has a near spelling of it. Python has the same rules.
+function valuesOf(row) {
+  const absent = inputs.filter((name) => !Object.hasOwn(row, name));
+  const unknown = absent.length ? Object.keys(row).filter((key) => !KEYS.has(key)) : [];
+  const byFolded = new Map(unknown.map((key) => [folded(key), key]));
+  // A row that lacks more names picks from a long list, as of words, where every letter counts.
+  const mayBeTypos = absent.length <= 8 ? unknown : [];
+  for (const name of unknown.length ? absent : []) {
+    const isNear = (key) => isTypo(folded(key), KEYS.get(name)) && subscripts(key) === subscripts(name);
+    const key = byFolded.get(KEYS.get(name)) ?? mayBeTypos.find(isNear);
+    if (key === undefined) continue;
+    const [found, wanted] = [key, name].map((text) => JSON.stringify(text));
+    throw new Error(`A row has ${found}, which the net does not know, and lacks ${wanted}. Correct the key, or give ${wanted} as well.`);
+  }
+  return inputs.map((name) => (Object.hasOwn(row, name) ? row[name] : 0));
+}
+
+// Separators between digits stay, and so does a minus sign.
+function folded(key) {
+  const separators = /(?!^-\d)(?:(?<!\d)[\s_.-]|[\s_.-](?!\d))/g;
+  return key.normalize("NFKC").toLowerCase().replace(separators, "").replace(/[\s-]/g, "_") || key;
+}
+
+// Numbers and lone letters tell the keys of one family apart: sensor12, pos_x, playerA.
+function subscripts(key) {
+  return String(key.match(/\d+|(?<![A-Z])(?:(?<![a-z])[a-z]|[A-Z])(?![A-Za-z])/g)).toLowerCase();
+}
+
+function isTypo(one, other) {
+  const [short, long] = [[...one], [...other]].sort((a, b) => a.length - b.length);
+  const rest = (letters, start) => letters.slice(start).join("");
+  const i = long.findIndex((letter, at) => letter !== short[at]);
+  const isAsLong = short.length === long.length;
+  // Another first letter makes another word, as in height and weight.
+  const isOneOff = isAsLong ? i > 0 && rest(short, i + 1) === rest(long, i + 1) : rest(short, i) === rest(long, i + 1);
+  const isSwapped = isAsLong && rest(short, i) === long[i + 1] + long[i] + rest(long, i + 2);
+  const isDoubled = !isAsLong && isOneOff && long[i] === long[i - 1];
+  return ((isSwapped || isDoubled) && short.length >= 3) || (isOneOff && long.length >= 5);
 }
 
 function scale(raw, i) {

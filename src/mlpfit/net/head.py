@@ -74,6 +74,11 @@ class Head:
         """Whether every named loss and metric compares the targets with `probabilities`."""
         return self.is_exclusive or self.is_for_cross_entropy
 
+    @property
+    def is_multilabel(self) -> bool:
+        """Whether each of several outputs is a yes or no of its own."""
+        return self.link == "sigmoid" and self.outputs > 1 and not self.is_exclusive
+
     def of_one_output(self) -> "Head":
         """The head of a single output that has been picked from these. A softmax needs them all."""
         link: Link | None = "sigmoid" if self.activation == "sigmoid" else None
@@ -139,7 +144,14 @@ class Head:
         return 1 - error / spread if spread else 0.0
 
     def labels(self, chances: AnyArray, threshold: float | None = None) -> NDArray[np.generic]:
-        """The labels for class probabilities: `(...)`, or `(..., targets)` for several targets."""
+        """The labels for class probabilities: `(...)`, or `(..., targets)` for several targets.
+
+        A multi-label head gives a 0 or 1 for each output.
+        """
+        if self.is_multilabel and threshold is None:
+            return (chances > 0.5).astype(int)
+        if self.is_multilabel:
+            return (chances >= proportion(threshold, "threshold")).astype(int)
         types = {type(label) for labels in self.classes for label in labels}
         dtype = object if len(types) > 1 else None  # NumPy would make them all text.
         if threshold is None:

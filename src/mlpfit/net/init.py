@@ -77,6 +77,7 @@ def chain(*nets: Net) -> Net:
 
     Args:
         *nets: The nets, in order. Each takes as many inputs as the one before it gives outputs.
+            Where both have names, those are matched.
 
     Examples:
         >>> import mlpfit
@@ -92,23 +93,18 @@ def chain(*nets: Net) -> Net:
             )
     contents = contents_of(nets[0])
     for i, (before, after) in enumerate(pairwise(nets)):
-        _check_follows(before, after, i)
+        if before.sizes[-1] != after.sizes[0]:
+            raise InputError(
+                f"nets[{i}] has {before.sizes[-1]} outputs, so nets[{i + 1}] must have as many "
+                f"inputs, but it has {after.sizes[0]}."
+            )
+        given, taken = encoding_of(before).output_names, encoding_of(after).input_names
+        if len(given) == len(taken) and given != taken:
+            after = net_of(
+                surgery.with_inputs_in_order(contents_of(after), given, f"nets[{i + 1}]")
+            )
         contents = surgery.joined(contents, contents_of(after.folded()))
     return net_of(contents)
-
-
-def _check_follows(before: Net, after: Net, i: int) -> None:
-    if before.sizes[-1] != after.sizes[0]:
-        raise InputError(
-            f"nets[{i}] has {before.sizes[-1]} outputs, so nets[{i + 1}] must have as many inputs, "
-            f"but it has {after.sizes[0]}."
-        )
-    (_, given), (taken, _) = encoding_of(before).names, encoding_of(after).names
-    if given != taken and set(given) == set(taken):
-        raise InputError(
-            f"nets[{i}] gives {quote(list(given))}, but nets[{i + 1}] takes them in the order "
-            f"{quote(list(taken))}. Put them in that order with select."
-        )
 
 
 def draw_weights(inputs: int, layers: tuple[Dense, ...], source: Source) -> Iterator[Weights]:

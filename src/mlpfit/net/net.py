@@ -34,6 +34,7 @@ from mlpfit.encoding.blocks import blocks_of
 from mlpfit.encoding.columns import Columns
 from mlpfit.encoding.encoding import NO_ENCODING, Encoding
 from mlpfit.encoding.errors import Errors
+from mlpfit.encoding.frames import FrameNames
 from mlpfit.encoding.scaling import NO_UNITS, InputScaling, Scaler, Scaling, Units, scaled_inputs
 from mlpfit.net import flax_params, graph, initializers, mlpjson, surgery
 from mlpfit.net.dense import Dense, has_bound, is_free
@@ -41,7 +42,7 @@ from mlpfit.net.forward import Forward, Values
 from mlpfit.net.head import Head
 from mlpfit.net.summary import Summary, summarize
 from mlpfit.net.weights import Norms, Weights, checked_weights
-from mlpfit.readers.sources import as_table, is_labelled_row, is_one_row, is_table
+from mlpfit.readers.sources import as_table, is_one_row, is_table
 
 if TYPE_CHECKING:
     import mlpfit
@@ -145,7 +146,8 @@ class Net:
         """A classifier's labels, or a list of them for each target if there are several.
 
         The labels of a net that ends in softmax or sigmoid are its output names, or else 0, 1, 2
-        and so on. A net that is not a classifier has None.
+        and so on. A multi-label net has one for each column of `predict_labels`. A net that is not
+        a classifier has None.
         """
         each = [list(labels) for labels in head_of(self).classes]
         if not each:
@@ -171,8 +173,8 @@ class Net:
                 [self._predict_shard(part, f"x[{i}]") for i, part in enumerate(x)]
             )
         names = self._encoding.inputs
-        if names is not None and is_labelled_row(x):
-            x = dict(x.items())
+        if isinstance(names, Columns):
+            x = frames.rows_as_dicts(x, names.names)
         if isinstance(names, Columns) and is_table(x):
             blocks = blocks_of(names.inputs_of(as_table(x, expected=names.names)))
             out = np.concatenate([self._predict(block, "x") for block in blocks])
@@ -199,9 +201,13 @@ class Net:
     def predict_labels(self, x: DataLike, *, threshold: float | None = None) -> NDArray[Any]:
         """The likeliest class of each row: `(rows,)`, or `(rows, targets)` for several targets.
 
+        A net that ends in several sigmoids is multi-label, unless they are the classes of a table's
+        target. It gives `(rows, out)`: 1 for each label whose probability is over 0.5, and else 0.
+
         Args:
             x: The rows, as for `predict`.
             threshold: With two classes, answer the second wherever its probability is this or more.
+                Likewise give a multi-label net's 1.
         """
         return head_of(self).labels(self.predict_proba(x), threshold)
 
@@ -231,9 +237,9 @@ class Net:
         Args:
             x: A frame, dict rows, one dict or the path of a table.
         """
-        x = records.inputs_of(x)
-        if self._encoding.inputs is not None and is_labelled_row(x):
-            x = dict(x.items())
+        x, names = records.inputs_of(x), self._encoding.inputs
+        if isinstance(names, Columns):
+            x = frames.rows_as_dicts(x, names.names)
         numbers = as_floats(self._encoding.read_inputs(x, "x"), "x")
         if numbers.shape[-1:] != (self.sizes[0],):
             raise self._wrong_width(numbers, "x")
@@ -242,7 +248,8 @@ class Net:
     def predict_records(self, rows: DataLike) -> Any:
         """Predict, and give each row's answer as a dict by output name.
 
-        A table's classifier gives each target's label. A net without output names gives lists.
+        A table's classifier gives each target's label, and any other net its outputs. A net without
+        output names gives lists.
 
         Args:
             rows: The rows, as for `predict`. A single row gives a single answer.
@@ -264,16 +271,19 @@ class Net:
 
         Args:
             other: A net of the same sizes. Its weights are taken, and its scaling if it has one.
+                Where both nets name their inputs, outputs or classes, those are matched by name.
         """
         if not isinstance(other, Net) or other.sizes != self.sizes:
             raise InputError(f"other is {quote(other)}, but must be a Net of sizes {self.sizes}.")
         check_same_norms(self, other, ("this net", "other"))
+        other = matched_to(other, self, "other")
         net = with_trusted_weights(self, checked_weights(self._layers, other._weights))
         theirs = other._encoding
-        warn_if_reordered(self, other)
-        if theirs.units == NO_UNITS and theirs.scaling == self._encoding.scaling:
-            return net  # Such as weights from a `Model`. They are still in these units.
-        return with_encoding(net, self._encoding.with_numbers_of(theirs))
+        ours = self._encoding.with_frame_of(theirs)
+        # Weights with no units, such as a `Model`'s, are still in this net's.
+        if theirs.units != NO_UNITS or theirs.scaling != ours.scaling:
+            ours = ours.with_numbers_of(theirs)
+        return net if ours is self._encoding else with_encoding(net, ours)
 
     def with_scaling(self, mean: ArrayLike, std: ArrayLike, clip: float | None = None) -> "Net":
         """A copy of the net whose first layer sees `(x - mean) / std`.
@@ -292,11 +302,8 @@ class Net:
             >>> net.with_scaling([10], [2], clip=3).predict([[12], [99]]).tolist()
             [[1.0], [3.0]]
         """
-        names, _ = self._encoding.names
-        if is_labelled_row(mean):
-            mean = frames.in_order(mean, names, "mean")
-        if is_labelled_row(std):
-            std = frames.in_order(std, names, "std")
+        names = self._encoding.input_names
+        mean, std = frames.in_order(mean, names, "mean"), frames.in_order(std, names, "std")
         scaling = Scaling.given(mean, std, clip, self.sizes[0])
         if self._encoding.scaling is None and self._encoding.units.inputs:
             warn(
@@ -435,8 +442,8 @@ class Net:
     def from_sklearn(cls, estimator: object) -> "Net":
         """The net that computes what one of scikit-learn's MLPs predicts.
 
-        A classifier keeps its classes, so `predict_proba` gives its answers, as `predict_labels`
-        does if a row has just one label. The result is checked against the estimator on a few rows.
+        A classifier keeps its classes, so `predict_proba` and `predict_labels` give its answers.
+        The result is checked against the estimator on a few rows.
 
         Args:
             estimator: A fitted `sklearn.neural_network` regressor or classifier, or a pipeline that
@@ -499,13 +506,26 @@ def encoding_of(net: Net) -> Encoding:
     return net._encoding
 
 
-def warn_if_reordered(one: Net, other: Net) -> None:
-    """For nets whose weights are about to be taken to mean the same."""
-    if one._encoding is not other._encoding and one._encoding.is_reordering_of(other._encoding):
-        warn(
-            "These nets have the same names for their inputs or outputs, but in different orders, "
-            "so the weights of one do not suit the other."
-        )
+def matched_to(net: Net, model: Net, who: str) -> Net:
+    """The net with its inputs and outputs in the order of `model`, which has the same sizes.
+
+    A side that has names in both takes the model's. Any other goes by position.
+    """
+    theirs = model._encoding
+    if net._encoding is theirs:
+        return net
+    inputs, outputs = theirs.input_names, theirs.output_names
+    if inputs and net._encoding.input_names not in ((), inputs):
+        net = net_of(surgery.with_inputs_in_order(contents_of(net), inputs, who))
+        frame = FrameNames(theirs.frame.inputs, net._encoding.frame.outputs)
+        net = with_encoding(net, replace(net._encoding, inputs=theirs.inputs, frame=frame))
+    own = net._encoding.output_names
+    # The lengths differ where a lone output has a name in one net, and two classes in the other.
+    if len(own) == len(outputs) and own != outputs:
+        net = net_of(surgery.with_outputs_in_order(contents_of(net), outputs, who))
+        frame = FrameNames(net._encoding.frame.inputs, theirs.frame.outputs)
+        net = with_encoding(net, replace(net._encoding, outputs=theirs.outputs, frame=frame))
+    return net
 
 
 def check_same_norms(one: Net, other: Net, names: tuple[str, str]) -> None:

@@ -18,7 +18,7 @@ from mlpfit.net.net import (
     Net,
     check_same_norms,
     encoding_of,
-    warn_if_reordered,
+    matched_to,
     with_encoding,
     with_trusted_weights,
 )
@@ -36,7 +36,8 @@ def polyak(target: Tree, online: Tree, *, tau: float | AnyArray) -> Tree:
 
     Args:
         target: A `Net`, a `Model`, an array, or a tree of them.
-        online: Another of the same structure and shapes.
+        online: Another of the same structure and shapes. The inputs and outputs of nets are matched
+            by name, where both have names.
         tau: How far to move, from 0 to 1. On models it may be traced.
 
     Examples:
@@ -69,18 +70,21 @@ def between(target: AnyArray, online: AnyArray, tau: float | AnyArray) -> AnyArr
 
 
 def _mix_nets(target: Net, online: Net, tau: float, place: str) -> Net:
+    online = matched_to(online, target, f"online{place}")
     if encoding_of(target).scaling != encoding_of(online).scaling:
         raise _scaled_differently(place)
     check_same_norms(target, online, (f"target{place}", f"online{place}"))
-    warn_if_reordered(target, online)
 
     def mix(old: AnyArray, new: AnyArray) -> AnyArray:
         return read_only(between(old, new, tau))
 
     weights = tuple(map(partial(map_weights, mix), target.weights, online.weights))
     mixed = with_trusted_weights(target, weights)
-    if encoding_of(target).units == NO_UNITS != encoding_of(online).units:
-        mixed = with_encoding(mixed, encoding_of(target).with_numbers_of(encoding_of(online)))
+    ours = encoding_of(target).with_frame_of(encoding_of(online))
+    if ours.units == NO_UNITS != encoding_of(online).units:
+        ours = ours.with_numbers_of(encoding_of(online))
+    if ours is not encoding_of(target):
+        mixed = with_encoding(mixed, ours)
     if all(layer.use_bias for layer in target.layers):
         return mixed
     return target.with_weights(mixed)  # This refuses a bias that `online` has brought in.

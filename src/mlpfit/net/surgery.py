@@ -1,4 +1,4 @@
-"""Adding layers to a net's contents and cutting outputs from them, with its function known."""
+"""Adding layers to a net's contents, and cutting or reordering its inputs and outputs."""
 
 import operator
 from collections.abc import Iterable, Sequence, Set
@@ -18,7 +18,7 @@ from mlpfit.encoding.scaling import MAX_FOLDED_OFFSET, Scaling, Units
 from mlpfit.net import graph, mlpjson
 from mlpfit.net.dense import Dense
 from mlpfit.net.mlpjson import Contents
-from mlpfit.net.weights import Weights
+from mlpfit.net.weights import Norms, NormWeights, Weights
 
 _MAX_ADDED_WEIGHTS = 2**24
 """For one layer that only scales or picks values, and so is nearly all zeros."""
@@ -58,6 +58,71 @@ def selected(contents: Contents, outputs: object) -> Contents:
         mlpjson.foreign_with_layers(foreign, after=1),
         errors,
     )
+
+
+def with_inputs_in_order(contents: Contents, names: Sequence[str], who: str) -> Contents:
+    """The same function by name, with its inputs in the order of `names`, which it then lacks."""
+    layers, weights, encoding, foreign, _ = contents
+    places = _places(encoding.input_names, names, f"The inputs of {who}")
+    if isinstance(graph.lower(layers)[0], graph.Fork):
+        raise _fixed_order(f"The inputs of {who}", encoding.input_names, names)
+    first = weights[0]
+    first = Weights.of(first.kernel[places], first.bias, _norms_picked(first, "pre_norm", places))
+    scaling, units = encoding.scaling, encoding.units
+    encoding = replace(
+        encoding,
+        inputs=None,
+        scaling=scaling and scaling.picked(places),
+        units=Units(units.inputs and units.inputs.picked(places), units.outputs),
+        frame=FrameNames(outputs=encoding.frame.outputs),
+    )
+    return Contents(layers, (first, *weights[1:]), encoding, foreign)
+
+
+def with_outputs_in_order(contents: Contents, names: Sequence[str], who: str) -> Contents:
+    """Likewise for its outputs, or its classes."""
+    layers, weights, encoding, foreign, _ = contents
+    places = _places(encoding.output_names, names, f"The outputs of {who}")
+    if isinstance(graph.lower(layers)[-1], graph.Join) or layers[-1].units < len(places):
+        raise _fixed_order(f"The outputs of {who}", encoding.output_names, names)
+    last = weights[-1]
+    last = Weights.of(
+        last.kernel[:, places], last.bias[places], _norms_picked(last, "norm", places)
+    )
+    units = encoding.units
+    encoding = replace(
+        encoding,
+        outputs=None,
+        units=Units(units.inputs, units.outputs and units.outputs.picked(places)),
+        frame=FrameNames(encoding.frame.inputs),
+    )
+    return Contents(layers, (*weights[:-1], last), encoding, foreign)
+
+
+def _places(found: Sequence[str], wanted: Sequence[str], what: str) -> list[int]:
+    place_of = {name: i for i, name in enumerate(found)}
+    absent = [name for name in wanted if name not in place_of]
+    if absent or len(place_of) < len(found) or len(set(wanted)) < len(wanted):
+        lacking = f", and {quote(absent[0])} is not among them" if absent else ""
+        raise InputError(
+            f"{what} are {quote(list(found))}, but must be {quote(list(wanted))} in some "
+            f"order{lacking}. To go by position, drop its names: Net(net.layers, net.weights)."
+        )
+    return [place_of[name] for name in wanted]
+
+
+def _fixed_order(what: str, found: Sequence[str], wanted: Sequence[str]) -> InputError:
+    return InputError(
+        f"{what} are {quote(list(found))}, but must be in the order {quote(list(wanted))}. Its "
+        "weights cannot be reordered at a residual link, or where one output serves two classes."
+    )
+
+
+def _norms_picked(weights: Weights, role: str, places: list[int]) -> Norms:
+    norms = weights.norms
+    if role in norms:
+        norms[role] = NormWeights(*(values[places] for values in norms[role]))
+    return norms
 
 
 def with_scaling_as_layers(contents: Contents) -> Contents:
@@ -149,9 +214,7 @@ def _picks(outputs: ArrayLike, width: int, names: Sequence[str]) -> list[int]:
 
 def _with_outputs(encoding: Encoding, picks: list[int]) -> Encoding:
     """Some of a classifier's outputs are no longer its classes, and a name cannot stand twice."""
-    units = encoding.units.outputs
-    if units is not None:
-        units = Scaling.of([units.offset[i] for i in picks], [units.scale[i] for i in picks])
+    units = encoding.units.outputs and encoding.units.outputs.picked(picks)
     outputs: Keys | Targets | None = None
     frame_names: tuple[str, ...] = ()
     if not encoding.classes and len(set(picks)) == len(picks):

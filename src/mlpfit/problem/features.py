@@ -23,7 +23,7 @@ _TRUTH_TABLE = 2**3
 def is_raw_frame(X: TableLike) -> bool:
     """Whether this is a frame with a column of something other than numbers.
 
-    Categories that are numbers count as such, as in release 0.1.0.
+    Categories that are numbers count as such, so that the net of such a frame takes arrays.
     """
 
     def is_numeric(dtype: AnyArray) -> bool:

@@ -12,19 +12,23 @@ from mlpfit.encoding.records import Keys
 from mlpfit.net.net import Net, encoding_of, head_of
 from mlpfit.problem.inference import Inference
 from mlpfit.tables import ranges
+from mlpfit.tables.cells import label_key
 from mlpfit.tables.table import Table
 
 
 def input_columns(net: Net, table: Table, names: Sequence[str]) -> Keys | Columns:
     """The net's own, or if it has none the columns of `names`, as numbers.
 
-    They are taken in order, unless they include those of a frame that the net was trained on.
+    A net that was trained on a frame takes that frame's, unless the table has no names either.
     """
     own, from_frame = encoding_of(net).inputs, encoding_of(net).frame.inputs
     if own is not None:
         return own
-    if from_frame and frames.are_matched(names, from_frame, "The table"):
-        names = from_frame
+    has_names = not ("no header" in table.layout or frames.is_numbering(list(table.columns)))
+    if from_frame and (has_names or set(from_frame) <= set(names)):
+        found = list(map(table.name_of, from_frame))
+        frames.require(names, found, "Without its targets and ignored columns, the table")
+        names = found
     if len(names) != net.sizes[0]:
         raise InputError(
             f"The net has {net.sizes[0]} inputs with no names, so it needs as many columns, but "
@@ -62,8 +66,7 @@ def target_columns(
         encoding = encoding.with_target_named(names[0])
     own, width = encoding.outputs, net.sizes[-1]
     if isinstance(own, Targets):
-        found = [inference.table.find(name) for name in own.names]
-        if names and set(names) != set(found):
+        if names and set(names) != set(map(inference.table.find, own.names)):
             raise InputError(
                 f"target is {quote(list(names))}, but the net's is {quote(list(own.names))}. "
                 "Rename the column, or leave target out."
@@ -72,8 +75,15 @@ def target_columns(
             raise InputError(f"task is {task!r}, but the net was fitted for the other one.")
         return own
     own_names = encoding.frame.outputs if own is None else own.names
-    if own_names and (not names or set(names) == set(own_names)):
-        names = own_names
+    # Targets that share no name with the outputs are the caller's own choice for them.
+    if own_names and (not names or set(names) & set(map(inference.table.find, own_names))):
+        found = list(map(inference.table.name_of, own_names))
+        if names and set(names) != set(found):
+            raise InputError(
+                f"target is {quote(list(names))}, but the net's outputs are "
+                f"{quote(list(own_names))}. Rename the columns, or leave target out."
+            )
+        names = found
     if not names:
         raise InputError("The net does not name its outputs, so give target.")
     is_binary = width == 1 and bool(head_of(net).classes)
@@ -89,10 +99,14 @@ def target_columns(
         return targets
     if task == "classification" and len(names) == 1:
         labels = targets.targets[0].classes
-        # Class numbers stand for outputs, even if this table happens to lack some.
-        known = tuple(net.classes or range(width))
-        if set(labels) <= set(known):
+        if own_names and width > 1:
+            # The outputs' names are the classes, and reading the column refuses any other label.
+            by_key = {label_key(label): label for label in labels}
+            known = tuple(by_key.get(label_key(name), name) for name in own_names)
             targets = Targets((Target(names[0], known),))
+        elif set(labels) <= set(range(width)):
+            # Class numbers stand for outputs, even if this table happens to lack some.
+            targets = Targets((Target(names[0], tuple(range(width))),))
     if targets.width != width:
         raise InputError(
             f"The net has {width} outputs, but {quote(list(names))} needs {targets.width}: one for "

@@ -1,9 +1,12 @@
 """Scoring a net on a table."""
 
+import numpy as np
+
 from mlpfit.base.errors import InputError, quote, warn
 from mlpfit.base.exporting import exported_from
 from mlpfit.base.types import Names, TableLike
-from mlpfit.net.net import Net
+from mlpfit.encoding.columns import Target, Targets
+from mlpfit.net.net import Net, head_of
 from mlpfit.problem.choices import ColumnChoices
 from mlpfit.problem.reading import read_problem
 from mlpfit.scoring.scores import Predictions
@@ -29,7 +32,8 @@ def evaluate(
     """Score a net on any table, as `fit_table` does on its held-out rows.
 
     Each score has a `baseline_` twin, for always guessing this table's mean. The options for
-    reading a file are those of `fit_table`.
+    reading a file are those of `fit_table`. A multi-label net gets a classifier's scores too, for
+    each label.
 
     Args:
         net: The net to score.
@@ -66,4 +70,15 @@ def read_and_score(
     problem = read_problem(table, reading, columns, net)
     for message in problem.warnings:
         warn(message)
-    return Predictions.of(net, problem, guess_from=problem).scores(problem.targets)
+    found = Predictions.of(net, problem, guess_from=problem)
+    scores = found.scores(problem.targets)
+    are_labels = not problem.targets.classes and np.isin(found.actual, (0, 1)).all()
+    if head_of(net).is_multilabel and are_labels:
+        # Each label is also scored as a target with the classes 0 and 1.
+        both = (np.stack([1 - ones, ones], -1).reshape(len(ones), -1) for ones in found[:3])
+        targets = Targets(tuple(Target(name, (0, 1)) for name in problem.targets.names))
+        predicted, actual, guessed = both
+        scores |= found._replace(predicted=predicted, actual=actual, guessed=guessed).scores(
+            targets
+        )
+    return scores

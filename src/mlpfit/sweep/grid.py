@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial, reduce
 from typing import NamedTuple, TypeAlias
 
 import jax
@@ -13,11 +13,9 @@ from mlpfit.base.checks import count
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import ArrayLike, DataLike, PyTree
 from mlpfit.core.model import NetLike, is_net
-from mlpfit.encoding.frames import NO_FRAME_NAMES
 from mlpfit.encoding.records import is_records
-from mlpfit.encoding.scaling import NO_UNITS
 from mlpfit.net.init import Sizes, init
-from mlpfit.net.net import Net, encoding_of, with_encoding
+from mlpfit.net.net import Net, encoding_of, matched_to, with_encoding
 from mlpfit.sweep.settings import listed
 from mlpfit.training import trees
 
@@ -113,28 +111,35 @@ def _given_nets(net: PyTree, *, is_tree: bool) -> list[PyTree]:
             return []
         by_name = {f"net[{i}]": part for i, part in enumerate(net)}
     nets = [trees.as_trained(part, is_tree=is_tree, name=name) for name, part in by_name.items()]
-    architectures = [jax.tree.map(_architecture, tree) for tree in nets]
-    for name, architecture in zip(by_name, architectures, strict=True):
-        if architecture != architectures[0]:
-            raise InputError(
-                f"{name} and net[0] differ in sizes, layers, names or scaling, but must not."
-            )
-    return nets if is_tree else _with_one_frame(nets)
+    for i, name in enumerate(by_name):
+        if jax.tree.map(_layout, nets[i]) != jax.tree.map(_layout, nets[0]):
+            raise InputError(f"{name} and net[0] differ in sizes or layers, but must not.")
+    # The data is read once, so a net that has met no frame takes the names of the first that has.
+    model = reduce(partial(jax.tree.map, _with_frame_of), nets)
+    return [
+        jax.tree.map(partial(_in_order_of, name), model, tree)
+        for name, tree in zip(by_name, nets, strict=True)
+    ]
 
 
-def _with_one_frame(nets: list[Net]) -> list[Net]:
-    """The data is read once, so a net that has met no frame takes the names of those that have."""
-    frames = {encoding_of(net).frame for net in nets} - {NO_FRAME_NAMES}
-    if len(frames) > 1:
-        raise InputError("The nets were fitted to frames with different columns, but must not be.")
-    frame = frames.pop() if frames else NO_FRAME_NAMES
-    return [with_encoding(net, replace(encoding_of(net), frame=frame)) for net in nets]
+def _with_frame_of(model: Net | ArrayLike, other: Net | ArrayLike) -> Net | ArrayLike:
+    if not (isinstance(model, Net) and isinstance(other, Net)):
+        return model
+    return with_encoding(model, encoding_of(model).with_frame_of(encoding_of(other)))
 
 
-def _architecture(leaf: Net | ArrayLike) -> object:
-    if not isinstance(leaf, Net):
-        return leaf.shape
-    return leaf.sizes, leaf.layers, replace(encoding_of(leaf), units=NO_UNITS, frame=NO_FRAME_NAMES)
+def _in_order_of(name: str, model: Net | ArrayLike, leaf: Net | ArrayLike) -> Net | ArrayLike:
+    if not (isinstance(model, Net) and isinstance(leaf, Net)):
+        return leaf
+    leaf, wanted = matched_to(leaf, model, name), encoding_of(model)
+    own = replace(encoding_of(leaf), frame=wanted.frame)
+    if replace(own, units=wanted.units) != wanted:
+        raise InputError(f"{name} and net[0] differ in names or scaling, but must not.")
+    return with_encoding(leaf, own)
+
+
+def _layout(leaf: Net | ArrayLike) -> object:
+    return (leaf.sizes, leaf.layers) if isinstance(leaf, Net) else leaf.shape
 
 
 def _is_data_set(value: object) -> bool:

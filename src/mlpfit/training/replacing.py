@@ -13,7 +13,7 @@ from mlpfit.core.rule import UpdateRule
 from mlpfit.encoding.scaling import NO_UNITS, Units
 from mlpfit.net.dense import Dense
 from mlpfit.net.graph import starts_with_affine
-from mlpfit.net.net import Net, encoding_of, warn_if_reordered, with_encoding, with_trusted_weights
+from mlpfit.net.net import Net, encoding_of, matched_to, with_encoding, with_trusted_weights
 from mlpfit.training import trees
 
 Leaf = Net | AnyArray
@@ -25,7 +25,7 @@ _UNUSED_OPTIONS = {
 
 
 def with_targets(nets: PyTree, rule: UpdateRule) -> PyTree:
-    """The tree with the rule's targets, each of which scales its inputs as its part does."""
+    """The tree with the rule's targets, each of which orders and scales inputs as its part does."""
     nets = parts.with_targets(nets, rule.targets)
     for part, name in zip(rule.targets, rule.target_names, strict=True):
         _check_alike(nets[part], nets[name], f"net[{name!r}]", f"net[{part!r}]")
@@ -45,8 +45,9 @@ def replaced(old: PyTree, given: PyTree, rule: UpdateRule) -> PyTree:
 def _taking_over(path: Path, old: Leaf, new: Leaf) -> Leaf:
     if not isinstance(old, Net) or not isinstance(new, Net):
         return new
-    warn_if_reordered(old, new)
-    ours, theirs = encoding_of(old), encoding_of(new)
+    new = matched_to(new, old, f"net{jax.tree_util.keystr(path)}")
+    theirs = encoding_of(new)
+    ours = encoding_of(old).with_frame_of(theirs)
     if theirs.units == NO_UNITS and theirs.scaling is None:
         # Raw weights, such as a `Model`'s. No one rate suits them, so the old units carry on.
         inputs = ours.units.inputs
@@ -73,6 +74,7 @@ def _following(part: str, target: Leaf, online: Leaf) -> Leaf:
             f"net[{parts.target_of(part)!r}] scales its inputs, but net[{part!r}] does not, so "
             "their weights cannot be mixed. Scale both, or leave the target out to get a new copy."
         )
+    target = matched_to(target, online, f"net[{parts.target_of(part)!r}]")
     return with_encoding(target, encoding_of(target).with_numbers_of(encoding_of(online)))
 
 
