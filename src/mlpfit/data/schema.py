@@ -11,7 +11,7 @@ from mlpfit.base import nesting
 from mlpfit.base.arrays import as_array, checked, is_shards
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.functions import blaming
-from mlpfit.base.rules import FLOAT32
+from mlpfit.base.rules import FINITE, FLOAT32
 from mlpfit.base.types import AnyArray, ArrayLike, DataLike, DType, PyTree, Shape
 from mlpfit.core.model import with_nets_as_models
 from mlpfit.core.objectives import Objective, batch_length
@@ -178,16 +178,26 @@ class Schema:
         are_arrays = type(given.get("x")) is np.ndarray and type(given.get("y")) is np.ndarray
         if not are_arrays and "x" in given:
             given["x"] = self.encoding.read_inputs(given["x"], "x")
-        if self.encoding.classes and "y" in given and "action" not in given:
-            given["y"] = self._labels(given["y"])
-        elif not are_arrays and "y" in given:
-            given["y"] = self.encoding.read_outputs(given["y"], "y")
-        return given
+        if "y" not in given or (are_arrays and self.encoding.outputs is None):
+            return given
+        y, x_is_sharded = given["y"], is_shards(given.get("x"))
+        read = self.encoding.read_outputs if "action" in given else self._labels
+        if not _lists_shards(y, x_is_sharded=x_is_sharded):
+            return given | {"y": read(y, "y")}
+        parts = [read(part, f"y[{i}]") for i, part in enumerate(y)]
+        # Beside an `x` in one piece, only files pass for shards, which the labels' places are not.
+        are_shards = _lists_shards(parts, x_is_sharded=x_is_sharded)
+        return given | {"y": parts if are_shards else np.concatenate(parts)}
 
-    def _labels(self, y: DataLike) -> DataLike:
-        takes_indices = self.objective.rule_for(self.models, "y", FLOAT32).dtype.kind == "i"
-        outputs = self.models.sizes[-1]
-        return labels.read(self.encoding, y, outputs=outputs, takes_indices=takes_indices)
+    def _labels(self, y: DataLike, name: str) -> DataLike:
+        encoding, rule = self.encoding, self.objective.rule_for(self.models, "y", FLOAT32)
+        takes_indices, outputs = rule.dtype.kind == "i", self.models.layers[-1].units
+        if not (encoding.classes or labels.classes_of(encoding, takes_indices=takes_indices)):
+            return encoding.read_outputs(y, name)
+        y = labels.read(encoding, y, name, outputs=outputs, takes_indices=takes_indices)
+        if rule is FINITE and not callable(self.objective.options()["loss"]):
+            labels.check_probabilities(y, name)
+        return y
 
 
 def _lists_shards(value: DataLike, *, x_is_sharded: bool) -> bool:
