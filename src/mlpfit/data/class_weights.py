@@ -9,12 +9,14 @@ from mlpfit.base.arrays import checked
 from mlpfit.base.checks import count, non_negative
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.rules import FINITE, index_below
-from mlpfit.base.types import ArrayLike, Doubles
+from mlpfit.base.types import ArrayLike, Doubles, Label
 from mlpfit.data.fields import Field, Fields, Intake, Shard
 from mlpfit.data.schema import Schema
+from mlpfit.encoding import labels
+from mlpfit.tables.cells import Labels, label_key
 
 ClassWeights = Mapping[Any, float] | Sequence[float]
-"""A weight for each class, by its number."""
+"""A weight for each class, by its label or its number."""
 
 
 def weigh_classes(schema: Schema, fields: Fields, class_weight: ClassWeights | None) -> Fields:
@@ -24,18 +26,26 @@ def weigh_classes(schema: Schema, fields: Fields, class_weight: ClassWeights | N
     schema.objective.check_option("class_weight")
     if "action" in fields:
         raise InputError("class_weight cannot go with action. Weigh the rows.")
-    by_class = _weight_of_each_class(class_weight, max(2, schema.models.sizes[-1]))
+    names = labels.classes_of(schema.encoding, takes_indices=schema.models.sizes[-1] > 1)
+    by_class = _weight_of_each_class(class_weight, max(2, schema.models.sizes[-1]), names)
     parts, start = [], 0
     for y in fields["y"].blocks():
         rows = range(start, start + len(y))
         start = rows.stop
+        is_odd = ((y > 0.5).sum(1) > 1) | ~y.any(1)
+        if y.shape[1] > 1 and is_odd.any():
+            raise InputError(
+                f"y[{rows[is_odd.argmax()]}] has several labels or none, but class_weight needs "
+                "one class a row. Weigh the rows."
+            )
         classes = y.argmax(1) if y.shape[1] > 1 else y[:, 0]
         classes = checked(classes, "For class_weight, y", index_below(len(by_class)), rows)
         parts.append(by_class[classes])
         is_lacking = np.isnan(parts[-1])
         if is_lacking.any():
             i = is_lacking.argmax()
-            raise InputError(f"y[{rows[i]}] is of class {classes[i]}, which class_weight lacks.")
+            label = quote(names[classes[i]]) if names else classes[i]
+            raise InputError(f"y[{rows[i]}] is of class {label}, which class_weight lacks.")
     weights = np.concatenate(parts)
     if "sample_weight" in fields:
         weights *= np.concatenate(list(fields["sample_weight"].blocks()))
@@ -44,17 +54,30 @@ def weigh_classes(schema: Schema, fields: Fields, class_weight: ClassWeights | N
     return {**fields, "sample_weight": Field((shard,), Intake(FINITE), (), on_disk=False)}
 
 
-def _weight_of_each_class(class_weight: ClassWeights, classes: int) -> Doubles:
-    """NaN stands for a class that has none."""
+def _weight_of_each_class(
+    class_weight: ClassWeights, classes: int, names: tuple[Label, ...]
+) -> Doubles:
+    """NaN stands for a class that has none. A list is in the order of the classes."""
     if isinstance(class_weight, list | tuple) or np.ndim(cast(ArrayLike, class_weight)) == 1:
-        class_weight = dict(enumerate(class_weight))
+        if hasattr(class_weight, "items"):  # A pandas Series, as `value_counts` gives.
+            class_weight = dict(class_weight.items())
+        else:
+            class_weight, names = dict(enumerate(class_weight)), ()
     if not isinstance(class_weight, Mapping):
         raise InputError(f"class_weight is {quote(class_weight)}, but must map classes to weights.")
     weights = np.full(classes, np.nan)
+    by_key, by_number = Labels(names).by_key, labels.places_by_number(names)
     for key, weight in class_weight.items():
         # JSON turns the keys into text, and labels are often floats or booleans.
         is_index = str(key).removesuffix(".0").isdecimal() or isinstance(key, bool | np.bool_)
-        index = count(int(float(key)) if is_index else key, "A key of class_weight")
+        number = int(float(key)) if is_index else key
+        index = by_key.get(label_key(key), by_number.get(number))
+        if index is None and (by_number or (names and not is_index)):
+            raise InputError(
+                f"class_weight has {quote(key)}, but the classes are {quote(list(names))}."
+            )
+        if index is None:
+            index = count(number, "A key of class_weight")
         if index >= classes:
             raise InputError(f"class_weight has class {index}, but there are only {classes}.")
         weights[index] = non_negative(weight, f"class_weight[{key!r}]")

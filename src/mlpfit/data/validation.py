@@ -14,6 +14,9 @@ from mlpfit.data.schema import Schema
 from mlpfit.data.splits import Folds, Split
 from mlpfit.encoding.records import is_records
 
+_ADVICE_ON_TAIL = "validation_split takes the last rows, so shuffle the data first."
+_ADVICE_ON_FOLDS = "Give folds as (train, validation) rows, with every class among the former."
+
 
 class Division(NamedTuple):
     """The data of one run."""
@@ -66,8 +69,9 @@ class Validation:
         if held_out and schema.objective.has_one_net:
             if not held_out.counting().any():
                 raise InputError("No row is left to validate on, as all have a weight of 0.")
-            if self.split is not None:
-                held_out_classes.warn_of(data.pick(split.training), held_out)
+            if len(split.validation):
+                advice = _ADVICE_ON_FOLDS if self.split is None else _ADVICE_ON_TAIL
+                held_out_classes.check(schema, data.pick(split.training), held_out, advice)
         return Division(Dataset(weighted, data.rows).pick(split.training), held_out, split)
 
     def read_data(self, schema: Schema) -> Dataset:
