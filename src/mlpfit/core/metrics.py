@@ -19,6 +19,7 @@ from mlpfit.net.head import Head, Outputs
 RESERVED = ("loss", "rows", "correct")
 _SIGNED = ("hinge", "squared_hinge")
 """The losses whose labels are -1 and 1."""
+_CATEGORICAL = (CATEGORICAL, SPARSE, "categorical_hinge")
 
 
 class Scored(NamedTuple):
@@ -43,8 +44,13 @@ class Scored(NamedTuple):
         """Whether each output is a yes or no of its own, and not one class among several."""
         if self.head.outputs == 1:
             return True
-        is_one_of_several = self.head.is_exclusive or self.head.link == "softmax"
-        return loss_name(self.loss) == BINARY and not is_one_of_several
+        says_so = self.head.is_multilabel or loss_name(self.loss) == BINARY
+        return says_so and not self.is_one_of_several()
+
+    def is_one_of_several(self) -> bool:
+        """Whether the net or its loss says that a row has just one class of each target."""
+        says_so = self.head.is_exclusive or self.head.link == "softmax"
+        return self.head.outputs > 1 and (says_so or loss_name(self.loss) in _CATEGORICAL)
 
     def decisions(self) -> tuple[Array, Array]:
         """The labels, and which outputs say yes."""
@@ -78,16 +84,26 @@ def crossentropy(batch: Scored) -> Array:
     return batch.total_loss(SPARSE if batch.loss == SPARSE else CATEGORICAL)
 
 
-def precision(batch: Scored) -> Array:
-    """The right yeses, and all yeses."""
-    labels, yes = batch.decisions()
-    return jnp.stack([batch.total((labels > 0.5) & yes).sum(), batch.total(yes).sum()])
+def class_tallies(batch: Scored) -> Array:
+    """The right yeses, all yeses and all that should have been, as `(3, targets, classes)`.
 
+    Only the second of two classes is counted. Labels that do not exclude each other count as one.
+    """
 
-def recall(batch: Scored) -> Array:
-    """The right yeses, and all that should have been."""
-    labels, yes = batch.decisions()
-    return jnp.stack([batch.total((labels > 0.5) & yes).sum(), batch.total(labels > 0.5).sum()])
+    def count(labels: Array, yes: Array) -> Array:
+        return jnp.stack([batch.total(each) for each in (labels & yes, yes, labels)])
+
+    def largest(values: Array) -> Array:
+        classes = values.shape[-1]
+        return values.argmax(-1, keepdims=True) == jnp.arange(int(classes == 2), classes)[None]
+
+    if not batch.is_one_of_several():
+        labels, yes = batch.decisions()
+        return count(labels > 0.5, yes).sum(-1)[:, None, None]
+    targets = zip(*map(batch.head.by_target, (batch.y, batch.out.values)), strict=True)
+    each = [count(largest(y), largest(values)) for y, values in targets]
+    most = max(own.shape[1] for own in each)
+    return jnp.stack([jnp.pad(own, ((0, 0), (0, most - own.shape[1]))) for own in each], axis=1)
 
 
 def r2(batch: Scored) -> Array:
@@ -107,8 +123,8 @@ METRICS = replace(
         "accuracy": accuracy,
         "binary_accuracy": binary_accuracy,
         "categorical_accuracy": categorical_accuracy,
-        "precision": precision,
-        "recall": recall,
+        "precision": class_tallies,
+        "recall": class_tallies,
         "r2": r2,
         "crossentropy": crossentropy,
         **LOSSES.functions,
@@ -148,7 +164,10 @@ class Metric:
             return _r2_figure(tallies, rows[..., None])
         sums = tallies.sum(1)
         if self.spec in ("precision", "recall"):
-            return sums[:, 0] / sums[:, 1].clip(1, None)
+            right, said, actual = (sums[:, i] for i in range(3))
+            shares = right / (said if self.spec == "precision" else actual).clip(1, None)
+            # As in scikit-learn, the mean leaves out a class that no row has or is said to have.
+            return (shares.sum(-1) / (said + actual > 0).sum(-1).clip(1, None)).mean(-1)
         return sums / rows.sum(1).clip(1, None)
 
 
