@@ -173,3 +173,13 @@ def test_intervals_thresholds_and_weighted_scores(command):
     table = predicted("--threshold 0.3 --proba")
     assert (table.lift == (table.iloc[:, -1] >= 0.3)).all()
     assert (table.lift != predicted("").lift).any()
+
+
+def test_a_threshold_gives_every_label_of_a_multi_label_net(command):
+    tagger = mlpfit.Net([mlpfit.Dense(3, "sigmoid")], [([[9, 9, -9]], [-4, -4, -4])])
+    tagger.save("net.json")
+    pd.DataFrame({"x": [1, 0]}).to_csv("rows.csv", index=False)
+    assert command("predict net.json rows.csv --threshold 0.5").out.split()[-2:] == [
+        "1,1,0",
+        "0,0,0",
+    ]

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 from helpers import close, regression
-from mlpfit import Dense, InputError, Net, Trainer, fit_many, fit_net, fit_table, init, polyak
+from mlpfit import Dense, InputError, Net, Trainer, evaluate, fit_many, fit_net, fit_table, init
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 X, Y = regression(40, inputs=3, outputs=2)
@@ -61,12 +61,80 @@ def test_later_fits_and_validation_match_both_sides():
     assert by_name.net.to_json()["layers"] == by_order.net.to_json()["layers"]
 
 
-def test_other_names_warn_at_the_callers_line_and_are_taken_in_order():
+RENAMED = FRAME.rename(columns={"b": "B "})
+KEYED = init([3, 5, 2], seed=0, inputs=list("abc"), outputs=list("uv"))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda trainer: trainer.predict(RENAMED),
+        lambda trainer: trainer.net.encode(pl.from_pandas(RENAMED)),
+        lambda trainer: trainer.net.predict(pa.Table.from_pandas(RENAMED)),
+        lambda trainer: trainer.net.predict(RENAMED.iloc[0]),
+        lambda trainer: trainer.net.predict([RENAMED.iloc[0], RENAMED.iloc[1]]),
+        lambda trainer: trainer.net.with_scaling(RENAMED.mean(), 1),
+        lambda trainer: trainer.fit([FRAME, RENAMED], [Y, Y], epochs=1),
+        lambda trainer: trainer.fit(X, Y, epochs=1, validation_data=(RENAMED, Y)),
+        lambda trainer: trainer.step(RENAMED, Y),
+        lambda trainer: trainer.step_many([FRAME, RENAMED], [Y, Y]),
+        lambda trainer: fit_many(trainer.net, RENAMED, Y, epochs=1),
+    ],
+)
+def test_a_frame_that_lacks_a_name_is_refused_with_the_nearest(use):
+    with pytest.raises(InputError, match=r"no column 'b'\. Is it 'B '\?"):
+        use(fitted())
+
+
+def test_so_is_a_frame_of_targets_and_a_table_to_fit_or_score():
+    trainer, table = fitted(), FRAME.join(TARGETS)
+    with pytest.raises(InputError, match=r"y has no column 'v'\. Is it 'V'"):
+        trainer.evaluate(FRAME, TARGETS.rename(columns={"v": "V"}))
+    with pytest.raises(InputError, match="no column 'b'"):
+        evaluate(trainer.net, table.rename(columns={"b": "other"}))
+    with pytest.raises(InputError, match="no column 'u'"):
+        fit_table(table.rename(columns={"u": "w"}), ["v", "w"], net=trainer.net)
+
+
+def test_columns_that_are_only_numbered_go_by_position(tmp_path):
+    net, table = fitted().net, np.hstack([X, Y])
+    close(net.predict(pd.DataFrame(X)), net.predict(X))
+    np.savetxt(tmp_path / "bare.csv", table, delimiter=",")
+    found = evaluate(net, tmp_path / "bare.csv", ["column 4", "column 5"], header=0)
+    close(found["column 4/mae"], np.abs(net.predict(X) - Y)[:, 0].mean())
+
+
+@pytest.mark.parametrize(
+    "form", [lambda x: x, lambda x: x.to_dict("list"), lambda x: x.iloc[0], lambda x: [x, x]]
+)
+def test_only_dict_rows_may_lack_a_name_from_init(form):
+    with pytest.raises(InputError, match="no column 'b'"):
+        KEYED.predict(form(FRAME[["a", "c"]]))
+
+
+def test_one_column_cannot_serve_two_names():
+    with pytest.raises(InputError, match="no column 'A'"):
+        init([2, 1], inputs=["a", "A"]).predict(FRAME)
+
+
+def test_shards_and_rows_are_matched_for_every_kind_of_names():
+    of_table = fit_table(FRAME.join(TARGETS), ["u", "v"], hidden=[], epochs=0).net
+    labelled = SHUFFLED.set_axis([f"row {i}" for i in range(40)])
+    shards = [labelled[:9], labelled[9:]], [TARGETS[["v", "u"]][:9], TARGETS[9:]]
+    for net in KEYED, of_table:
+        expected = net.predict(X)
+        close(Trainer(net).evaluate(*shards)["loss"], np.square(expected - Y).mean())
+        for rows in [row for _, row in labelled.iterrows()], list(labelled.itertuples()):
+            close(net.predict(rows), expected)
+            close(net.predict(rows[0]), expected[0])
+
+
+def test_the_index_of_a_column_of_targets_is_no_names():
+    values, actions = pd.Series(Y[:, 0], [f"row {i}" for i in range(40)]), np.zeros(40, int)
     trainer = fitted()
-    with pytest.warns(UserWarning, match=r"As 'b' is not there") as caught:
-        found = trainer.predict(FRAME.rename(columns={"b": "B2"}))
-    assert caught[0].filename == __file__
-    close(found, trainer.predict(X))
+    expected = trainer.evaluate(X, Y[:, 0], action=actions)
+    assert trainer.evaluate(X, values, action=actions) == expected
+    assert trainer.evaluate([X[:9], X[9:]], [values[:9], values[9:]], action=actions) == expected
 
 
 @pytest.mark.parametrize("columns", [None, ["a", "a", "b"]])
@@ -88,6 +156,7 @@ def test_labels_need_not_be_text(labels):
     frame = FRAME.set_axis(pd.Index(labels), axis=1)
     net = fitted(frame).net
     close(net.predict(frame.iloc[:, [2, 0, 1]]), net.predict(X))
+    close(net.predict(frame.iloc[0, [2, 0, 1]]), net.predict(X[0]))
 
 
 def test_rows_of_a_frame_are_matched_too():
@@ -103,7 +172,7 @@ def test_records_go_by_the_names_of_an_earlier_frame():
     by_records.fit(records, epochs=1)
     by_arrays.fit(X, Y, epochs=1)
     close(by_records.predict(X), by_arrays.predict(X))
-    with pytest.warns(UserWarning, match="taken in order"):
+    with pytest.raises(InputError, match="no column 'a'"):
         fitted().fit([{"input": {"p": 1, "q": 2, "r": 3}, "output": [0, 1]}], epochs=1)
 
 
@@ -114,18 +183,9 @@ def test_a_column_of_values_for_actions_is_none_of_the_outputs():
     close(trainer.evaluate(FRAME, values, action=actions)["loss"], expected)
 
 
-def test_mixing_nets_whose_columns_were_in_other_orders_warns():
-    one, other = fitted().net, fitted(SHUFFLED).net
-    for mix in lambda: one.with_weights(other), lambda: polyak(one, other, tau=0.5):
-        with pytest.warns(UserWarning, match="in different orders"):
-            mix()
-
-
 def test_a_sweep_gives_a_new_net_the_names_of_the_others():
     sweep = fit_many([NET, fitted().net], SHUFFLED, Y, epochs=0)
     assert [net.inputs for net in sweep] == [list("abc")] * 2
-    with pytest.raises(InputError, match="frames with different columns"):
-        fit_many([fitted(SHUFFLED).net, fitted().net], X, Y, epochs=0)
 
 
 @pytest.mark.parametrize(
@@ -142,7 +202,7 @@ def test_a_table_classifier_is_given_its_labels_under_any_loss(loss, outputs):
             close(found["loss"], -np.log(chances[rows]).mean())
 
 
-def test_logits_as_targets_of_a_table_classifier_are_named():
+def test_logits_as_targets_of_a_table_classifier_are_refused():
     net = fit_table(FRAME.assign(kind=X[:, 0] > 0), "kind", hidden=[], epochs=0).net
-    with pytest.warns(UserWarning, match="compare probabilities"):
+    with pytest.raises(InputError, match="To train its logits"):
         Trainer(net).evaluate(X, np.full((40, 2), 3.0))

@@ -1,4 +1,6 @@
-"""A classifier is trained on the labels that were meant, or its caller is told."""
+"""A classifier is trained on the labels that were meant."""
+
+import tracemalloc
 
 import numpy as np
 import pandas as pd
@@ -7,8 +9,10 @@ import pytest
 from sklearn.neural_network import MLPClassifier
 
 import mlpfit
-from helpers import classification
-from mlpfit import InputError, Net, Trainer
+from helpers import classification, numbers, random_net
+from mlpfit import Dense, InputError, Net, Trainer
+from mlpfit.encoding.labels import read
+from mlpfit.net.net import encoding_of
 
 pytestmark = pytest.mark.filterwarnings(
     "error::UserWarning", "ignore::sklearn.exceptions.ConvergenceWarning"
@@ -60,23 +64,107 @@ def test_text_is_labels_in_any_column(form):
         loss_of(net, form(["lo", *words[LOW][1:].tolist()]))
 
 
-@pytest.mark.parametrize("form", [np.array, list, pd.Series, lambda y: np.float32(y)[:, None]])
-@pytest.mark.parametrize("make", [imported, from_a_table])
-def test_bare_numbers_are_indices_with_a_warning_if_they_could_be_labels(make, form):
-    net = make(PLACES + 1)
-    with pytest.warns(UserWarning, match=r"class indices.*classes, \[1, 2, 3\].*pass y=\{'"):
-        assert loss_of(net, form(PLACES[LOW] + 1)) == by_hand(net, PLACES[LOW] + 1)
-    assert loss_of(net, form(PLACES[LOW])) == by_hand(net, PLACES[LOW])
+@pytest.mark.parametrize(
+    "form", [np.array, list, pd.Series, pl.Series, pd.Categorical, lambda y: np.float32(y)[:, None]]
+)
+@pytest.mark.parametrize("loss", [SPARSE, "categorical_crossentropy"])
+def test_numbers_are_labels_where_the_classes_are_numbers(loss, form):
+    net = imported(PLACES + 1)
+    assert loss_of(net, form(PLACES[LOW] + 1), loss) == by_hand(net, PLACES[LOW])
+    with pytest.raises(InputError, match=r"y\[\d+\].* is 0.*classes are \[1, 2, 3\]"):
+        loss_of(net, form(PLACES[LOW]), loss)
 
 
-def test_another_column_than_a_tables_target_and_the_labels_of_two_classes_get_it_too():
-    with pytest.warns(UserWarning, match="pass y=.'grade'"):
-        loss_of(from_a_table(PLACES + 1), pd.Series(PLACES[LOW] + 1, name="other"))
-    with pytest.warns(UserWarning, match="read as probabilities"):
-        loss_of(imported(PLACES % 2 + 1), PLACES[LOW] + 1, "mse")
+def with_classes(classes, outputs=3):
+    data = random_net([3, outputs]).to_json()
+    targets = {"targets": [{"name": "grade", "classes": classes}]}
+    return Net.from_json(data | {"mlpfit": {"version": 1, "outputs": targets}})
 
 
-def test_labels_that_are_their_own_indices_need_no_warning():
+@pytest.mark.parametrize(
+    ("classes", "labels"),
+    [
+        ([2, 1, 0], [2, 1, 0]),
+        (["1", "2", "3+"], [1, 2, 3]),
+        ([0.1, 0.7, 1], np.float32([0.1, 0.7, 1])),
+        ([2**60 + 1, 2**60, 5], [2**60 + 1, 2**60, 5]),
+        (["low", "middle", "top"], [0, 1, 2]),
+    ],
+    ids=["unsorted", "text", "fractions", "large", "indices of words"],
+)
+def test_other_kinds_of_classes(classes, labels):
+    net = with_classes(classes)
+    assert loss_of(net, np.take(labels, PLACES[LOW])) == by_hand(net, PLACES[LOW])
+
+
+def test_the_names_of_outputs_are_classes_to_the_sparse_loss():
+    net = random_net([3, Dense(3, "softmax")], outputs=["1", "2", "3"])
+    for y in PLACES[LOW] + 1, (PLACES[LOW] + 1).astype(str):
+        assert loss_of(net, y) == by_hand(net, PLACES[LOW])
+
+
+def test_the_labels_of_a_lone_output():
+    net, places = with_classes([1, 2], outputs=1), PLACES[LOW]
+    assert loss_of(net, places + 1, "binary_crossentropy") == by_hand(net, places)
+    with pytest.raises(InputError, match=r"is 0, but the net's classes are \[1, 2\]"):
+        loss_of(net, places, "binary_crossentropy")
+    with pytest.raises(InputError, match="has 2, which is neither a class"):
+        loss_of(with_classes([0, 1], outputs=1), places + 1, "mse")
+
+
+def test_every_way_of_training_reads_labels(tmp_path):
+    def mapped(y, name):
+        np.save(tmp_path / name, y)
+        return np.load(tmp_path / name, mmap_mode="r")
+
+    def trained(first):
+        """With the labels `first`, `first + 1` and so on. From 0 they are indices."""
+        net, y = with_classes([first, first + 1, first + 2]), PLACES + first
+        trainer, xs, ys = Trainer(net, loss=SPARSE, seed=0), [X[:30], X[30:]], [y[:30], y[30:]]
+        files = [mapped(part, f"{first} {i}.npy") for i, part in enumerate(ys)]
+        weights = {first: 1, str(first + 1): 2, first + 2.0: 5}
+        histories = [
+            trainer.fit(xs, ys, epochs=1, validation_data=(X, y), class_weight=weights),
+            trainer.fit(X, files, epochs=1, class_weight=pd.Series(weights).iloc[::-1]),
+            trainer.fit({"x": X, "y": y}, epochs=1, class_weight=[1, 2, 5]),
+        ]
+        trainer.step(X[:30], y[:30])
+        trainer.step_many(np.stack(xs), np.stack(ys))
+        trainer.step_many(np.stack(xs), [pd.DataFrame({"grade": part}) for part in ys])
+        member = mlpfit.fit_many(net, X, y, loss=SPARSE, epochs=1, seed=0)[0]
+        return histories, numbers(trainer.net).tolist(), numbers(member).tolist()
+
+    assert trained(1) == trained(0)
+
+
+def test_the_keys_of_class_weight_are_labels():
+    def loss(classes, class_weight):
+        trainer = Trainer(with_classes(classes), loss=SPARSE, seed=0)
+        y = np.take(classes, PLACES)
+        return trainer.fit(X, y, epochs=1, class_weight=class_weight)["loss"]
+
+    assert loss(list("cab"), {"a": 2, "b": 5, "c": 1}) == loss([0, 1, 2], {0: 1, 1: 2, 2: 5})
+    with pytest.raises(InputError, match=r"class_weight has 0, but the classes are \[1, 2, 3\]"):
+        loss([1, 2, 3], {0: 1, 1: 2, 2: 5})
+
+
+def test_class_weight_needs_one_class_a_row():
+    trainer = Trainer(mlpfit.init([3, Dense(2, "sigmoid")]), loss="binary_crossentropy")
+    with pytest.raises(InputError, match=r"y\[1\] has several labels or none"):
+        trainer.fit(X[:2], [[0, 1], [1, 1]], epochs=1, class_weight=[1, 9])
+
+
+def test_many_labels_are_not_copied():
+    encoding, y = encoding_of(with_classes([1, 2, 3])), np.arange(2**22) % 3 + 1
+    tracemalloc.start()
+    places = read(encoding, y, "y", outputs=3, takes_indices=True)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < y.nbytes / 3
+    np.testing.assert_array_equal(places, y - 1)
+
+
+def test_labels_that_are_their_own_indices():
     net = imported(PLACES)
     assert loss_of(net, PLACES[LOW]) == by_hand(net, PLACES[LOW])
 

@@ -44,7 +44,8 @@ def test_names_are_kept_saved_and_frozen(tmp_path):
     assert net == Trainer.load(tmp_path / "checkpoint").net
     dark, light = net.predict([0.5, 0, 0]).tolist()
     assert net.predict_records({"b": 0.5, "unknown": 9}) == {"dark": dark, "light": light}
-    assert net.predict_labels([r["input"] for r in RECORDS]).tolist() == ["light", "dark", "light"]
+    assert net.classes == ["dark", "light"]
+    assert net.predict_labels([r["input"] for r in RECORDS]).tolist() == [[0, 1], [1, 0], [0, 1]]
     assert trainer.evaluate(RECORDS)["loss"] < 0.01
 
 

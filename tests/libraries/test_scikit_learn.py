@@ -30,8 +30,7 @@ def test_a_pipeline_comes_in_as_the_same_function(tmp_path, target, scalers, act
         return
     close(net.predict_proba(X), pipeline.predict_proba(X))
     assert net.classes == pipeline.classes_.tolist()
-    if target != "several labels":
-        assert (net.predict_labels(X) == pipeline.predict(X)).all()
+    assert (net.predict_labels(X) == pipeline.predict(X)).all()
 
 
 def test_a_bare_mlp_is_a_plain_net():

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 from scipy.special import expit, softmax
-from sklearn.metrics import r2_score
+from sklearn.metrics import precision_score, r2_score, recall_score
 
 from helpers import close, javascript, random_net, regression
-from mlpfit import Dense, InputError, Net, Trainer, fit_table
+from mlpfit import Dense, InputError, Net, Trainer, evaluate, fit_table
 
 X, _ = regression(60)
 COUNTS = {"one output": [2], "one target": [3], "two targets": [2, 3]}
@@ -141,3 +141,60 @@ def test_one_class_weight_cannot_serve_two_targets():
     trainer = Trainer(classifier("two targets", "linear"))
     with pytest.raises(InputError, match="several targets"):
         trainer.fit(X, np.zeros((len(X), 5)), epochs=1, class_weight=[1, 2, 1, 1, 1])
+
+
+def precision_and_recall(labels, chances):
+    average = "binary" if chances.shape[1] == 2 else "macro"
+    return [
+        score(labels, chances.argmax(1), average=average, zero_division=0)
+        for score in (precision_score, recall_score)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("last", "loss"),
+    [
+        (Dense(2, "softmax"), "mse"),
+        (Dense(3, "log_softmax"), "categorical_crossentropy"),
+        (Dense(12), "sparse_categorical_crossentropy"),
+    ],
+)
+def test_precision_and_recall_of_a_softmax_are_scikit_learns(last, loss):
+    x, _ = regression(700)
+    # Sorted, so that batches differ. Of the twelve classes, some are in no row.
+    net, labels = random_net([3, last]), np.arange(700) ** 2 * min(last.units, 5) // 700**2
+    y = labels if "sparse" in loss else np.eye(last.units)[labels]
+    found = Trainer(net, loss=loss, metrics=["precision", "recall"]).evaluate(x, y)
+    close([found["precision"], found["recall"]], precision_and_recall(labels, net.predict(x)))
+
+
+def test_precision_and_recall_of_several_targets_are_their_mean():
+    net = classifier("two targets", "sigmoid")
+    labels = [np.arange(len(X)) % count for count in (2, 3)]
+    y = np.hstack([np.eye(own.max() + 1)[own] for own in labels])
+    found = Trainer(net, metrics=["precision", "recall"]).step(X, y).metrics
+    each = map(precision_and_recall, labels, by_hand(net, "two targets", "sigmoid"))
+    close([found["precision"], found["recall"]], np.mean(list(each), 0))
+
+
+TAGGER = random_net([3, Dense(3, "sigmoid")], outputs=["p", "q", "r"])
+CHANCES = expit(X @ TAGGER.weights[0].kernel + TAGGER.weights[0].bias)
+
+
+def test_a_multi_label_net_gives_every_label(tmp_path):
+    TAGGER.save(tmp_path / "net.mjs")
+    job = {"file": tmp_path / "net.mjs", "name": "predictLabels", "x": X.tolist()}
+    usual, strict = javascript("module.mjs", [job, job | {"options": {"threshold": 0.8}}])
+    assert usual == TAGGER.predict_labels(X).tolist() == (CHANCES > 0.5).tolist()
+    assert strict == TAGGER.predict_labels(X, threshold=0.8).tolist() == (CHANCES > 0.8).tolist()
+    assert TAGGER.predict_labels(X[0]).tolist() == usual[0]
+    assert classifier("one target", "sigmoid").predict_labels(X).shape == (len(X),)
+
+
+def test_a_multi_label_net_is_scored_by_every_label():
+    y = X > 0
+    is_right = (CHANCES > 0.5) == y
+    found = Trainer(TAGGER, metrics=["accuracy", "recall"]).evaluate(X, y)
+    close([found["accuracy"], found["recall"]], [is_right.mean(), is_right[y].mean()])
+    scores = evaluate(TAGGER, dict(zip("abcpqr", np.hstack([X, y]).T, strict=True)))
+    close([scores[f"{name}/accuracy"] for name in "pqr"], is_right.mean(0))

@@ -135,8 +135,8 @@ def test_a_chain_is_each_net_in_turn():
         ([[mlpfit.init([3, 2])]], r"nets\[0\] is \[<Net"),
         ([mlpfit.init([3, 2]), mlpfit.init([4, 1])], r"2 outputs.*nets\[1\].*has 4"),
         (
-            [mlpfit.init([3, 2], outputs=["a", "b"]), mlpfit.init([2, 1], inputs=["b", "a"])],
-            "in that order with select",
+            [mlpfit.init([3, 2], outputs=["a", "b"]), mlpfit.init([2, 1], inputs=["b", "c"])],
+            r"inputs of nets\[1\].*'a' is not among them",
         ),
     ],
 )
