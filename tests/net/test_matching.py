@@ -5,7 +5,18 @@ import pandas as pd
 import pytest
 
 from helpers import close, random_net, regression
-from mlpfit import Dense, InputError, Net, Trainer, chain, fit_many, fit_net, fit_table, polyak
+from mlpfit import (
+    Dense,
+    InputError,
+    Net,
+    Trainer,
+    chain,
+    evaluate,
+    fit_many,
+    fit_net,
+    fit_table,
+    polyak,
+)
 
 X, Y = regression(40, inputs=3, outputs=3)
 FRAME, TARGETS = pd.DataFrame(X, columns=list("abc")), pd.DataFrame(Y, columns=list("uvw"))
@@ -102,6 +113,8 @@ def test_a_table_is_fitted_by_the_names_of_the_classes():
     net = fit_table(table, "kind", net=start, epochs=0).net
     assert net.classes == ["Dog", "Cat"]
     assert (net.predict_labels(table) == table.kind).mean() > 0.9
+    by_index = evaluate(start, table.assign(kind=1 * (table.kind == "Cat")), "kind")
+    assert by_index["accuracy"] > 0.9
     with pytest.raises(InputError, match=r"'Bird'.*the net's classes"):
         fit_table(table.replace("Cat", "Bird"), "kind", net=start, epochs=0)
 

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from mlpfit.base.errors import InputError, quote
-from mlpfit.base.types import Doubles
+from mlpfit.base.types import Doubles, Label
 from mlpfit.encoding import frames
 from mlpfit.encoding.columns import Column, Columns, Target, Targets
+from mlpfit.encoding.labels import places_by_number
 from mlpfit.encoding.records import Keys
 from mlpfit.net.net import Net, encoding_of, head_of
 from mlpfit.problem.inference import Inference
@@ -98,18 +99,24 @@ def target_columns(
     if is_binary and targets.class_counts == (2,):
         return targets
     if task == "classification" and len(names) == 1:
-        labels = targets.targets[0].classes
-        if own_names and width > 1:
-            # The outputs' names are the classes, and reading the column refuses any other label.
-            by_key = {label_key(label): label for label in labels}
-            known = tuple(by_key.get(label_key(name), name) for name in own_names)
-            targets = Targets((Target(names[0], known),))
-        elif set(labels) <= set(range(width)):
-            # Class numbers stand for outputs, even if this table happens to lack some.
-            targets = Targets((Target(names[0], tuple(range(width))),))
+        known = _classes_of_outputs(targets.targets[0].classes, own_names, width)
+        targets = Targets((Target(names[0], known),))
     if targets.width != width:
         raise InputError(
             f"The net has {width} outputs, but {quote(list(names))} needs {targets.width}: one for "
             "each number, or for each class."
         )
     return targets
+
+
+def _classes_of_outputs(
+    labels: tuple[Label, ...], names: tuple[str, ...], width: int
+) -> tuple[Label, ...]:
+    """The class that each output stands for, even if the table's `labels` happen to lack some."""
+    by_key = {label_key(label): label for label in labels}
+    are_names = not by_key.keys().isdisjoint(map(label_key, names)) or places_by_number(names)
+    if not are_names and set(labels) <= set(range(width)):
+        return tuple(range(width))
+    if len(names) > 1:  # Reading the column then refuses any other label.
+        return tuple(by_key.get(label_key(name), name) for name in names)
+    return labels
