@@ -75,10 +75,10 @@ def read_and_score(
     are_labels = not problem.targets.classes and np.isin(found.actual, (0, 1)).all()
     if head_of(net).is_multilabel and are_labels:
         # Each label is also scored as a target with the classes 0 and 1.
-        both = (np.stack([1 - ones, ones], -1).reshape(len(ones), -1) for ones in found[:3])
-        targets = Targets(tuple(Target(name, (0, 1)) for name in problem.targets.names))
-        predicted, actual, guessed = both
-        scores |= found._replace(predicted=predicted, actual=actual, guessed=guessed).scores(
-            targets
+        predicted, actual, guessed = (
+            np.stack([1 - ones, ones], -1).reshape(len(ones), -1) for ones in found[:3]
         )
+        as_classes = found._replace(predicted=predicted, actual=actual, guessed=guessed)
+        targets = Targets(tuple(Target(name, (0, 1)) for name in problem.targets.names))
+        scores |= as_classes.scores(targets)
     return scores
