@@ -5,26 +5,31 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from mlpfit.base.errors import InputError, quote
-from mlpfit.base.types import Doubles
+from mlpfit.base.types import Doubles, Label
 from mlpfit.encoding import frames
 from mlpfit.encoding.columns import Column, Columns, Target, Targets
+from mlpfit.encoding.labels import places_by_number
 from mlpfit.encoding.records import Keys
 from mlpfit.net.net import Net, encoding_of, head_of
 from mlpfit.problem.inference import Inference
 from mlpfit.tables import ranges
+from mlpfit.tables.cells import label_key
 from mlpfit.tables.table import Table
 
 
 def input_columns(net: Net, table: Table, names: Sequence[str]) -> Keys | Columns:
     """The net's own, or if it has none the columns of `names`, as numbers.
 
-    They are taken in order, unless they include those of a frame that the net was trained on.
+    A net that was trained on a frame takes that frame's, unless the table has no names either.
     """
     own, from_frame = encoding_of(net).inputs, encoding_of(net).frame.inputs
     if own is not None:
         return own
-    if from_frame and frames.are_matched(names, from_frame, "The table"):
-        names = from_frame
+    has_names = not ("no header" in table.layout or frames.is_numbering(list(table.columns)))
+    if from_frame and (has_names or set(from_frame) <= set(names)):
+        found = list(map(table.name_of, from_frame))
+        frames.require(names, found, "Without its targets and ignored columns, the table")
+        names = found
     if len(names) != net.sizes[0]:
         raise InputError(
             f"The net has {net.sizes[0]} inputs with no names, so it needs as many columns, but "
@@ -62,8 +67,7 @@ def target_columns(
         encoding = encoding.with_target_named(names[0])
     own, width = encoding.outputs, net.sizes[-1]
     if isinstance(own, Targets):
-        found = [inference.table.find(name) for name in own.names]
-        if names and set(names) != set(found):
+        if names and set(names) != set(map(inference.table.find, own.names)):
             raise InputError(
                 f"target is {quote(list(names))}, but the net's is {quote(list(own.names))}. "
                 "Rename the column, or leave target out."
@@ -72,8 +76,15 @@ def target_columns(
             raise InputError(f"task is {task!r}, but the net was fitted for the other one.")
         return own
     own_names = encoding.frame.outputs if own is None else own.names
-    if own_names and (not names or set(names) == set(own_names)):
-        names = own_names
+    # Targets that share no name with the outputs are the caller's own choice for them.
+    if own_names and (not names or set(names) & set(map(inference.table.find, own_names))):
+        found = list(map(inference.table.name_of, own_names))
+        if names and set(names) != set(found):
+            raise InputError(
+                f"target is {quote(list(names))}, but the net's outputs are "
+                f"{quote(list(own_names))}. Rename the columns, or leave target out."
+            )
+        names = found
     if not names:
         raise InputError("The net does not name its outputs, so give target.")
     is_binary = width == 1 and bool(head_of(net).classes)
@@ -88,14 +99,24 @@ def target_columns(
     if is_binary and targets.class_counts == (2,):
         return targets
     if task == "classification" and len(names) == 1:
-        labels = targets.targets[0].classes
-        # Class numbers stand for outputs, even if this table happens to lack some.
-        known = tuple(net.classes or range(width))
-        if set(labels) <= set(known):
-            targets = Targets((Target(names[0], known),))
+        known = _classes_of_outputs(targets.targets[0].classes, own_names, width)
+        targets = Targets((Target(names[0], known),))
     if targets.width != width:
         raise InputError(
             f"The net has {width} outputs, but {quote(list(names))} needs {targets.width}: one for "
             "each number, or for each class."
         )
     return targets
+
+
+def _classes_of_outputs(
+    labels: tuple[Label, ...], names: tuple[str, ...], width: int
+) -> tuple[Label, ...]:
+    """The class that each output stands for, even if the table's `labels` happen to lack some."""
+    by_key = {label_key(label): label for label in labels}
+    are_names = not by_key.keys().isdisjoint(map(label_key, names)) or places_by_number(names)
+    if not are_names and set(labels) <= set(range(width)):
+        return tuple(range(width))
+    if len(names) > 1:  # Reading the column then refuses any other label.
+        return tuple(by_key.get(label_key(name), name) for name in names)
+    return labels
