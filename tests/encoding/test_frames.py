@@ -163,6 +163,7 @@ def test_rows_of_a_frame_are_matched_too():
     net = fitted().net
     for rows in [row for _, row in SHUFFLED.iterrows()], list(SHUFFLED.itertuples()):
         close(net.predict(rows), net.predict(X))
+        close(Trainer(net).predict(rows), net.predict(X))
 
 
 def test_records_go_by_the_names_of_an_earlier_frame():

@@ -36,6 +36,12 @@ def test_groups_are_held_out_whole_and_are_no_input():
         assert 80 <= len(validation) <= 120
 
 
+def test_holding_out_all_of_a_class_is_refused():
+    table = FRAME.assign(day=range(400), kind=["old", "new"] * 195 + ["newest"] * 10)
+    with pytest.raises(InputError, match=r"every row of the classes \['newest'\]"):
+        fit_table(table, "kind", time="day", **UNTRAINED)
+
+
 def test_unseen_groups_show_what_a_random_split_hides():
     rng = np.random.default_rng(0)
     firm = np.arange(400) % 10

@@ -1,5 +1,7 @@
 """Going on from other weights, or from another scaling, under the same optimizer state."""
 
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -144,13 +146,14 @@ def test_a_scaling_survives_the_way_through_a_model(tmp_path):
     assert agent.net["q"].scaling == net.scaling
 
 
-def test_a_measured_scaling_is_still_folded_into_a_model_and_its_units_carry_on():
+def test_a_measured_scaling_stays_apart_in_a_model_and_carries_on_if_it_is_folded():
     trainer, undisturbed = (Trainer(mlpfit.init([3, 4, 1], seed=0), seed=0) for _ in range(2))
     for each in trainer, undisturbed:
         each.fit(RAW, Y[:16], epochs=1, scale="standard")
-    close(mlpfit.Net.from_flax(trainer.model.params).predict(RAW), trainer.predict(RAW))
+    assert mlpfit.Net.from_flax(trainer.model) == trainer.net
+    close(trainer.model(RAW), trainer.predict(RAW))
     with pytest.warns(UserWarning, match="net has no scaling, unlike the net that it replaces"):
-        trainer.net = trainer.model
+        trainer.net = trainer.net.folded().to_flax()
     for each in trainer, undisturbed:
         each.fit(RAW, Y[:16], epochs=5)
     close(trainer.predict(RAW), undisturbed.predict(RAW), 1e-4)
@@ -165,11 +168,15 @@ def test_a_target_is_not_left_with_weights_for_a_scaling_that_is_gone():
         trainer.net = trainer.net | {"q": mlpfit.init([3, 2])}
 
 
-def test_one_objective_folds_a_measured_scaling_and_keeps_a_given_one(tmp_path):
+@pytest.mark.parametrize(
+    "stored",
+    [lambda net: mlpfit.Net.from_json(net.to_json()), lambda net: pickle.loads(pickle.dumps(net))],
+)
+def test_a_scaling_that_has_been_stored_can_still_be_replaced(stored, tmp_path):
     given, batch = random_net([3, 4, 1]).with_scaling(100, 20), {"x": RAW, "y": Y[:16]}
-    measured = mlpfit.Net.from_json(given.to_json())
-    assert "layers" in Trainer(measured, objective=objective).net.to_json()
-    trainer = Trainer(given, objective=objective)
+    trainer = Trainer(stored(given), objective=objective)
+    trainer.net = trainer.net.with_scaling(100, 20)
+    assert trainer.net == given
     trainer.step(batch)
     trainer.save(tmp_path / "run.ckpt")
     resumed = Trainer.load(tmp_path / "run.ckpt", objective=objective)

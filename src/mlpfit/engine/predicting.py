@@ -16,9 +16,10 @@ from mlpfit.data.fields import Field, GivenField, Intake, as_data
 from mlpfit.data.placement import Placement, memory_advice, place
 from mlpfit.data.resident import Resident
 from mlpfit.data.timetable import Timetable
+from mlpfit.encoding.frames import is_row
 from mlpfit.engine.engine import Engine
 from mlpfit.net.net import Net, encoding_of
-from mlpfit.readers.sources import is_labelled_row, is_table
+from mlpfit.readers.sources import is_table
 
 MIN_ROWS = 1024
 _MIN_PRODUCTS = 5e7
@@ -30,7 +31,8 @@ _SMALL_BLOCK_ROWS = 2**14
 
 def predict(engine: Engine, net: Net, x: DataLike) -> Floats:
     """What `net.predict` gives, where `net` is the engine's model as it is now."""
-    has_names = is_table(x) or is_labelled_row(x) or (is_shards(x) and any(map(is_table, x)))
+    parts = x if is_shards(x) else x[:1] if isinstance(x, list | tuple) else ()
+    has_names = any(is_table(part) or is_row(part) for part in (x, *parts))
     if forks.has_inherited_jax() or has_names:
         return net.predict(x)
     with settings.for_running():

@@ -6,8 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from mlpfit.base.errors import InputError, quote
+from mlpfit.base.types import Mask, Rows
 from mlpfit.data import splits
 from mlpfit.data.splits import Folds, Split
+from mlpfit.encoding.blocks import blocks_of
 from mlpfit.problem import wild
 from mlpfit.problem.choices import ValidationChoices
 from mlpfit.problem.learning import Encoder
@@ -49,10 +51,14 @@ def holding_out(problem: Problem, share: float | None, seed: int) -> Split:
     if share != 0:
         _check_enough(problem, 2, "Holding some out")
     if problem.groups:
-        return splits.by_groups(problem.groups.values, share, seed)
-    if problem.times:
-        return splits.by_time(problem.times.values, share)
-    return splits.at_random(problem.strata(), share, seed)
+        split = splits.by_groups(problem.groups.values, share, seed)
+    elif problem.times:
+        split = splits.by_time(problem.times.values, share)
+    else:
+        split = splits.at_random(problem.strata(), share, seed)
+    if problem.targets.classes:
+        _check_trains_on_every_class(problem, split)
+    return split
 
 
 def in_folds(problem: Problem, folds: Folds, seed: int) -> list[Split]:
@@ -110,6 +116,23 @@ def _given_folds(problem: Problem, folds: Folds) -> list[Split]:
         if not all(map(len, found[-1])):
             raise InputError(f"folds[{i}] is left empty, as its rows have no target or no weight.")
     return found
+
+
+def _check_trains_on_every_class(problem: Problem, split: Split) -> None:
+    def classes_in(rows: Rows) -> Mask:
+        blocks = blocks_of(problem.pick(np.asarray(rows, np.intp)).y)
+        return np.any([block.any(0) for block in blocks], axis=0)
+
+    if not len(split.validation):
+        return
+    labels = [label for classes in problem.targets.classes for label in classes]
+    lost = np.flatnonzero(classes_in(split.validation) & ~classes_in(split.training))
+    if len(lost):
+        raise InputError(
+            f"The rows held out have every row of the classes {quote([labels[i] for i in lost])}, "
+            "which would never be trained on. With folds, or a validation_split of 0, the net is "
+            "trained on all rows."
+        )
 
 
 def _units(problem: Problem) -> int:

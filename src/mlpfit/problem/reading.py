@@ -194,9 +194,7 @@ def _inputs(
     own = encoding_of(net).inputs
     if own and (choices.inputs or choices.categorical or barred.intersection(own.names)):
         raise InputError(f"The net keeps its own inputs, {quote(net.inputs)}.")
-    source = matching.input_columns(net, table, chosen)
-    _columns(table, source.names, "inputs")  # It refuses an absent one, which keys read as zeros.
-    return source
+    return matching.input_columns(net, table, chosen)
 
 
 def _rows_with_targets(inference: Inference, targets: Targets, values: Doubles) -> Indices:

@@ -139,7 +139,7 @@ def _in_order_of(name: str, model: Net | ArrayLike, leaf: Net | ArrayLike) -> Ne
 
 
 def _layout(leaf: Net | ArrayLike) -> object:
-    return (leaf.sizes, leaf.layers) if isinstance(leaf, Net) else leaf.shape
+    return (leaf.sizes, leaf.layers) if isinstance(leaf, Net) else np.shape(leaf)
 
 
 def _is_data_set(value: object) -> bool:

@@ -36,6 +36,7 @@ def with_targets(nets: PyTree, rule: UpdateRule) -> PyTree:
 def replaced(old: PyTree, given: PyTree, rule: UpdateRule) -> PyTree:
     """A trainer's tree with the numbers and the scaling of the given one. It keeps its names."""
     new = trees.as_trained(given, is_tree=not rule.objective.has_one_net)
+    new = trees.with_own_arrays(new, rule)
     if type(new) is dict and new.keys() >= rule.targets.keys():
         new = parts.with_targets(new, rule.targets)
     _check_alike(old, new, "net", "the trainer's")

@@ -233,10 +233,7 @@ class Trainer(Generic[Nets]):
         engine, old = self._engine, self._nets
         with self._training, settings.for_running(), memory_advice():
             with hosts.together(engine.placement):
-                given = trees.as_trained(net, is_tree=not engine.objective.has_one_net)
-                nets = replacing.replaced(
-                    old, trees.with_own_arrays(given, engine.rule), engine.rule
-                )
+                nets = replacing.replaced(old, net, engine.rule)
                 models = trees.as_models(nets, engine.objective)
             units = None if trees.have_same_units(nets, old) else trees.units_of_tree(nets)
             engine.replace_models(*hosts.from_first(engine.placement, (models, units)))
@@ -333,7 +330,8 @@ class Trainer(Generic[Nets]):
                 batch before it, so that it needs no code of its own.
             sample_weight: A factor for each row's loss. The mean still divides by the number of
                 rows. Metrics and `scale` leave out a row of weight 0.
-            class_weight: A factor for the loss of each class, in the training rows only.
+            class_weight: A factor for the loss of each class, in the training rows only. Its keys
+                are read as `y` is.
             action: For each row, the number of the one output that is trained.
             context: A pytree of numbers and nets for the objective. New values compile nothing.
             scale: `"standard"` or `"min_max"`, or a list with one of those or None for each input.
