@@ -82,7 +82,10 @@ class Schema:
 
     def dataset(self, given: Given, prefix: str = "") -> Dataset:
         """A data set of any size. Messages put `prefix` before the name of a field."""
-        sharded = _sharded_beside_x(given) if self.objective.has_one_net else _sharded(given)
+        if self.objective.has_one_net:
+            sharded = {name for name in given if _lists_shards(given[name], given.get("x"))}
+        else:
+            sharded = _sharded_for_objective(given)
         found = {
             name: GivenField.of(value, prefix + name, self.placement, sharded=name in sharded)
             for name, value in given.items()
@@ -181,14 +184,13 @@ class Schema:
             given["x"] = self.encoding.read_inputs(given["x"], "x")
         if "y" not in given or (are_arrays and self.encoding.outputs is None):
             return given
-        y, x_is_sharded = given["y"], is_shards(given.get("x"))
+        x, y = given.get("x"), given["y"]
         read = self.encoding.read_outputs if "action" in given else self._labels
-        if not _lists_shards(y, x_is_sharded=x_is_sharded):
+        if not _lists_shards(y, x):
             return given | {"y": read(y, "y")}
         parts = [read(part, f"y[{i}]") for i, part in enumerate(y)]
         # Beside an `x` in one piece, only files pass for shards, which the labels' places are not.
-        are_shards = _lists_shards(parts, x_is_sharded=x_is_sharded)
-        return given | {"y": parts if are_shards else np.concatenate(parts)}
+        return given | {"y": parts if _lists_shards(parts, x) else np.concatenate(parts)}
 
     def _labels(self, y: DataLike, name: str) -> DataLike:
         encoding, rule = self.encoding, self.objective.rule_for(self.models, "y", FLOAT32)
@@ -201,31 +203,27 @@ class Schema:
         return y
 
 
-def _lists_of_arrays(given: Given) -> dict[str, Sequence[AnyArray]]:
-    return {
-        name: value
-        for name, value in given.items()
-        if isinstance(value, list | tuple) and value and all(getattr(a, "ndim", 0) for a in value)
-    }
+def _lists_arrays(value: DataLike) -> bool:
+    is_list = isinstance(value, list | tuple) and len(value) > 0
+    return is_list and all(getattr(part, "ndim", 0) for part in value)
 
 
 def _are_files(arrays: Sequence[AnyArray]) -> bool:
     return all(isinstance(array, np.memmap) for array in arrays)
 
 
-def _sharded_beside_x(given: Given) -> set[str]:
-    """The fields of a loss that list shards and not rows: as `x` does, or if they are files."""
-    lists = _lists_of_arrays(given)
-    return {name for name in lists if is_shards(given.get("x")) or _are_files(lists[name])}
+def _lists_shards(value: DataLike, x: DataLike) -> bool:
+    """Whether a loss's field lists shards and not rows: as `x` does, or if they are files."""
+    return _lists_arrays(value) and (is_shards(x) or _are_files(value))
 
 
-def _sharded(given: Given) -> set[str]:
-    """The same for an objective, whose rows may be of any shape.
+def _sharded_for_objective(given: Given) -> set[str]:
+    """The fields that list shards, where a row may be of any shape.
 
     Arrays of unequal lengths can only be shards. Matrices and files are too, as under a loss,
     unless the lengths of the other fields show them to be rows.
     """
-    lists = _lists_of_arrays(given)
+    lists = {name: value for name, value in given.items() if _lists_arrays(value)}
     uneven = [arrays for arrays in lists.values() if len(set(map(len, arrays))) > 1]
     likely = uneven or [a for a in lists.values() if a[0].ndim > 1 or _are_files(a)]
     if not likely:
