@@ -74,7 +74,10 @@ def test_no_format_needs_jax(tmp_path):
     assert python(code, tmp_path, *FILES, *LONG_FILES, *DATA.glob("keras/*.keras")) == "set()\n"
 
 
-@pytest.mark.parametrize("folder", sorted([*DATA.glob("brainjs/*"), *DATA.glob("tfjs/models/*")]))
+@pytest.mark.parametrize(
+    "folder",
+    sorted([*DATA.glob("brainjs/*"), *DATA.glob("tfjs/models/*"), *DATA.glob("keras/*-layers")]),
+)
 def test_whole_numbers_may_have_a_point(folder, tmp_path):
     file = shutil.copytree(folder, tmp_path / "copy") / "model.json"
     file.write_text(json.dumps(json.loads(file.read_text(), parse_int=float)))

@@ -176,11 +176,37 @@ def test_functional_models_are_read_if_they_are_one_chain(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("kind", "given", "message"),
+    [
+        ("Softmax", {"mask": None, "training": False}, None),
+        ("Softmax", {"mask": [[True, False]]}, "argument 'mask'"),
+        ("Softmax", {"temperature": 2}, "argument 'temperature'"),
+        ("Dropout", {"training": 1}, "drops values when it predicts"),
+        ("Dropout", {"training": ["in", 0, 0]}, "argument 'training'"),
+    ],
+)
+def test_a_calls_arguments_are_understood_or_refused(tmp_path, kind, given, message):
+    history = {"class_name": "__keras_tensor__", "config": {"keras_history": ["d", 0, 0]}}
+    first = dense() | {"inbound_nodes": [[["in", 0, 0, {}]]]}
+    for call in [["d", 0, 0, given]], {"args": [history], "kwargs": given}:  # Keras 2, and 3
+        last = layer(kind, "z", rate=0.5 if kind == "Dropout" else None) | {"inbound_nodes": [call]}
+        model(tmp_path, INPUT, first, last, kind="Model", output_layers=[["z", 0, 0]])
+        if message is None:
+            close(mlpfit.load(tmp_path).predict(X), np.exp(Z) / np.exp(Z).sum(1, keepdims=True))
+        else:
+            with pytest.raises(InputError, match=f"'z'.*{message}"):
+                mlpfit.load(tmp_path)
+
+
+@pytest.mark.parametrize(
     ("layers", "message"),
     [
         ([INPUT, layer("Conv2D", "eye"), dense()], "'eye' is of class Conv2D"),
         ([INPUT, dense(activation="exponential")], "'d'.activation is 'exponential'"),
         ([INPUT, dense(activity_regularizer="l1l2")], "'d'.activity_regularizer"),
+        ([INPUT, dense(useBias=False)], "'d'.useBias is False"),
+        ([INPUT, dense(), layer("ReLU", "r", gain=2)], "'r'.gain is 2"),
+        ([INPUT, dense(activation=layer("ELU", "e", beta=2))], "'d'.activation.config.beta"),
         ([INPUT, dense(dtype="int32")], "'d'.dtype"),
         ([INPUT, dense(), layer("ELU", "e", alpha=0.5)], "'e' is .* ELU"),
         ([INPUT, dense(units=10**12)], "'d/kernel' has shape"),

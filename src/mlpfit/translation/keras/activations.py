@@ -8,6 +8,7 @@ from mlpfit.base.errors import InputError, quote
 from mlpfit.base.vocabulary import Spec
 from mlpfit.net.activations import ACTIVATIONS
 from mlpfit.translation.cursor import Cursor
+from mlpfit.translation.keras.keys import check_keys
 from mlpfit.translation.keras.steps import is_users_own
 
 LAYERS = ("ReLU", "LeakyReLU", "ELU", "Softmax")
@@ -22,6 +23,7 @@ def of_option(config: Cursor, on_users_own: Callable[[str], None]) -> Spec:
         kind, is_own = given["class_name"].text(), is_users_own(given)
         home = given.get("module", "").text()
         if kind in LAYERS and not is_own:
+            check_keys(kind, given["config"])
             return of_layer(kind, given["config"])
         given = given["config"] if kind == "function" else given["class_name"]
     try:

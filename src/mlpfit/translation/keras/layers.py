@@ -15,11 +15,11 @@ from mlpfit.net.dense import layer_from_options
 from mlpfit.translation.builder import Builder, warn_left_out
 from mlpfit.translation.cursor import Cursor
 from mlpfit.translation.keras import activations
+from mlpfit.translation.keras.keys import check_keys
 from mlpfit.translation.keras.options import as_loaded, read_options, roles_of
 from mlpfit.translation.keras.steps import Step, steps_of
 from mlpfit.translation.scale import Scale
 
-_UNSUPPORTED_OPTIONS = ("activity_regularizer", "noise_shape", "lora_rank", "quantization_config")
 _LEAST_DEVIATION = 1e-7
 """What `Normalization` divides by at least: `keras.config.epsilon()`."""
 
@@ -134,9 +134,13 @@ class _Reader:
         self.builder.activate(spec, place)
 
     def dropout(self, step: Step) -> None:
-        if step.is_always_training:
-            warn(f"{step.config.place} drops values when it predicts too, which a net does not.")
-        self.builder.drop(step.config["rate"].read(below_one), step.config.place)
+        rate = step.config["rate"].read(below_one)
+        if rate and step.is_always_training:
+            raise InputError(
+                f"{step.config.place} is called with training=True, so it drops values when it "
+                "predicts too."
+            )
+        self.builder.drop(rate, step.config.place)
 
     def row_norm(self, step: Step) -> None:
         self._check_flat(step)
@@ -213,7 +217,7 @@ class _Reader:
     def _shapes_along(self, axis: Cursor) -> tuple[Shape, Shape]:
         """The shape of statistics along these axes: as stored, and as they spread over a row."""
         axis, rank = _unwrapped(axis), len(self._shape) + 1
-        listed = axis.value if isinstance(axis.value, list) else [axis.value]
+        listed = [each.value for each in (axis.items() if isinstance(axis.value, list) else [axis])]
         if not all(type(each) is int and 0 < abs(each) < rank for each in listed):
             raise axis.fault("which is not an axis of a row")
         kept = {each % rank - 1 for each in listed}
@@ -259,9 +263,7 @@ def _check_step(step: Step) -> None:
             f"{config.place} is of class {printable(step.kind[:60])}, but a net has only "
             f"{', '.join(_READERS)}."
         )
-    for option in _UNSUPPORTED_OPTIONS:
-        if config.get(option):
-            raise config[option].fault("which a net has no place for")
+    check_keys(step.kind, config)
     dtype = config.get("dtype", "float32")
     if not isinstance(dtype.value, str):  # Keras 3 has a policy object in place of the name.
         dtype = dtype["config"]["name"]

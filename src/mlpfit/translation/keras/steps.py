@@ -9,6 +9,7 @@ from typing import Any
 
 from mlpfit.base.errors import InputError, printable, quote
 from mlpfit.translation.cursor import Cursor
+from mlpfit.translation.keras.keys import check_keys
 
 _MODELS = ("Sequential", "Model", "Functional")
 _MAX_NESTING = 16
@@ -69,8 +70,12 @@ def _steps(model: Cursor, parent: str, depth: int) -> Iterator[Step]:
             "but must be Sequential, or a functional model. For a subclass, put its layers in one "
             "of those"
         )
+    if is_users_own(model):
+        raise kind.fault("but it is a custom class of that name, whose code a net cannot run")
     if depth > _MAX_NESTING:
         raise InputError(f"The model has others nested more than {_MAX_NESTING} deep.")
+    if not isinstance(config.value, list):
+        check_keys("Model", config)
     is_functional = kind.value != "Sequential"
     layers = config.items() if isinstance(config.value, list) else config["layers"].items()
     groups = groups_of((layer["class_name"].text() for layer in layers), parent)
@@ -110,8 +115,16 @@ def _step(layer: Cursor, default_name: str, group: str) -> Step:
             f"Layer {quote(name)} is of a custom class, {printable(kind[:60])}, whose code a net "
             "cannot run."
         )
-    is_training = any(given.get("training").value is True for given in _keywords(layer))
-    return Step(kind, config.called(f"Layer {quote(name)}"), name, group, is_training)
+    config, is_training = config.called(f"Layer {quote(name)}"), False
+    for keyword, given in _arguments(layer, kind):
+        if keyword == "training" and given.value in (True, False):
+            is_training |= bool(given.value)
+        elif given:
+            raise InputError(
+                f"{config.place} is called with the argument {quote(keyword)}, which a net has no "
+                f"place for. Its class is {quote(kind)}."
+            )
+    return Step(kind, config, name, group, is_training)
 
 
 def _linked(step: Step, sources: list[Any], before: list[str], earlier: dict[str, str]) -> str:
@@ -140,7 +153,7 @@ def _sources(layer: Cursor) -> list[Any]:
             histories = call.items()
         else:
             # An Add is given one list of tensors.
-            given = call["args"].items()
+            given = call["args"].items()[: _tensors_taken(layer["class_name"].text())]
             tensors = given[0].items() if given and isinstance(given[0].value, list) else given
             histories = [
                 tensor["config"]["keras_history"]
@@ -157,11 +170,19 @@ def _first(history: Cursor) -> Any:
     return history.value[0] if is_listed else history.value
 
 
-def _keywords(layer: Cursor) -> Iterator[Cursor]:
-    """The keyword arguments of a layer's calls."""
+def _tensors_taken(kind: str) -> int:
+    """`a + b` gives an Add two arguments."""
+    return 2 if kind == "Add" else 1
+
+
+def _arguments(layer: Cursor, kind: str) -> Iterator[tuple[str, Cursor]]:
+    """Those of a layer's calls beside its inputs, each with its keyword or its place."""
     for call in layer.get("inbound_nodes").items():
         if isinstance(call.value, dict):
-            yield call.get("kwargs")
+            further = list(enumerate(call.get("args").items()))[_tensors_taken(kind) :]
+            yield from ((f"args[{i}]", given) for i, given in further)
+            yield from call.get("kwargs").entries().items()
         else:
             histories = (each for each in call.items() if isinstance(each.value, list))
-            yield from (given for history in histories for given in history.items()[3:])
+            for keywords in (given for history in histories for given in history.items()[3:]):
+                yield from keywords.entries().items()
