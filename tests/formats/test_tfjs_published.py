@@ -163,6 +163,9 @@ def test_graph_models_mean_what_they_do_in_tensorflow_js(tmp_path):
         (lambda model, node: node.update(op="_FusedConv2D"), r"dense_\d.*\(_FusedConv2D\)"),
         (fusing("BiasAdd", "Swish"), "fused with 'Swish'"),
         (fusing("BiasAdd", transpose_a={"b": True}), "_FusedMatMul"),
+        (fusing("BiasAdd", "LeakyRelu", leakyrelu_alpha={"f": None}), "alpha needs 'f'"),
+        (fusing("BiasAdd", gain={"f": 2}), "has the attribute 'gain'"),
+        (fusing("BiasAdd", T={"type": "DT_INT32"}), "computes in 'DT_INT32'"),
         (lambda model, node: model["signature"]["outputs"].update(z=node), "a net has one"),
     ],
 )

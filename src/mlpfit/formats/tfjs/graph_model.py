@@ -17,6 +17,8 @@ from mlpfit.translation.flow.chain import net_for
 from mlpfit.translation.flow.operations import ANY_ROWS, Flow, Value, erf, rsqrt
 
 _FLOATS = ("DT_FLOAT", "DT_DOUBLE", 1, 2)
+_HALF = ("DT_HALF", 19)
+"""TensorFlow.js computes it as float32."""
 _ACTIVATIONS = ("Relu", "Relu6", "Elu", "Selu", "Sigmoid", "Tanh", "Softplus", "Softsign", "Sin")
 _TERMS: dict[str, Callable[..., Any]] = {
     "Abs": np.abs,
@@ -52,6 +54,22 @@ _METHODS: dict[str, Callable[..., Value]] = {
     "Prelu": Flow.leaky_relu,
 }
 _REDUCTIONS: dict[str, Callable[..., Any]] = {"Mean": np.mean, "Sum": np.sum, "Max": np.max}
+_ATTRIBUTES = {
+    "AddN": ("N",),
+    "BiasAdd": ("data_format",),
+    "Cast": ("SrcT", "DstT", "Truncate"),
+    "Const": ("dtype", "value"),
+    "LeakyRelu": ("alpha",),
+    "MatMul": ("transpose_a", "transpose_b", "grad_a", "grad_b"),
+    "_FusedMatMul": (
+        *("transpose_a", "transpose_b", "grad_a", "grad_b", "fused_ops", "leakyrelu_alpha"),
+        *("num_args", "TArgs", "epsilon"),
+    ),
+    "Placeholder": ("dtype", "shape"),
+    "Reshape": ("Tshape",),
+    **dict.fromkeys(_REDUCTIONS, ("keep_dims", "Tidx")),
+}
+"""Those that are read, or that change no prediction, beside the type `T` that any node may have."""
 
 
 def read(data: Cursor, tensors: Tensors) -> Net:
@@ -72,21 +90,36 @@ def read(data: Cursor, tensors: Tensors) -> Net:
     values: dict[str, Value] = {inputs[0]: flow.input}
     for name in order:
         operation = nodes[name]["op"].text()
-        if operation == "Const":
-            values[name] = tensors.take(name)
-        elif name not in values:
-            operands = [values[source] for source in sources[name]]
-            with flow.at(f"Node {quote(name)} ({printable(operation[:60])})"):
+        attributes, operands = nodes[name].get("attr"), [values[each] for each in sources[name]]
+        with flow.at(f"Node {quote(name)} ({printable(operation[:60])})"):
+            if operation == "Const":
+                values[name] = tensors.take(name)
+            elif name not in values:
                 if not operands:
                     raise flow.unknown()
-                values[name] = _replay(flow, operation, nodes[name].get("attr"), *operands)
+                values[name] = _replay(flow, operation, attributes, *operands)
+            _check_attributes(flow, operation, attributes)
     return net_for(values[output])
+
+
+def _check_attributes(flow: Flow, operation: str, attributes: Cursor) -> None:
+    for name in attributes.entries():
+        # An underscore marks a note of TensorFlow's optimizers, which is no part of the operation.
+        if name not in ("T", *_ATTRIBUTES.get(operation, ())) and not name.startswith("_"):
+            raise flow.fault(f"has the attribute {quote(name)}, which a net has no place for")
+    dtype = attributes.get("T").get("type")
+    if dtype and dtype.value not in (*_FLOATS, *_HALF) and operation not in ("Identity", "Reshape"):
+        raise flow.fault(f"computes in {quote(dtype.value)}, but a net computes in floats")
 
 
 def _replay(flow: Flow, operation: str, attributes: Cursor, x: Value, *rest: Value) -> Value:
     def setting(name: str, kind: str, default: object) -> Any:
-        return attributes.get(name).get(kind, default).value
+        given = attributes.get(name)
+        return (given[kind] if given and kind == "f" else given.get(kind, default)).value
 
+    order = attributes.get("data_format").get("s")
+    if order and len(x.shape) > 2 and _decoded(order) != "NHWC":
+        raise flow.fault(f"has the data_format {quote(_decoded(order))}, but a net has only NHWC")
     if operation in _ACTIVATIONS:
         return flow.activate(x, operation.lower())
     if operation in _TERMS:
