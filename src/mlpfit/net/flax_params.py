@@ -65,7 +65,7 @@ def read_variables(
 ) -> tuple[Sequence[Dense], list[Weights]]:
     """The layers and weights of a caller's module, or of a list of modules."""
     modules = variables if isinstance(variables, list | tuple) else [variables]
-    found = [_find_in(module) for module in modules]
+    found = [_find_in(_unboxed(module)) for module in modules]
     denses = [entry for each in found for entry in each.denses]
     norms = [entry for each in found for entry in each.norms]
     for i, entry in enumerate(denses):
@@ -147,6 +147,18 @@ def _could_be(found: _FoundNorm, norm: graph.Norm) -> bool:
     return ("bias" in found.params) == norm.centres
 
 
+def _unboxed(variables: PyTree) -> PyTree:
+    """Plain dicts of arrays. Linen boxes an array that has partitioning names, and NNX each one."""
+    if isinstance(variables, Mapping):
+        unboxed = {name: _unboxed(entry) for name, entry in variables.items()}
+        return {name: entry for name, entry in unboxed.items() if entry is not None}  # No bias
+    if hasattr(type(variables), "get_value"):  # NNX's
+        return _unboxed(variables.get_value())
+    if hasattr(variables, "unbox"):  # `unbox` itself would also apply the names to a mesh.
+        return _unboxed(variables.value if hasattr(variables, "value") else variables.unbox())
+    return variables
+
+
 def _find_in(variables: PyTree, own_name: str = "") -> _Found:
     if not isinstance(variables, Mapping) or not variables:
         raise InputError(
@@ -162,6 +174,12 @@ def _find_in(variables: PyTree, own_name: str = "") -> _Found:
     if len(variables) == 1:  # "params", or a module that wraps the stack
         ((name, inner),) = variables.items()
         return _find_in(inner, str(name))
+    if "params" in variables:
+        raise InputError(
+            f"The variables hold {quote([name for name in variables if name != 'params'])} beside "
+            "'params', but a net has no place for those. If the outputs do not depend on them, "
+            "pass variables['params']."
+        )
     norms = [name for name, entry in variables.items() if _is_norm(str(name), entry)]
     denses = [name for name in variables if name not in norms]
     for name in denses:
