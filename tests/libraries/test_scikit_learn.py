@@ -88,3 +88,17 @@ def test_pytorch_is_asked_for_by_name(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(ModuleNotFoundError, match="pip install torch"):
         Net([mlpfit.Dense(1)], [(np.ones((1, 1)), [0])]).to_torch()
+
+
+def test_the_estimator_is_left_as_it_was():
+    class Counting(StandardScaler):
+        def transform(self, x):
+            self.n_samples_seen_ += len(x)
+            return super().transform(x)
+
+    pipeline = fitted("number", "standard", "relu")
+    wanted = Net.from_sklearn(pipeline)
+    pipeline[0].__class__, pipeline[0].copy = Counting, False
+    assert Net.from_sklearn(pipeline) == wanted
+    assert pipeline[0].n_samples_seen_ == 60
+    assert all(kernel.flags.writeable for kernel in pipeline[-1].coefs_)

@@ -15,6 +15,7 @@ from helpers import close
 from mlpfit import Dense, InputError, Net
 
 RANDOM = np.random.default_rng(0)
+ALLOWED = np.array([[True, True, False]])
 
 
 @pytest.fixture(autouse=True)
@@ -109,6 +110,7 @@ MODELS = {
     "nested": lambda: stack(layers.Dense(4), functional(blocks), layers.Dense(3)),
     "many layers": lambda: stack(*(layers.Dense(3, "tanh") for _ in range(12))),
     "built by a call": built_by_a_call,
+    "renorm": lambda: stack(layers.Dense(3), layers.BatchNormalization(renorm=True)),
     "constrained": lambda: stack(layers.Dense(3, kernel_constraint="unit_norm")),
 }
 
@@ -165,6 +167,13 @@ class Own(keras.Model):
         return self.layer(x)
 
 
+class Model(keras.Model):
+    """It has the name of Keras's own class."""
+
+    def call(self, x):
+        return 2 * super().call(x)
+
+
 def relu(x):
     return x
 
@@ -199,6 +208,19 @@ def shared(x):
         (lambda: functional(lambda x: keras.ops.softmax(layers.Dense(2)(x), None)), "axis=None"),
         (lambda: stack(layers.Dense(2), layers.ReLU(max_value=1.0)), "max_value=1,"),
         (lambda: functional(lambda x: layers.BatchNormalization()(x, training=True)), "its batch"),
+        (
+            lambda: functional(lambda x: layers.Softmax()(layers.Dense(3)(x), mask=ALLOWED)),
+            "argument 'mask'",
+        ),
+        (
+            lambda: functional(lambda x: layers.Softmax()(layers.Dense(3)(x), ALLOWED)),
+            r"argument 'args\[1\]'",
+        ),
+        (
+            lambda: functional(lambda x: layers.Dropout(0.5)(layers.Dense(3)(x), training=True)),
+            "drops values when it predicts",
+        ),
+        (lambda: Model(x := keras.Input((4,)), layers.Dense(2)(x)), "custom class"),
         (lambda: functional(shared), "'both'"),
         (Own, "'Own'"),
     ],
@@ -221,6 +243,20 @@ def test_a_model_that_does_not_do_as_its_config_says():
         Net.from_keras(keras.Sequential([layers.Dense(2)]))
     with pytest.raises(InputError, match=r"must be a keras\.Model"):
         Net.from_keras(layers.Dense(2))
+
+
+def test_the_model_is_left_as_it_was():
+    norm, dropout = layers.BatchNormalization(), layers.Dropout(0.5)
+    model = trained(stack(layers.Dense(3), norm, dropout))
+    held = [variable.value for variable in model.variables]
+    Net.from_keras(model)
+    for layer in norm, dropout:  # They now move their statistics and their seed in any call.
+        layer.call = lambda x, own=layer.call, **_: own(x, training=True)
+    with pytest.raises(InputError, match="does not compute"):
+        Net.from_keras(model)
+    assert model.predict_function is None
+    assert len(held) == 7
+    assert all(map(np.array_equal, held, model.variables))
 
 
 def test_kerass_other_files_are_named(tmp_path):

@@ -2,6 +2,9 @@
 
 import copy
 import pickle
+import random
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -101,6 +104,107 @@ def test_the_module_and_the_random_state_are_left_as_they_were():
     assert (net.weights[1].kernel == kernel).all()
 
 
+class Merging(nn.Linear):
+    """As LoRA's layers do, it adds to its weights when it leaves training."""
+
+    def train(self, mode=True):
+        if mode != self.training:
+            self.weight.data += -1 if mode else 1
+        self.gain = 0.5 if mode else 2
+        self.bias.requires_grad_(mode)
+        return super().train(mode)
+
+    def forward(self, x):
+        return super().forward(x) * self.gain
+
+
+def test_a_module_comes_in_as_its_own_eval_leaves_it():
+    module = nn.Sequential(Merging(WIDTH, 2)).train()
+    weight, x = module[0].weight.clone(), rows_for(module)
+    net = Net.from_torch(module)
+    assert (module[0].training, module[0].gain, module[0].bias.requires_grad) == (True, 0.5, True)
+    assert torch.equal(module[0].weight, weight)
+    close(net.predict(x), outputs(module, x))
+
+
+class Watching(nn.Linear):
+    def __init__(self, end):
+        super().__init__(WIDTH, 2)
+        self.register_buffer("total", torch.zeros(WIDTH))
+        self.register_buffer("last", torch.zeros(1))
+        self.register_buffer("unset", torch.tensor([np.nan]).expand(2), persistent=False)
+        self.end, self.calls, self.log, self.random = end, 0, {"rows": []}, torch.Generator()
+        self.statistics = SimpleNamespace(rows=0, counts=np.zeros(2))
+
+    def forward(self, x):
+        self.total.add_(x.sum(0))
+        self.last, self.new = x.mean(), random.random() + np.random.rand()  # noqa: NPY002
+        self.bias.data = self.bias.data + 0
+        self.calls += 1
+        self.log["rows"].append(torch.rand(1, generator=self.random) + torch.rand(1))
+        self.statistics.rows += len(x)
+        self.statistics.counts += 1
+        return self.end(super().forward(x))
+
+
+@pytest.mark.parametrize("end", [torch.tanh, torch.cos])
+def test_what_forward_changes_is_undone_even_if_the_module_is_refused(end):
+    def state():
+        tensors = {name: (t.data_ptr(), t.tolist()) for name, t in module.state_dict().items()}
+        draws = module.random.get_state().tolist(), torch.get_rng_state().tolist()
+        others = module.calls, module.log, module.statistics, np.random.get_state()  # noqa: NPY002
+        return tensors, draws, random.getstate(), list(vars(module)), pickle.dumps(others)
+
+    module = Watching(end)
+    before = state()
+    with pytest.raises(InputError, match="calls cos") if end is torch.cos else nullcontext():
+        Net.from_torch(module)
+    assert state() == before
+
+
+def test_modules_that_cannot_be_copied_or_are_lazy_are_left_as_they_were():
+    lazy = nn.LazyLinear(3)
+    lazy.load_state_dict(nn.Linear(6, 3).state_dict())
+    module = nn.Sequential(nn.utils.weight_norm(nn.Linear(WIDTH, 6)), lazy)
+    weight, x = module[0].weight, rows_for(module)
+    net = Net.from_torch(module)
+    assert module[0].weight is weight
+    assert type(lazy) is nn.LazyLinear
+    close(net.predict(x), outputs(module, x))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+def test_an_rms_norm_has_pytorchs_epsilon_in_any_precision(dtype):
+    module = nn.Sequential(nn.RMSNorm(WIDTH), nn.Linear(WIDTH, 2)).to(dtype)
+    x = torch.tensor([[1e-3, -2e-3, 0, 5e-4]]).to(dtype)
+    close(Net.from_torch(module).predict(x.float().numpy()), module(x).float().detach(), 1e-2)
+
+
+def test_the_newer_tf32_setting_is_no_obstacle_and_is_kept():
+    class OnACard(nn.Parameter):  # It still computes on the CPU.
+        device = property(lambda self: torch.device("cuda"))
+
+    module = nn.Linear(WIDTH, 2)
+    wanted, module.weight = Net.from_torch(module), OnACard(module.weight.detach())
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    try:
+        assert Net.from_torch(module) == wanted
+        assert matmul.fp32_precision == "tf32"
+    finally:
+        matmul.fp32_precision = before
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("opset", [13, 17])
+def test_a_file_that_was_exported_in_training_mode_is_refused(tmp_path, opset):
+    file, options = tmp_path / "m.onnx", {"dynamo": False, "do_constant_folding": False}
+    options |= {"opset_version": opset, "training": torch.onnx.TrainingMode.TRAINING}
+    torch.onnx.export(around(nn.BatchNorm1d(6)), (torch.randn(5, WIDTH),), file, **options)
+    with pytest.raises(InputError, match="training mode"):
+        mlpfit.load(file)
+
+
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float16, torch.bfloat16])
 def test_other_precisions(dtype):
     module = trained(around(nn.LayerNorm(6), nn.Tanh())).to(dtype)
@@ -190,6 +294,13 @@ class Critic(Between):
         (Between(lambda x, own: F.dropout(x, 0.5)), "eval mode too"),
         (Between(lambda x, own: x + 0.01 * torch.randn(6)), "does not compute what"),
         (Between(lambda x, own: x * (1 + len(x) / 10_000)), "does not compute what"),
+        (Between(lambda x, own: x.view(torch.int32).float()), "as another dtype"),
+        (Between(lambda x, own: x / x.std(True)), "across a batch"),
+        (Between(lambda x, own: x + x.new_tensor(x.flip(0))), "calls flip"),
+        (Between(lambda x, own: torch.div(x, 2, rounding_mode="floor")), "rounding_mode"),
+        (around(nn.CELU(-0.5)), "alpha of -0.5"),
+        (around(nn.LazyBatchNorm1d(affine=False)), "no weights yet"),
+        (Between(lambda x, own: x if len(x) == 1 else 2 * x), "does not compute what"),
         (TwoHeads(None), "returns a tuple"),
         (Critic(None), "missing 1 required"),
         (nn.ModuleList([nn.Linear(2, 2)]), "forward"),
@@ -199,6 +310,7 @@ class Critic(Between):
         ("model.pt", "must be a torch.nn.Module"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:To copy construct")
 def test_what_a_net_cannot_be(module, message):
     with pytest.raises(InputError, match=message):
         Net.from_torch(module)

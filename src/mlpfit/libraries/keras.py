@@ -9,8 +9,8 @@ from mlpfit.base.arrays import checked
 from mlpfit.base.errors import InputError, quote, told
 from mlpfit.base.files import parse_json
 from mlpfit.base.types import AnyArray, Doubles, Floats, Shape
-from mlpfit.libraries.comparing import check_same
 from mlpfit.net.net import Net
+from mlpfit.translation.comparing import check_same, trial_rows
 from mlpfit.translation.cursor import Cursor
 from mlpfit.translation.keras.layers import Source, translate
 from mlpfit.translation.keras.steps import groups_of
@@ -32,18 +32,29 @@ def from_keras(model: Any) -> Net:
             raise InputError(f"The model has no weights {quote(key)} of shape {shape}.")
         return checked(np.asarray(variables[key].numpy()), quote(key))
 
-    def run(x: Doubles) -> AnyArray:
-        try:
-            rows = x.reshape(len(x), *model.inputs[0].shape[1:]).astype(np.float32)
-            outputs = model.predict_on_batch(rows)
-        except Exception as error:
-            raise InputError(f"The model fails on {len(x)} rows: {told(error)}") from error
-        return np.asarray(next(iter(outputs.values())) if isinstance(outputs, dict) else outputs)
-
     is_keras_3 = not config.get("keras_version", "3").text().startswith("2.")
     net = translate(Source(config=config, take=take, is_keras_3=is_keras_3)).net()
-    check_same(net, run, "The model", is_coarse=not all(map(_is_on_cpu, variables.values())))
+    x = trial_rows(net)
+    try:
+        found = _predictions(model, x, is_keras_3=is_keras_3)
+    except Exception as error:
+        raise InputError(f"The model fails on {len(x)} rows: {told(error)}") from error
+    check_same(net, x, found, "The model", is_coarse=not all(map(_is_on_cpu, variables.values())))
     return net
+
+
+def _predictions(model: Any, x: Doubles, *, is_keras_3: bool) -> AnyArray:
+    """Not by `predict_on_batch`, which keeps compiled code in the model, and sets its variables."""
+    rows = x.reshape(len(x), *model.inputs[0].shape[1:]).astype(np.float32)
+    if is_keras_3:
+        kinds = model.trainable_variables, model.non_trainable_variables
+        values = ([variable.value for variable in kind] for kind in kinds)
+        outputs, _ = model.stateless_call(*values, rows, training=False)
+    else:
+        outputs = model(rows, training=False)
+    if isinstance(outputs, dict | list | tuple):
+        (outputs,) = outputs.values() if isinstance(outputs, dict) else outputs
+    return np.array(outputs.tolist() if hasattr(outputs, "detach") else outputs)  # PyTorch's
 
 
 def _variables(model: Any, parent: str) -> Iterator[tuple[str, Any]]:

@@ -1,18 +1,20 @@
 """From scikit-learn's MLPs, alone or after scalers in a pipeline, to a `Net`."""
 
+import copy
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from mlpfit.base.errors import InputError, printable, quote, told
-from mlpfit.base.types import AnyArray, Doubles
 from mlpfit.encoding.frames import FrameNames
-from mlpfit.libraries.comparing import check_same
 from mlpfit.net.dense import Dense
 from mlpfit.net.net import Net, encoding_of, with_encoding
 from mlpfit.translation.builder import Builder
 from mlpfit.translation.classes import with_classes
+from mlpfit.translation.comparing import check_same, trial_rows
 from mlpfit.translation.scale import Scale
 
 _MLPS = ("MLPClassifier", "MLPRegressor")
@@ -54,15 +56,18 @@ def from_sklearn(estimator: Any) -> Net:
     if is_binary or mlp.out_activation_ == "softmax":  # Otherwise a row may have several labels.
         net = with_classes(net, mlp.classes_.tolist())
 
-    def run(x: Doubles) -> AnyArray:
-        try:
-            with warnings.catch_warnings(action="ignore"):  # That the rows have no column names
-                outputs = estimator.predict_proba(x) if is_classifier else estimator.predict(x)
-        except Exception as error:
-            raise InputError(f"The estimator fails on {len(x)} rows: {told(error)}") from error
-        return outputs[:, -net.sizes[-1] :] if is_binary else outputs
-
-    check_same(net, run, "The estimator")
+    x = trial_rows(net)
+    parts = estimator, *(step for _, step in steps)
+    is_subclassed = any(not type(part).__module__.startswith("sklearn.") for part in parts)
+    try:
+        # scikit-learn's own classes change nothing as they predict, but a subclass may.
+        tried = copy.deepcopy(estimator) if is_subclassed else estimator
+        predict = tried.predict_proba if is_classifier else tried.predict
+        with warnings.catch_warnings(action="ignore"):  # That the rows have no column names
+            found = np.asarray(predict(x.copy()), float)  # A scaler may have `copy=False`.
+    except Exception as error:
+        raise InputError(f"The estimator fails on {len(x)} rows: {told(error)}") from error
+    check_same(net, x, found[:, -1:] if is_binary else found, "The estimator")
     return net
 
 

@@ -116,7 +116,8 @@ def _softmax(
     _stacklevel: int = 0,
     dtype: None = None,
 ) -> Value:
-    return flow.softmax(x, -1 if dim is None else dim, name)
+    implicit = 0 if len(x.shape) in (0, 1, 3) else 1  # PyTorch's rule
+    return flow.softmax(x, implicit if dim is None else dim, name)
 
 
 def _reduce(
@@ -135,6 +136,8 @@ def _spread(
     keepdim: bool = False,
     correction: int | None = None,
 ) -> Value:
+    if isinstance(dim, bool):  # It is `unbiased`, and the spread is that of all values.
+        raise flow.mixes_rows()
     lost = int(unbiased) if correction is None else correction
     return _reduce(partial(function, ddof=lost), flow, x, dim, keepdim)
 

@@ -1,18 +1,20 @@
 """From a module to a `Net`."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import torch
 
 from mlpfit.base.errors import InputError, printable, quote, told
-from mlpfit.base.types import AnyArray, Doubles
-from mlpfit.libraries.comparing import check_same
+from mlpfit.base.types import AnyArray
 from mlpfit.libraries.pytorch.functions import CONVERTING, FUNCTIONS, RESHAPING
 from mlpfit.libraries.pytorch.recording import OVERWRITING, Call, Recording, label_of
+from mlpfit.libraries.pytorch.restoring import restoring
 from mlpfit.libraries.pytorch.tracking import Traced
 from mlpfit.net.net import Net
+from mlpfit.translation.comparing import check_same, trial_rows
 from mlpfit.translation.flow import ordering
 from mlpfit.translation.flow.chain import net_for
 from mlpfit.translation.flow.operations import Flow, Value
@@ -28,18 +30,23 @@ _PASS_A_PART = (
 
 def from_torch(given: object) -> Net:
     module = _checked(given)
-    like = _first_weights(module)
-
-    def run(x: Doubles) -> AnyArray:
+    with restoring(module), torch.no_grad(), torch.autocast("cpu", enabled=False):
         try:
-            return _array(module(torch.as_tensor(x).to(like)))
+            module.eval()
+        except Exception as error:
+            raise InputError(f"The module's eval() fails: {told(error)}") from error
+        like = _first_weights(module)
+        net = net_for(_replay(module, *_record(module, like)))
+        x = trial_rows(net)
+        try:
+            found = np.array(_array(module(torch.tensor(x).to(like))), float, order="C")
         except Exception as error:
             raise InputError(f"The module fails on {len(x)} rows: {told(error)}") from error
-
-    with _predicting(module):
-        net = net_for(_replay(module, *_record(module, like)))
-        is_tf32 = like.device.type != "cpu" and torch.backends.cuda.matmul.allow_tf32
-        check_same(net, run, "The module", is_coarse=is_tf32 or like.itemsize < 4)
+        # Some modules skip a batch norm for a lone row. Others cannot take one, which is no harm.
+        with suppress(Exception):
+            found.reshape(len(x), -1)[0] = _array(module(torch.tensor(x[:1]).to(like))).ravel()
+        is_coarse = _loses_digits(like)
+    check_same(net, x, found, "The module", is_coarse=is_coarse)
     return net
 
 
@@ -60,7 +67,8 @@ def _checked(given: Any) -> torch.nn.Module:
                 f"{label_of(name, part)} is TorchScript, whose steps cannot be seen. Pass the "
                 "module that it was made from, or export it as ONNX."
             )
-        if any(torch.nn.parameter.is_lazy(p) or p.is_meta for p in part.parameters(recurse=False)):
+        tensors = (*part.parameters(recurse=False), *part.buffers(recurse=False))
+        if any(torch.nn.parameter.is_lazy(each) or each.is_meta for each in tensors):
             raise InputError(f"{label_of(name, part)} has no weights yet.")
     return module
 
@@ -72,22 +80,14 @@ def _first_weights(module: torch.nn.Module) -> torch.Tensor:
     raise InputError("The module has no weights in floats, and so no dense layer.")
 
 
-@contextmanager
-def _predicting(module: torch.nn.Module) -> Iterator[None]:
-    """Eval mode, for a block after which the module and the CPU's random state are as they were."""
-    modes = [(part, part.training) for part in module.modules()]
-    try:
-        for part, _ in modes:
-            part.training = False
-        with (
-            torch.no_grad(),
-            torch.random.fork_rng(devices=[]),
-            torch.autocast("cpu", enabled=False),
-        ):
-            yield
-    finally:
-        for part, was_training in modes:
-            part.training = was_training
+def _loses_digits(like: torch.Tensor) -> bool:
+    """Whether a product of such tensors has fewer digits than float32, as in 16 bits or TF32.
+
+    PyTorch has several settings for that, and reading one raises if another has been set.
+    """
+    number, side = 1 + 2**-12, 128  # Smaller matrices may keep all their digits regardless.
+    x = torch.full((side, side), number, dtype=torch.float32).to(like)
+    return bool(torch.nn.functional.linear(x, torch.eye(side).to(like))[0, 0].item() != number)
 
 
 def _record(module: torch.nn.Module, like: torch.Tensor) -> tuple[list[Call], int]:
@@ -168,14 +168,18 @@ def _apply(flow: Flow, call: Call, arguments: list[Any], keywords: dict[str, Any
         raise flow.fault("changes values in place that are then read through another tensor")
     if "input" in keywords:
         arguments.insert(0, keywords.pop("input"))
+    given = (*arguments, *keywords.values())
+    if call.name == "view" and any(isinstance(each, torch.dtype) for each in given):
+        raise flow.fault("reads the bits of its values as another dtype")
     is_converted = call.name in CONVERTING and call.dtype.is_floating_point
     if is_converted or call.name in RESHAPING or _only_adds_or_drops_axes(call, arguments):
         return flow.reshape(arguments[0], call.shape)
     if call.name not in FUNCTIONS:
         raise flow.unknown()
     if call.name == "rms_norm":
-        given = arguments.pop() if len(arguments) == 4 else keywords.get("eps")
-        keywords["eps"] = torch.finfo(call.dtype).eps if given is None else given
+        eps = arguments.pop() if len(arguments) == 4 else keywords.get("eps")
+        computed_in = torch.promote_types(call.dtype, torch.float32)
+        keywords["eps"] = torch.finfo(computed_in).eps if eps is None else eps
     return FUNCTIONS[call.name](flow, *arguments, **keywords)
 
 

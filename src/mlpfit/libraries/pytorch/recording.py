@@ -26,6 +26,7 @@ _QUERIES = {
 }
 """These tell a program nothing of the values, and so its course cannot depend on those."""
 _MAKING_CONSTANTS = ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_tensor")
+"""These take only a type or a shape from their first argument."""
 _TAKING_A_MODEL = ("to", "type_as", "expand_as", "view_as")
 """These take only a type or a shape from their second argument."""
 
@@ -87,8 +88,8 @@ class Recording(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         keywords, spelt = keywords or {}, _name_of(function)
         name, given = spelt.strip("_"), [*arguments, *keywords.values()]
         looked_at = given[:1] if name in _TAKING_A_MODEL else given
-        is_traced = any(map(self.tracker.find, _leaves(looked_at)))
-        if not is_traced or name in _QUERIES or name in _MAKING_CONSTANTS:
+        looked_at = given[1:] if name in _MAKING_CONSTANTS else looked_at
+        if name in _QUERIES or not any(map(self.tracker.find, _leaves(looked_at))):
             return function(*arguments, **keywords)
         noted = list(map(self._noted, given))
         is_in_place = spelt in (f"{name}_", *_IN_PLACE) or keywords.get("inplace") is True

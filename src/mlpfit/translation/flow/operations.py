@@ -138,7 +138,8 @@ class Flow:
     def clip(self, x: Value, low: Value | ArrayLike, high: Value | ArrayLike) -> Value:
         """A bound may be None."""
         if not isinstance(x, Rows):
-            return self.computed(lambda array: array.clip(low, high), x)
+            x = x if low is None else self.each(np.maximum, x, self.constant(low))
+            return x if high is None else self.each(np.minimum, x, self.constant(high))
         ends = [-math.inf, math.inf]
         for i, bound in enumerate((low, high)):
             if bound is None:
@@ -170,6 +171,8 @@ class Flow:
         return self.activate(x, "elu")
 
     def celu(self, x: Value, alpha: float) -> Value:
+        if alpha < 0:
+            raise self.fault(f"has an alpha of {alpha:g}, but that of a net's must be positive")
         return self.sharpened(x, "elu", 1 / as_typed(alpha))
 
     def sharpened(self, x: Value, activation: Spec, gain: float) -> Value:

@@ -1,0 +1,84 @@
+"""Checking an imported net against the object or the file that it came from, on a few rows."""
+
+import numpy as np
+
+from mlpfit.base.checks import FLOAT32_MAX
+from mlpfit.base.errors import InputError
+from mlpfit.base.types import AnyArray, Doubles
+from mlpfit.net.net import Net, encoding_of, predict_in_doubles
+
+_TOLERANCE, _COARSE_TOLERANCE = 1e-4, 2e-2
+"""Shares of the outputs' size."""
+_SIZES = (1, 0.01, 10, 0.3, 3)
+"""Small rows show a norm's epsilon, and large ones a clip or a slope."""
+_LEAST_ROWS, _MOST_ROWS = 3, 20
+_MOST_VALUES = 2**21
+"""In one layer. A wider net gets fewer rows, which would otherwise outweigh its weights."""
+_MARGIN_OVER_ROUNDING = 16
+_FLOAT32_STEP = float(np.finfo(np.float32).eps)
+_CAUSES_IN_AN_OBJECT = (
+    "It may have code of its own, draw random numbers, or use a layer more often than its config "
+    "says."
+)
+
+
+def trial_rows(net: Net) -> Doubles:
+    """Spread as the net's inputs are, if it knows how. float32 holds each exactly."""
+    rows = np.clip(_MOST_VALUES // max(net.sizes), _LEAST_ROWS, _MOST_ROWS)
+    x = np.random.default_rng(0).standard_normal((rows, net.sizes[0]))
+    x *= np.resize(_SIZES, (rows, 1))
+    encoding = encoding_of(net)
+    units = encoding.scaling.as_units() if encoding.scaling else encoding.units.inputs
+    if units is not None:
+        x = units.offset + x / units.scale
+    return x.clip(-FLOAT32_MAX, FLOAT32_MAX).astype(np.float32).astype(float)
+
+
+@np.errstate(all="ignore")
+def check_same(
+    net: Net,
+    x: Doubles,
+    found: AnyArray,
+    called: str,
+    *,
+    causes: str = _CAUSES_IN_AN_OBJECT,
+    is_coarse: bool = False,
+) -> None:
+    """Refuse the net unless it gives for `x` what was `found` by running the original.
+
+    `called` is what a message calls the original, and `causes` says why the two might differ. It
+    `is_coarse` if it computes in 16 bits, or in TF32.
+    """
+    wanted = predict_in_doubles(net, x)
+    if found.size != wanted.size:
+        raise InputError(
+            f"{called} gives an array of shape {found.shape} for {len(x)} rows, but its layers "
+            f"give {wanted.shape}."
+        )
+    found = found.reshape(wanted.shape)
+    tolerance = _COARSE_TOLERANCE * abs(wanted).max() if is_coarse else _tolerance(wanted)
+    agrees = abs(found - wanted) <= tolerance + _MARGIN_OVER_ROUNDING * _rounding(net, x, wanted)
+    if not agrees.all():
+        row, column = np.argwhere(~agrees)[0]
+        raise InputError(
+            f"{called} does not compute what its layers say. On a trial row, it gives "
+            f"{found[row, column]:.7g} for output {column}, where they give "
+            f"{wanted[row, column]:.7g}. {causes}"
+        )
+
+
+def _rounding(net: Net, x: Doubles, exact: Doubles) -> Doubles:
+    """How far float32 may move each output.
+
+    The original may also round its inputs as it scales them, which tells where they are far from 0.
+    """
+    nudges = np.random.default_rng(0).choice([-_FLOAT32_STEP, _FLOAT32_STEP], x.shape)
+    moved = abs(net.predict(x) - exact) + abs(predict_in_doubles(net, x * (1 + nudges)) - exact)
+    return np.where(np.isnan(moved), np.inf, moved).max(0)  # A NaN is float32's overflow.
+
+
+def _tolerance(outputs: Doubles) -> Doubles:
+    """Outputs such as 1000 ± 1 are judged by what varies, but never past six digits."""
+    variation = np.minimum(abs(outputs), abs(outputs - np.median(outputs, 0)))
+    sixth_digit = 1e-6 * (abs(outputs) + outputs.std() + 1e-6)
+    return _TOLERANCE * variation.max(1, keepdims=True) + sixth_digit
