@@ -22,16 +22,21 @@ CONSTANTS = {
         "rest": np.array([-1]),
     },
     "true": np.array(True),
+    "two": np.array(2),
+    "seven": np.array(7),
+    "three": np.array([3]),
+    "cube": np.zeros((1, 1, 1), "f"),
 }
+ML = {"domain": "ai.onnx.ml"}
 
 
-def write(file, *lines, shape=("rows", 3), outputs=("y",), constants=CONSTANTS):
-    """Each line is the output, the operator and the inputs, and may come with attributes."""
+def write(file, *lines, shape=("rows", 3), outputs=("y",), constants=CONSTANTS, opset=17):
+    """Each line is the outputs, the operator and the inputs, and may come with attributes."""
     nodes = []
     for line in lines:
         text, attributes = (line, {}) if isinstance(line, str) else line
         output, operator, *inputs = text.split()
-        nodes.append(helper.make_node(operator, inputs, [output], name=output, **attributes))
+        nodes.append(helper.make_node(operator, inputs, output.split(","), output, **attributes))
     graph = helper.make_graph(
         nodes,
         "g",
@@ -39,9 +44,18 @@ def write(file, *lines, shape=("rows", 3), outputs=("y",), constants=CONSTANTS):
         [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in outputs],
         [numpy_helper.from_array(value, name) for name, value in constants.items()],
     )
-    model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)])
+    opsets = [helper.make_opsetid("", opset), helper.make_opsetid("ai.onnx.ml", 1)]
+    model = helper.make_model(graph, ir_version=8, opset_imports=opsets)
     file.write_bytes(model.SerializeToString())
     return file
+
+
+def in_runtime(file, x=X):
+    return onnxruntime.InferenceSession(file).run(None, {"x": x})[0].reshape(len(x), -1)
+
+
+def cast(line, to):
+    return line, {"to": getattr(TensorProto, to)}
 
 
 @pytest.mark.parametrize("net", every_kind_of_net())
@@ -91,8 +105,99 @@ def test_names_classes_and_columns_come_back(tmp_path):
 def test_graphs_mean_what_they_do_in_onnxruntime(tmp_path, lines, layers):
     file = write(tmp_path / "m.onnx", *lines)
     net = mlpfit.load(file)
-    close(net.predict(X), onnxruntime.InferenceSession(file).run(None, {"x": X})[0])
+    close(net.predict(X), in_runtime(file))
     assert len(net.layers) == layers
+
+
+@pytest.mark.parametrize(
+    ("opset", "lines"),
+    [
+        (17, ["q Div seven two", "f CastLike q w", "y Mul h f"]),
+        (17, ["n CastLike a two", "f CastLike n w", "y Mul h f"]),
+        (17, [cast("n Cast a", "BOOL"), cast("f Cast n", "FLOAT"), "y Add h f"]),
+        (17, [("n Shape x", {"start": 1}), "f CastLike n w", "y Div h f"]),
+        (17, ["e Expand half three", "s ReduceSum e", "y Mul h s"]),
+        (17, ["s Shape x", "e Expand a s", "y Add h e"]),
+        (17, [("k Constant", {"value_floats": [1.0, -2.0, 0.5]}), "y Mul h k"]),
+        (17, [cast("wide Cast h", "DOUBLE"), cast("y Cast wide", "FLOAT")]),
+        (11, [("u Unsqueeze h", {"axes": [2]}), "y Softmax u"]),
+        (11, [("u Unsqueeze h", {"axes": [3, 1]}), ("y LogSoftmax u", {"axis": 1})]),
+        (7, [("y BatchNormalization h a b c d", {"spatial": 0})]),
+        (9, [("y BatchNormalization h a b c d", {"momentum": 0.5})]),
+        (7, [("k Clip h", {"min": -1.0}), ("y Dropout k", {"ratio": 0.3})]),
+        (17, [("y LayerNormalization h a b", {"stash_type": 11, "epsilon": 0.1})]),
+        (20, [("g Gelu h", {"approximate": "tanh"}), "y Mish g"]),
+    ],
+)
+def test_types_and_opsets_mean_what_they_do_in_onnxruntime(tmp_path, opset, lines):
+    file = write(tmp_path / "m.onnx", "h MatMul x w", *lines, opset=opset)
+    close(mlpfit.load(file).predict(X), in_runtime(file))
+
+
+@pytest.mark.parametrize(
+    ("opset", "lines", "message"),
+    [
+        (17, ["n CastLike h two", "y CastLike n w"], "'n'.*converts floats"),
+        (17, [cast("n Cast h", "FLOAT16"), cast("y Cast n", "FLOAT")], "'n'.*16 bits"),
+        (17, [cast("n Cast a", "BFLOAT16"), cast("f Cast n", "FLOAT"), "y Mul h f"], "16 bits"),
+        (17, [("n Shape x", {"end": 1}), "f CastLike n w", "y Div h f"], "'f'.*number of rows"),
+        (
+            17,
+            [("n Shape x", {"end": 1}), "many Greater n two", "g Where many a b", "y Mul h g"],
+            "'many'.*number of rows",
+        ),
+        (11, [("u Unsqueeze h", {"axes": [0]}), "y Softmax u"], r"\(Softmax\)"),
+        (11, [("y LogSoftmax h", {"axis": 0})], r"\(LogSoftmax\)"),
+        (13, ["y,m,v,sm,sv BatchNormalization h a b c d"], "training mode"),
+        (17, [("y Celu h", {"alpha": -0.5})], "alpha of -0.5"),
+        (18, [("y ReduceL2 h", {"noop_with_empty_axes": 1})], "has no axes"),
+        # Only running these shows what is wrong.
+        (17, ["u Max h cube", ("y Softmax u", {"axis": 1})], "On a trial row"),
+        (
+            17,
+            [("n Shape x", {"end": 1}), "e Expand half n", "s ReduceSum e", "y Div h s"],
+            "On a trial row",
+        ),
+    ],
+)
+def test_graphs_that_run_but_are_no_net(tmp_path, opset, lines, message):
+    file = write(tmp_path / "m.onnx", "h MatMul x w", *lines, opset=opset)
+    assert in_runtime(file).shape == X.shape
+    with pytest.raises(InputError, match=message):
+        mlpfit.load(file)
+
+
+@pytest.mark.parametrize("rows", [1, 3, 64, 2**40])
+def test_a_batch_may_be_fixed_at_any_size(tmp_path, rows):
+    constants = CONSTANTS | {"sizes": np.array([rows, -1])}
+    lines = "f Reshape x sizes", "h MatMul f w", "y Tanh h"
+    net = mlpfit.load(write(tmp_path / "m.onnx", *lines, shape=(rows, 3), constants=constants))
+    close(net.predict(X), np.tanh(X @ CONSTANTS["w"]))
+
+
+@pytest.mark.parametrize("dtype", ["FLOAT16", "BFLOAT16"])
+def test_a_model_in_16_bits_is_read_in_32(tmp_path, dtype):
+    w = CONSTANTS["w"].astype(helper.tensor_dtype_to_np_dtype(getattr(TensorProto, dtype)))
+    lines = cast("n Cast x", dtype), "h MatMul n w", "t Tanh h", cast("y Cast t", "FLOAT")
+    net = mlpfit.load(write(tmp_path / "m.onnx", *lines, constants={"w": w}))
+    close(net.predict(X), np.tanh(X @ w.astype("f")))
+
+
+def test_an_overflow_on_a_trial_row_is_no_alarm(tmp_path):
+    constants = {"big": 300 * CONSTANTS["w"], "w": CONSTANTS["w"], "one": np.float32(1)}
+    lines = "h MatMul x big", "e Exp h", "s Add e one", "p Log s", "g MatMul p w", "y Tanh g"
+    file = write(tmp_path / "m.onnx", *lines, constants=constants)
+    close(mlpfit.load(file).predict(X / 300), in_runtime(file, X / 300))
+
+
+def test_a_function_is_not_taken_for_the_operator_of_its_name(tmp_path):
+    model = onnx.load(write(tmp_path / "m.onnx", "h MatMul x w", "y Swish h"))
+    body = [helper.make_node("Tanh", ["in"], ["out"])]
+    own = helper.make_function("", "Swish", ["in"], ["out"], body, model.opset_import)
+    model.functions.append(own)
+    onnx.save(model, tmp_path / "m.onnx")
+    with pytest.raises(InputError, match=r"function\.Swish"):
+        mlpfit.load(tmp_path / "m.onnx")
 
 
 @pytest.mark.parametrize(
@@ -118,6 +223,15 @@ def test_graphs_mean_what_they_do_in_onnxruntime(tmp_path, lines, layers):
         (["h MatMul x w", ("y Cast h", {"to": TensorProto.INT32})], {}, "converts"),
         (["s Shape x", ("n Cast s", {"to": TensorProto.FLOAT}), "y Mul x n"], {}, "converts"),
         (["h MatMul x w", "y Exp h"], {}, "'y'.*no activation"),
+        (["h MatMul x w", "y Dropout h"], {"opset": 6}, "training mode"),
+        (["h MatMul x w", "y Mish h"], {}, "'y'.*fails in onnx's reference evaluator"),
+        (["y MatMul x w", "y Relu x"], {}, "already has"),
+        (["y MatMul x w", ("z Binarizer y", ML)], {"outputs": "yz"}, "another threshold"),
+        (
+            ["y MatMul x w", "i ArgMax y", ("z ArrayFeatureExtractor a i", ML)],
+            {"outputs": "yz"},
+            "'i'.*across a batch",
+        ),
         (["y Relu x"], {}, "no dense layer"),
         (["h Add x y", "y MatMul h w"], {}, "circle"),
         (["y MatMul x nothing"], {}, "reads 'nothing'"),
@@ -137,6 +251,10 @@ def test_a_small_file_cannot_ask_for_much(tmp_path):
     options = {"shape": ("rows", 600), "constants": {"w": np.ones((600, 600), "f")}}
     with pytest.raises(InputError, match="more than 268,435,456 weights"):
         mlpfit.load(write(file, "h0 Identity x", *layers, "y Identity h999", **options))
+    steps = [f"h{i + 1} Identity h{i}" for i in range(3000)]
+    options = {"shape": ("rows", 1), "constants": tall}
+    with pytest.raises(InputError, match="more than 1,073,741,824 values"):
+        mlpfit.load(write(file, "h0 MatMul x f", *steps, "y MatMul h3000 t", **options))
 
 
 @pytest.mark.parametrize(

@@ -39,6 +39,11 @@ def _decision(graph: Graph, output: str) -> tuple[str, list[Any] | None] | None:
             name, classes = place, graph.constant(listed).ravel().tolist()
     match _inputs(graph, name, "ArgMax") or _inputs(graph, name, "Binarizer"):
         case (scores,):
+            call = graph.calls[name]
+            if call.operator == "Binarizer" and call.attributes.get("threshold") != 0.5:
+                raise InputError(f"{call.place} has another threshold than a net's, which is 0.5.")
+            if call.operator == "ArgMax" and classes and call.attributes.get("axis") not in (1, -1):
+                raise InputError(f"{call.place} works across a batch, and not along each row.")
             return _origin(graph, scores, _COPIES), classes
     return None
 
@@ -46,7 +51,7 @@ def _decision(graph: Graph, output: str) -> tuple[str, list[Any] | None] | None:
 def _without_first_class(graph: Graph, scores: str) -> str:
     """Two classes have the scores `[1 - p, p]`, and a net has just `p`."""
     match _inputs(graph, scores, "Concat"):
-        case (first, second):
+        case (first, second) if graph.calls[scores].attributes.get("axis") in (1, -1):
             match _inputs(graph, first, "Sub"):
                 case (one, p) if p == second and graph.is_constant(one):
                     return second if np.all(graph.constant(one) == 1) else scores

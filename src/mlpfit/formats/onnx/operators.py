@@ -4,6 +4,7 @@ Each takes the flow, then a node's inputs, and then its attributes by name. So a
 not known here is refused, and never ignored.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -11,13 +12,31 @@ from typing import Any
 import numpy as np
 
 from mlpfit.base.types import AnyArray
-from mlpfit.formats.onnx.calls import FLOAT_TYPES
+from mlpfit.formats.onnx.calls import Call
 from mlpfit.translation.flow.operations import Flow, Rows, Value, as_typed, erf
 
 Operator = Callable[..., Value]
 Axes = Value | Sequence[int] | None
 """An attribute in older opsets, and an input in newer ones."""
 _SELU = 1.6732632423543772, 1.0507009873554805
+_IS_TRAINING = "is in training mode. Export the model again after calling eval()"
+
+
+def apply(flow: Flow, call: Call, operands: Sequence[Value | None]) -> Value:
+    """The value of a call, by the rules of its opset."""
+    operator = OPERATORS[call.operator]
+    match call.operator:
+        # Before opset 7 training is the default, and until 14 it is told by further outputs.
+        case "BatchNormalization" | "Dropout" if call.opset < 7:
+            if not call.attributes.get("is_test"):
+                raise flow.fault(_IS_TRAINING)
+        case "BatchNormalization" if call.outputs > 1:
+            raise flow.fault(_IS_TRAINING)
+        case "Softmax" if call.opset < 13:
+            operator = partial(_softmax_before_13, "softmax")
+        case "LogSoftmax" if call.opset < 13:
+            operator = partial(_softmax_before_13, "log_softmax")
+    return operator(flow, *operands, **call.attributes)
 
 
 def _gemm(
@@ -54,7 +73,7 @@ def _batch_norm(
     training_mode: int = 0,
 ) -> Value:
     if training_mode:
-        raise flow.fault("is in training mode. Export the model again after calling eval()")
+        raise flow.fault(_IS_TRAINING)
     return flow.batch_norm(x, mean, variance, epsilon, gain, offset)
 
 
@@ -97,21 +116,18 @@ def _dropout(
     seed: int = 0,
 ) -> Value:
     if is_training is not None and flow.constant(is_training):
-        raise flow.fault("is in training mode. Export the model again after calling eval()")
+        raise flow.fault(_IS_TRAINING)
     return flow.drop(x, as_typed(ratio if rate is None else flow.constant(rate).item()))
 
 
 def _cast(flow: Flow, x: Value, *, to: int, saturate: int = 1, round_mode: bytes = b"") -> Value:
-    # Whole numbers stay so, as they may be the batch's size, which must not get into a net's sums.
-    is_whole = not isinstance(x, Rows) and x.dtype.kind in "iu"
-    if to not in ((6, 7) if is_whole else FLOAT_TYPES):
-        raise flow.fault("converts between floats and other values, which a net does not")
+    """The reader gives every value its type. The last two attributes are only for 8-bit floats."""
     return x
 
 
-def _constant(flow: Flow, **attributes: Any) -> Value:
-    (value,) = attributes.values()
-    return np.asarray(value)
+def _softmax_before_13(name: str, flow: Flow, x: Value, *, axis: int = 1) -> Value:
+    """It takes all the axes from `axis` on as one."""
+    return flow.reshape(flow.softmax(_flatten(flow, x, axis=axis), -1, name), x.shape)
 
 
 def _reshape(flow: Flow, x: Value, shape: Value, *, allowzero: int = 0) -> Value:
@@ -141,6 +157,8 @@ def _reduce(
 ) -> Value:
     listed = _listed(flow, axes)
     if noop_with_empty_axes and not listed:
+        if function is np.linalg.vector_norm:  # x itself in older releases, and |x| in newer.
+            raise flow.fault("has no axes, on whose meaning releases of ONNX differ")
         return x
     return flow.reduce(function, x, listed or range(len(x.shape)), keeps_axes=bool(keepdims))
 
@@ -160,11 +178,13 @@ def _gather(flow: Flow, x: Value, places: Value, *, axis: int = 0) -> Value:
     return flow.computed(np.take, x, places)
 
 
-def _expand(flow: Flow, x: Value, shape: Value) -> Value:
-    """A constant is left to be broadcast where it is used."""
-    if isinstance(x, Rows) and np.broadcast_shapes(x.shape, _listed(flow, shape)) != x.shape:
+def _expand(flow: Flow, x: Value, sizes: Value) -> Value:
+    shape = np.broadcast_shapes(x.shape, _listed(flow, sizes))
+    if shape == x.shape:
+        return x
+    if isinstance(x, Rows):
         raise flow.unknown()
-    return x
+    return flow.computed(partial(np.broadcast_to, shape=shape), x, size=math.prod(shape))
 
 
 def _listed(flow: Flow, numbers: Axes) -> tuple[int, ...]:
@@ -228,16 +248,14 @@ OPERATORS: dict[str, Operator] = {
     "ReduceMax": partial(_reduce, np.max),
     "ReduceMean": partial(_reduce, np.mean),
     "ReduceSum": partial(_reduce, np.sum),
-    # Shapes and constants
+    # Shapes and types
     "Identity": lambda flow, x: x,
     "Cast": _cast,
-    "CastLike": lambda flow, x, like: x,
-    "Constant": _constant,
     "Flatten": _flatten,
     "Reshape": _reshape,
     "Squeeze": _squeeze,
     "Unsqueeze": _unsqueeze,
-    "Shape": lambda flow, x, start=0, end=None: np.array(x.shape[start:end]),
+    "Shape": lambda flow, x, start=0, end=None: np.array(x.shape[start:end], int),
     "Concat": _concat,
     "Gather": _gather,
     "Expand": _expand,
