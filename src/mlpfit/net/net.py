@@ -410,7 +410,7 @@ class Net:
 
     @classmethod
     def from_torch(cls, module: object) -> "Net":
-        """The net that computes what a `torch.nn.Module` does in eval mode.
+        """The net that computes what a `torch.nn.Module` does after its own `eval()`.
 
         The result is checked against the module on a few rows.
 

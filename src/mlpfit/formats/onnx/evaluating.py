@@ -26,7 +26,7 @@ _OLDEST_OPSET = 7
 """The evaluator lacks some older operators. Those that we read have not changed their meaning."""
 
 
-class Program:
+class Evaluation:
     """The calls that give a graph's output, in order, and the constants that they read."""
 
     def __init__(

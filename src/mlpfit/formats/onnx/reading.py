@@ -12,7 +12,7 @@ from mlpfit.base.files import parse_json
 from mlpfit.formats import names
 from mlpfit.formats.onnx.calls import FLOAT_TYPES, HALF_TYPES, PRODUCTS, WHOLE_TYPES, Call, Graph
 from mlpfit.formats.onnx.classifiers import scores_and_classes
-from mlpfit.formats.onnx.evaluating import Program
+from mlpfit.formats.onnx.evaluating import Evaluation
 from mlpfit.formats.onnx.operators import OPERATORS, apply
 from mlpfit.net.net import Net
 from mlpfit.translation.classes import with_classes
@@ -29,13 +29,13 @@ _TAKING_SIZES = {("Gather", 0), ("Reshape", 1), ("Expand", 1), ("Shape", 0)}
 def read(file: Path) -> Net:
     graph = Graph(file)
     output, classes = scores_and_classes(graph)
-    (value, program), note = _replay(graph, output), graph.notes.get("mlpfit")
+    (value, evaluation), note = _replay(graph, output), graph.notes.get("mlpfit")
     del graph  # Its copy of the weights need not wait for the net's.
     net = net_for(value)
     del value
 
     x = trial_rows(net)
-    found = program.run(x)
+    found = evaluation.run(x)
     # A plain spelling, such as log(1 + exp(x)), overflows where ours does not.
     is_finite = np.isfinite(found).all(1)
     kept = is_finite if is_finite.any() else slice(None)
@@ -47,7 +47,7 @@ def read(file: Path) -> Net:
     return names.with_note(net, Cursor({"mlpfit": note and parse_json(note)}))
 
 
-def _replay(graph: Graph, output: str) -> tuple[Value, Program]:
+def _replay(graph: Graph, output: str) -> tuple[Value, Evaluation]:
     sources = {name: list(filter(None, call.inputs)) for name, call in graph.calls.items()}
     order = ordering.needed_for(output, sources)
     inputs = [name for name in order if name not in graph.calls and not graph.is_constant(name)]
@@ -81,7 +81,7 @@ def _replay(graph: Graph, output: str) -> tuple[Value, Program]:
             if shapes[0][0] == ANY_ROWS and _computes_with_rows(call, operands, values[name]):
                 raise flow.fault("converts the number of rows to a value, which a net does not")
     shape_of = {name: value.shape for name, value in values.items()}
-    return values[output], Program(calls, constants, shape_of, inputs[0])
+    return values[output], Evaluation(calls, constants, shape_of, inputs[0])
 
 
 def _as_type(flow: Flow, value: Value, element_type: int, call: Call) -> Value:
