@@ -127,6 +127,38 @@ def test_two_hosts_equal_one_device_and_agree_on_every_stop(tmp_path):
     close(second.out_of_fold(), here.out_of_fold())
 
 
+def test_all_hosts_stream_if_the_upload_of_one_runs_out_of_memory(tmp_path):
+    code = """
+        from mlpfit.data import fields, placement, resident
+        placement.is_accelerator = lambda device: True
+        fields.SMALL_BYTES = resident.SMALL_BYTES = fields._BLOCK_BYTES = 256
+        streamed, read = [], fields.Field.read
+        fields.Field.read = lambda *given: streamed.append(read(*given))
+
+        def run_out(*arguments):
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED")
+        run_out.concatenate = run_out  # So that it can stand in for jax.numpy too.
+
+        def fitted():
+            streamed.clear()
+            trainer = make(seed=0)
+            trainer.fit(x, y, epochs=2, batch_size=32)
+            return trainer.net.predict(x)
+
+        held = fitted()
+        assert not streamed
+        stages = {0: "mlpfit.data.fields.Field.blocks", 1: "mlpfit.data.resident.jnp"}
+        for full_host, stage in stages.items():
+            with pytest.MonkeyPatch.context() as patch:
+                if host == full_host:
+                    patch.setattr(stage, run_out)
+                np.testing.assert_allclose(fitted(), held, atol=1e-5)
+            assert streamed
+    """
+    for output, status in on_two_hosts(code, tmp_path):
+        assert status == 0, output
+
+
 def test_a_dead_host_ends_the_other_and_the_checkpoint_resumes(tmp_path):
     code = """
         trainer = make(seed=0)

@@ -20,6 +20,8 @@ from mlpfit.base.types import AnyArray, Device, Mask, PyTree
 
 Devices: TypeAlias = Device | str | Sequence[Device] | None
 """The option `devices`: a device, a platform's name, a list of devices, or None for the default."""
+_OUT_OF_MEMORY = "RESOURCE_EXHAUSTED", "Out of memory", "CUDA_ERROR_OUT_OF_MEMORY"
+"""XLA's words, and the driver's, as when a full card cannot load a kernel."""
 
 
 @dataclass(frozen=True)
@@ -172,7 +174,8 @@ def memory_advice() -> Iterator[None]:
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:
-        if "RESOURCE_EXHAUSTED" not in str(error) and "Out of memory" not in str(error):
+        # An InputError is a ValueError, and may quote a cell or a label that has any words.
+        if isinstance(error, InputError) or not any(sign in str(error) for sign in _OUT_OF_MEMORY):
             raise
         raise MemoryError(
             "The device ran out of memory. Try a smaller batch_size, precision='bfloat16', or "
