@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -16,7 +17,8 @@ import numpy as np
 
 import mlpfit
 from accelerators import h100
-from accelerators.programs import Compiled, compile_call
+from accelerators.programs import Compiled, compiler_of
+from mlpfit.data.placement import cores
 
 SIZES = [16, 64, 64, 1]
 X, Y = np.zeros((2**15, 16), np.float32), np.zeros(2**15, np.float32)
@@ -102,6 +104,9 @@ class Case:
     """Where the host drives the loop."""
     program: str = "train"
     cards: int = 1
+    cuda: str = "13.0"
+    on_cublas: bool = False
+    """A card times cuBLAS against Triton for each product. With no card, Triton always wins."""
 
 
 def one_graph(kernels):
@@ -125,13 +130,19 @@ CASES = [
     Case("an agent's step", agent, one_graph(135), None, "step"),
     Case("an agent's step_many", partial(agent, method="step_many"), one_graph(135), None, "steps"),
     Case("an agent's step, every=1", partial(agent, every=1), None, one_graph(80), "step"),
+    # Before CUDA 12.9, no graph can hold a cuBLAS product that XLA has fused with a slice.
+    Case("one net, CUDA 12.8", one_net, one_graph(21), None, cuda="12.8", on_cublas=True),
 ]
 
 
-def check(case: Case, *, captured: bool) -> list[str]:
+def start(case: Case, pool: ThreadPoolExecutor, *, captured: bool) -> Future[Compiled]:
+    compiler = compiler_of(case.call, h100.devices(case.cards, case.cuda), case.program, captured)
+    return pool.submit(compiler, xla_gpu_enable_triton_gemm=not case.on_cublas)
+
+
+def check(case: Case, bounds: Counts, compiling: Future[Compiled]) -> list[str]:
     """Print a row, and give its faults."""
-    bounds = case.captured if captured else case.driven
-    counts = Counts.of(compile_call(case.call, h100.devices(case.cards), case.program, captured))
+    counts = Counts.of(compiling.result())
     cells = (f"{found:g} ({most:g})" for found, most in zip(counts, bounds, strict=True))
     print(f"  {case.name:26}" + "".join(f"{cell:>17}" for cell in cells), flush=True)
     return [
@@ -148,12 +159,16 @@ def main(names: list[str]) -> int:
         sys.exit(f"No case has any of {names} in its name.")
     print(f"Compiled for an {h100.NAME} by jax {jax.__version__}. Bounds are in brackets.")
     print(" " * 28 + "".join(f"{heading:>17}" for heading in HEADINGS))
-    faults = []
-    if h100.HAS_DRIVER:
-        print("With loops and branches in the graph")
-        faults += [f for case in cases if case.captured for f in check(case, captured=True)]
-    print("Without")
-    faults += [f for case in cases if case.driven for f in check(case, captured=False)]
+    with ThreadPoolExecutor(cores()) as pool:
+        in_graph = [case for case in cases if case.captured and h100.HAS_DRIVER]
+        captured = [(case, case.captured, start(case, pool, captured=True)) for case in in_graph]
+        by_host = [case for case in cases if case.driven]
+        driven = [(case, case.driven, start(case, pool, captured=False)) for case in by_host]
+        faults = []
+        for title, rows in ("With loops and branches in the graph", captured), ("Without", driven):
+            if rows:
+                print(title)
+            faults += [fault for row in rows for fault in check(*row)]
     if not h100.HAS_DRIVER:
         print("To count those with loops in the graph too, give PYTHON=python3.12 or later.")
     for fault in faults:

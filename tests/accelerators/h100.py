@@ -26,12 +26,12 @@ _FIGURES = {
 HAS_DRIVER = jax.__version_info__ >= (0, 11)
 """Before that, a description cannot name its driver. XLA takes it for one that is too old for loops
 and branches in a graph, so only what the host drives can be counted."""
-if HAS_DRIVER:
-    _FIGURES |= dict.fromkeys(["driver_version", "runtime_version"], '"13.0.0"')
+_VERSIONS = "driver_version", "runtime_version", "compile_time_toolkit_version"
 
 
-def devices(count: int = 1) -> list[jax.Device]:
-    figures = " ".join(f"{name}: {value}" for name, value in _FIGURES.items())
+def devices(count: int, cuda: str) -> list[jax.Device]:
+    versions = dict.fromkeys(_VERSIONS, f'"{cuda}.0"') if HAS_DRIVER else {}
+    figures = " ".join(f"{name}: {value}" for name, value in (_FIGURES | versions).items())
     description = (
         f"gpu_device_info {{ {figures} cuda_compute_capability {{ major: 9 }} }} "
         f'platform_name: "CUDA" dnn_version_info {{ major: 9 }} device_description_str: "{NAME}"'

@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -32,13 +33,16 @@ class Compiled:
     thunks: thunks.Thunk
     text: str
     """Its optimized HLO."""
-    unroll: int = 1
+    unroll: int
 
 
-def compile_call(
+def compiler_of(
     call: Callable, cards: Sequence[jax.Device], program: str, passes_trial: bool
-) -> Compiled:
-    """`call` is given the devices. `program` names one of `Programs`, or one of `resident`."""
+) -> Callable[..., Compiled]:
+    """`call` is given the devices. `program` names one of `Programs`, or one of `resident`.
+
+    Catching patches the library, but any thread may call the result, with further options of XLA's.
+    """
     on_cards = placement.Placement(tuple(cards), accelerated=True)
     # Only the trial needs a card. All else that decides on capturing is the library's own.
     with mock.patch.object(graphs, "failure_of_trial", return_value=None if passes_trial else "so"):
@@ -57,11 +61,12 @@ def compile_call(
 
     arguments = jax.tree.map(lambda v: v if isinstance(v, int) else on_card(v), arguments)
     if hasattr(resident, program):
-        return _compiled(getattr(resident, program), arguments)
-    jitted = getattr(Programs(kind._replace(placement=on_cards)), program).jitted
-    compiled = _compiled(jitted, arguments)
-    compiled.unroll = 1 if program in ("step", "score") else kind.unroll
-    return compiled
+        jitted, unroll = getattr(resident, program), 1
+    else:
+        jitted = getattr(Programs(kind._replace(placement=on_cards)), program).jitted
+        unroll = 1 if program in ("step", "score") else kind.unroll
+    with settings.for_running():
+        return partial(_compiled, jitted.lower(*arguments), unroll)
 
 
 def _catch(call, devices: int, program: str, *, is_fixed: bool) -> tuple[Kind, tuple]:
@@ -91,9 +96,9 @@ def _catch(call, devices: int, program: str, *, is_fixed: bool) -> tuple[Kind, t
     return kinds[-1], caught[0]
 
 
-def _compiled(jitted, arguments) -> Compiled:
-    with tempfile.TemporaryDirectory() as folder, settings.for_running():
-        text = jitted.lower(*arguments).compile({"xla_dump_to": folder}).as_text()
+def _compiled(lowered: jax.stages.Lowered, unroll: int, **options) -> Compiled:
+    with tempfile.TemporaryDirectory() as folder:
+        text = lowered.compile({"xla_dump_to": folder, **options}).as_text()
         # There is a second dump, with a longer name, if XLA has made any graph.
         *_, dump = sorted(Path(folder).glob("*.thunk_sequence*.txt"))
-        return Compiled(thunks.parse(dump.read_text()), text)
+        return Compiled(thunks.parse(dump.read_text()), text, unroll)

@@ -17,11 +17,14 @@ import numpy as np
 from mlpfit.base.types import Device, PyTree
 
 Result = TypeVar("Result")
-CompilerOptions = dict[str, str]
+CompilerOptions = dict[str, str | bool]
 _FLAG = "xla_gpu_enable_command_buffer"
-# XLA's defaults for one card, and WHILE. As a compiler option, "+WHILE" is refused.
-CAPTURING = {
-    _FLAG: "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,DYNAMIC_SLICE_FUSION,WHILE"
+CAPTURING: CompilerOptions = {
+    # XLA's defaults for one card, and WHILE. As a compiler option, "+WHILE" is refused.
+    _FLAG: "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,DYNAMIC_SLICE_FUSION,WHILE",
+    # XLA would fuse a cuBLAS product with the slice that it reads, such as a step's batch. Before
+    # CUDA 12.9 no graph can hold that fusion, so the whole loop would be left out of the graph.
+    "xla_gpu_enable_dynamic_slice_fusion": False,
 }
 _log = logging.getLogger("mlpfit")
 
