@@ -1,6 +1,7 @@
 """When a GPU is asked to run its loops by itself."""
 
 import logging
+import os
 from types import SimpleNamespace
 
 import jax
@@ -45,6 +46,8 @@ def test_a_tpu_needs_no_option():
 
 
 def trial():
+    if "xla_gpu_enable_command_buffer" in os.environ["XLA_FLAGS"]:
+        pytest.skip("graphs are turned off, perhaps because the trial hangs on this card")
     return graphs.failure_of_trial.__wrapped__(jax.devices()[0])
 
 
@@ -55,6 +58,8 @@ def test_the_trial_passes_here():
 def test_the_trial_finds_an_unknown_option_and_a_loop_that_ignores_its_bound(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(graphs, "CAPTURING", {"xla_gpu_enable_command_buffer": "NO_SUCH_COMMAND"})
+        assert "cannot capture" in trial()
+        patch.setattr(graphs, "CAPTURING", {"xla_gpu_no_such_option": False})
         assert "cannot capture" in trial()
     loop = jax.lax.fori_loop
     monkeypatch.setattr(jax.lax, "fori_loop", lambda start, _, *rest: loop(start, 3, *rest))
