@@ -12,11 +12,15 @@ CPP := $(shell find src tests/kernel -name '*.cc' -o -name '*.h')
 # Without a card, `make gpu` rehearses on the CPU. $(GPU_PYTHON) may name a Python that is set up.
 CARD ?= $(shell nvidia-smi --list-gpus 2>/dev/null | grep --count '^GPU')
 GPU_GROUP = $(if $(filter-out 0,$(CARD)),gpu,rehearsal)
+# For `make gpu-wheels`: what a machine with JAX, Flax, optax and PyTorch lacks, and what it runs.
+WHEELS ?= cyclopts msgspec orjson
+WHEELS_PYTHON ?= 3.12
+WHEELS_PLATFORMS ?= manylinux_2_28_x86_64 manylinux_2_17_x86_64 manylinux2014_x86_64
 # Another Python makes their environments anew.
 APART := .for-$(shell $(PYTHON) -c 'import sys; print(sys.implementation.cache_tag)')
 
 .PHONY: demo test test-slow test-native test-libraries test-site examples lint \
-	docs serve-docs reference outputs notebooks bench gpu gpu-compile
+	docs serve-docs reference outputs notebooks bench gpu gpu-wheels gpu-compile
 .PRECIOUS: $(VENV)/.group-% .venv-%/$(APART)
 
 demo: $(VENV)/.demo
@@ -53,9 +57,13 @@ bench: $(VENV)/.group-bench $(NPM_PACKAGES)
 	cd tests && $(BIN)/python -m benchmarks $(ROWS) $(ARGS)
 
 gpu: $(if $(GPU_PYTHON),,.venv-$(GPU_GROUP)/$(APART))
-	PYTHONPATH="$(CURDIR)/src:$(CURDIR)/tests:$$PYTHONPATH" \
-		$(or $(GPU_PYTHON),.venv-$(GPU_GROUP)/bin/python) -m accelerators.on_card \
+	$(or $(GPU_PYTHON),.venv-$(GPU_GROUP)/bin/python) tests/accelerators/on_card.py \
 		$(if $(filter rehearsal,$(GPU_GROUP)),--rehearse) $(ARGS)
+
+gpu-wheels: $(VENV)/.made
+	rm -rf build/wheels
+	$(BIN)/python -m pip download --quiet --dest build/wheels --only-binary :all: \
+		--python-version $(WHEELS_PYTHON) $(WHEELS_PLATFORMS:%=--platform %) $(WHEELS)
 
 gpu-compile: .venv-gpu-compile/$(APART)
 	PYTHONPATH=tests .venv-gpu-compile/bin/python -m accelerators.counts $(ARGS)
