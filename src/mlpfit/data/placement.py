@@ -20,8 +20,6 @@ from mlpfit.base.types import AnyArray, Device, Mask, PyTree
 
 Devices: TypeAlias = Device | str | Sequence[Device] | None
 """The option `devices`: a device, a platform's name, a list of devices, or None for the default."""
-_OUT_OF_MEMORY = "RESOURCE_EXHAUSTED", "Out of memory", "CUDA_ERROR_OUT_OF_MEMORY"
-"""XLA's words, and the driver's, as when a full card cannot load a kernel."""
 
 
 @dataclass(frozen=True)
@@ -168,14 +166,23 @@ def _devices_of_platform(name: str) -> list[Device]:
         raise InputError(f"devices is {quote(name)}, but JAX has only: {found}.") from None
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    """Whether XLA says so, or the driver does, as when a full card cannot load a kernel."""
+    # JAX raises some as a ValueError. An InputError is one too, and may quote any cell or label.
+    may_be_from_jax = isinstance(error, jax.errors.JaxRuntimeError | ValueError)
+    if not may_be_from_jax or isinstance(error, InputError):
+        return False
+    signs = "RESOURCE_EXHAUSTED", "Out of memory", "CUDA_ERROR_OUT_OF_MEMORY"
+    return any(sign in str(error) for sign in signs)
+
+
 @contextmanager
 def memory_advice() -> Iterator[None]:
     """Turn a device's running out of memory into a `MemoryError` that says what to try."""
     try:
         yield
-    except (jax.errors.JaxRuntimeError, ValueError) as error:
-        # An InputError is a ValueError, and may quote a cell or a label that has any words.
-        if isinstance(error, InputError) or not any(sign in str(error) for sign in _OUT_OF_MEMORY):
+    except Exception as error:
+        if not is_out_of_memory(error):
             raise
         raise MemoryError(
             "The device ran out of memory. Try a smaller batch_size, precision='bfloat16', or "

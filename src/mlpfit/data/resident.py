@@ -14,7 +14,7 @@ from mlpfit.base.types import AnyArray, Shape
 from mlpfit.data import hosts
 from mlpfit.data.batching import bucket
 from mlpfit.data.fields import SMALL_BYTES, Field, Fields
-from mlpfit.data.placement import Placement, memory_advice
+from mlpfit.data.placement import Placement, is_out_of_memory
 from mlpfit.data.timetable import Formula, Span, Timetable, is_within_formula
 
 Arrays = TypeVar("Arrays")
@@ -64,11 +64,12 @@ class Resident:
         """
         with hosts.together(self.placement):
             try:
-                with memory_advice():
-                    arrays = make()
-                    for array in jax.tree.leaves(arrays):
-                        array.block_until_ready()  # A device may report its failure only now.
-            except MemoryError:
+                arrays = make()
+                for array in jax.tree.leaves(arrays):
+                    array.block_until_ready()  # A device may report its failure only now.
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
                 arrays = None
         (self._has_run_out,) = hosts.on_any_host(self.placement, arrays is None)
         if self._has_run_out:
