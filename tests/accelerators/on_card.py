@@ -34,8 +34,8 @@ ROWS = "small 1024-nets tiny large-highest large-bfloat16 large-tf32 host-work s
 SLOW_PEERS = "Keras", "scikit-learn", "TensorFlow.js", "brain.js"
 SECONDS, SHARE_FOR_TESTS = 560, 0.45
 TRIAL_SECONDS, PART_SECONDS = 60, 150
-ENDING_SECONDS = 2
-"""The end of each part's time, which is kept for killing it and reading its last output."""
+ENDING_SECONDS = 5
+"""The end of each part's time, which is kept for killing it and for clearing up."""
 NAME_THE_CARD = """
 import jax
 print(jax.devices()[0].device_kind, "- jax", jax.__version__)
