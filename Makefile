@@ -103,7 +103,8 @@ $(VENV)/.group-%: pyproject.toml $(KERNEL) $(VENV)/.made
 .venv-%/$(APART): pyproject.toml
 	$(PYTHON) -m venv --clear $(@D)
 	$(@D)/bin/python -m pip install --quiet --upgrade "pip>=25.3"
-	$(@D)/bin/python -m pip install --quiet --editable . --config-settings wheel.cmake=false --group $*
+	$(@D)/bin/python -m pip install --quiet --no-compile --editable . \
+		--config-settings wheel.cmake=false --group $*
 	@touch $@
 
 # brain.js needs gpu.js, whose install script would compile OpenGL bindings that the tests never use.
