@@ -39,8 +39,7 @@ ENDING_SECONDS = 5
 NAME_THE_CARD = """
 import jax
 print(jax.devices()[0].device_kind, "- jax", jax.__version__)
-import mlpfit
-mlpfit.Trainer
+from mlpfit import Trainer  # So that the trial's minute is not spent on a first import.
 """
 # The library's trial has none of a real program's kinds of kernel, so a small fit follows it.
 TRIAL = """
