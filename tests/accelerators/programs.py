@@ -19,7 +19,7 @@ from accelerators import thunks
 from mlpfit.backend import graphs, settings
 from mlpfit.data import placement, resident
 from mlpfit.engine import programs
-from mlpfit.engine.programs import Kind, Program, Programs
+from mlpfit.engine.programs import Kind, Programs
 
 
 class _CaughtError(Exception):
@@ -47,11 +47,9 @@ def compiler_of(
     # Only the trial needs a card. All else that decides on capturing is the library's own.
     with mock.patch.object(graphs, "failure_of_trial", return_value=None if passes_trial else "so"):
         options = on_cards.loop_options
-    kind, arguments = _catch(call, len(cards), program, is_fixed=options is None)
+    kind, (arguments, static) = _catch(call, len(cards), program, is_fixed=options is None)
 
     def on_card(value):
-        if isinstance(value, jax.sharding.Sharding):
-            return on_cards.replicated
         sharding = getattr(value, "sharding", None)
         if isinstance(sharding, NamedSharding):
             sharding = NamedSharding(on_cards.replicated.mesh, sharding.spec)
@@ -59,27 +57,30 @@ def compiler_of(
             sharding = on_cards.replicated
         return jax.ShapeDtypeStruct(np.shape(value), value.dtype, sharding=sharding)
 
-    arguments = jax.tree.map(lambda v: v if isinstance(v, int) else on_card(v), arguments)
     if hasattr(resident, program):
-        jitted, unroll = getattr(resident, program), 1
+        found, unroll = getattr(resident, program), 1
     else:
-        jitted = getattr(Programs(kind._replace(placement=on_cards)), program).jitted
+        with mock.patch.object(programs, "CapturedIfPossible", lambda captured, plain: captured):
+            found = getattr(Programs(kind._replace(placement=on_cards)), program)
         unroll = 1 if program in ("step", "score") else kind.unroll
+    if "sharding" in static:
+        static["sharding"] = on_cards.replicated
     with settings.for_running():
-        return partial(_compiled, jitted.lower(*arguments), unroll)
+        lowered, _ = found.lower(*jax.tree.map(on_card, arguments), **static)
+    return partial(_compiled, lowered, unroll)
 
 
 def _catch(call, devices: int, program: str, *, is_fixed: bool) -> tuple[Kind, tuple]:
     kinds, caught = [], []
 
-    def stop(*arguments):
-        caught.append(arguments)
+    def stop(*arguments, **static):
+        caught.append((arguments, static))
         raise _CaughtError
 
-    def programs_of(kind):
+    def programs_of(kind, scope=None):
         kinds.append(kind)
         made = Programs(kind)
-        if isinstance(getattr(made, program, None), Program):
+        if hasattr(made, program):
             setattr(made, program, stop)
         return made
 
@@ -88,7 +89,7 @@ def _catch(call, devices: int, program: str, *, is_fixed: bool) -> tuple[Kind, t
         mock.patch.object(placement, "is_accelerator", return_value=True),
         mock.patch.object(placement.Placement, "free_bytes", return_value=60 * 2**30),
         mock.patch.object(placement.Placement, "needs_fixed_loops", is_fixed),
-        mock.patch.object(programs, "_cached", programs_of),
+        mock.patch.multiple(programs, _shared=programs_of, Programs=programs_of),
         mock.patch.multiple(resident, **gathering),
         suppress(_CaughtError),
     ):

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable
-from functools import partial
 from typing import TypeVar
 
 import jax
@@ -10,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
 
+from mlpfit.backend.compiling import Program
 from mlpfit.base.types import AnyArray, Shape
 from mlpfit.data import hosts
 from mlpfit.data.batching import bucket
@@ -106,12 +106,13 @@ class DeviceGather:
     def batches(self, span: Span, shape: Shape) -> dict[str, jax.Array]:
         """`shape` ends in the span's capacity and width."""
         sharding = self._placement.split(shape, len(shape) - 1)
-        numbers = row_numbers(self._formula, self._timetable.position(span), shape, sharding)
+        position = self._timetable.position(span)
+        numbers = row_numbers(self._formula, position, shape=shape, sharding=sharding)
         return gather(self._arrays, numbers)
 
 
 # These are two programs, so that only the second is compiled again for data of another size.
-@partial(jax.jit, static_argnames=("shape", "sharding"))
+@Program
 def row_numbers(
     formula: Formula, position: AnyArray, shape: Shape, sharding: Sharding
 ) -> jax.Array:
@@ -119,6 +120,6 @@ def row_numbers(
     return jax.lax.with_sharding_constraint(numbers, sharding)
 
 
-@jax.jit
+@Program
 def gather(arrays: dict[str, jax.Array], numbers: jax.Array) -> dict[str, jax.Array]:
     return {name: array.at[numbers].get(mode="promise_in_bounds") for name, array in arrays.items()}
