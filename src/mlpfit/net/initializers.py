@@ -34,6 +34,9 @@ class Source(Protocol):
     def truncated(self, shape: Shape) -> AnyArray:
         """Standard normal, redrawn beyond 2 either way and not rescaled."""
 
+    def qr(self, matrix: AnyArray) -> tuple[AnyArray, AnyArray]:
+        """The reduced QR decomposition of a matrix that it has drawn."""
+
 
 class NumPySource:
     """A `Source` that draws from a NumPy generator of its own."""
@@ -54,6 +57,9 @@ class NumPySource:
             values[outside] = self._rng.standard_normal(outside.size)
             outside = outside[np.abs(values[outside]) > 2]
         return values.reshape(shape)
+
+    def qr(self, matrix: AnyArray) -> tuple[AnyArray, AnyArray]:
+        return np.linalg.qr(matrix)
 
 
 def zeros(source: Source, shape: Shape) -> AnyArray:
@@ -98,7 +104,7 @@ def orthogonal(source: Source, shape: Shape, *, gain: float = 1.0, seed: Seed = 
     rows, columns = math.prod(shape[:-1]), shape[-1]
     tall = source.normal((max(rows, columns), min(rows, columns)))
     xp = tall.__array_namespace__()
-    q, r = xp.linalg.qr(tall)
+    q, r = source.qr(tall)
     q = q * xp.sign(xp.diagonal(r))[None, :]  # Without this, QR favours some orientations.
     return gain * (q if rows >= columns else q.T).reshape(shape)
 
