@@ -63,6 +63,8 @@ class Run:
             steps_per_epoch=self._timetable.steps_per_epoch,
             validates=bool(self._held_out),
         )
+        self.best = self.engine.state
+        """With `patience`, each member's state after its best epoch so far."""
         self._scorer: Scorer | None = None
         self._steps_started = 0
         self._state_ahead: PackedState | None = None
@@ -97,7 +99,7 @@ class Run:
         if self._held_out:
             self._scorer = Scorer(engine, self._held_out, options.batch_size, self.resident)
         self.context = engine.placement.put_all(self.context)
-        best = engine.state
+        self.best = engine.state
 
         for chunk, started in overlap(feed.chunks(spans), self._start, ahead=self._runs_ahead):
             epochs_before = ledger.epochs
@@ -106,7 +108,7 @@ class Run:
             if self._scorer and ended.any():
                 improved = ledger.record_validation(self._scorer.finish(started.validation), ended)
                 if options.patience is not None:
-                    best = engine.select(improved, engine.state, best)
+                    self.best = engine.select(improved, engine.state, self.best)
             self._report(ended, epochs_before)
             ledger.stop("epochs", ledger.epochs == options.epochs)
             self._check_outside_reasons(interrupted=is_interrupted())
@@ -115,7 +117,7 @@ class Run:
                 self._show(progress, last=is_over)
             if is_over:
                 break
-        engine.state = engine.select(ledger.ending_on_best(), best, engine.state)
+        engine.state = engine.select(ledger.ending_on_best(), self.best, engine.state)
 
     @property
     def _runs_ahead(self) -> bool:
