@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
 from mlpfit.backend import settings
-from mlpfit.base import nesting
+from mlpfit.base import forks, nesting
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.exporting import exported_from
 from mlpfit.base.functions import blaming
@@ -60,6 +60,7 @@ class Learner:
             model: A `Model`, or a tree of models and arrays.
             key: The source of dropout's masks and of an objective's keys.
         """
+        forks.claim_jax()
         let_flax_serialize()
         with settings.for_tracing():
             with blaming("Drawing from key, which must be one that jax.random.key gives,"):
@@ -77,6 +78,7 @@ class Learner:
                 objective, any fields.
             context: Passed on to the objective.
         """
+        forks.claim_jax()
         if not isinstance(batch, Mapping):
             raise InputError(f"batch is {quote(batch)}, but must be a dict of arrays.")
         if not isinstance(state, State):

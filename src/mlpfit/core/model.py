@@ -82,6 +82,7 @@ class Model:
             x: The inputs, `(..., in)`.
             key: A random key, which turns dropout on.
         """
+        forks.claim_jax()
         if key is not None:
             _check_key(key)
         with settings.for_tracing():
@@ -93,6 +94,7 @@ class Model:
         Args:
             key: The random key to draw them with.
         """
+        forks.claim_jax()
         _check_key(key)
         with settings.for_tracing():
             weights = draw_weights(self.sizes[0], self.layers, _KeySource(key))

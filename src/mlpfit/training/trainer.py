@@ -247,6 +247,7 @@ class Trainer(Generic[Nets]):
     @property
     def model(self) -> PyTree:
         """The `Model` as it is now, or the tree of models and arrays, on the trainer's devices."""
+        forks.claim_jax()
         let_flax_serialize()
         with settings.for_running():
             if not trees.has_scaling(self._nets):
