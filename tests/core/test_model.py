@@ -73,6 +73,21 @@ def test_reinit_maps_over_keys():
     assert all((a != b).any() for a, b in pairwise(outputs))
 
 
+def test_orthogonal_reinit_under_two_vmaps_is_uniform_and_does_without_lapack():
+    """A batch of its decompositions hangs on a CPU, but only in a race."""
+    layers = [Dense(units, kernel_initializer="orthogonal") for units in (40, 35)]
+    model, keys = mlpfit.init([3, *layers]).to_flax(), jax.random.split(jax.random.key(0), (2, 200))
+    lowered = jax.jit(jax.vmap(jax.vmap(model.reinit))).lower(keys)
+    assert "lapack" not in lowered.as_text()
+    params = lowered.compile()(keys).params
+    wide, tall = (np.float64(params[name]["kernel"]) for name in ("Dense_0", "Dense_1"))
+    for q in wide.mT.reshape(400, 40, 3), tall.reshape(400, 40, 35):
+        assert abs(q.mT @ q - np.eye(q.shape[2])).max() < 3e-6
+        # Each entry is one coordinate of a uniform unit vector: of mean 0 and variance 1 / 40.
+        assert abs(q.mean(0)).max() * np.sqrt(40 * 400) < 5
+        assert abs(40 * q.var(0) - 1).max() < 0.35
+
+
 def test_polyak_on_a_tree_of_models_compiles_once_for_any_tau(compilations):
     nets = [mlpfit.init([3, 7, 5, 1], seed=seed) for seed in (0, 1)]
     target, online = ({"critics": [net.to_flax()] * 2} for net in nets)

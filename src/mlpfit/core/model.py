@@ -12,11 +12,12 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from mlpfit.backend import settings
 from mlpfit.backend.joining import MAX_FLAT_WEIGHTS, Joining
+from mlpfit.backend.orthogonal import orthonormal
 from mlpfit.backend.packing import Packed, pack
 from mlpfit.base import forks
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.exporting import exported_from
-from mlpfit.base.types import AnyArray, ArrayLike, MlpJson, PyTree, Shape
+from mlpfit.base.types import ArrayLike, MlpJson, PyTree, Shape
 from mlpfit.core import route
 from mlpfit.encoding.scaling import Scaler, Scaling
 from mlpfit.net.dense import Dense
@@ -307,11 +308,6 @@ def _check_key(key: object) -> None:
         raise InputError(f"key is {quote(key)}, but must be one that jax.random.key gives.")
 
 
-# On a CPU, jaxlib shares a batch of decompositions out over XLA's pool, and waits for them on a
-# thread of that pool. With as many batches as threads, it waits for ever. One matrix runs inline.
-_qr_one_at_a_time = jax.jit(jax.custom_batching.sequential_vmap(jnp.linalg.qr))
-
-
 class _KeySource:
     """A `Source` of random numbers for the initializers, which splits them off a JAX key."""
 
@@ -327,8 +323,8 @@ class _KeySource:
     def truncated(self, shape: Shape) -> Array:
         return jax.random.truncated_normal(self._next_key(), -2, 2, shape, jnp.float32)
 
-    def qr(self, matrix: AnyArray) -> tuple[Array, Array]:
-        return _qr_one_at_a_time(matrix)
+    def orthonormal(self, shape: Shape) -> Array:
+        return orthonormal(self.normal(shape))
 
     def _next_key(self) -> PRNGKeyArray:
         self._key, key = jax.random.split(self._key)

@@ -34,8 +34,8 @@ class Source(Protocol):
     def truncated(self, shape: Shape) -> AnyArray:
         """Standard normal, redrawn beyond 2 either way and not rescaled."""
 
-    def qr(self, matrix: AnyArray) -> tuple[AnyArray, AnyArray]:
-        """The reduced QR decomposition of a matrix that it has drawn."""
+    def orthonormal(self, shape: Shape) -> AnyArray:
+        """Uniform among the matrices with orthonormal columns. It has at least as many rows."""
 
 
 class NumPySource:
@@ -58,8 +58,9 @@ class NumPySource:
             outside = outside[np.abs(values[outside]) > 2]
         return values.reshape(shape)
 
-    def qr(self, matrix: AnyArray) -> tuple[AnyArray, AnyArray]:
-        return np.linalg.qr(matrix)
+    def orthonormal(self, shape: Shape) -> AnyArray:
+        q, r = np.linalg.qr(self.normal(shape))
+        return q * np.sign(np.diagonal(r))  # Without this, QR favours some orientations.
 
 
 def zeros(source: Source, shape: Shape) -> AnyArray:
@@ -102,10 +103,7 @@ def orthogonal(source: Source, shape: Shape, *, gain: float = 1.0, seed: Seed = 
     if len(shape) < 2:
         raise InputError(f"orthogonal needs two or more axes, but the shape is {shape}.")
     rows, columns = math.prod(shape[:-1]), shape[-1]
-    tall = source.normal((max(rows, columns), min(rows, columns)))
-    xp = tall.__array_namespace__()
-    q, r = source.qr(tall)
-    q = q * xp.sign(xp.diagonal(r))[None, :]  # Without this, QR favours some orientations.
+    q = source.orthonormal((max(rows, columns), min(rows, columns)))
     return gain * (q if rows >= columns else q.T).reshape(shape)
 
 
