@@ -3,6 +3,7 @@
 import html
 import sys
 import time
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any, Protocol
 
@@ -44,14 +45,16 @@ class Progress:
         if self._timeout is not None:
             share = min(1, max(share, elapsed / self._timeout))
         left = min(elapsed * (1 - share) / max(share, 1e-30), timedelta.max.days)
-        self._bar = self._bar or (_NotebookBar() if _is_notebook() else _TerminalBar())
         clock = f"took {elapsed:,.1f} s" if last else f"{timedelta(seconds=round(left))} left"
         speed = "" if rows is None else f"{rows / elapsed:,.0f} rows/s  "
-        self._bar.draw(share, f"{where}  {speed}{clock}")
+        with suppress(OSError):  # A run outlives its terminal.
+            self._bar = self._bar or (_NotebookBar() if _is_notebook() else _TerminalBar())
+            self._bar.draw(share, f"{where}  {speed}{clock}")
 
     def close(self) -> None:
         if self._bar is not None:
-            self._bar.close()
+            with suppress(OSError):
+                self._bar.close()
 
 
 class _TerminalBar:
