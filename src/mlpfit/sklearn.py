@@ -1,6 +1,7 @@
 """scikit-learn estimators that scale, train and choose as `mlpfit.fit_table` does."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from numbers import Integral
 from typing import Any, Self
@@ -28,8 +29,10 @@ from mlpfit.problem.class_weights import ClassWeight
 from mlpfit.problem.problem import Problem
 from mlpfit.recipe import fitting
 from mlpfit.recipe.choices import TrainingChoices
+from mlpfit.recipe.net_fitter import BestSoFar
 from mlpfit.recipe.stream import Stream
 from mlpfit.tables.table import Table
+from mlpfit.training import interrupts
 
 require("sklearn", extra="sklearn")
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin  # noqa: E402
@@ -96,14 +99,26 @@ class _MLP(BaseEstimator):  # type: ignore[misc]
             state["_stream"] = Stream.from_state(state.pop("_plan"))
         super().__setstate__(state)
 
-    def _fit(self, problem: Problem) -> Self:
-        problem, seed = features.with_copies_merged(problem), self._seed()
-        split = dividing.holding_out(problem, self.validation_split, seed)
-        division = dividing.divide(problem, split, seed)
-        for message in division.training.warnings:
-            warn(message)
-        fit = fitting.fit(division, None, self._choices(seed))
-        return self._keep(fit, Stream(fit.scaled_net))
+    def _fit(self, read: Callable[[], Problem]) -> Self:
+        best = BestSoFar()
+        with interrupts.carrying(best.net), self._unchanged_by_errors():
+            problem, seed = features.with_copies_merged(read()), self._seed()
+            split = dividing.holding_out(problem, self.validation_split, seed)
+            division = dividing.divide(problem, split, seed)
+            for message in division.training.warnings:
+                warn(message)
+            fit = fitting.fit(division, None, self._choices(seed), best)
+            return self._keep(fit, Stream(fit.scaled_net))
+
+    @contextmanager
+    def _unchanged_by_errors(self) -> Iterator[None]:
+        """Reading sets `classes_` and the names, which must not be left beside an earlier net."""
+        before = dict(vars(self))
+        try:
+            yield
+        except BaseException:
+            self.__dict__ = before
+            raise
 
     def _partial_fit(self, problem: Problem) -> Self:
         if problem.readings is not None:
@@ -230,13 +245,16 @@ class MLPRegressor(RegressorMixin, _MLP):  # type: ignore[misc]
     def fit(self, X: TableLike, y: ArrayLike, sample_weight: ArrayLike = None) -> Self:
         """Fit a new net.
 
+        After an error or Ctrl-C the estimator is as it was, and the error has a `partial` as in
+        `fit_table`.
+
         Args:
             X: An array, a sparse matrix, or a frame with text, dates and gaps. Columns go by
                 position, and none is left out as an identifier.
             y: One target for each row, or several.
             sample_weight: How much each row counts.
         """
-        return self._fit(self._read(X, y, sample_weight, reset=True))
+        return self._fit(lambda: self._read(X, y, sample_weight, reset=True))
 
     def partial_fit(self, X: TableLike, y: ArrayLike, sample_weight: ArrayLike = None) -> Self:
         """Make one pass over these rows at a steady rate, with the encoding of the first fit.
@@ -313,7 +331,7 @@ class MLPClassifier(ClassifierMixin, _MLP):  # type: ignore[misc]
         Args:
             y: A label for each row, or a matrix of 0 and 1 with a column for each label.
         """
-        return self._fit(self._read(X, y, sample_weight, classes=None, reset=True))
+        return self._fit(lambda: self._read(X, y, sample_weight, classes=None, reset=True))
 
     def partial_fit(
         self, X: TableLike, y: ArrayLike, classes: ArrayLike = None, sample_weight: ArrayLike = None

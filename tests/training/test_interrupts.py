@@ -7,7 +7,9 @@ import threading
 import pytest
 
 from helpers import python, regression
-from mlpfit import Trainer, fit_many, init
+from mlpfit import Trainer, fit_many, fit_net, init
+from mlpfit.engine.engine import Engine
+from mlpfit.training import interrupts
 
 NET = init([3, 5, 1], seed=0)
 X, Y = regression(50)
@@ -36,9 +38,37 @@ def test_ctrl_c_stops_a_sweep_and_its_threads():
         if (status.member, status.epoch) == (0, 2):
             os.kill(os.getpid(), signal.SIGINT)
 
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(KeyboardInterrupt) as caught:
         fit_many([3, 5, 1], X, Y, seeds=range(6), epochs=10**9, callback=press)
+    assert {row["stop_reason"] for row in caught.value.partial.table()} == {"interrupted"}
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("mlpfit")]
+
+
+def test_fit_net_carries_the_updates_that_it_made(on_cpu, monkeypatch):
+    def press_and_train(*arguments, train=Engine.train):
+        signal.raise_signal(signal.SIGINT)
+        return train(*arguments)
+
+    whole_chunk = fit_net(NET, X, Y, lr=0.01, epochs=1024, seed=0)
+    monkeypatch.setattr(Engine, "train", press_and_train)
+    with pytest.raises(KeyboardInterrupt) as caught:
+        fit_net(NET, X, Y, lr=0.01, epochs=10**9, seed=0)
+    assert caught.value.partial == whole_chunk
+
+
+def test_gathering_the_work_survives_ctrl_c_and_hides_no_error():
+    def press_and_gather():
+        signal.raise_signal(signal.SIGINT)
+        return NET
+
+    error = KeyError("the user's")
+    error.add_note("Their note.")
+    for gather, work in (press_and_gather, NET), (lambda: 1 / 0, None):
+        with pytest.raises(KeyError), interrupts.carrying(gather):
+            raise error
+        assert error.partial is work
+    theirs, ours = error.__notes__
+    assert (theirs, "ZeroDivisionError" in ours) == ("Their note.", True)
 
 
 def test_fit_async_leaves_the_loop_free_and_can_be_cancelled():

@@ -1,6 +1,5 @@
 """From a table to a fitted net in one call."""
 
-import math
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -37,6 +36,7 @@ from mlpfit.recipe.table_result import TableResult
 from mlpfit.scoring.importance import Sample
 from mlpfit.scoring.scores import Predictions
 from mlpfit.tables.options import ReadOptions
+from mlpfit.training import interrupts
 from mlpfit.training.fit_options import Callback, Logger
 
 _FOLDS_OF_A_TRAINED_NET = (
@@ -95,6 +95,9 @@ def fit_table(
     `result.notes` gives the main decisions. It also takes many of the options of `Trainer` and
     `Trainer.fit`.
 
+    Whatever it raises, Ctrl-C included, has the attribute `partial`: the best `Net` so far, which
+    takes tables as the finished one would, or None.
+
     Args:
         table: A pandas, polars or Arrow frame, dict rows, records, a dict of columns, or the path
             of a CSV, TSV, xlsx, JSON, JSON Lines or Parquet file. Text may be gzipped. The path
@@ -151,49 +154,51 @@ def fit_table(
         >>> result.task, round(float(result.net.predict({"size": 3, "kind": "b"})[0]), 1)
         ('regression', 3.5)
     """
-    reading = ReadOptions(
-        sep=sep,
-        decimal=decimal,
-        header=header,
-        encoding=encoding,
-        sheet=sheet,
-        dayfirst=dayfirst,
-        missing=missing,
-    )
-    columns = ColumnChoices(
-        target=target,
-        task=task,
-        inputs=inputs,
-        ignore=ignore,
-        categorical=categorical,
-        weight=weight,
-        group=group,
-        time=time,
-    )
-    validating = ValidationChoices(share=validation_split, folds=folds, table=validation)
-    training = TrainingChoices(
-        hidden=hidden,
-        seed=seed,
-        dropout=dropout,
-        weight_decay=weight_decay,
-        class_weight=class_weight,
-        optimizer=optimizer,
-        lr=lr,
-        loss=loss,
-        metrics=metrics,
-        clip_norm=clip_norm,
-        devices=devices,
-        precision=precision,
-        epochs=epochs,
-        batch_size=batch_size,
-        shuffle=shuffle,
-        patience=patience,
-        timeout=timeout,
-        callback=callback,
-        log=log,
-        progress=progress,
-    )
-    return read_fit_and_score(table, net, reading, columns, validating, training)
+    best = BestSoFar()
+    with interrupts.carrying(best.net):
+        reading = ReadOptions(
+            sep=sep,
+            decimal=decimal,
+            header=header,
+            encoding=encoding,
+            sheet=sheet,
+            dayfirst=dayfirst,
+            missing=missing,
+        )
+        columns = ColumnChoices(
+            target=target,
+            task=task,
+            inputs=inputs,
+            ignore=ignore,
+            categorical=categorical,
+            weight=weight,
+            group=group,
+            time=time,
+        )
+        validating = ValidationChoices(share=validation_split, folds=folds, table=validation)
+        training = TrainingChoices(
+            hidden=hidden,
+            seed=seed,
+            dropout=dropout,
+            weight_decay=weight_decay,
+            class_weight=class_weight,
+            optimizer=optimizer,
+            lr=lr,
+            loss=loss,
+            metrics=metrics,
+            clip_norm=clip_norm,
+            devices=devices,
+            precision=precision,
+            epochs=epochs,
+            batch_size=batch_size,
+            shuffle=shuffle,
+            patience=patience,
+            timeout=timeout,
+            callback=callback,
+            log=log,
+            progress=progress,
+        )
+        return read_fit_and_score(table, net, reading, columns, validating, training, best)
 
 
 def read_fit_and_score(
@@ -203,7 +208,7 @@ def read_fit_and_score(
     columns: ColumnChoices,
     validating: ValidationChoices,
     training: TrainingChoices,
-    best_so_far: BestSoFar | None = None,
+    best_so_far: BestSoFar,
 ) -> TableResult:
     """`fit_table`, with its options as records."""
     if net is not None and training.hidden is not None:
@@ -239,8 +244,6 @@ def read_fit_and_score(
     if training.timeout is not None:
         training = replace(training, timeout=training.timeout / (1 + len(folds)))
     fit = fitting.fit(division, origin, training, best_so_far)
-    if best_so_far:
-        best_so_far.offer(-math.inf, lambda: fit.net)
 
     def trial(division: Division, net: Net) -> _Trial:
         held_out = division.held_out.rows if validating.table is None else problem.rows[:0]
@@ -250,7 +253,9 @@ def read_fit_and_score(
 
     quietly = replace(training, callback=None, log=False)
     divisions = (dividing.divide(problem, fold, seed) for fold in folds)
-    trials = [trial(each, fitting.fit(each, origin, quietly).net) for each in divisions]
+    trials = [
+        trial(each, fitting.fit(each, origin, quietly, BestSoFar()).net) for each in divisions
+    ]
     of_trials, samples, rows = zip(*(trials or [trial(division, fit.net)]), strict=True)
     predictions, is_held_out = Predictions.joined(of_trials), bool(folds or len(division.held_out))
     errors = None

@@ -18,12 +18,14 @@ from mlpfit.problem.problem import Problem
 from mlpfit.recipe import search, settings, starting
 from mlpfit.recipe.choices import TrainingChoices
 from mlpfit.recipe.examples import Examples
-from mlpfit.recipe.net_fitter import BestSoFar, NetFitter, Trained
+from mlpfit.recipe.net_fitter import FINISHED, BestSoFar, NetFitter, Trained
 from mlpfit.recipe.settings import Setting
 from mlpfit.recipe.standardizing import ScaledNet
 from mlpfit.recipe.workers import Workers
 from mlpfit.training.history import History
 
+_WHOLE = ("epochs", "patience")
+"""The stop reasons of a member that was trained to its end."""
 _WEIGHED = "With class_weight, probabilities lean towards the classes that it favours."
 
 
@@ -53,7 +55,7 @@ def fit(
     division: Division,
     origin: Net | Setup | None,
     choices: TrainingChoices,
-    best_so_far: BestSoFar | None = None,
+    best_so_far: BestSoFar,
 ) -> Fit:
     """Standardize, choose how to train, train, and give one net in raw units.
 
@@ -75,7 +77,9 @@ def fit(
     )
     scaled = start.finished(members)
     notes = [*start.notes, *_notes(found.settings, len(members), choices)]
-    return Fit(scaled.raw(start.training.encoding), history, scaled, notes, keeps_best_epoch)
+    net = scaled.raw(start.training.encoding)
+    best_so_far.finish(net)
+    return Fit(net, history, scaled, notes, keeps_best_epoch)
 
 
 def _members(
@@ -93,17 +97,22 @@ def _members(
             pilots += found.pilots
         count = settings.new_members(fitter.training.rows, fitter.flops(chosen[0]), len(pilots))
 
+    finished: list[Net] = []
+
     def member(number: int) -> Trained:
         setting = chosen[number % len(chosen)]
         trained = fitter.member(setting, number, keeps_best_epoch=keeps_best_epoch)
         if trained.history.stop_reason in ("callback", "timeout"):
             workers.stop()
+        elif trained.history.stop_reason in _WHOLE:
+            finished.append(trained.net)
+            fitter.offer(FINISHED, [*finished, *pilots][: settings.MOST_MEMBERS])
         return trained
 
     first, *others = workers.run([partial(member, number) for number in range(count)])
     if first.history.stop_reason == "callback":
         return [first.net], first.history
-    whole = [net for net, history in others if history.stop_reason in ("epochs", "patience")]
+    whole = [net for net, history in others if history.stop_reason in _WHOLE]
     return [first.net, *whole, *pilots][: settings.MOST_MEMBERS], first.history
 
 
@@ -111,7 +120,7 @@ def _fitter(
     division: Division,
     origin: Net | Setup | None,
     choices: TrainingChoices,
-    best_so_far: BestSoFar | None,
+    best_so_far: BestSoFar,
 ) -> NetFitter:
     started, by_class = time.monotonic(), None
     if choices.class_weight is not None:

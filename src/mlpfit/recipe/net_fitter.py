@@ -1,9 +1,11 @@
 """Training one of a fit's nets: a pilot that tries a setting, or a member of the final net."""
 
 import math
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -25,20 +27,49 @@ from mlpfit.training.trainer import Trainer
 
 _LINE_SEARCHES = 1000
 _MOMENT = 1e-3
+FINISHED = -math.inf
+"""The loss to offer with a net whose training is over. Only a later such net replaces it."""
 
 
 class BestSoFar:
-    """The best net of a fit that is still going, for a caller who may have to cut it short."""
+    """The best net of a fit that is still going, for a caller whose fit is cut short.
+
+    Any thread may offer one, with its loss on held-out rows. None is built until it is asked for.
+    """
 
     def __init__(self) -> None:
+        self._lock = threading.Lock()
         self._best: tuple[float, Callable[[], Net] | None] = math.inf, None
+        self._followed: dict[Trainer[Net], Callable[[list[Net]], Net]] = {}
 
     def offer(self, loss: float, make: Callable[[], Net]) -> None:
-        if loss < self._best[0]:
-            self._best = loss, make
+        with self._lock:
+            if loss < math.inf and loss <= self._best[0]:
+                self._best = loss, make
+
+    def follow(self, trainer: Trainer[Net], shipped: Callable[[list[Net]], Net]) -> None:
+        """Count a trainer's latest net too, as it may be cut off before it has offered any."""
+        self._followed[trainer] = shipped
+
+    def forget(self, trainer: Trainer[Net]) -> None:
+        del self._followed[trainer]
+
+    def finish(self, net: Net) -> None:
+        """Keep the fit's result, and let go of its trainers and their rows."""
+        self._best, self._followed = (FINISHED, lambda: net), {}
 
     def net(self) -> Net | None:
-        _, make = self._best
+        """That with the lowest held-out loss or, if none has been scored, with the most updates."""
+        (lowest, make), most_updates = self._best, 0
+        for trainer, shipped in self._followed.copy().items():
+            history = trainer.history
+            if history.stop_reason == "diverged":
+                continue
+            loss = (history.get("val_loss") or [math.inf])[-1]
+            if loss < lowest:
+                lowest, make = loss, partial(shipped, [trainer.net])
+            elif lowest == math.inf and trainer.updates > most_updates:
+                most_updates, make = trainer.updates, partial(shipped, [trainer.net])
         return make() if make else None
 
 
@@ -67,7 +98,7 @@ class NetFitter:
     placement: Placement
     started: float
     """When the fit began, on the clock of `time.monotonic`."""
-    best_so_far: BestSoFar | None
+    best_so_far: BestSoFar
 
     @property
     def searches_line(self) -> bool:
@@ -100,6 +131,10 @@ class NetFitter:
         """Their mean, which takes raw numbers and has the table's encoding."""
         return self.start.finished(members).raw(self.start.training.encoding)
 
+    def offer(self, loss: float, members: list[Net]) -> None:
+        """Put their mean forward as the net to keep, should the fit be cut short."""
+        self.best_so_far.offer(loss, lambda: self.shipped(members))
+
     def pilot(
         self, setting: Setting, number: int, fold: tuple[Examples, Examples], share: float
     ) -> PilotResult:
@@ -109,10 +144,11 @@ class NetFitter:
         try:
             self._fit(trainer, setting, training, timeout=self._seconds_left(share))
         except DivergedError:
+            self.best_so_far.forget(trainer)
             return PilotResult(math.inf, None)
         loss = self._loss(trainer, checking)
-        if self.best_so_far and trainer.history.epochs:
-            self._offer(self._loss(trainer, self.held_out) if self.held_out else loss, trainer.net)
+        self.offer(self._loss(trainer, self.held_out) if self.held_out else loss, [trainer.net])
+        self.best_so_far.forget(trainer)
         is_whole = trainer.history.stop_reason == "epochs"
         return PilotResult(
             loss if math.isfinite(loss) else math.inf, trainer.net if is_whole else None
@@ -124,7 +160,8 @@ class NetFitter:
         if patience is None and self.held_out and keeps_best_epoch:
             patience = self.epochs(setting, self.training.rows)  # It never runs out.
         is_validated = leads or patience is not None
-        is_watched = leads and (choices.callback or self.best_so_far)
+        # A run that validates pauses after each epoch anyway.
+        is_watched = leads and (choices.callback or self.held_out)
         trainer = self._trainer(setting, number, self.training.rows)
         history = self._fit(
             trainer,
@@ -148,7 +185,7 @@ class NetFitter:
             seed = int(np.random.SeedSequence([seed, number]).generate_state(1)[0])
         if self.searches_line:
             setting = setting._replace(dropout=0)
-        return optimizing.trainer_for(
+        trainer = optimizing.trainer_for(
             self.start.net(setting, seed),
             setting,
             # Another thread would not see the caller's default device.
@@ -157,6 +194,8 @@ class NetFitter:
             steps=self._steps(setting, rows),
             has_gains=self.start.ramps is not None,
         )
+        self.best_so_far.follow(trainer, self.shipped)
+        return trainer
 
     def _fit(
         self, trainer: Trainer[Net], setting: Setting, examples: Examples, **options: Any
@@ -174,13 +213,9 @@ class NetFitter:
         return trainer.evaluate(examples.fields, context=self.start.standardizer.targets)["loss"]
 
     def _after_epoch(self, status: Status) -> object:
-        self._offer(status.figures.get("val_loss", status.loss), status.net)
+        self.offer(status.figures.get("val_loss", math.inf), [status.net])
         callback = self.choices.callback
         return callback and callback(replace(status, net=self.shipped([status.net])))
-
-    def _offer(self, loss: float, net: Net) -> None:
-        if self.best_so_far:
-            self.best_so_far.offer(loss, lambda: self.shipped([net]))
 
     def _seconds_left(self, share: float) -> float | None:
         timeout = self.choices.timeout

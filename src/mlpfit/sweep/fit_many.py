@@ -1,7 +1,7 @@
 """Many nets in one call."""
 
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -30,7 +30,7 @@ from mlpfit.sweep.grid import GivenData, StartingNets
 from mlpfit.sweep.reading import Entry, Reader
 from mlpfit.sweep.result import Fold, Sweep, Trial, best_trials
 from mlpfit.sweep.settings import Setting, Vary, combinations, setting_of
-from mlpfit.training import replacing, trees
+from mlpfit.training import interrupts, replacing, trees
 from mlpfit.training.fit_options import Callback, FitOptions, Logger
 from mlpfit.training.member import Member
 from mlpfit.training.seeds import Streams
@@ -84,6 +84,9 @@ def fit_many(
     `Trainer(init(net, seed=seed), lr=lr, seed=seed).fit(x, y, ...)` to rounding. Each is clipped,
     stops and diverges by itself. It also takes the options of `Trainer` and `Trainer.fit`.
 
+    Whatever it raises, Ctrl-C included, has the attribute `partial`: a `Sweep` of the members that
+    had finished or were under way, or None.
+
     Args:
         net: Sizes and layers as for `init`, one net that all start from, or a list of nets. A list
             has an entry for each seed, or for each setting and seed.
@@ -111,93 +114,96 @@ def fit_many(
         >>> len(many), {row["lr"] for row in many.best().table()}
         (8, {0.01})
     """
-    started, placement = time.monotonic(), place(devices)
-    with hosts.together(placement):
-        options = FitOptions(
-            epochs=epochs,
-            batch_size=batch_size,
-            shuffle=shuffle,
-            drop_last=drop_last,
-            patience=patience,
-            target_loss=target_loss,
-            timeout=timeout,
-            callback=callback,
-            callback_every=callback_every,
-            log=log,
-            log_every=log_every,
-            progress=progress,
-        )
-        validation = Validation(data=validation_data, split=validation_split, folds=folds)
-        choices = combinations(lr, vary)
-        given = GivenData(x, y, action, sample_weight)
-        own_data = grid.own_data(given)
-        starts = grid.starts(
-            net,
-            settings=len(choices),
-            seeds=seeds,
-            seed=seed,
-            data_sets=len(own_data or ()),
-            is_tree=objective is not None,
-        )
-    with jax_settings.for_running():
-        starts = sharing.first_hosts_starts(placement, starts)
+    gather: Callable[[], Sweep] = partial(Sweep, [], [])  # It is replaced once there are members.
+    with interrupts.carrying(lambda: gather() or None):
+        started, placement = time.monotonic(), place(devices)
+        with hosts.together(placement):
+            options = FitOptions(
+                epochs=epochs,
+                batch_size=batch_size,
+                shuffle=shuffle,
+                drop_last=drop_last,
+                patience=patience,
+                target_loss=target_loss,
+                timeout=timeout,
+                callback=callback,
+                callback_every=callback_every,
+                log=log,
+                log_every=log_every,
+                progress=progress,
+            )
+            validation = Validation(data=validation_data, split=validation_split, folds=folds)
+            choices = combinations(lr, vary)
+            given = GivenData(x, y, action, sample_weight)
+            own_data = grid.own_data(given)
+            starts = grid.starts(
+                net,
+                settings=len(choices),
+                seeds=seeds,
+                seed=seed,
+                data_sets=len(own_data or ()),
+                is_tree=objective is not None,
+            )
+        with jax_settings.for_running():
+            starts = sharing.first_hosts_starts(placement, starts)
 
-    with hosts.together(placement):
-        encoding = trees.encoding_of_tree(starts[0].nets)
-        rule_with = partial(
-            UpdateRule.of,
-            optimizer=optimizer,
-            loss=loss,
-            metrics=metrics,
-            objective=objective,
-            clip_norm=clip_norm,
-            targets=targets,
-            every=every,
-            precision=precision,
-            class_counts=encoding.class_counts,
-        )
-        settings = [setting_of(rule_with, rate, varied) for rate, varied in choices]
-        rule = settings[0].rule
-        starts = [replace(each, nets=replacing.with_targets(each.nets, rule)) for each in starts]
-        models = trees.as_models(starts[0].nets, rule.objective)
-        schema = Schema(rule.objective, models, place(placement.local_device), encoding)
-        first = own_data[0] if own_data else given
-        schema = schema.with_keys_of(x).with_frame_names_of(first.x, first.y)
-        if schema.encoding is not encoding:
-            starts = [replace(each, nets=with_names(each.nets, schema.encoding)) for each in starts]
-        reader = Reader(
-            schema=schema,
-            data={f"data[{i}].": own for i, own in enumerate(own_data)}
-            if own_data
-            else {"": given},
-            validation=validation,
-            class_weight=class_weight,
-            scale=scale,
-            joins=workers.is_stacked(placement, options),
+        with hosts.together(placement):
+            encoding = trees.encoding_of_tree(starts[0].nets)
+            rule_with = partial(
+                UpdateRule.of,
+                optimizer=optimizer,
+                loss=loss,
+                metrics=metrics,
+                objective=objective,
+                clip_norm=clip_norm,
+                targets=targets,
+                every=every,
+                precision=precision,
+                class_counts=encoding.class_counts,
+            )
+            settings = [setting_of(rule_with, rate, varied) for rate, varied in choices]
+            rule = settings[0].rule
+            starts = [
+                replace(each, nets=replacing.with_targets(each.nets, rule)) for each in starts
+            ]
+            models = trees.as_models(starts[0].nets, rule.objective)
+            schema = Schema(rule.objective, models, place(placement.local_device), encoding)
+            first = own_data[0] if own_data else given
+            schema = schema.with_keys_of(x).with_frame_names_of(first.x, first.y)
+            if schema.encoding is not encoding:
+                starts = [
+                    replace(each, nets=with_names(each.nets, schema.encoding)) for each in starts
+                ]
+            reader = Reader(
+                schema=schema,
+                data={f"data[{i}].": own for i, own in enumerate(own_data)}
+                if own_data
+                else {"": given},
+                validation=validation,
+                class_weight=class_weight,
+                scale=scale,
+                joins=workers.is_stacked(placement, options),
+            )
+            with jax_settings.for_running():
+                entries = reader.entries(starts)
+                context = schema.context(context)
+            jobs = [
+                _job(number, entry, settings[entry.start.setting], options)
+                for number, entry in enumerate(entries)
+            ]
+
+        outcomes = workers.Outcomes()
+        gather = partial(
+            _sweep_of,
+            dict(zip(jobs, entries, strict=True)),
+            settings,
+            outcomes,
+            has_folds=folds is not None,
+            shares_data=own_data is None,
         )
         with jax_settings.for_running():
-            entries = reader.entries(starts)
-            context = schema.context(context)
-        jobs = [
-            _job(number, entry, settings[entry.start.setting], options)
-            for number, entry in enumerate(entries)
-        ]
-
-    with jax_settings.for_running():
-        outcomes = sharing.train(jobs, placement, options, context, started)
-    trials = [
-        _trial(entry, settings[entry.start.setting], outcome, has_folds=folds is not None)
-        for entry, outcome in zip(entries, outcomes, strict=True)
-    ]
-    if folds is None or own_data is not None:
-        return Sweep(trials, folds=[])
-    shared_folds = [_fold_of(entry.data) for entry in entries if entry.start is starts[0]]
-    out_of_fold = None
-    if schema.objective.has_one_net:
-        # Worked out now, as the caller is free to overwrite x once this call returns.
-        with suppress(DivergedError, InputError):
-            out_of_fold = _out_of_fold(trials, entries)
-    return Sweep(trials, shared_folds, out_of_fold)
+            sharing.train(jobs, placement, options, context, started, outcomes)
+        return gather()
 
 
 def _job(number: int, entry: Entry, setting: Setting, options: FitOptions) -> workers.Job:
@@ -208,17 +214,42 @@ def _job(number: int, entry: Entry, setting: Setting, options: FitOptions) -> wo
     return workers.Job(rule, nets, streams.key_data, member)
 
 
-def _trial(entry: Entry, setting: Setting, outcome: workers.Outcome, *, has_folds: bool) -> Trial:
-    return Trial(
-        setting=entry.start.setting,
-        lr=setting.rule.lr_as_given,
-        seed=entry.start.seed,
-        fold=entry.fold if has_folds else None,
-        net=outcome.nets,
-        history=outcome.history,
-        figures=outcome.figures,
-        varied=setting.varied,
-    )
+def _sweep_of(
+    entries: Mapping[workers.Job, Entry],
+    settings: Sequence[Setting],
+    outcomes: workers.Outcomes,
+    *,
+    has_folds: bool,
+    shares_data: bool,
+) -> Sweep:
+    """The members that have been trained so far."""
+    done = outcomes.so_far()
+    kept = [(entry, done[job]) for job, entry in entries.items() if job in done]
+    incomplete = {entry.start.setting for job, entry in entries.items() if job not in done}
+    trials = [
+        Trial(
+            setting=entry.start.setting,
+            lr=settings[entry.start.setting].rule.lr_as_given,
+            seed=entry.start.seed,
+            fold=entry.fold if has_folds else None,
+            net=outcome.nets,
+            history=outcome.history,
+            figures=outcome.figures,
+            varied=settings[entry.start.setting].varied,
+            has_whole_setting=entry.start.setting not in incomplete,
+        )
+        for entry, outcome in kept
+    ]
+    if not (trials and has_folds and shares_data):
+        return Sweep(trials, folds=[])
+    start = kept[0][0].start
+    folds = [_fold_of(entry.data) for entry in entries.values() if entry.start is start]
+    out_of_fold = None
+    if settings[0].rule.objective.has_one_net:
+        # Worked out now, as the caller is free to overwrite x once this call returns.
+        with suppress(DivergedError, InputError, MemoryError):
+            out_of_fold = _out_of_fold(trials, [entry for entry, _ in kept])
+    return Sweep(trials, folds, out_of_fold)
 
 
 def _fold_of(division: Division) -> Fold:

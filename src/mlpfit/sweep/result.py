@@ -41,6 +41,12 @@ class Trial:
     """Those of the epoch that the net is from."""
     varied: dict[str, Any] = field(default_factory=dict)
     """Its setting's values from `vary`."""
+    has_whole_setting: bool = True
+    """False if the sweep was cut short before every member of its setting had made an update."""
+
+    @property
+    def interrupted(self) -> bool:
+        return self.history.stop_reason == "interrupted"
 
     @property
     def diverged(self) -> bool:
@@ -51,7 +57,9 @@ class Trial:
 class Sweep(Sequence[Any]):
     """The result of `fit_many`: a sequence of the members' nets.
 
-    They are ordered by rate, `vary`, seed and fold, with the last varying fastest.
+    They are ordered by rate, `vary`, seed and fold, with the last varying fastest. The `partial` of
+    an error lacks the members that had not begun, and those under way have the `stop_reason`
+    `"interrupted"`.
     """
 
     def __init__(
@@ -108,7 +116,9 @@ class Sweep(Sequence[Any]):
     def best(self) -> "Sweep":
         """The members of the setting with the lowest mean validation loss.
 
-        A setting in which a member diverged ranks last, and that member is left out.
+        A setting in which a member diverged ranks last, and that member is left out. So is an
+        interrupted member with fewer epochs than every finished one of its setting. A setting that
+        has such a member, or one that never began, is not compared with others.
         """
         return Sweep(best_trials(self._trials), self._folds, self._out_of_fold)
 
@@ -118,7 +128,8 @@ class Sweep(Sequence[Any]):
         if self._out_of_fold is None:
             raise InputError(
                 "Out-of-fold predictions need one net a member, one data set, and folds that hold "
-                "out every row, each with a member that did not diverge. Pass folds=5, say."
+                "out every row, each with a member that neither diverged nor was cut short. Pass "
+                "folds=5, say."
             )
         return self._out_of_fold.copy()
 
@@ -153,7 +164,9 @@ class Sweep(Sequence[Any]):
 
     def __repr__(self) -> str:
         diverged = sum(trial.diverged for trial in self._trials)
+        interrupted = sum(trial.interrupted for trial in self._trials)
         ending = f", {diverged} diverged" if diverged else ""
+        ending += f", {interrupted} interrupted" if interrupted else ""
         return f"<Sweep of {len(self)} members{ending}>"
 
     def _repr_html_(self) -> str:
@@ -161,7 +174,10 @@ class Sweep(Sequence[Any]):
         rows: list[Sequence[Any]] = [("setting", "members", "diverged", *keys)]
         for trials in _by_setting(self._trials):
             sound = [trial for trial in trials if not trial.diverged]
-            means = [fmean(t.figures[key] for t in sound) if sound else None for key in keys]
+            means = [
+                fmean(t.figures.get(key, math.nan) for t in sound) if sound else None
+                for key in keys
+            ]
             rows.append((_label(trials), len(trials), len(trials) - len(sound), *means))
         return text.as_html(rows, ["Means over each setting's members."])
 
@@ -196,7 +212,23 @@ def best_trials(trials: Sequence[Trial]) -> list[Trial]:
     sound = [trial for trial in trials if not trial.diverged]
     if not sound:
         raise DivergedError("Every member diverged. Try lower rates, clip_norm, or scaled data.")
-    if len(settings) > 1 and all(math.isnan(t.figures.get("val_loss", math.nan)) for t in sound):
+    if len(settings) == 1:
+        return [trial for trial in _far_enough(trials) if not trial.diverged]
+    # A mean over some of the folds says more about those folds than about the setting.
+    comparable = [
+        members
+        for members in settings
+        if members[0].has_whole_setting
+        and len(_far_enough(members)) == len(members)
+        and all(trial.history.epochs for trial in members if trial.interrupted)
+        and not all(trial.diverged for trial in members)
+    ]
+    if not comparable:
+        raise InputError(
+            "The sweep was cut short before any setting had scores for all its seeds and folds, so "
+            "the settings cannot be ranked. table() shows how far each member got."
+        )
+    if all(math.isnan(t.figures.get("val_loss", math.nan)) for t in sound):
         raise InputError(
             f"There is nothing to rank the {len(settings)} settings by, as none has a validation "
             "loss. Give fit_many folds, validation_data or validation_split."
@@ -207,4 +239,11 @@ def best_trials(trials: Sequence[Trial]) -> list[Trial]:
         known = [loss for loss in losses if not math.isnan(loss)]
         return sum(t.diverged for t in members), fmean(known) if known else math.inf
 
-    return [trial for trial in min(settings, key=rank) if not trial.diverged]
+    return [trial for trial in min(comparable, key=rank) if not trial.diverged]
+
+
+def _far_enough(setting: Sequence[Trial]) -> list[Trial]:
+    """Without the members that were interrupted in fewer epochs than any other took to finish."""
+    finished = [trial for trial in setting if not (trial.interrupted or trial.diverged)]
+    least = min((trial.history.epochs for trial in finished), default=0)
+    return [trial for trial in setting if not trial.interrupted or trial.history.epochs >= least]

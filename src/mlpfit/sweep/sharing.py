@@ -15,7 +15,7 @@ from mlpfit.data import hosts
 from mlpfit.data.placement import Placement
 from mlpfit.sweep import workers
 from mlpfit.sweep.grid import Start
-from mlpfit.sweep.workers import Job, Outcome
+from mlpfit.sweep.workers import Job, Outcome, Outcomes
 from mlpfit.training.fit_options import FitOptions
 
 
@@ -34,24 +34,28 @@ def first_hosts_starts(placement: Placement, starts: list[Start]) -> list[Start]
 
 
 def train(
-    jobs: Sequence[Job], placement: Placement, options: FitOptions, context: PyTree, started: float
-) -> list[Outcome]:
+    jobs: Sequence[Job],
+    placement: Placement,
+    options: FitOptions,
+    context: PyTree,
+    started: float,
+    outcomes: Outcomes,
+) -> None:
     """Each host trains a share that goes by its devices, and all get every outcome."""
     if not placement.spans_hosts:
-        return workers.train(jobs, placement, options, context, started)
+        workers.train(jobs, placement, options, context, started, outcomes)
+        return
     _require_same_call(jobs, placement, options)
     owners = [device.process_index for device in placement.devices]
     own = [i for i in range(len(jobs)) if owners[i % len(owners)] == jax.process_index()]
-    outcomes = workers.train([jobs[i] for i in own], placement, options, context, started)
-    sent = {
-        i: (jax.tree.leaves(nets), history, figures)
-        for i, (nets, history, figures) in zip(own, outcomes, strict=True)
-    }
-    received = {i: parts for of_host in hosts.from_each(sent) for i, parts in of_host.items()}
-    return [
-        Outcome(_with_leaves(jobs[i].nets, leaves), history, figures)
-        for i, (leaves, history, figures) in sorted(received.items())
-    ]
+    workers.train([jobs[i] for i in own], placement, options, context, started, outcomes)
+    sent = {}
+    for i in own:
+        nets, history, figures = outcomes.ended[jobs[i]]
+        sent[i] = jax.tree.leaves(nets), history, figures
+    for of_host in hosts.from_each(sent):
+        for i, (leaves, history, figures) in of_host.items():
+            outcomes.ended[jobs[i]] = Outcome(_with_leaves(jobs[i].nets, leaves), history, figures)
 
 
 def _require_same_call(jobs: Sequence[Job], placement: Placement, options: FitOptions) -> None:

@@ -10,7 +10,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from queue import Empty, SimpleQueue
 from typing import NamedTuple, TypeVar
@@ -59,6 +59,29 @@ class Outcome(NamedTuple):
     """Those of the epoch that the nets are from."""
 
 
+class Outcomes:
+    """What jobs have come to. It can be read after an error, even while threads still train."""
+
+    def __init__(self) -> None:
+        self.ended: dict[Job, Outcome] = {}
+        self._under_way: dict[Sequence[Job], Run] = {}
+
+    def begin(self, group: Sequence[Job], run: Run) -> None:
+        self._under_way[group] = run
+
+    def end(self, group: Sequence[Job]) -> None:
+        self.ended.update(_outcomes_of(group, self._under_way[group]))
+        del self._under_way[group]
+
+    def so_far(self) -> dict[Job, Outcome]:
+        """Of the jobs that have ended, and of those that have made an update."""
+        found: dict[Job, Outcome] = {}
+        for group, run in self._under_way.copy().items():
+            with suppress(MemoryError, jax.errors.JaxRuntimeError):  # Its device has failed.
+                found.update(_outcomes_of(group, run))
+        return found | self.ended
+
+
 def is_stacked(placement: Placement, options: FitOptions) -> bool:
     """Whether members are trained in groups, each by one vectorised program."""
     # Members that took turns would not share a time limit fairly, so then a CPU stacks them too.
@@ -66,21 +89,25 @@ def is_stacked(placement: Placement, options: FitOptions) -> bool:
 
 
 def train(
-    jobs: Sequence[Job], placement: Placement, options: FitOptions, context: PyTree, started: float
-) -> list[Outcome]:
+    jobs: Sequence[Job],
+    placement: Placement,
+    options: FitOptions,
+    context: PyTree,
+    started: float,
+    outcomes: Outcomes,
+) -> None:
     """Train this host's jobs, on threads that each take one group after another."""
     local = placement.local
     stacked, devices = is_stacked(local, options), local.devices
     workers = _most_workers(local, stacked=stacked)
     waiting: SimpleQueue[Sequence[Job]] = SimpleQueue()
     for group in _groups(jobs, local, workers) if stacked else ([job] for job in jobs):
-        waiting.put(group)
+        waiting.put(tuple(group))
     workers = max(1, min(workers, waiting.qsize()))
     kernel_threads = max(1, cores() // workers)
     workers_options = _for_workers(options)
     stop = threading.Event()
     ledgers: list[Ledger] = []
-    outcomes: dict[Job, Outcome] = {}
 
     def work(device: Device) -> None:
         interrupts.stop_request.set(stop)
@@ -107,11 +134,10 @@ def train(
             net_of=lambda i: _nets_of(group[i], i, engine.fetch(engine.state.model)),
         )
         ledgers.append(run.ledger)
+        outcomes.begin(group, run)
         run.train()
-        trained = engine.fetch(engine.state.model)
-        for i, job in enumerate(group):
-            history, figures = run.ledger.history(i), run.ledger.final_figures(i)
-            outcomes[job] = Outcome(_nets_of(job, i, trained), history, figures)
+        outcomes.end(group)
+        for job in group:
             job.member.batching.order.forget()
 
     wants_bar = options.progress if hosts.is_first(placement) else False
@@ -134,7 +160,6 @@ def train(
                     _show(progress, ledgers[:], len(jobs), options.epochs)
         finally:
             stop.set()
-    return [outcomes[job] for job in jobs]
 
 
 def _most_workers(placement: Placement, *, stacked: bool) -> int:
@@ -142,6 +167,22 @@ def _most_workers(placement: Placement, *, stacked: bool) -> int:
         return len(placement.devices)
     spare = 0 if stacked else 1  # It gets the next member ready while the others train.
     return max(len(placement.devices), cores() + spare)
+
+
+def _outcomes_of(group: Sequence[Job], run: Run) -> Iterator[tuple[Job, Outcome]]:
+    """As the run stands now. A member that was cut off before its first update has none."""
+    engine, ledger = run.engine, run.ledger
+    # A run that raised has not gone back to the best epochs of the members that had ended.
+    ends_on_best = ledger.ending_on_best()
+    last = engine.fetch(engine.state.model)
+    best = engine.fetch(run.best.model) if ends_on_best.any() else last
+    for i, job in enumerate(group):
+        history = ledger.history(i)
+        if history.stop_reason is None:  # A second Ctrl-C does not wait for the threads.
+            history = History(history, "interrupted", history.best_epoch)
+        if ledger.steps[i] or history.stop_reason != "interrupted":
+            nets = _nets_of(job, i, best if ends_on_best[i] else last)
+            yield job, Outcome(nets, history, ledger.final_figures(i))
 
 
 def _nets_of(job: Job, index: int, stacked_models: PyTree) -> PyTree:

@@ -7,6 +7,7 @@ from mlpfit.base.checks import non_negative
 from mlpfit.base.exporting import exported_from
 from mlpfit.base.types import DataLike, Json, MlpJson
 from mlpfit.net.net import Net
+from mlpfit.training import interrupts
 from mlpfit.training.trainer import Trainer
 
 
@@ -50,7 +51,8 @@ def fit_net(
 
     The arguments are left untouched, and nothing is printed. Only the first call for an
     architecture and batch size compiles. `epochs`, `batch_size` and `shuffle` are as in
-    `Trainer.fit`.
+    `Trainer.fit`. Whatever it raises, Ctrl-C included, has the attribute `partial`: the `Net` after
+    the updates that were made, or None.
 
     Args:
         net: The net to start from, as MlpJson or as a `Net`.
@@ -69,7 +71,9 @@ def fit_net(
         >>> [round(fitted["layers"][0][key][0], 2) for key in "wb"]
         [2.0, 1.0]
     """
-    trainer = Trainer(net, lr=lr if callable(lr) else non_negative(lr, "lr"), seed=seed)
-    trainer.fit(xs, ys, epochs=epochs, batch_size=batch_size, shuffle=shuffle, progress=False)
+    trainer = None
+    with interrupts.carrying(lambda: trainer.net if trainer and trainer.updates else None):
+        trainer = Trainer(net, lr=lr if callable(lr) else non_negative(lr, "lr"), seed=seed)
+        trainer.fit(xs, ys, epochs=epochs, batch_size=batch_size, shuffle=shuffle, progress=False)
     fitted = assert_type(trainer.net, Net)  # mypy holds `Trainer` to what editors complete.
     return fitted.to_json() if isinstance(net, Mapping) else fitted

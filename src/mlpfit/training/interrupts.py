@@ -1,4 +1,4 @@
-"""Stopping a run between chunks, on Ctrl-C or when its task is cancelled."""
+"""Stopping a run between chunks, on Ctrl-C or when its task is cancelled, and keeping its work."""
 
 import signal
 import threading
@@ -8,9 +8,12 @@ from contextvars import ContextVar
 from types import FrameType
 from typing import TypeVar
 
+from mlpfit.base.errors import told
+
 Result = TypeVar("Result")
 stop_request: ContextVar[threading.Event | None] = ContextVar("stop_request", default=None)
 """Set by whoever starts a run in another thread."""
+_NOTE = "error.partial "
 
 
 @contextmanager
@@ -20,22 +23,50 @@ def deferred() -> Iterator[threading.Event]:
     A second Ctrl-C raises at once. A program's own handler is left in place.
     """
     event = stop_request.get() or threading.Event()
-    is_main = threading.current_thread() is threading.main_thread()
-    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-        yield event
-        return
 
     def note(number: int, frame: FrameType | None) -> None:
         signal.signal(signal.SIGINT, signal.default_int_handler)
         event.set()
 
-    signal.signal(signal.SIGINT, note)
-    try:
+    with _on_ctrl_c(note) as is_handled:
         yield event
+    if is_handled and event.is_set():
+        raise KeyboardInterrupt
+
+
+@contextmanager
+def carrying(work_so_far: Callable[[], object]) -> Iterator[None]:
+    """Give whatever the block raises the attribute `partial`, and a note that says so."""
+    try:
+        yield
+    except BaseException as error:
+        with _on_ctrl_c(lambda number, frame: None):  # Another press must not lose the work.
+            try:
+                partial = work_so_far()
+            except Exception as failure:  # Such as a lack of memory. The first error matters more.
+                partial, note = None, f"is None, as the work could not be read. {told(failure)}"
+            else:
+                note = "is None, as there was no work to keep."
+            if partial is not None:
+                note = f"has the work so far, {partial!r}. At a prompt: sys.last_value.partial"
+            # A callback may raise one error again and again, or pass on that of a fit of its own.
+            notes = [own for own in getattr(error, "__notes__", ()) if not own.startswith(_NOTE)]
+            vars(error).update(partial=partial, __notes__=[*notes, _NOTE + note])
+        raise
+
+
+@contextmanager
+def _on_ctrl_c(handler: Callable[[int, FrameType | None], None]) -> Iterator[bool]:
+    """Use this handler for the block, unless the program has its own. Say whether it is used."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield False
+        return
+    try:
+        signal.signal(signal.SIGINT, handler)
+        yield True
     finally:
         signal.signal(signal.SIGINT, signal.default_int_handler)
-    if event.is_set():
-        raise KeyboardInterrupt
 
 
 async def in_thread(run: Callable[[], Result]) -> Result:
