@@ -12,7 +12,7 @@ def test_the_cache_makes_room_by_dropping_what_was_used_longest_ago(tmp_path):
         with (cache / f"{name}-cache").open("wb") as entry:
             entry.truncate(MAX_BYTES // 2)
         (cache / f"{name}-atime").write_bytes(last_use.to_bytes(8, "little"))
-    (cache / "undated-cache").write_text("As 0.1.0 wrote them.")
+    (cache / "undated-cache").write_text("Its writer was killed.")
     code = (
         "import jax; from mlpfit.cli import compile_cache; compile_cache.turn_on(); jax.jit(abs)(1)"
     )

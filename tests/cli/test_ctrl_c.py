@@ -1,9 +1,12 @@
 """Ctrl-C stops a command, even at a moment when Python or a library would drop it."""
 
 import gc
+import os
 import signal
+import subprocess
 import sys
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 
 import jax
@@ -15,13 +18,29 @@ from helpers import run
 from mlpfit.cli import compile_cache, nets, streams
 from mlpfit.cli.main import main
 
+USUAL = {
+    signal.SIGINT: signal.default_int_handler,
+    signal.SIGTERM: signal.SIG_DFL,
+    signal.SIGHUP: signal.SIG_DFL,
+}
+FIT = "fit t.csv --target y -o net.json --hidden 8 --seed 0"
+
 
 @pytest.fixture(autouse=True)
 def usual_handler():
-    """A shell starts a job in the background with the signal ignored."""
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    """A shell starts a job in the background with the signal ignored, and nohup ignores another."""
+    before = {number: signal.signal(number, handler) for number, handler in USUAL.items()}
     yield
-    signal.signal(signal.SIGINT, handler)
+    for number, handler in before.items():
+        signal.signal(number, handler)
+
+
+@pytest.fixture
+def table(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(compile_cache, "turn_on", lambda: None)
+    x, z = np.random.default_rng(0).uniform(100, 200, (2, 600))
+    np.savetxt("t.csv", np.c_[x, z, x * z], delimiter=",", header="x,z,y", comments="")
 
 
 def press():
@@ -116,24 +135,93 @@ def test_ctrl_c_in_a_garbage_collection_while_jax_is_imported(tmp_path, monkeypa
 
 @pytest.mark.parametrize("moment", [press, turned_into_another_error])
 def test_a_fit_that_is_cut_short_leaves_its_best_net_under_another_name(
-    moment, tmp_path, monkeypatch, capsys
+    moment, table, monkeypatch, capsys
 ):
     def tell_and_press(line, tell=streams.tell):
         tell(line)
         if "epoch 30" in line.lower():
             moment()
 
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(compile_cache, "turn_on", lambda: None)
     monkeypatch.setattr(streams, "tell", tell_and_press)
-    x, z = np.random.default_rng(0).uniform(100, 200, (2, 600))
-    np.savetxt("t.csv", np.c_[x, z, x * z], delimiter=",", header="x,z,y", comments="")
     for name in "net.json", "net.interrupted.json":
         Path(name).write_text("old")
     assert main(["fit", "t.csv", "--target=y", "-o", "net.json", "--epochs=200", "--log"]) == 130
     assert "The best net so far is in net.interrupted-2.json." in capsys.readouterr().err
     assert Path("net.json").read_text() == Path("net.interrupted.json").read_text() == "old"
     assert mlpfit.evaluate(mlpfit.load("net.interrupted-2.json"), "t.csv")["r2"] > 0.9
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 143), (signal.SIGHUP, 129)])
+@pytest.mark.parametrize(
+    ("owner", "function", "call", "saves"),
+    [
+        (Path, "unlink", 1, False),
+        (streams, "tell", 25, True),
+        (os, "fsync", 2, True),
+        (os, "replace", 1, True),
+    ],
+    ids=["trying the folder", "training", "writing", "replacing"],
+)
+def test_other_signals_do_what_ctrl_c_does_however_often_they_come(
+    number, status, owner, function, call, saves, table, monkeypatch
+):
+    real, calls = getattr(owner, function), count(1)
+
+    def signal_from_then_on(*arguments, **options):
+        # With no handler of the command's, the signal would end the tests.
+        if next(calls) >= call and signal.getsignal(number) is not signal.SIG_DFL:
+            signal.raise_signal(number)
+        return real(*arguments, **options)
+
+    monkeypatch.setattr(owner, function, signal_from_then_on)
+    assert main(f"{FIT} --epochs 30 --log".split()) == status
+    assert sorted(path.name for path in Path().iterdir()) == (
+        ["net.interrupted.json", "t.csv"] if saves else ["t.csv"]
+    )
+    assert not saves or mlpfit.evaluate(mlpfit.load("net.interrupted.json"), "t.csv")["r2"] > 0.9
+    assert signal.getsignal(number) is signal.SIG_DFL
+
+
+def test_an_ignored_signal_stays_ignored(tmp_path, monkeypatch):
+    def hang_up_and_draw(*arguments, draw=nets.draw, **options):
+        signal.raise_signal(signal.SIGHUP)
+        return draw(*arguments, **options)
+
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    monkeypatch.setattr(nets, "draw", hang_up_and_draw)
+    assert main(["init", "2", "1", "--out", str(tmp_path / "net.json")]) == 0
+    assert mlpfit.load(tmp_path / "net.json").sizes == [2, 1]
+    assert signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("handler", "status", "saved"),
+    [("SIG_DFL", 129, "net.interrupted.json"), ("SIG_IGN", 0, "net.json")],
+)
+def test_a_terminal_that_closes_under_the_progress_bar(handler, status, saved, table):
+    code = f"""if True:
+        import fcntl, os, signal, sys, termios
+        from mlpfit.cli.main import main
+        signal.signal(signal.SIGHUP, signal.{handler})
+        os.setsid()
+        fcntl.ioctl(2, termios.TIOCSCTTY, 0)
+        sys.exit(main("{FIT} --epochs 1000000 --timeout {600 if status else 10}".split()))
+    """
+    ours, its = os.openpty()
+    command, env = [sys.executable, "-c", code], os.environ | {"TERM": "xterm"}
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=its, env=env) as process:
+        try:
+            os.close(its)
+            shown = b""
+            while b"epoch" not in shown:
+                shown += os.read(ours, 4096)
+            os.close(ours)
+            assert process.wait(timeout=100) == status
+        finally:
+            process.kill()
+    assert [path.name for path in Path().glob("*.json")] == [saved]
+    assert mlpfit.load(saved).sizes == [2, 8, 1]
 
 
 def test_nothing_slow_is_imported_before_ctrl_c_is_handled():

@@ -119,7 +119,11 @@ def _draft_of(target: Path, content: bytes) -> Iterator[Path]:
             os.fsync(file.fileno())
         yield draft
     finally:
-        draft.unlink(missing_ok=True)
+        try:
+            draft.unlink(missing_ok=True)
+        except KeyboardInterrupt:
+            draft.unlink(missing_ok=True)
+            raise
 
 
 def _undo(path: Path, before: bytes | None, after: bytes) -> None:

@@ -28,7 +28,7 @@ def turn_on() -> None:
 def _remove_undated(folder: Path) -> None:
     """A cache with a bound stores nothing more while any entry lacks the file of its last use.
 
-    Those of 0.1.0 do, and so does one whose writing was cut short.
+    JAX writes that file second, so a process that is killed in between leaves such an entry.
     """
     for entry in folder.glob("*-cache"):
         if not entry.with_name(entry.name.removesuffix("-cache") + "-atime").exists():

@@ -1,4 +1,4 @@
-"""A Ctrl-C that cannot get lost.
+"""A Ctrl-C that cannot get lost. SIGTERM and SIGHUP count as one.
 
 Python raises `KeyboardInterrupt` wherever it happens to be. In JAX's callback for garbage
 collection that is printed and dropped, and in an import it may become an `ImportError`, which
@@ -14,48 +14,64 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-_pressed = threading.Event()
+_SIGNALS = [signal.SIGINT, signal.SIGTERM, *([signal.SIGHUP] if hasattr(signal, "SIGHUP") else [])]
+_received: list[int] = []
 
 
 class _Interrupt(KeyboardInterrupt):
     """Ctrl-C. If the base class passes through an `exec`, Python dies by the signal as it exits."""
 
 
+class Stopped(KeyboardInterrupt):
+    """How a block ends that has had a signal. It has the number of the first."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
 @contextmanager
 def always_stopping() -> Iterator[None]:
-    """After Ctrl-C the block soon ends in `KeyboardInterrupt`, unless the signal is another's."""
-    is_main = threading.current_thread() is threading.main_thread()
-    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+    """After a signal the block soon ends in `Stopped`, unless it is ignored or another's."""
+    if threading.current_thread() is not threading.main_thread():
         yield
         return
+    usual = signal.SIG_DFL, signal.default_int_handler
+    before = {number: signal.getsignal(number) for number in _SIGNALS}
+    taken = [number for number in _SIGNALS if before[number] in usual]
     tracer, report = sys.gettrace(), sys.unraisablehook
 
     def on_signal(number: int, frame: FrameType | None) -> None:
-        can_wait = not _pressed.is_set() and _is_fragile(frame)
-        _pressed.set()
+        # Only a person's second press is urgent: `timeout` and a closing terminal signal twice.
+        is_urgent = bool(_received) and number == signal.SIGINT
+        can_wait = not is_urgent and _is_fragile(frame)
+        _received.append(number)
         sys.settrace(_stop_in_our_code)
         if not can_wait and not _is_stopping():
             raise _Interrupt
 
     def on_dropped(dropped: "sys.UnraisableHookArgs") -> None:
-        if _pressed.is_set():
+        if _received:
             sys.settrace(_stop_in_our_code)  # Python turns off a tracer that has raised.
         else:
             report(dropped)
 
     try:
         sys.unraisablehook = on_dropped
-        signal.signal(signal.SIGINT, on_signal)
+        for number in taken:
+            signal.signal(number, on_signal)
         yield
     finally:
         sys.settrace(tracer)
         sys.unraisablehook = report
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        # It would print a traceback from JAX's handler of exit, which runs after this one.
-        atexit.register(signal.signal, signal.SIGINT, signal.SIG_IGN)
-        if _pressed.is_set():
-            _pressed.clear()
-            raise KeyboardInterrupt  # In place of whatever error it has become.
+        for number in taken:
+            signal.signal(number, before[number])
+            # JAX's handler of exit runs after this one. A signal in it would print a traceback, or
+            # change the status of a command that is over.
+            atexit.register(signal.signal, number, signal.SIG_IGN)
+        if _received:
+            first = _received[0]
+            _received.clear()
+            raise Stopped(first)  # In place of whatever error it has become.
 
 
 @contextmanager
@@ -63,9 +79,11 @@ def undisguised() -> Iterator[None]:
     """For a part of such a block that is to be tidied up after Ctrl-C, whatever that has become."""
     try:
         yield
-    except Exception:
-        if _pressed.is_set():
-            raise _Interrupt from None
+    except Exception as error:
+        if _received:
+            interrupt = _Interrupt()
+            vars(interrupt)["partial"] = getattr(error, "partial", None)
+            raise interrupt from None
         raise
 
 

@@ -1,6 +1,7 @@
 """The command `fit`."""
 
 import sys
+from dataclasses import asdict
 from itertools import count
 from json import dumps
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from mlpfit.base.errors import InputError, printable, quote
+from mlpfit.base.errors import InputError, printable, quote, told
 from mlpfit.base.saving import check_writable, descriptor_of
 from mlpfit.base.text import as_text
 from mlpfit.cli import compile_cache, ctrl_c, streams
@@ -16,7 +17,6 @@ from mlpfit.cli.options import AUTOMATIC, Names, Reading, Sizes, parse_sizes
 from mlpfit.cli.output import check_destination, destination
 from mlpfit.formats.registry import format_for
 from mlpfit.net.net import Net
-from mlpfit.problem.choices import ColumnChoices, ValidationChoices
 
 _STDOUT = 1
 
@@ -93,47 +93,47 @@ def fit(
     if out.is_dir() or format_for(out) in ("onnx", "c"):
         raise InputError(f"fit writes an MlpJson file, which {out} cannot be. Convert it after.")
     check_writable(out)
-    columns = ColumnChoices(
-        target=target,
-        task=task,
-        inputs=inputs,
-        ignore=ignore or (),
-        categorical=categorical or (),
-        weight=weight,
-        group=group,
-        time=time,
-    )
-    validating = ValidationChoices(share=validation_split, folds=folds, table=validation)
     sizes = None if hidden is None else parse_sizes(hidden, "hidden")
     by_class = _class_weight(class_weight)
     compile_cache.turn_on()
-    from mlpfit.recipe.choices import TrainingChoices
-    from mlpfit.recipe.fit_table import read_fit_and_score
-    from mlpfit.recipe.net_fitter import BestSoFar
+    from mlpfit.recipe.fit_table import fit_table
 
-    training = TrainingChoices(
-        hidden=sizes,
-        seed=seed,
-        dropout=dropout,
-        weight_decay=weight_decay,
-        class_weight=by_class,
-        optimizer=optimizer,
-        lr=lr,
-        loss=loss,
-        epochs=epochs,
-        batch_size=batch_size,
-        patience=patience,
-        timeout=timeout,
-        log=streams.tell if log else False,
-    )
-    best = BestSoFar()
+    result = None
     try:
         with ctrl_c.undisguised():
-            result = read_fit_and_score(table, net, reading, columns, validating, training, best)
-    except KeyboardInterrupt:
-        _save_beside(out, best.net())
+            result = fit_table(
+                table,
+                target,
+                task=task,
+                net=net,
+                seed=seed,
+                inputs=inputs,
+                ignore=ignore or (),
+                categorical=categorical or (),
+                hidden=sizes,
+                epochs=epochs,
+                batch_size=batch_size,
+                lr=lr,
+                optimizer=optimizer,
+                loss=loss,
+                dropout=dropout,
+                weight_decay=weight_decay,
+                weight=weight,
+                class_weight=by_class,
+                validation_split=validation_split,
+                folds=folds,
+                validation=validation,
+                group=group,
+                time=time,
+                patience=patience,
+                timeout=timeout,
+                log=streams.tell if log else False,
+                **asdict(reading),
+            )
+            result.net.save(out)
+    except (KeyboardInterrupt, MemoryError) as error:
+        _save_beside(out, result.net if result else getattr(error, "partial", None))
         raise
-    result.net.save(out)
     shown = dumps(result.scores) if json else repr(result)
     if importance and json:
         shown = dumps({**result.scores, "importance": result.importance()})
@@ -169,5 +169,9 @@ def _save_beside(out: Path, net: Net | None) -> None:
     endings = (".interrupted" if n == 1 else f".interrupted-{n}" for n in count(1))
     paths = (out.with_name(f"{out.stem}{ending}{out.suffix}") for ending in endings)
     path = next(path for path in paths if not path.exists())
-    net.save(path)
-    streams.tell(f"mlpfit: The best net so far is in {printable(str(path))}.")
+    try:
+        net.save(path)
+    except OSError as error:
+        streams.tell(f"mlpfit: The best net so far could not be saved. {told(error)}")
+    else:
+        streams.tell(f"mlpfit: The best net so far is in {printable(str(path))}.")

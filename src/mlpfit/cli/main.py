@@ -3,6 +3,7 @@
 This module imports little, as Ctrl-C gives a traceback until `main` has begun.
 """
 
+import signal
 import sys
 import warnings
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ from mlpfit.cli import ctrl_c, streams
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """The exit status: 2 for a faulty command line, and 1 for any other failure."""
+    """The exit status: 2 for a faulty command line, 128 more than a signal, and else 1 or 0."""
     try:
         with ctrl_c.always_stopping(), warnings.catch_warnings():
             streams.prepare()
@@ -20,8 +21,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return _run(arguments)
     except BrokenPipeError:  # The reader, such as `head`, has had enough.
         return 141
-    except KeyboardInterrupt:
-        return _fail("Interrupted.", 130)
+    except KeyboardInterrupt as error:
+        number = error.number if isinstance(error, ctrl_c.Stopped) else signal.SIGINT
+        return _fail("Interrupted.", 128 + number)
     except Exception as error:
         return _fail(_in_words(error), 1)
     finally:
