@@ -13,7 +13,7 @@ from mlpfit.cli import ctrl_c, streams
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """The exit status: 2 for a faulty command line, 128 more than a signal, and else 1 or 0."""
+    """The exit status: 2 for a faulty command line, 128 + n for signal n, 1 for other failures."""
     try:
         with ctrl_c.always_stopping(), warnings.catch_warnings():
             streams.prepare()

@@ -77,7 +77,8 @@ class Outcomes:
         """Of the jobs that have ended, and of those that have made an update."""
         found: dict[Job, Outcome] = {}
         for group, run in self._under_way.copy().items():
-            with suppress(MemoryError, jax.errors.JaxRuntimeError):  # Its device has failed.
+            # A device that has failed must not cost the members that had ended.
+            with settings.for_running(), suppress(MemoryError, jax.errors.JaxRuntimeError):
                 found.update(_outcomes_of(group, run))
         return found | self.ended
 
