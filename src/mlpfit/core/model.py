@@ -13,6 +13,7 @@ from msgspec.structs import asdict
 
 from mlpfit.backend import settings
 from mlpfit.backend.joining import MAX_FLAT_WEIGHTS, Joining
+from mlpfit.backend.orthogonal import orthonormal
 from mlpfit.backend.packing import Packed, pack
 from mlpfit.base import forks
 from mlpfit.base.errors import InputError, quote
@@ -83,6 +84,7 @@ class Model:
             x: The inputs, `(..., in)`.
             key: A random key, which turns dropout on.
         """
+        forks.claim_jax()
         if key is not None:
             _check_key(key)
         with settings.for_tracing():
@@ -94,6 +96,7 @@ class Model:
         Args:
             key: The random key to draw them with.
         """
+        forks.claim_jax()
         _check_key(key)
         with settings.for_tracing():
             weights = draw_weights(self.sizes[0], self.layers, _KeySource(key))
@@ -326,6 +329,9 @@ class _KeySource:
 
     def truncated(self, shape: Shape) -> Array:
         return jax.random.truncated_normal(self._next_key(), -2, 2, shape, jnp.float32)
+
+    def orthonormal(self, shape: Shape) -> Array:
+        return orthonormal(self.normal(shape))
 
     def _next_key(self) -> PRNGKeyArray:
         self._key, key = jax.random.split(self._key)
