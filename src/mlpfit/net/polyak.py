@@ -8,6 +8,7 @@ from typing import TypeVar, cast
 import numpy as np
 
 from mlpfit.base.arrays import read_only
+from mlpfit.base import forks
 from mlpfit.base.checks import proportion
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.exporting import exported_from
@@ -120,6 +121,7 @@ def _compiled_mix() -> Callable[[PyTree, PyTree, float, str], PyTree]:
     compiled = sys.modules["jax"].jit(partial(_mix, place=""))
 
     def mix(target: PyTree, online: PyTree, tau: float, place: str) -> PyTree:
+        forks.claim_jax()
         try:
             return compiled(target, online, tau)
         except InputError:  # This raises it again, with the place.

@@ -5,14 +5,13 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mlpfit.base.errors import DivergedError
-from mlpfit.core.optimizers import parse_optimizer, searches_line
 from mlpfit.data import hosts
 from mlpfit.data.placement import Placement
 from mlpfit.engine.chunk_size import flops_a_step
@@ -100,10 +99,12 @@ class NetFitter:
     """When the fit began, on the clock of `time.monotonic`."""
     best_so_far: BestSoFar
 
-    @property
+    @cached_property
     def searches_line(self) -> bool:
         optimizer = self.choices.optimizer
-        return optimizer is not None and searches_line(parse_optimizer(optimizer, None)[0], {})
+        if optimizer is None:
+            return False
+        return optimizing.searches_line(optimizer, self.start.net(settings.UNSEARCHED, 0))
 
     @property
     def batch_size(self) -> int:

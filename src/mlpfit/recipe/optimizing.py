@@ -15,7 +15,9 @@ from jaxtyping import Array
 from mlpfit.base.checks import non_negative
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import PyTree
+from mlpfit.core import optimizers
 from mlpfit.core.losses import BINARY, CATEGORICAL, SPARSE, Loss, link_of, parse_loss
+from mlpfit.core.model import on_host
 from mlpfit.core.optimizers import (
     OPTIMIZERS,
     Decaying,
@@ -121,6 +123,11 @@ def trainer_for(
         devices=choices.devices,
         precision="highest" if choices.precision is None else choices.precision,
     )
+
+
+def searches_line(optimizer: Optimizer, net: Net) -> bool:
+    """Whether a caller's optimizer needs all the rows in each batch."""
+    return optimizers.searches_line(parse_optimizer(optimizer, None)[0], on_host(net).params)
 
 
 def _rate(

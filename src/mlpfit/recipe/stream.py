@@ -40,9 +40,11 @@ class Stream:
 
     def fit(self, problem: Problem, choices: TrainingChoices, draw_seed: Callable[[], int]) -> Fit:
         """One pass over these rows. A seed is drawn only to make a net or a trainer."""
-        batch_size = choices.batch_size or settings.batch_size_for(len(problem))
         scaled = self.scaled_net or _first(problem, choices, draw_seed())
         net, standardizer = scaled.net, scaled.standardizer.keeping_constants()
+        takes_all = choices.optimizer and optimizing.searches_line(choices.optimizer, net)
+        usual = len(problem) if takes_all else settings.batch_size_for(len(problem))
+        batch_size = choices.batch_size or usual
         options = choices.optimizer, choices.lr, choices.weight_decay
         if self._trainer is None or self._trained_with != options:
             seeded = replace(choices, seed=draw_seed())

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from types import FrameType
 from typing import TypeVar
 
-from mlpfit.base.errors import told
+from mlpfit.base.errors import InputError, told
 
 Result = TypeVar("Result")
 stop_request: ContextVar[threading.Event | None] = ContextVar("stop_request", default=None)
@@ -51,7 +51,9 @@ def carrying(work_so_far: Callable[[], object]) -> Iterator[None]:
                 note = f"has the work so far, {partial!r}. At a prompt: sys.last_value.partial"
             # A callback may raise one error again and again, or pass on that of a fit of its own.
             notes = [own for own in getattr(error, "__notes__", ()) if not own.startswith(_NOTE)]
-            vars(error).update(partial=partial, __notes__=[*notes, _NOTE + note])
+            if partial is not None or not isinstance(error, InputError):  # A refusal says it all.
+                notes.append(_NOTE + note)
+            vars(error).update(partial=partial, __notes__=notes)
         raise
 
 
