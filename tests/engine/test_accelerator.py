@@ -231,7 +231,7 @@ def test_a_thousand_members_go_sixty_steps_at_a_time(captured, monkeypatch):
 
     monkeypatch.setattr("mlpfit.data.feeds.Feed.chunks", stop)
     monkeypatch.setattr(placement.Placement, "total_bytes", lambda self: 60 * 2**30)
-    with pytest.raises(StartedError, match=r"^60$"):
+    with pytest.raises(StartedError, match=r"^60\n"):
         fit_many([16, 1], *regression(4096, 16), seeds=range(1024), epochs=10)
 
 

@@ -60,8 +60,12 @@ def test_there_is_no_partial_sweep_before_the_first_update(monkeypatch):
         raise MemoryError
 
     monkeypatch.setattr(Engine, "train", fail)
-    for error, epochs in (InputError, -1), (MemoryError, 1):
-        with pytest.raises(error, match=r"error\.partial is None") as caught:
+    refusal, failure = (
+        (InputError, -1, r"0 or more\.$"),
+        (MemoryError, 1, r"error\.partial is None"),
+    )
+    for error, epochs, message in refusal, failure:
+        with pytest.raises(error, match=message) as caught:
             fit_many(SIZES, X, Y, epochs=epochs)
         assert caught.value.partial is None
 

@@ -139,7 +139,8 @@ class Engine:
 
     def step(self, batch: Batch, rows: int, context: PyTree) -> ChunkResult:
         """One update of a lone member, which also gives its figures by row."""
-        result = self._programs.step(self._numbers, self.state, batch, np.int32(rows), context)
+        real_rows = np.int32(rows) if self.objective.allows_padding else None  # It is an upload.
+        result = self._programs.step(self._numbers, self.state, batch, real_rows, context)
         self._prefetch(result.measured)
         return result
 

@@ -7,8 +7,8 @@ from typing import TypeVar, cast
 
 import numpy as np
 
-from mlpfit.base.arrays import read_only
 from mlpfit.base import forks
+from mlpfit.base.arrays import read_only
 from mlpfit.base.checks import proportion
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.exporting import exported_from

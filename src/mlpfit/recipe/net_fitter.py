@@ -44,7 +44,7 @@ class BestSoFar:
     def offer(self, loss: float, make: Callable[[], Net]) -> None:
         with self._lock:
             if loss < math.inf and loss <= self._best[0]:
-            self._best = loss, make
+                self._best = loss, make
 
     def follow(self, trainer: Trainer[Net], shipped: Callable[[list[Net]], Net]) -> None:
         """Count a trainer's latest net too, as it may be cut off before it has offered any."""
