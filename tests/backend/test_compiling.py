@@ -114,6 +114,15 @@ def test_programs_that_only_look_equal_do_not():
     assert [reporting([]), reporting([])] == [[3], [3]]
 
 
+def test_a_cycle_through_one_shape_too_many_seldom_compiles(monkeypatch, compilations):
+    monkeypatch.setattr(compiling, "MAX_SHAPES", 8)
+    double = compiling.Program(lambda x: 2 * x)
+    for _ in range(5):
+        for length in range(9):
+            assert np.asarray(double(np.ones(length, np.float32))).sum() == 2 * length
+    assert 9 < len(compilations) < 30
+
+
 def memory_maps():
     gc.collect()
     return len(Path("/proc/self/maps").read_text().splitlines())

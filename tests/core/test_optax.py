@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.flatten_util import ravel_pytree
 from optax import contrib
 
 import mlpfit
@@ -104,6 +105,11 @@ def average_of_kernel(state, params):
     return {"Dense_0": params["Dense_0"] | {"kernel": kernel}}
 
 
+def average_of_vector(state, params):
+    vector, unravel = ravel_pytree(params)
+    return unravel(contrib.schedule_free_eval_params(state, vector))
+
+
 def taking_only_the_value():
     def update(grads, state, params, *, value):
         return jax.tree.map(lambda g: -0.1 * g / value, grads), state
@@ -134,6 +140,11 @@ def slow(*values, id):
             optax.partition({"free": schedule_free(), "plain": optax.sgd(0.1)}, only_kernel),
             {"to_use": average_of_kernel},
             id="schedule-free for some weights",
+        ),
+        slow(
+            optax.flatten(schedule_free()),
+            {"to_use": average_of_vector},
+            id="schedule-free on one vector",
         ),
         slow(contrib.mechanize(optax.adam(1.0), s_init=0.1), {}, id="mechanize"),
         slow(
@@ -218,6 +229,19 @@ def test_weights_that_are_set_are_not_pulled_back_to_the_old_ones(optimizer):
     for trainer in kept, moved:
         trainer.step_many({"x": np.stack([X] * 3)})
     close(moved.net.weights[0].kernel, kept.net.weights[0].kernel + 5)
+
+
+@pytest.mark.slow
+def test_the_pure_core_gives_the_average_and_follows_an_edit_of_it():
+    learner = core.learner(optimizer=schedule_free())
+    step = jax.jit(lambda state: learner.step(state, {"x": X, "y": Y})[0])
+    state = learner.init(NET.to_flax(), jax.random.key(0))
+    for _ in range(STEPS):
+        state = step(state)
+    average = by_hand(schedule_free(), to_use=contrib.schedule_free_eval_params)
+    assert_has(Net.from_flax(state.model), average)
+    edited = step(state._replace(model=jax.tree.map(lambda w: w + 5, state.model)))
+    assert Net.from_flax(edited.model).weights[0].kernel.min() > 3
 
 
 @pytest.mark.parametrize(

@@ -17,8 +17,10 @@ SMALL = {"hidden": [8], "epochs": 30, "seed": 0}
 
 
 def partial_of(error=KeyboardInterrupt, **options):
-    with pytest.raises(error, match=r"error\.partial") as caught:
+    with pytest.raises(error) as caught:
         fit_table(ROWS, "price", **options)
+    notes = getattr(caught.value, "__notes__", ())
+    assert any("error.partial" in note for note in notes) == (error is not InputError)
     return caught.value.partial
 
 

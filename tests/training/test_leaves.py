@@ -92,6 +92,7 @@ LINEN_VARIABLES = {"params": {"scale": np.ones(3)}, "batch_stats": {"mean": np.z
         (lambda: nnx.state(batch_norm(frozen=True)), "BatchStat"),
         (lambda: nnx.Dropout(0.5, rngs=nnx.Rngs(0)), "RngCount"),
         (lambda: LINEN_VARIABLES, r"\['batch_stats'\]\['mean'\] is a running statistic"),
+        (lambda: {"params": {"w": 1.0}, "stats": {"mean": 0.0}}, "collection 'stats'"),
     ],
 )
 def test_state_that_is_not_weights_is_never_trained(make, message):
@@ -112,6 +113,19 @@ def test_statistics_that_would_go_stale_are_refused_and_frozen_ones_serve():
     with pytest.raises(InputError, match=r"changes context\.mean"):
         step(None, batch_norm(frozen=False))
     close(step(batch_norm(frozen=True), None).loss, np.mean((NET.predict(X) - Y) ** 2), 1e-4)
+
+
+def test_so_is_a_module_that_keeps_them_in_a_plain_attribute():
+    class Centring(nnx.Module):
+        def __init__(self):
+            self.mean = jnp.zeros(3)
+
+        def __call__(self, x):
+            self.mean = 0.9 * self.mean + 0.1 * x.mean(0)
+            return x - self.mean[None]
+
+    with pytest.raises(InputError, match=r"changes models\['encoder'\]\.mean"):
+        Trainer({"encoder": Centring(), "net": NET}, objective=encoded).step(DATA)
 
 
 @pytest.mark.slow

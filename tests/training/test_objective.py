@@ -63,6 +63,7 @@ def test_matrices_are_rows_where_another_field_says_so():
     for beside in [1.0] * 4, [np.ones(9)] * 4:
         scores = trainer.evaluate({"board": [np.ones((3, 3))] * 4, "other": beside})
         assert scores == {"loss": 9, "rows": 4}
+    assert trainer.evaluate({"board": [np.ones((1, 9))] * 4, "other": np.ones(4)}) == scores
 
 
 def test_a_generator_is_sent_to_step():

@@ -6,6 +6,7 @@ maps, and Linux ends a process that has 65,530.
 """
 
 import hashlib
+import random
 import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -25,7 +26,10 @@ MAX_SHAPES = 32
 """The most sets of argument shapes for which one program keeps its code."""
 MAX_LINES = 100_000
 """The most code that a process keeps, in lines of StableHLO. Its memory maps grow with those."""
+_CHARACTERS_A_LINE = 4096
+"""A large constant stands in one line, but counts as many for the memory that it takes."""
 _clock = count()
+_chance = random.Random(0)
 
 
 @dataclass(eq=False)
@@ -82,8 +86,10 @@ class Program(Generic[Result]):
                 lowered, result_structure = self.lower(*arguments, **static)
                 settings = self._sharding, *self._options.items(), *map(_outline, leaves)
                 code, compiled = _compile(lowered, settings)
+                if traced is None and len(self._by_shapes) >= MAX_SHAPES:
+                    # Not the oldest, or a cycle through one shape too many would always compile.
+                    _drop(self._by_shapes.pop(_chance.choice(list(self._by_shapes))).code)
                 traced = self._by_shapes[shapes] = _Traced(code, result_structure)
-                self._keep_to_max_shapes()
             traced.code.last_used = next(_clock)
             return jax.tree.unflatten(traced.result_structure, compiled(*leaves))
 
@@ -94,7 +100,7 @@ class Program(Generic[Result]):
         leaves, structure = jax.tree.flatten(arguments)
 
         def flat(*leaves: jax.Array) -> list[jax.Array]:
-            result = self._function(*structure.unflatten(leaves), **static)
+            result = self._function(*jax.tree.unflatten(structure, leaves), **static)
             result_structures.append(jax.tree.structure(result))
             return jax.tree.leaves(result)
 
@@ -111,11 +117,6 @@ class Program(Generic[Result]):
         jax.make_jaxpr(lambda: traces.append(jitted.trace(*leaves)), axis_env=axes)()
         return traces[0].lower(), result_structures[0]
 
-    def _keep_to_max_shapes(self) -> None:
-        if len(self._by_shapes) > MAX_SHAPES:
-            oldest = min(self._by_shapes, key=lambda shapes: self._by_shapes[shapes].code.last_used)
-            _drop(self._by_shapes.pop(oldest).code)
-
 
 def _outline(array: AnyArray) -> Hashable:
     if isinstance(array, np.ndarray | np.generic):
@@ -131,7 +132,8 @@ def _compile(lowered: jax.stages.Lowered, settings: Hashable) -> tuple[_Code, ja
     is_whole = "callback" not in text and not hoists_constants
     key = hashlib.sha256(text.encode()).digest() if is_whole else object(), settings
     with _keeping:
-        code = _kept.setdefault(key, _Code(key, lines=text.count("\n")))
+        lines = text.count("\n") + len(text) // _CHARACTERS_A_LINE
+        code = _kept.setdefault(key, _Code(key, lines))
         code.last_used = next(_clock)
         while len(_kept) > 1 and sum(each.lines for each in _kept.values()) > MAX_LINES:
             _drop(min(_kept.values(), key=lambda each: each.last_used))

@@ -25,7 +25,7 @@ from mlpfit.core.optimizers import (
     Scheduled,  # noqa: F401 (pickles of 0.1.0 look for it here)
 )
 from mlpfit.core.rule import OrByPart, UpdateRule, holds_function
-from mlpfit.core.update import State, is_finite, start, update
+from mlpfit.core.update import State, following_edits, is_finite, start, update
 
 
 @exported_from("mlpfit.core")
@@ -95,7 +95,7 @@ class Learner:
             return self._step(state, fields, context)
 
     def _step(self, state: State, batch: Batch, context: PyTree) -> tuple[State, Info]:
-        rows = batch_length(batch)
+        rows, state = batch_length(batch), following_edits(self._rule, state)
         state, (tallies, residuals, by_row) = update(self._rule, state, batch, rows, context)
         # Figures are worked out for epochs of steps, so this is an epoch of one step.
         as_epoch = {name: tally[None, None] for name, tally in tallies.items()}

@@ -5,7 +5,7 @@ way to hand that back, so it would go stale or be trained by gradient.
 """
 
 import sys
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 
 import jax
@@ -37,7 +37,7 @@ def map_leaves(
                 )
             return convert(leaf, place, is_trained)
 
-        _check_has_only_weights(part, name, is_trained=is_trained)
+        _check_has_only_weights(part, name, tree, is_trained=is_trained)
         return jax.tree.map_with_path(checked, part)
 
     if not still:
@@ -47,23 +47,28 @@ def map_leaves(
 
 @contextmanager
 def unchanged(culprit: str, **trees: PyTree) -> Iterator[None]:
-    """A block that must not assign to the NNX variables in these trees, as that would be lost."""
+    """A block that must not assign to the NNX modules or variables in these trees."""
     before = [
-        (name, path, leaf, jax.tree.leaves(leaf))
+        (f"{name}{jax.tree_util.keystr(path)}", node, _arrays_of(node))
         for name, tree in trees.items()
-        for path, leaf in jax.tree.leaves_with_path(tree, is_leaf=_is_variable)
-        if _is_variable(leaf)
+        for path, node in jax.tree.leaves_with_path(tree, is_leaf=_is_mutable)
+        if _is_mutable(node)
     ]
     yield
-    for name, path, variable, values in before:
-        if list(map(id, jax.tree.leaves(variable))) != list(map(id, values)):
-            raise InputError(
-                f"{culprit} changes {name}{jax.tree_util.keystr(path)}, but the change would be "
-                f"lost. {_ADVICE}"
-            )
+    for place, node, arrays in before:
+        now = _arrays_of(node)
+        for inner, array in arrays.items():
+            if now.get(inner) is not array:
+                raise InputError(
+                    f"{culprit} changes {place}{inner}, but the change would be lost. {_ADVICE}"
+                )
 
 
-def _check_has_only_weights(tree: PyTree, name: str, *, is_trained: bool) -> None:
+def _arrays_of(tree: PyTree) -> dict[str, PyTree]:
+    return {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def _check_has_only_weights(tree: PyTree, name: str, whole: PyTree, *, is_trained: bool) -> None:
     """An NNX module that is not trained may have any variables, as `unchanged` watches those."""
     for path, leaf in jax.tree.leaves_with_path(tree, is_leaf=_is_variable):
         place = f"{name}{jax.tree_util.keystr(path)}"
@@ -75,8 +80,31 @@ def _check_has_only_weights(tree: PyTree, name: str, *, is_trained: bool) -> Non
                 )
         elif "batch_stats" in (jax.tree_util.keystr((key,), simple=True) for key in path):
             raise InputError(f"{place} is a running statistic. {_ADVICE}")
+    if is_trained:
+        # The keys of the whole tree are the caller's own, as in {"params": ..., "target": ...}.
+        nodes = jax.tree.leaves_with_path(
+            tree, is_leaf=lambda node: node is not whole and bool(_other_collection(node))
+        )
+        for path, node in nodes:
+            if collection := _other_collection(node):
+                raise InputError(
+                    f"{name}{jax.tree_util.keystr(path)} has the collection {collection!r} beside "
+                    f"'params', which would be trained as weights. {_ADVICE}"
+                )
+
+
+def _other_collection(node: object) -> str | None:
+    """The name of one beside "params", if these are the variables of a Linen module."""
+    if not isinstance(node, Mapping) or not isinstance(node.get("params"), Mapping):
+        return None
+    return next((key for key in node if key != "params" and isinstance(node[key], Mapping)), None)
 
 
 def _is_variable(node: object) -> bool:
     nnx = sys.modules.get("flax.nnx")  # It is slow to import, and whoever has a variable has.
     return nnx is not None and isinstance(node, nnx.Variable)
+
+
+def _is_mutable(node: object) -> bool:
+    nnx = sys.modules.get("flax.nnx")
+    return nnx is not None and isinstance(node, nnx.Variable | nnx.Module)

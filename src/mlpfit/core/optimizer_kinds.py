@@ -9,11 +9,13 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
+from jax.flatten_util import ravel_pytree
 from optax import contrib
 
 from mlpfit.base.errors import InputError
-from mlpfit.base.types import PyTree
+from mlpfit.base.types import AnyArray, PyTree
 
 _LINE_SEARCHES = (
     optax.ScaleByLBFGSState,
@@ -53,6 +55,27 @@ def evaluation_weights(state: PyTree, iterate: PyTree) -> PyTree:
         else:
             weights = _where_unmasked(_average, own, own.z, weights)
     return weights
+
+
+def with_weights_moved(state: PyTree, before: PyTree, after: PyTree) -> PyTree:
+    """The state for weights that a caller has changed, from fresh states for the old and the new.
+
+    What differs between those two is a copy of the weights, which would pull them back.
+    """
+
+    def moved(now: AnyArray, before: AnyArray, after: AnyArray) -> AnyArray:
+        if not jnp.issubdtype(now.dtype, jnp.floating):
+            return now
+        xp = now.__array_namespace__()
+        return xp.where(before == after, now, after + (now - before))
+
+    with np.errstate(invalid="ignore"):  # Some values start at infinity.
+        return jax.tree.map(moved, state, before, after)
+
+
+def has_iterates(opt_state: PyTree) -> bool:
+    """Whether a `State`'s `opt_state` holds an `Iterate`."""
+    return any(_states_in(opt_state, (Iterate,)))
 
 
 def searches_line(state: PyTree) -> bool:
@@ -110,6 +133,9 @@ def _where_unmasked(
     function: Callable[..., jax.Array], state: PyTree, kept: PyTree, weights: PyTree
 ) -> PyTree:
     """`kept` is the state's copy of the weights. It has gaps if the optimizer has only some."""
+
+    if isinstance(kept, jax.Array) and not isinstance(weights, jax.Array):  # `optax.flatten`
+        kept = ravel_pytree(weights)[1](kept)
 
     def is_gap(node: object) -> bool:
         return isinstance(node, optax.MaskedNode)

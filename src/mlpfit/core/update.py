@@ -125,6 +125,16 @@ def with_evaluation_weights(rule: UpdateRule, state: State) -> State:
     return state._replace(model=_joined(models))
 
 
+def following_edits(rule: UpdateRule, state: State) -> State:
+    """For a caller's own state, whose models they may have changed without its `Iterate`s."""
+    if not optimizer_kinds.has_iterates(state.opt_state):
+        return state
+    unedited = with_evaluation_weights(rule, state).model
+    before, after = (start(rule, models, state.key).opt_state for models in (unedited, state.model))
+    opt_state = optimizer_kinds.with_weights_moved(state.opt_state, before, after)
+    return state._replace(opt_state=opt_state)
+
+
 def assess(
     rule: UpdateRule, state: State, batch: Batch, rows: RowCount, context: PyTree
 ) -> StepStats:

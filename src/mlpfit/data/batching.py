@@ -61,8 +61,9 @@ class Batching:
         full_batches, tail_rows = divmod(length, self.batch_size)
         has_tail = tail_rows > 0 and not drop_last
         self.steps_per_epoch = full_batches + int(has_tail)
-        self.rows_per_epoch = length - (tail_rows if drop_last else 0)
         reaches_back = drop_last is None and not padded
+        are_full = drop_last or reaches_back
+        self.rows_per_epoch = self.steps_per_epoch * self.batch_size if are_full else length
         self.last_start = length - self.batch_size if reaches_back else length
         """The furthest place in an epoch's order at which a batch starts."""
         self.lone_tail = tail_rows if has_tail and not padded and not reaches_back else 0

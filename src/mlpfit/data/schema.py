@@ -231,7 +231,7 @@ def _sharded_for_objective(given: Given) -> set[str]:
     rows = sum(map(len, likely[0]))
     sharded = {name for name, arrays in lists.items() if sum(map(len, arrays)) == rows}
     lengths = {name: length_hint(value) for name, value in given.items()}
-    if all(lengths[name] == rows for name in given.keys() - sharded):
-        return sharded
-    are_rows = not uneven and len(set(lengths.values())) == 1
-    return set() if are_rows else set(lists)
+    if not uneven and len(set(lengths.values())) == 1 and len(sharded) < len(given):
+        return set()
+    fit = all(lengths[name] == rows for name in given.keys() - sharded)
+    return sharded if fit else set(lists)  # If they do not fit, the error counts their rows.

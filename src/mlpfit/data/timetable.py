@@ -101,7 +101,7 @@ class Timetable:
             step += span.steps
 
     def rows(self, span: Span) -> AnyArray:
-        """How many rows of each step are new to its epoch, as int32 `(members, capacity)`."""
+        """How many rows of each step are real, as int32 `(members, capacity)`."""
         batches = (span.start % self.steps_per_epoch + np.arange(span.steps)) % self.steps_per_epoch
         left = self._rows_per_epoch[:, None] - batches * self._batch_size
         rows = np.zeros((len(self.batchings), span.capacity), np.int32)

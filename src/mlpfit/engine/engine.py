@@ -9,10 +9,11 @@ import jax
 import numpy as np
 
 from mlpfit.backend import settings
-from mlpfit.backend.packing import Packed, have_same_structure, is_key
+from mlpfit.backend.packing import Packed, have_same_structure
 from mlpfit.base.types import AnyArray, Floats, Mask, PyTree
 from mlpfit.core.model import dropout_rates, pack_models, with_dropout
 from mlpfit.core.objectives import Batch, Objective
+from mlpfit.core.optimizer_kinds import with_weights_moved
 from mlpfit.core.rule import UpdateRule
 from mlpfit.core.units import TreeUnits
 from mlpfit.core.update import State, check_rate_can_change, in_units
@@ -199,24 +200,16 @@ class Engine:
         return self._programs.select(chosen, new, old)
 
     def _move_optimizers_weights(self, old: Packed, old_units: TreeUnits) -> None:
-        """Move any copies of the weights in the optimizer's state as far as the weights have moved.
-
-        Otherwise one such as a schedule-free optimizer would pull them back to the `old` ones. The
-        copies are whatever differs between a fresh state for the old weights and one for the new.
-        """
+        """Move any copies of the weights in the optimizer's state as far as the weights have."""
         state = self.read_state()
 
         def fresh(models: Packed, units: TreeUnits) -> PyTree:
             started = self._programs.start(self._numbers, models, state.key, units)
             return in_units(self.rule, started.fetch(), self._units).opt_state
 
-        def moved(now: AnyArray, before: AnyArray, after: AnyArray) -> AnyArray:
-            return now if is_key(now) or (before == after).all() else after + (now - before)
-
         before, after = fresh(old, old_units), fresh(self.state.model, self._units)
-        self.write_state(
-            state._replace(opt_state=jax.tree.map(moved, state.opt_state, before, after))
-        )
+        opt_state = with_weights_moved(state.opt_state, before, after)
+        self.write_state(state._replace(opt_state=opt_state))
 
     def _run(
         self, program: Callable[..., Result], state: PackedState, chunk: Chunk, context: PyTree

@@ -15,7 +15,7 @@ from mlpfit.base.files import about, as_path
 from mlpfit.base.rules import FLOAT32
 from mlpfit.base.types import AnyArray, FilePath, Json, PyTree
 from mlpfit.core.model import is_net
-from mlpfit.core.optimizer_kinds import Iterate
+from mlpfit.core.optimizer_kinds import Iterate, has_iterates
 from mlpfit.core.optimizers import RATE_KEYS
 from mlpfit.core.parts import with_targets
 from mlpfit.core.rule import UpdateRule, holds_function
@@ -51,7 +51,7 @@ def encode(
     has_scaled_models = not rule.objective.has_one_net and trees.has_scaling(nets)
     least_version = 2 if rule.parts_named or rule.logged or has_scaled_models else 1
     dtypes = {leaf.dtype for leaf in jax.tree.leaves(nets) if not isinstance(leaf, Net)}
-    if _has_iterates(state) or dtypes - {FLOAT32}:
+    if has_iterates(state.opt_state) or dtypes - {FLOAT32}:
         least_version = 3
     description = {
         "version": max(least_version, *map(_version_of, leaves)),
@@ -100,7 +100,7 @@ class Checkpoint:
 
     def fill(self, fresh: State, rule: UpdateRule) -> State:
         """A new trainer's state, with the stored numbers in it."""
-        if self.version >= 3 or not _has_iterates(fresh):
+        if self.version >= 3 or not has_iterates(fresh.opt_state):
             return self._filled(fresh)
         # Before version 3 the nets held the optimizer's iterate, which `fresh` has taken from them.
         bare = jax.tree.map(_without_iterate, fresh.opt_state, is_leaf=_is_iterate)
@@ -203,10 +203,6 @@ def _options(rule: UpdateRule) -> tuple[dict[str, Json], list[str]]:
 
 def _is_iterate(node: object) -> bool:
     return isinstance(node, Iterate)
-
-
-def _has_iterates(state: State) -> bool:
-    return any(map(_is_iterate, jax.tree.leaves(state.opt_state, is_leaf=_is_iterate)))
 
 
 def _without_iterate(node: PyTree) -> PyTree:
