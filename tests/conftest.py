@@ -47,6 +47,12 @@ def compilations():
     return _compilations
 
 
+@pytest.fixture
+def nnx():
+    """It uses JAX's private modules, so a new JAX can break it until Flax has caught up."""
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+
 class Call(NamedTuple):
     engine: Engine
     batches: dict

@@ -4,7 +4,6 @@ import flax.linen as nn
 import jax
 import numpy as np
 import pytest
-from flax import nnx
 
 from helpers import close, regression
 from mlpfit import Dense, InputError, Net
@@ -29,7 +28,7 @@ def test_linens_partitioning_names_are_left_behind(boxing):
     close(Net.from_flax(variables).predict(X), dense.apply(variables, X))
 
 
-def test_the_state_of_an_nnx_module_comes_in():
+def test_the_state_of_an_nnx_module_comes_in(nnx):
     named = nnx.with_partitioning(counting, (None, None), eager_sharding=False)
     options = {"kernel_init": named, "bias_init": counting, "rngs": nnx.Rngs(0)}
     first, last = nnx.Linear(3, 4, **options), nnx.Linear(4, 2, use_bias=False, **options)

@@ -5,7 +5,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 from helpers import close, regression
 from mlpfit import InputError, Trainer, core, fit_many, init
@@ -72,7 +71,7 @@ def test_integers_that_would_be_changed_are_refused(tree, objective, message):
         Trainer(tree, objective=objective)
 
 
-def batch_norm(*, frozen):
+def batch_norm(nnx, *, frozen):
     return nnx.BatchNorm(3, use_running_average=frozen, rngs=nnx.Rngs(0))
 
 
@@ -87,35 +86,35 @@ LINEN_VARIABLES = {"params": {"scale": np.ones(3)}, "batch_stats": {"mean": np.z
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: batch_norm(frozen=False), r"\['encoder'\]\.mean is a BatchStat"),
-        (lambda: batch_norm(frozen=True), "BatchStat"),
-        (lambda: nnx.state(batch_norm(frozen=True)), "BatchStat"),
-        (lambda: nnx.Dropout(0.5, rngs=nnx.Rngs(0)), "RngCount"),
-        (lambda: LINEN_VARIABLES, r"\['batch_stats'\]\['mean'\] is a running statistic"),
-        (lambda: {"params": {"w": 1.0}, "stats": {"mean": 0.0}}, "collection 'stats'"),
+        (lambda nnx: batch_norm(nnx, frozen=False), r"\['encoder'\]\.mean is a BatchStat"),
+        (lambda nnx: batch_norm(nnx, frozen=True), "BatchStat"),
+        (lambda nnx: nnx.state(batch_norm(nnx, frozen=True)), "BatchStat"),
+        (lambda nnx: nnx.Dropout(0.5, rngs=nnx.Rngs(0)), "RngCount"),
+        (lambda nnx: LINEN_VARIABLES, r"\['batch_stats'\]\['mean'\] is a running statistic"),
+        (lambda nnx: {"params": {"w": 1.0}, "stats": {"mean": 0.0}}, "collection 'stats'"),
     ],
 )
-def test_state_that_is_not_weights_is_never_trained(make, message):
-    tree = {"encoder": make(), "net": NET.to_flax()}
+def test_state_that_is_not_weights_is_never_trained(make, message, nnx):
+    tree = {"encoder": make(nnx), "net": NET.to_flax()}
     with pytest.raises(InputError, match=message):
         Trainer(tree, objective=encoded)
     with pytest.raises(InputError, match=message):
         core.learner(objective=encoded).init(tree, jax.random.key(0))
 
 
-def test_statistics_that_would_go_stale_are_refused_and_frozen_ones_serve():
+def test_statistics_that_would_go_stale_are_refused_and_frozen_ones_serve(nnx):
     def step(encoder, context):
         trainer = Trainer({"encoder": encoder, "net": NET}, objective={"net": encoded})
         return trainer.step(DATA, context=context)
 
     with pytest.raises(InputError, match=r"changes models\['encoder'\]\.mean"):
-        step(batch_norm(frozen=False), None)
+        step(batch_norm(nnx, frozen=False), None)
     with pytest.raises(InputError, match=r"changes context\.mean"):
-        step(None, batch_norm(frozen=False))
-    close(step(batch_norm(frozen=True), None).loss, np.mean((NET.predict(X) - Y) ** 2), 1e-4)
+        step(None, batch_norm(nnx, frozen=False))
+    close(step(batch_norm(nnx, frozen=True), None).loss, np.mean((NET.predict(X) - Y) ** 2), 1e-4)
 
 
-def test_so_is_a_module_that_keeps_them_in_a_plain_attribute():
+def test_so_is_a_module_that_keeps_them_in_a_plain_attribute(nnx):
     class Centring(nnx.Module):
         def __init__(self):
             self.mean = jnp.zeros(3)
@@ -129,7 +128,7 @@ def test_so_is_a_module_that_keeps_them_in_a_plain_attribute():
 
 
 @pytest.mark.slow
-def test_modules_that_have_only_weights_train():
+def test_modules_that_have_only_weights_train(nnx):
     module = nn.LayerNorm()
 
     def both(models, batch, context, key):
