@@ -150,7 +150,6 @@ def test_types_and_opsets_mean_what_they_do_in_onnxruntime(tmp_path, opset, line
         (11, [("y LogSoftmax h", {"axis": 0})], r"\(LogSoftmax\)"),
         (13, ["y,m,v,sm,sv BatchNormalization h a b c d"], "training mode"),
         (17, [("y Celu h", {"alpha": -0.5})], "alpha of -0.5"),
-        (18, [("y ReduceL2 h", {"noop_with_empty_axes": 1})], "has no axes"),
         # Only running these shows what is wrong.
         (17, ["u Max h cube", ("y Softmax u", {"axis": 1})], "On a trial row"),
         (
@@ -165,6 +164,13 @@ def test_graphs_that_run_but_are_no_net(tmp_path, opset, lines, message):
     assert in_runtime(file).shape == X.shape
     with pytest.raises(InputError, match=message):
         mlpfit.load(file)
+
+
+def test_a_reduction_over_no_axes_is_refused(tmp_path):
+    """Releases of onnxruntime do not agree on it, and some cannot run it."""
+    line = ("y ReduceL2 h", {"noop_with_empty_axes": 1})
+    with pytest.raises(InputError, match="has no axes"):
+        mlpfit.load(write(tmp_path / "m.onnx", "h MatMul x w", line, opset=18))
 
 
 @pytest.mark.parametrize("rows", [1, 3, 64, 2**40])
