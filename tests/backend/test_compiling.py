@@ -10,7 +10,7 @@ import optax
 import pytest
 
 from helpers import close
-from mlpfit import Dense, Net, Trainer, fit_many
+from mlpfit import Dense, Net, Trainer, fit_many, fit_table
 from mlpfit.backend import compiling
 
 ONE = Net([Dense(1, use_bias=False)], [([[1.0]], [0.0])])
@@ -75,6 +75,20 @@ def test_so_does_a_new_sweep_and_it_traces_once_for_all_members():
         many = fit_many(ONE, DATA, metrics=[metric], epochs=1, lr=[0.1, 0.2], seeds=range(3))
         assert {row["metric"] for row in many.table()} == {CONFIG["factor"]}
     assert traced == [0.25, 0.5]
+
+
+@pytest.mark.slow
+def test_a_tables_fit_traces_for_each_program_and_not_for_each_of_its_nets():
+    traced = []
+
+    def loss(y, p):
+        traced.append(CONFIG["factor"])
+        return ((y - p) ** 2).mean(-1)
+
+    x = np.linspace(0, 1, 200)
+    for CONFIG["factor"] in 0.25, 0.5:
+        fit_table({"x": x, "y": x**2}, "y", loss=loss, epochs=1, seed=0)
+    assert 0 < traced.count(0.5) == traced.count(0.25) <= 6
 
 
 def test_so_does_a_schedule_that_is_set_again():

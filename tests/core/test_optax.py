@@ -211,9 +211,7 @@ def test_options_that_would_miss_the_optimizers_own_weights_are_refused(option):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "optimizer", [contrib.schedule_free_adamw(0.3), sam(), contrib.cocob()]
-)
+@pytest.mark.parametrize("optimizer", [contrib.schedule_free_adamw(0.3), sam(), contrib.cocob()])
 def test_weights_that_are_set_are_not_pulled_back_to_the_old_ones(optimizer):
     """The slope of this loss is the same everywhere, so only the starting point may differ."""
 

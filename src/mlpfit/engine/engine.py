@@ -22,7 +22,7 @@ from mlpfit.data.placement import Placement
 from mlpfit.data.timetable import Timetable
 from mlpfit.engine import chunk_size
 from mlpfit.engine.kernels import kernel_for
-from mlpfit.engine.programs import ChunkResult, OwnPrograms, PackedState, programs_for
+from mlpfit.engine.programs import ChunkResult, PackedState, programs_for
 from mlpfit.kernel.choice import XLA
 
 Result = TypeVar("Result")
@@ -47,15 +47,9 @@ class Engine:
     """
 
     def __init__(
-        self,
-        starts: Sequence[MemberStart],
-        placement: Placement,
-        *,
-        stacked: bool,
-        threads: int,
-        own_programs: OwnPrograms,
+        self, starts: Sequence[MemberStart], placement: Placement, *, stacked: bool, threads: int
     ) -> None:
-        """`threads` is the most that the CPU kernel may use. A sweep shares its `own_programs`."""
+        """`threads` is the most that the CPU kernel may use."""
         self.placement = placement
         self.stacked = stacked
         self.rule = starts[0].rule
@@ -69,12 +63,7 @@ class Engine:
         self._numbers: AnyArray = placement.put_all(numbers)
         self._weights = sum(array.size for array in models.arrays)
         self._programs = programs_for(
-            _as_data(self.rule, self._dropout),
-            models,
-            placement,
-            stacked,
-            self._kernel,
-            own_programs,
+            _as_data(self.rule, self._dropout), models, placement, stacked, self._kernel
         )
         self.state: PackedState = self._programs.start(numbers, models, *rest)
         """It is replaced and never changed, so an earlier one can be kept and put back."""
@@ -94,7 +83,7 @@ class Engine:
         has_new_schedule = list(map(id, rule.schedules)) != list(map(id, self.rule.schedules))
         if has_new_schedule or not have_same_structure(rule, self.rule):
             self._programs = programs_for(
-                as_data, self.state.model, self.placement, self.stacked, self._kernel, own={}
+                as_data, self.state.model, self.placement, self.stacked, self._kernel
             )
         self.rule = rule
         self._numbers = self.placement.put_all(_numbers_of(as_data))

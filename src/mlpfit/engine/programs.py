@@ -1,11 +1,13 @@
 """The functions that an engine compiles.
 
 A caller's function may read values that have changed since it was last traced. So programs that
-hold one belong to one trainer or sweep, and all others are shared by the trainers of their kind.
+hold one belong to one trainer or call, and all others are shared by the trainers of their kind.
 """
 
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import NamedTuple, TypeVar
@@ -157,22 +159,31 @@ def _kernel_taken(route: Route | None) -> _Name:
 
 
 OwnPrograms = dict[Kind, Programs]
-"""Those that hold a caller's functions, as one trainer or sweep has traced them."""
+"""Those that hold a caller's functions, as one trainer, sweep or table's fit has traced them."""
+_of_this_call: ContextVar[OwnPrograms | None] = ContextVar("own_programs", default=None)
+
+
+@contextmanager
+def sharing(own: OwnPrograms) -> Iterator[None]:
+    """A block whose new engines share their traces with those of other blocks that have `own`."""
+    token = _of_this_call.set(own)
+    try:
+        yield
+    finally:
+        _of_this_call.reset(token)
 
 
 def programs_for(
-    rule: UpdateRule,
-    models: Packed,
-    placement: Placement,
-    stacked: bool,
-    kernel: Kernel | None,
-    own: OwnPrograms,
+    rule: UpdateRule, models: Packed, placement: Placement, stacked: bool, kernel: Kernel | None
 ) -> Programs:
     unroll = _unroll(rule, models, placement)
     kind = Kind(jax.tree.structure(rule), models.layout, placement, stacked, kernel, unroll)
     with _cache_lock:
         if not rule.has_callers_code:
             return _shared(kind)
+        own = _of_this_call.get()
+        if own is None:
+            own = {}
         if kind not in own:
             own[kind] = Programs(kind, scope=object())
         return own[kind]

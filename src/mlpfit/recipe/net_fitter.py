@@ -4,7 +4,7 @@ import math
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ import numpy as np
 from mlpfit.base.errors import DivergedError
 from mlpfit.data import hosts
 from mlpfit.data.placement import Placement
+from mlpfit.engine import programs
 from mlpfit.engine.chunk_size import flops_a_step
 from mlpfit.net.net import Net
 from mlpfit.recipe import optimizing, settings
@@ -98,6 +99,7 @@ class NetFitter:
     started: float
     """When the fit began, on the clock of `time.monotonic`."""
     best_so_far: BestSoFar
+    own_programs: programs.OwnPrograms = field(default_factory=dict)
 
     @cached_property
     def searches_line(self) -> bool:
@@ -186,15 +188,16 @@ class NetFitter:
             seed = int(np.random.SeedSequence([seed, number]).generate_state(1)[0])
         if self.searches_line:
             setting = setting._replace(dropout=0)
-        trainer = optimizing.trainer_for(
-            self.start.net(setting, seed),
-            setting,
-            # Another thread would not see the caller's default device.
-            replace(self.choices, seed=seed, devices=list(self.placement.devices)),
-            batch_size=self.batch_size,
-            steps=self._steps(setting, rows),
-            has_gains=self.start.ramps is not None,
-        )
+        with programs.sharing(self.own_programs):
+            trainer = optimizing.trainer_for(
+                self.start.net(setting, seed),
+                setting,
+                # Another thread would not see the caller's default device.
+                replace(self.choices, seed=seed, devices=list(self.placement.devices)),
+                batch_size=self.batch_size,
+                steps=self._steps(setting, rows),
+                has_gains=self.start.ramps is not None,
+            )
         self.best_so_far.follow(trainer, self.shipped)
         return trainer
 

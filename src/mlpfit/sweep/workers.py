@@ -24,8 +24,8 @@ from mlpfit.data import hosts
 from mlpfit.data.placement import Placement, cores, memory_advice, place
 from mlpfit.data.resident import Resident
 from mlpfit.display.progress import Progress
+from mlpfit.engine import programs
 from mlpfit.engine.engine import Engine
-from mlpfit.engine.programs import OwnPrograms
 from mlpfit.net.net import Net
 from mlpfit.training import interrupts, trees
 from mlpfit.training.fit_options import FitOptions
@@ -109,7 +109,7 @@ def train(
     kernel_threads = max(1, cores() // workers)
     workers_options = _for_workers(options)
     stop = threading.Event()
-    own_programs: OwnPrograms = {}
+    own_programs: programs.OwnPrograms = {}
     ledgers: list[Ledger] = []
 
     def work(device: Device) -> None:
@@ -126,13 +126,8 @@ def train(
 
     def train_group(group: Sequence[Job], resident: Resident, own_options: FitOptions) -> None:
         starts = [trees.start_of(job.nets, job.rule, job.key_data) for job in group]
-        engine = Engine(
-            starts,
-            resident.placement,
-            stacked=stacked,
-            threads=kernel_threads,
-            own_programs=own_programs,
-        )
+        with programs.sharing(own_programs):
+            engine = Engine(starts, resident.placement, stacked=stacked, threads=kernel_threads)
         run = Run(
             engine=engine,
             members=[job.member for job in group],

@@ -196,9 +196,7 @@ class Trainer(Generic[Nets]):
             hosts.require_same(placement, weights=weights)
             models, units, streams = hosts.from_first(placement, (models, units, streams))
             start = MemberStart(rule, models, units, streams.key_data)
-            self._engine = Engine(
-                [start], placement, stacked=False, threads=cores(), own_programs={}
-            )
+            self._engine = Engine([start], placement, stacked=False, threads=cores())
         self._nets = nets
         """The nets as they were given. They lend their layers and names to each snapshot."""
         self._schema = Schema(rule.objective, models, placement, trees.encoding_of_tree(nets))
