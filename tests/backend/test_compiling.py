@@ -144,15 +144,19 @@ def memory_maps():
 
 @pytest.mark.slow
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="it is Linux's limit")
-@pytest.mark.parametrize(("limit", "value"), [("MAX_SHAPES", 2), ("MAX_LINES", 700)])
+@pytest.mark.parametrize(
+    ("limit", "value"), [("MAX_SHAPES", 2), ("MAX_LINES", 700), ("MAX_SPARE", 2)]
+)
 def test_code_is_dropped_and_can_be_compiled_again(limit, value, monkeypatch, on_cpu):
-    """Under the limit of lines, each size has a trainer of its own, which stays alive."""
+    """Each limit is the only one that applies: to one trainer, to live ones or to dead ones."""
     monkeypatch.setattr(compiling, limit, value)
+    monkeypatch.setattr(compiling, "_kept", {})  # What other tests left must not be what goes.
     trainers, counts = [], []
     for rows in [*range(2, 12), 2]:
-        if limit == "MAX_LINES" or not trainers:
+        if limit == "MAX_SPARE":
+            trainers.clear()
+        if limit != "MAX_SHAPES" or not trainers:
             trainers.append(Trainer(ONE, objective=lambda m, b, *_: m(b["x"]).sum(), lr=0))
         close(trainers[0 if rows == 2 else -1].step({"x": np.ones((rows, 1))}).loss, rows)
         counts.append(memory_maps())
-    one_program = counts[1] - counts[0]
-    assert counts[-2] - counts[3] < 3 * max(one_program, 6)
+    assert counts[-2] - counts[4] < 25  # Each of those five programs has 9 or more.

@@ -12,6 +12,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Generic, NamedTuple, TypeVar
+from weakref import WeakSet
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +25,8 @@ from mlpfit.base.types import AnyArray, PyTree, TreeStructure
 Result = TypeVar("Result")
 MAX_SHAPES = 32
 """The most sets of argument shapes for which one program keeps its code."""
+MAX_SPARE = 32
+"""The most compiled programs that are kept when nothing is left to call them, for a later one."""
 MAX_LINES = 100_000
 """The most code that a process keeps, in lines of StableHLO. Its memory maps grow with those."""
 _CHARACTERS_A_LINE = 4096
@@ -40,6 +43,7 @@ class _Code:
     lines: int
     compiled: jax.stages.Compiled | None = None
     last_used: int = 0
+    callers: WeakSet[object] = field(default_factory=WeakSet)
     compiling: threading.Lock = field(default_factory=threading.Lock)
 
 
@@ -85,7 +89,7 @@ class Program(Generic[Result]):
             if traced is None or compiled is None:
                 lowered, result_structure = self.lower(*arguments, **static)
                 settings = self._sharding, *self._options.items(), *map(_outline, leaves)
-                code, compiled = _compile(lowered, settings)
+                code, compiled = _compile(lowered, settings, caller=self)
                 if traced is None and len(self._by_shapes) >= MAX_SHAPES:
                     # Not the oldest, or a cycle through one shape too many would always compile.
                     _drop(self._by_shapes.pop(_chance.choice(list(self._by_shapes))).code)
@@ -124,7 +128,9 @@ def _outline(array: AnyArray) -> Hashable:
     return array.shape, array.dtype, array.sharding
 
 
-def _compile(lowered: jax.stages.Lowered, settings: Hashable) -> tuple[_Code, jax.stages.Compiled]:
+def _compile(
+    lowered: jax.stages.Lowered, settings: Hashable, caller: object
+) -> tuple[_Code, jax.stages.Compiled]:
     """`settings` are all that the code depends on, beside the text."""
     text = lowered.as_text()
     # A callback's function is not in the text, and nor are constants if JAX passes them apart.
@@ -135,6 +141,10 @@ def _compile(lowered: jax.stages.Lowered, settings: Hashable) -> tuple[_Code, ja
         lines = text.count("\n") + len(text) // _CHARACTERS_A_LINE
         code = _kept.setdefault(key, _Code(key, lines))
         code.last_used = next(_clock)
+        code.callers.add(caller)
+        spare = [each for each in _kept.values() if not each.callers]
+        for each in sorted(spare, key=lambda each: -each.last_used)[MAX_SPARE:]:
+            _drop(each)
         while len(_kept) > 1 and sum(each.lines for each in _kept.values()) > MAX_LINES:
             _drop(min(_kept.values(), key=lambda each: each.last_used))
     with code.compiling:

@@ -30,7 +30,8 @@ from mlpfit.engine.chunk_size import UNROLL
 from mlpfit.kernel.choice import XLA, Kernel, explain_xla
 
 Result = TypeVar("Result")
-_MAX_SHARED_KINDS = 256
+_MAX_SHARED_KINDS = 16
+"""Traces are kept for this many combinations of architecture, loss and optimizer."""
 _MAX_UNROLLED_WEIGHTS = 2**18
 _cache_lock = threading.Lock()
 
