@@ -1,4 +1,5 @@
 import gc
+import itertools
 import os
 from functools import cache
 from importlib.metadata import version
@@ -41,8 +42,10 @@ jax.monitoring.register_event_duration_secs_listener(
 
 
 @pytest.fixture
-def compilations():
+def compilations(monkeypatch):
     """Gains an entry whenever XLA compiles."""
+    # Or earlier tests would decide when JAX forgets its traces, and compiles `jnp.asarray` again.
+    monkeypatch.setattr("mlpfit.backend.compiling._trace_numbers", itertools.count(1))
     _compilations.clear()
     return _compilations
 

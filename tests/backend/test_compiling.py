@@ -137,6 +137,23 @@ def test_a_cycle_through_one_shape_too_many_seldom_compiles(monkeypatch, compila
     assert 9 < len(compilations) < 30
 
 
+def test_traces_do_not_pile_up_and_the_callers_code_stays_compiled(monkeypatch, compilations):
+    def objects_after_trainers(number):
+        for _ in range(number):
+            Trainer(ONE, objective=scaled).step(DATA)
+        gc.collect()
+        return len(gc.get_objects())
+
+    monkeypatch.setattr(compiling, "MAX_TRACES", 2)
+    own = jax.jit(lambda x: 2 * x)
+    own(DATA["x"])
+    before = objects_after_trainers(2)
+    compilations.clear()
+    assert objects_after_trainers(8) - before < 2000  # Each trainer would leave 1,000 or more.
+    assert own(DATA["x"]).tolist() == [[2]]
+    assert not compilations
+
+
 def memory_maps():
     gc.collect()
     return len(Path("/proc/self/maps").read_text().splitlines())

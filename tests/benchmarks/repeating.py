@@ -36,7 +36,8 @@ def memory():
         trainer.step({"x": x[:32]})
 
     print(f"  {growth(refit, 5)} over {TIMES} refits", flush=True)
-    print(f"  {growth(fresh_lambda, 40)} over {TIMES} trainers, each compiling a new objective")
+    grown = growth(fresh_lambda, 150)  # By then the caches of code and of traces have been full.
+    print(f"  {grown} over {TIMES} trainers, each compiling a new objective")
 
 
 ROWS = {"memory": memory}

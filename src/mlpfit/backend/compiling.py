@@ -29,9 +29,12 @@ MAX_SPARE = 32
 """The most compiled programs that are kept when nothing is left to call them, for a later one."""
 MAX_LINES = 100_000
 """The most code that a process keeps, in lines of StableHLO. Its memory maps grow with those."""
+MAX_TRACES = 256
+"""How many programs are traced before JAX is made to forget its traces."""
 _CHARACTERS_A_LINE = 4096
 """A large constant stands in one line, but counts as many for the memory that it takes."""
 _clock = count()
+_trace_numbers = count(1)
 _chance = random.Random(0)
 
 
@@ -101,6 +104,8 @@ class Program(Generic[Result]):
         self, *arguments: PyTree, **static: Hashable
     ) -> tuple[jax.stages.Lowered, TreeStructure]:
         """The function from the arguments' leaves to the result's, and the result's structure."""
+        if next(_trace_numbers) % MAX_TRACES == 0:
+            _forget_traces()
         leaves, structure = jax.tree.flatten(arguments)
 
         def flat(*leaves: jax.Array) -> list[jax.Array]:
@@ -120,6 +125,17 @@ class Program(Generic[Result]):
         axes = [(self._scope, 1)] if self._scope else []
         jax.make_jaxpr(lambda: traces.append(jitted.trace(*leaves)), axis_env=axes)()
         return traces[0].lower(), result_structures[0]
+
+
+def _forget_traces() -> None:
+    """JAX keeps a trace of `jnp.add` and its like for each scope and shape, and sets no limit."""
+    try:
+        # The first half of `jax.clear_caches`, which leaves the caller's jitted functions compiled.
+        from jax._src.util import clear_all_caches
+    except ImportError:
+        jax.clear_caches()
+    else:
+        clear_all_caches()
 
 
 def _outline(array: AnyArray) -> Hashable:
