@@ -166,6 +166,31 @@ def test_rows_of_a_frame_are_matched_too():
         close(Trainer(net).predict(rows), net.predict(X))
 
 
+def test_an_array_at_the_head_of_a_list_does_not_hide_the_names_behind_it():
+    shards = [X[:9], FRAME[9:20], SHUFFLED[20:]]
+    of_shards = fitted(shards, Y).net
+    assert of_shards.inputs == ["a", "b", "c"]
+    close(of_shards.predict(X), fitted(X, Y).predict(X))
+    for net in of_shards, KEYED:
+        for predict in net.predict, Trainer(net).predict:
+            close(predict([X[0], SHUFFLED.iloc[1]]), net.predict(X[:2]))
+            close(predict(shards), net.predict(X))
+
+
+@pytest.mark.parametrize(
+    "x",
+    [
+        [pd.DataFrame(X[:9]), FRAME[9:20], SHUFFLED[20:]],
+        [(SHUFFLED if i % 2 else FRAME).iloc[i] for i in range(40)],
+        [*FRAME[:9].itertuples(index=False), *SHUFFLED[9:].itertuples(index=False)],
+    ],
+    ids=["a numbered shard first", "series", "named tuples"],
+)
+def test_the_first_names_in_a_list_put_the_rest_in_order(x):
+    net = fitted(x, Y).net
+    close(net.predict(SHUFFLED), fitted(X, Y).predict(X))
+
+
 def test_records_go_by_the_names_of_an_earlier_frame():
     sides = zip(SHUFFLED.to_dict("records"), TARGETS[["v", "u"]].to_dict("records"), strict=True)
     records = [{"input": x, "output": y} for x, y in sides]

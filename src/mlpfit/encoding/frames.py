@@ -3,7 +3,6 @@
 import difflib
 from collections.abc import Sequence
 
-from mlpfit.base.arrays import is_shards
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import DataLike
 from mlpfit.encoding.part import Part
@@ -24,10 +23,12 @@ NO_FRAME_NAMES = FrameNames()
 
 
 def learn(given: DataLike, width: int) -> tuple[str, ...]:
-    """The names of a frame of that width, or of a first shard, if they can tell columns apart."""
-    names = list(map(str, _labels_of(given[0] if is_shards(given) else given)))
-    are_distinct = len(names) == len(set(names)) == width
-    return tuple(names) if are_distinct and not is_numbering(names) else ()
+    """The first names that tell so many columns apart: of a frame, or of its shards or rows."""
+    for part in given if _lists_named_rows(given, ()) else [given]:
+        names = list(map(str, _labels_of(part)))
+        if len(names) == len(set(names)) == width and not is_numbering(names):
+            return tuple(names)
+    return ()
 
 
 def in_order(given: DataLike, names: Sequence[str], place: str) -> DataLike:
@@ -80,8 +81,15 @@ def is_row(given: DataLike) -> bool:
     return getattr(given, "ndim", 0) == 1 and hasattr(given, "items")
 
 
+def one_of_each_type(given: DataLike) -> list[DataLike]:
+    """Some items of a list or a plain tuple, by which to tell quickly whether any has names."""
+    if isinstance(given, list | tuple) and not is_row(given):
+        return list({type(item): item for item in given}.values())
+    return []
+
+
 def _lists_named_rows(given: DataLike, names: Sequence[str]) -> bool:
-    return type(given) in (list, tuple) and len(given) > 0 and bool(_labels_of(given[0], names))
+    return any(_labels_of(row, names) for row in one_of_each_type(given))
 
 
 def _labels_of(given: DataLike, names: Sequence[str] = ()) -> Sequence[object]:

@@ -16,7 +16,7 @@ from mlpfit.data.fields import Field, GivenField, Intake, as_data
 from mlpfit.data.placement import Placement, memory_advice, place
 from mlpfit.data.resident import Resident
 from mlpfit.data.timetable import Timetable
-from mlpfit.encoding.frames import is_row
+from mlpfit.encoding.frames import is_row, one_of_each_type
 from mlpfit.engine.engine import Engine
 from mlpfit.net.net import Net, encoding_of
 from mlpfit.readers.sources import is_table
@@ -31,8 +31,7 @@ _SMALL_BLOCK_ROWS = 2**14
 
 def predict(engine: Engine, net: Net, x: DataLike) -> Floats:
     """What `net.predict` gives, where `net` is the engine's model as it is now."""
-    parts = x if is_shards(x) else x[:1] if isinstance(x, list | tuple) else ()
-    has_names = any(is_table(part) or is_row(part) for part in (x, *parts))
+    has_names = any(is_table(part) or is_row(part) for part in (x, *one_of_each_type(x)))
     if forks.has_inherited_jax() or has_names:
         return net.predict(x)
     with settings.for_running():
