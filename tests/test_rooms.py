@@ -104,7 +104,9 @@ def test_jax_stays_in_its_rooms_and_its_private_modules_are_left_alone():
     of_jax = [found for found in IMPORTS if found.module.split(".")[0] in ("jax", "flax", "optax")]
     assert len(of_jax) > 20
     assert [found for found in of_jax if not ROOMS.get(room_of(found.importer))] == []
-    assert [found for found in of_jax if "._" in found.module] == []
+    # This one has a public stand-in, which is used if it moves, but which drops the caller's code.
+    private = [(found.scope, found.module) for found in of_jax if "._" in found.module]
+    assert private == [("_forget_traces", "jax._src.util.clear_all_caches")]
 
 
 @pytest.mark.parametrize("room", ROOMS)
