@@ -92,6 +92,28 @@ def test_a_tables_units_are_reordered_so_that_training_goes_on_alike():
     close(taken, own[:, [2, 0, 1]], 1e-4)
 
 
+def of_columns(number, category, *, number_first, seed):
+    columns = [{"name": "n", **number}, {"name": "c", "kind": "category", **category}]
+    inputs = {"columns": columns if number_first else columns[::-1]}
+    data = random_net([4, 5, 1], seed).to_json()
+    return Net.from_json(data | {"mlpfit": {"version": 2, "inputs": inputs}})
+
+
+@pytest.mark.parametrize("take", TAKERS)
+@pytest.mark.parametrize("levels", ["pq", "qp"])
+@pytest.mark.parametrize("number_first", [True, False])
+def test_fills_and_statistics_come_with_the_weights(take, levels, number_first):
+    ours = {"levels": ["p", "q"], "rare": ["r"], "statistics": [[1, 2, 3, 4]]}
+    theirs = {"levels": list(levels), "rare": ["s", "r"], "statistics": [[-1, -3, 5, 7, 9]]}
+    one = of_columns({"fill": 0}, ours, number_first=True, seed=0)
+    other = of_columns({"fill": 8}, theirs, number_first=number_first, seed=1)
+    rows = {"n": [1, None, 2, None], "c": list("pqrs")}
+    expected = other.predict(rows)
+    net = take(one, other)
+    assert net.inputs == ["n", "c"]
+    close(net.predict(rows), expected)
+
+
 def classifier(classes, outputs, seed=0):
     targets = {"targets": [{"name": "kind", "classes": list(classes)}]}
     data = random_net([3, outputs], seed).to_json()

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import numpy as np
 from msgspec import Meta
+from msgspec.structs import replace
 
 from mlpfit.base.checks import FLOAT32_MAX
 from mlpfit.base.errors import InputError, quote
@@ -80,6 +81,15 @@ class Column(Part, frozen=True):
         if self.flag:
             names.append(f"{self.name} is missing")
         return names
+
+    def in_order_of(self, model: "Column") -> "Column":
+        """This column, with its inputs in the order of one that has the same."""
+        place_of = {str(level): i for i, level in enumerate(self.levels)}
+        places = [place_of[str(level)] for level in model.levels]
+        statistics = tuple(
+            (*(numbers[i] for i in places), *numbers[len(places) :]) for numbers in self.statistics
+        )
+        return replace(self, levels=model.levels, periods=model.periods, statistics=statistics)
 
     def read(self, cells: Cells) -> Doubles:
         """One number a row: the value, or a category's place among the levels. A gap is NaN."""
@@ -167,6 +177,15 @@ class Columns(Part, frozen=True):
     @property
     def number_names(self) -> tuple[str, ...]:
         return tuple(column.name for column in self.columns if column.kind == "number")
+
+    def in_order_of(self, model: "Columns") -> "Columns":
+        """These columns, with their inputs in the order of others that have the same."""
+        own = {frozenset(column.input_names): column for column in self.columns}
+        return Columns(
+            tuple(
+                own.get(frozenset(one.input_names), one).in_order_of(one) for one in model.columns
+            )
+        )
 
     def encode(self, given: TableLike, name: str) -> Doubles:
         table = as_table(given, expected=self.names)

@@ -122,6 +122,15 @@ class Encoding:
         )
         return self if frame == self.frame else replace(self, frame=frame)
 
+    def for_weights_of(self, other: "Encoding") -> "Encoding":
+        """These names, for weights whose inputs `other` has in the same order.
+
+        They were trained on its frame, or on the fills and statistics of its table's columns.
+        """
+        ours, columns = self.with_frame_of(other), other.inputs
+        are_tables = isinstance(self.inputs, Columns) and isinstance(columns, Columns)
+        return replace(ours, inputs=columns) if are_tables and columns != self.inputs else ours
+
     def with_keys_of(self, x: DataLike, y: DataLike) -> "Encoding":
         """With names learnt from dict rows, on each side that has none yet."""
         inputs, outputs = self.inputs, self.outputs

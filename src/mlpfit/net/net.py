@@ -279,7 +279,7 @@ class Net:
         other = matched_to(other, self, "other")
         net = with_trusted_weights(self, checked_weights(self._layers, other._weights))
         theirs = other._encoding
-        ours = self._encoding.with_frame_of(theirs)
+        ours = self._encoding.for_weights_of(theirs)
         # Weights with no units, such as a `Model`'s, are still in this net's.
         if theirs.units != NO_UNITS or theirs.scaling != ours.scaling:
             ours = ours.with_numbers_of(theirs)
@@ -516,9 +516,12 @@ def matched_to(net: Net, model: Net, who: str) -> Net:
         return net
     inputs, outputs = theirs.input_names, theirs.output_names
     if inputs and net._encoding.input_names not in ((), inputs):
+        columns, side = net._encoding.inputs, theirs.inputs
         net = net_of(surgery.with_inputs_in_order(contents_of(net), inputs, who))
+        if isinstance(columns, Columns) and isinstance(side, Columns):
+            side = columns.in_order_of(side)
         frame = FrameNames(theirs.frame.inputs, net._encoding.frame.outputs)
-        net = with_encoding(net, replace(net._encoding, inputs=theirs.inputs, frame=frame))
+        net = with_encoding(net, replace(net._encoding, inputs=side, frame=frame))
     own = net._encoding.output_names
     # The lengths differ where a lone output has a name in one net, and two classes in the other.
     if len(own) == len(outputs) and own != outputs:

@@ -81,7 +81,7 @@ def _mix_nets(target: Net, online: Net, tau: float, place: str) -> Net:
 
     weights = tuple(map(partial(map_weights, mix), target.weights, online.weights))
     mixed = with_trusted_weights(target, weights)
-    ours = encoding_of(target).with_frame_of(encoding_of(online))
+    ours = encoding_of(target).for_weights_of(encoding_of(online))
     if ours.units == NO_UNITS != encoding_of(online).units:
         ours = ours.with_numbers_of(encoding_of(online))
     if ours is not encoding_of(target):

@@ -48,7 +48,7 @@ def _taking_over(path: Path, old: Leaf, new: Leaf) -> Leaf:
         return new
     new = matched_to(new, old, f"net{jax.tree_util.keystr(path)}")
     theirs = encoding_of(new)
-    ours = encoding_of(old).with_frame_of(theirs)
+    ours = encoding_of(old).for_weights_of(theirs)
     if theirs.units == NO_UNITS and theirs.scaling is None:
         # Raw weights, such as a `Model`'s. No one rate suits them, so the old units carry on.
         inputs = ours.units.inputs
@@ -76,7 +76,8 @@ def _following(part: str, target: Leaf, online: Leaf) -> Leaf:
             "their weights cannot be mixed. Scale both, or leave the target out to get a new copy."
         )
     target = matched_to(target, online, f"net[{parts.target_of(part)!r}]")
-    return with_encoding(target, encoding_of(target).with_numbers_of(encoding_of(online)))
+    theirs = encoding_of(online)
+    return with_encoding(target, encoding_of(target).for_weights_of(theirs).with_numbers_of(theirs))
 
 
 def _check_alike(model: PyTree, given: PyTree, name: str, model_name: str) -> None:
