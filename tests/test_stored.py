@@ -93,3 +93,10 @@ def test_a_checkpoint_is_written_as_the_oldest_version_that_holds_it(name, versi
     mlpfit.Trainer.load(STORED / name).save(tmp_path / name)
     with safetensors.safe_open(tmp_path / name, "numpy") as file:
         assert json.loads(file.metadata()["mlpfit"])["version"] == version
+
+
+def test_a_net_of_version_3_keeps_its_limits_and_its_positive_class():
+    expected = EXPECTED["table-v3.json"]
+    found = mlpfit.load(STORED / "table-v3.json").predict_interval(expected["x"], level=0.8)
+    close(found, expected["interval"])
+    assert mlpfit.load(STORED / "classes-v3.json").positive == "busy"

@@ -1,15 +1,18 @@
 """Reading JSON and text files."""
 
+import bz2
 import gzip
 import json
+import lzma
 import os
 import sys
+import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from io import BufferedIOBase
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO, NamedTuple
 
 from mlpfit.base.errors import InputError, printable, quote
 from mlpfit.base.extras import require
@@ -18,6 +21,13 @@ from mlpfit.base.types import FilePath, Json
 MAX_FILE_BYTES = 2**30
 STANDARD_INPUT = Path("-")
 _BLOCK_BYTES = 2**20
+_PACKINGS = {".gz": "gzip", ".bz2": "bzip2", ".xz": "xz", ".zip": "zip"}
+_UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+_ONE_FOR_EACH_SCRIPT = (
+    *("cp1252", "cp1251", "koi8-r", "cp1253", "cp1255", "cp1256"),
+    *("cp932", "gb18030", "cp949"),
+)
+"""A table has too few words to tell Latin code pages apart, so only the Western one is tried."""
 
 
 def as_path(path: object) -> Path:
@@ -49,7 +59,7 @@ def check_weight_bytes(size: int) -> None:
         raise InputError(f"The weights take more than the limit, {MAX_FILE_BYTES:,} bytes.")
 
 
-def _read_stream(stream: BinaryIO | BufferedIOBase) -> bytes:
+def _read_stream(stream: IO[bytes] | BufferedIOBase) -> bytes:
     """All of a stream whose size is not known, so long as it stays within the limit."""
     blocks = []
     size = 0
@@ -61,36 +71,74 @@ def _read_stream(stream: BinaryIO | BufferedIOBase) -> bytes:
     return b"".join(blocks)
 
 
-def _read_content(path: Path) -> bytes:
+def _read_content(path: Path) -> tuple[bytes, str]:
+    """What a file holds once it is unpacked, and the name that it then has."""
     if path == STANDARD_INPUT:
         if not hasattr(sys.stdin, "buffer"):
             raise InputError("There is no standard input to read. Give the path of a file.")
-        return _read_stream(sys.stdin.buffer)
-    if path.suffix.lower() != ".gz":
-        return read_bytes(path)
-    try:
-        with gzip.open(path) as file:
-            return _read_stream(file)
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise InputError(f"This is not a gzip file, or it is damaged: {error}.") from None
+        return _read_stream(sys.stdin.buffer), path.name
+    packing = _PACKINGS.get(path.suffix.lower())
+    if packing is None:
+        return read_bytes(path), path.name
+    with path.open("rb") as packed:
+        try:
+            if packing == "zip":
+                return _only_member(zipfile.ZipFile(packed))
+            unpacker = {"gzip": gzip, "bzip2": bz2, "xz": lzma}[packing]
+            return _read_stream(unpacker.open(packed)), path.stem
+        # A zip file raises RuntimeError if it is encrypted, or packed by an unknown method.
+        except (
+            OSError,
+            EOFError,
+            RuntimeError,
+            zlib.error,
+            lzma.LZMAError,
+            zipfile.BadZipFile,
+        ) as error:
+            raise InputError(f"This is not a {packing} file, or it is damaged: {error}.") from None
 
 
-def read_text(path: Path, encoding: str | None) -> tuple[str, str]:
-    """The text and its encoding: by default a byte-order mark's, or else UTF-8 or Windows's.
+def _only_member(archive: zipfile.ZipFile) -> tuple[bytes, str]:
+    """macOS adds hidden files to an archive, which are passed over."""
+    names = [n for n in archive.namelist() if not (n.endswith("/") or Path(n).name.startswith("."))]
+    if len(names) != 1:
+        raise InputError(f"The zip file has {quote(names)}, but must have just one table.")
+    return _read_stream(archive.open(names[0])), names[0]
 
-    The path `-` is standard input, and a file whose name ends in `.gz` is unpacked.
-    """
-    content = _read_content(path)
+
+class Text(NamedTuple):
+    """What `read_text` found."""
+
+    content: str
+    encoding: str
+    suffix: str
+    """That of the file's name once it is unpacked, in lower case."""
+
+
+def read_text(path: Path, encoding: str | None, likely: str | None = None) -> Text:
+    """The path `-` is standard input. A file that is not Unicode has the `likely` encoding."""
+    content, name = _read_content(path)
     if not content:
         raise InputError("The file is empty.")
     if encoding is None:
-        decode = require("bs4", extra="table").UnicodeDammit
-        decoded = decode(content, user_encodings=["utf-8", "cp1252", "latin-1"])
-        return decoded.unicode_markup or "", decoded.original_encoding
+        encoding = (
+            require("chardet", extra="table").detect(
+                content,
+                max_bytes=len(content),
+                include_encodings=[*_UNICODE, *([likely] if likely else _ONE_FOR_EACH_SCRIPT)],
+                compat_names=False,
+                no_match_encoding="utf-8",
+            )["encoding"]
+            or "utf-8"
+        )
     try:
-        return content.decode(encoding).removeprefix("\ufeff"), encoding
+        text = content.decode(encoding).removeprefix("\ufeff")
     except (LookupError, UnicodeError) as error:
-        raise InputError(f"The file cannot be read as {quote(encoding)}: {error}.") from None
+        raise InputError(
+            f"This is not text in the encoding {quote(encoding)}: {error}. Give encoding. Tables "
+            "are read from CSV, TSV, JSON, .xlsx and .parquet files."
+        ) from None
+    return Text(text, encoding, Path(name).suffix.lower())
 
 
 def read_json(path: Path) -> Json:

@@ -30,6 +30,7 @@ def fit(
     net: Path | None = None,
     seed: int | None = None,
     task: str | None = None,
+    positive: str | None = None,
     inputs: Names = None,
     ignore: Names = None,
     categorical: Names = None,
@@ -58,12 +59,15 @@ def fit(
     """Fit a net to a table, save it, and show its scores on held-out rows.
 
     Args:
-        table: A CSV, TSV, .csv.gz, xlsx, JSON Lines or Parquet file, or - for standard input.
+        table: A CSV, TSV, xlsx, JSON Lines or Parquet file, or - for standard input. Text may be
+            packed as .gz, .bz2, .xz or .zip.
         out: The MlpJson file to write, or - for standard output.
         target: The column to predict. Repeat it for several.
         net: A net to continue from, or a Superalgos tree to build.
         seed: The same seed gives the same net.
         task: regression or classification. By default the target decides.
+        positive: Of two classes, the one that scores and thresholds are about. By default the
+            rarer.
         inputs: A column to learn from. Repeat it for more. By default all.
         ignore: A column to leave out. Repeat it for more.
         categorical: A column to read as categories. Repeat it for more.
@@ -76,8 +80,8 @@ def fit(
         validation_split: The share of rows held out. By default 0.1.
         folds: Train on all rows, and score by so many more fits that each hold some out.
         validation: Another table to score on.
-        group: A column whose groups, such as firms, are held out whole.
-        time: A column of dates or numbers. The latest rows are held out.
+        group: A column whose groups, such as firms, are held out whole for the scores.
+        time: A column of dates or numbers. The latest rows are held out for the scores.
         weight: A column that says how much each row counts.
         class_weight: balanced, or a label and its weight such as fraud=10. Repeat it for more.
         dropout: The share of hidden units that training drops. By default it is chosen.
@@ -105,6 +109,7 @@ def fit(
                 table,
                 target,
                 task=task,
+                positive=positive,
                 net=net,
                 seed=seed,
                 inputs=inputs,

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Annotated
 
 from cyclopts import Parameter
@@ -20,10 +20,8 @@ class Reading(ReadOptions):
     """`ReadOptions` as flags. Two fields are declared again, to say how they are typed."""
 
     dayfirst: Annotated[bool | None, Parameter(negative="--monthfirst")] = None
-    missing: Annotated[list[str], Parameter(allow_leading_hyphen=True)] = field(
-        default_factory=list
-    )
-    """Another spelling of an empty cell. Repeat it for more."""
+    missing: Annotated[list[str] | None, Parameter(allow_leading_hyphen=True)] = None
+    """Another spelling of an empty cell. Repeat it for more. '' says that -999 is real."""
 
 
 AUTOMATIC = Reading()

@@ -23,6 +23,7 @@ from mlpfit.scoring import scores
 from mlpfit.scoring.evaluate import read_and_score
 from mlpfit.tables import numerals
 from mlpfit.tables.cells import GAP, Cells
+from mlpfit.tables.options import Expected
 from mlpfit.tables.table import Table
 
 
@@ -47,7 +48,7 @@ def predict(
             the net has no names.
         out: The file to write, gzipped if it ends in .gz. By default, standard output.
         proba: Add the probability of each class.
-        threshold: Give the second of two classes wherever its probability is this or more.
+        threshold: Give the positive class wherever its probability is this or more.
             A net that ends in sigmoids then gives a 0 or 1 for each, in place of its outputs.
         interval: Add a low and a high end that hold this share of actual values, such as 0.9.
         keep: A column to copy to the output, such as an identifier. Repeat it for more.
@@ -60,10 +61,12 @@ def predict(
             raise InputError(f"predict writes CSV, which {out} would not be taken for.")
         check_writable(out)
     fitted = load(net)
-    rows = as_table(table, reading, fitted.inputs or ())
+    source = encoding_of(fitted).inputs
+    named = [*(fitted.inputs or ()), *(keep or ()), *(ignore or ())]
+    rows = as_table(table, reading, source.expected if source else Expected(named))
     kept = [rows[name] for name in keep or ()]
     skipped = set(map(rows.name_of, [*(keep or ()), *(ignore or ())]))
-    x = rows if encoding_of(fitted).inputs else _in_order(fitted, rows, skipped)
+    x = rows if source else _in_order(fitted, rows, skipped)
     columns = [(cells.name, _as_given(cells)) for cells in kept]
     for name, values in _answers(fitted, x, threshold, interval, proba=proba):
         is_taken = name in dict(columns)

@@ -87,21 +87,23 @@ def crossentropy(batch: Scored) -> Array:
 def class_tallies(batch: Scored) -> Array:
     """The right yeses, all yeses and all that should have been, as `(3, targets, classes)`.
 
-    Only the second of two classes is counted. Labels that do not exclude each other count as one.
+    Only the positive of two classes is counted. Labels that do not exclude each other count as one.
     """
 
     def count(labels: Array, yes: Array) -> Array:
         return jnp.stack([batch.total(each) for each in (labels & yes, yes, labels)])
 
-    def largest(values: Array) -> Array:
-        classes = values.shape[-1]
-        return values.argmax(-1, keepdims=True) == jnp.arange(int(classes == 2), classes)[None]
+    def largest(values: Array, positive: int) -> Array:
+        counted = jnp.array([positive]) if values.shape[-1] == 2 else jnp.arange(values.shape[-1])
+        return values.argmax(-1, keepdims=True) == counted[None]
 
+    positives = batch.head.positives or (1,)
     if not batch.is_one_of_several():
         labels, yes = batch.decisions()
-        return count(labels > 0.5, yes).sum(-1)[:, None, None]
-    targets = zip(*map(batch.head.by_target, (batch.y, batch.out.values)), strict=True)
-    each = [count(largest(y), largest(values)) for y, values in targets]
+        counted = (labels <= 0.5, ~yes) if positives == (0,) else (labels > 0.5, yes)
+        return count(*counted).sum(-1)[:, None, None]
+    targets = zip(*map(batch.head.by_target, (batch.y, batch.out.values)), positives, strict=True)
+    each = [count(largest(y, i), largest(values, i)) for y, values, i in targets]
     most = max(own.shape[1] for own in each)
     return jnp.stack([jnp.pad(own, ((0, 0), (0, most - own.shape[1]))) for own in each], axis=1)
 

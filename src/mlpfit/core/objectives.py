@@ -120,6 +120,8 @@ class Supervised:
     metrics: tuple[Metric, ...]
     class_counts: tuple[int, ...] = ()
     """Of a table's classifier. A `Model` does not know them, but they are part of its `Head`."""
+    positives: tuple[int, ...] = ()
+    """Likewise, the place of each target's positive class."""
 
     @property
     def by_part(self) -> Mapping[str, Objective]:
@@ -227,7 +229,7 @@ class Supervised:
     ) -> tuple[Scored, Array]:
         """The outputs that are trained beside targets of the same shape, and the residuals."""
         y = batch["y"].astype(jnp.float32)
-        head = Head.of(model.layers, Targets.numbered(self.class_counts))
+        head = Head.of(model.layers, Targets.numbered(self.class_counts, self.positives))
         if "action" in batch:
             chosen = _one_hot(batch["action"], head.outputs)
             out = jax.tree.map(lambda values: (chosen * values).sum(-1, keepdims=True), out)

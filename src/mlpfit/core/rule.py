@@ -87,12 +87,15 @@ class UpdateRule:
         targets: Mapping[str, Number] | None = None,
         every: Mapping[str, int] | None = None,
         class_counts: tuple[int, ...] = (),
+        positives: tuple[int, ...] = (),
     ) -> "UpdateRule":
-        """Check a caller's options. `class_counts` are those of the net's encoding."""
+        """Check a caller's options. `class_counts` and `positives` are the net's encoding's."""
         optimizer, lr = parse_optimizer(optimizer, lr)
         logged, metrics = _logged(metrics)
         loss, parsed_metrics = parse_loss(loss), parse_metrics(metrics)
-        minimised: Objective = Supervised(loss, parsed_metrics, class_counts)
+        # Only metrics depend on the positive class, so nets without any share compiled code.
+        positives = positives if parsed_metrics else ()
+        minimised: Objective = Supervised(loss, parsed_metrics, class_counts, positives)
         if objective is not None:
             if loss != "mean_squared_error" or parsed_metrics:
                 raise InputError(

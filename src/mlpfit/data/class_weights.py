@@ -13,7 +13,7 @@ from mlpfit.base.types import ArrayLike, Doubles, Label
 from mlpfit.data.fields import Field, Fields, Intake, Shard
 from mlpfit.data.schema import Schema
 from mlpfit.encoding import labels
-from mlpfit.tables.cells import Labels, label_key
+from mlpfit.tables.labels import label_key
 
 ClassWeights = Mapping[Any, float] | Sequence[float]
 """A weight for each class, by its label or its number."""
@@ -66,7 +66,8 @@ def _weight_of_each_class(
     if not isinstance(class_weight, Mapping):
         raise InputError(f"class_weight is {quote(class_weight)}, but must map classes to weights.")
     weights = np.full(classes, np.nan)
-    by_key, by_number = Labels(names).by_key, labels.places_by_number(names)
+    by_key = {label_key(name): place for place, name in enumerate(names)}
+    by_number = labels.places_by_number(names)
     for key, weight in class_weight.items():
         # JSON turns the keys into text, and labels are often floats or booleans.
         is_index = str(key).removesuffix(".0").isdecimal() or isinstance(key, bool | np.bool_)

@@ -59,18 +59,22 @@ def confusion(
     return ax
 
 
-def against_diagonal(
+def shares(
     curves: Mapping[str, tuple[Doubles, Doubles]],
     axes: tuple[str, str],
     ax: "Axes | None",
     *,
     marker: str | None = None,
+    has_diagonal: bool = True,
 ) -> "Axes":
     """Named curves of one share against another, as in a ROC or a calibration plot."""
     ax = ax or new_axes()
     for name, (x, y) in curves.items():
         ax.plot(x, y, marker=marker, label=literal(name))
-    ax.axline((0, 0), slope=1, color="gray", linestyle=":")
+    if has_diagonal:
+        ax.axline((0, 0), slope=1, color="gray", linestyle=":")
+    else:
+        ax.set_ylim(0, 1.05)
     ax.set(xlabel=axes[0], ylabel=axes[1])
     if len(curves) <= _MOST_IN_A_LEGEND:
         ax.legend()

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, zip_longest
 from typing import Annotated
 
 import numpy as np
@@ -16,9 +16,14 @@ from mlpfit.encoding import doubts
 from mlpfit.encoding.blocks import Expanding, check_size
 from mlpfit.encoding.part import Part
 from mlpfit.encoding.spelling import Spelling
+from mlpfit.readers import summaries
 from mlpfit.readers.sources import as_table
-from mlpfit.readers.summaries import summary_warnings
-from mlpfit.tables.cells import GAP, UNKNOWN, Cells, Labels
+from mlpfit.tables import ranges
+from mlpfit.tables.cells import GAP, GAPS_OR_CLASSES, Cells
+from mlpfit.tables.date_cells import DateCells
+from mlpfit.tables.labels import UNKNOWN, Labels
+from mlpfit.tables.notation import UNSETTLED, Notation
+from mlpfit.tables.options import Expected
 from mlpfit.tables.table import Table
 
 KINDS = ("number", "boolean", "date", "category")
@@ -48,15 +53,20 @@ class Column(Part, frozen=True):
     missing: tuple[str, ...] = ()
     """More spellings of a gap."""
     range: tuple[float, float] | None = None
-    """The least and the greatest number or date in training. It changes no input."""
+    """Round numbers around those of training. It changes no input."""
     rare: tuple[Label, ...] = ()
     """More categories, which have statistics but no input of their own."""
     statistics: tuple[tuple[Finite, ...], ...] = ()
     """Each has a number for every level, then for every rare one, and a last for all else."""
+    hashed: bool = False
+    """Whether `levels` and `rare` hold hashes, which recognise a value but do not give it away."""
+    open: bool = False
+    """Whether training often had values that are not kept, so an unknown one is no surprise."""
+    notation: Notation = UNSETTLED
 
     @cached_property
     def labels(self) -> Labels:
-        return Labels(self.levels + self.rare)
+        return Labels(self.levels + self.rare, are_hashed=self.hashed)
 
     @cached_property
     def _statistics_by_place(self) -> Doubles:
@@ -74,7 +84,8 @@ class Column(Part, frozen=True):
 
     @property
     def input_names(self) -> list[str]:
-        names = [f"{self.name}={level}" for level in self.levels] or [self.name]
+        names = [f"{self.name}={level}" for level in self.levels]
+        names += [self.name] * (self.kind != "category")
         names += [f"statistic {i} of {self.name}" for i in range(len(self.statistics))]
         for period in self.periods:
             names += [f"sin({self.name}/{period:g})", f"cos({self.name}/{period:g})"]
@@ -93,9 +104,9 @@ class Column(Part, frozen=True):
 
     def read(self, cells: Cells) -> Doubles:
         """One number a row: the value, or a category's place among the levels. A gap is NaN."""
-        cells = self._own(cells)
+        cells = cells.with_gaps(self.missing)
         if self.kind == "category":
-            places = cells.positions(self.labels)
+            places = cells.positions(self.labels, self.notation)
             return np.where(places == GAP, np.nan, places)
         try:
             values = self._values(cells)
@@ -125,36 +136,45 @@ class Column(Part, frozen=True):
 
     def doubt(self, cells: Cells, values: Doubles) -> str | None:
         """How what `read` gave is unlike the column in training, if it is."""
-        if self.was_empty or not len(values):
+        if self.was_empty or not len(values) or (self.kind == "category" and not self.levels):
             return None
         if self.range and len(values) == 1 and self.range[0] <= values[0] <= self.range[1]:
             return None  # A bot asks at every move, and this saves it the calls to NumPy.
         found = doubts.of_gaps(cells, values, are_usual=self.flag)
-        if self.levels:
-            cells = self._own(cells)
-            had_more = bool(self.rare) or len(self.levels) >= _MOST_LEVELS_OF_0_1
-            return found or doubts.of_unknown(cells, values, self.levels, are_usual=had_more)
+        if self.kind == "category":
+            # Before there were hashes, a net did not say whether it knew all its values.
+            may_be_open = not self.hashed and (self.rare or len(self.levels) >= _MOST_LEVELS_OF_0_1)
+            are_usual = bool(self.open or may_be_open)
+            return found or doubts.of_unknown(cells, values, are_usual=are_usual)
         if self.range:
             is_date = self.kind == "date"
             return found or doubts.far_outside(cells, values, self.range, is_date=is_date)
         return found
 
-    def _own(self, cells: Cells) -> Cells:
-        """The cells, with this column's own idea of a gap."""
-        if self.levels:
-            cells = cells.with_labels(self.labels.like_gaps)
-        return cells.with_gaps(self.missing)
-
     def _values(self, cells: Cells) -> Doubles:
         if self.kind == "boolean":
             return cells.booleans()
-        return cells.days(self.range) if self.kind == "date" else cells.numbers(self.range)
+        if self.kind == "date":
+            return DateCells(cells).days(self.notation)
+        values = cells.numbers(self.notation)
+        if self.range and self.notation.unit == "%" and cells.unit(self.notation) != "%":
+            is_large = np.abs(values) > max(1, -self.range[0], self.range[1])
+            if is_large.any():
+                problem = "but training had percentages. Write 40% as that, or as 0.4"
+                raise cells.fault_in_row(int(is_large.argmax()), problem)
+        if self.range and not self.notation.decimal and cells.is_taken_at_face_value:
+            is_far = ranges.are_far(values, self.range) & cells.spread(cells.are_ambiguous, False)
+            if is_far.any():
+                raise cells.open_mark(cells.codes[is_far.argmax()])
+        return values
 
 
 class Columns(Part, frozen=True):
     """The columns that a net reads. They are matched by name, and an absent one is an error."""
 
     columns: tuple[Column, ...]
+    encoding: str | None = None
+    """That of the file that they were learnt from, if it was neither Unicode nor Western."""
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -175,20 +195,22 @@ class Columns(Part, frozen=True):
         return [slice(start, stop) for start, stop in pairwise(ends)]
 
     @property
-    def number_names(self) -> tuple[str, ...]:
-        return tuple(column.name for column in self.columns if column.kind == "number")
+    def marks(self) -> dict[str, str | None]:
+        """The columns of numbers, each with its decimal mark if training settled one."""
+        return {one.name: one.notation.decimal for one in self.columns if one.kind == "number"}
+
+    @cached_property
+    def expected(self) -> Expected:
+        return Expected(self.names, self.encoding, all(column.flag for column in self.columns))
 
     def in_order_of(self, model: "Columns") -> "Columns":
         """These columns, with their inputs in the order of others that have the same."""
         own = {frozenset(column.input_names): column for column in self.columns}
-        return Columns(
-            tuple(
-                own.get(frozenset(one.input_names), one).in_order_of(one) for one in model.columns
-            )
-        )
+        columns = (own.get(frozenset(c.input_names), c).in_order_of(c) for c in model.columns)
+        return replace(self, columns=tuple(columns))
 
     def encode(self, given: TableLike, name: str) -> Doubles:
-        table = as_table(given, expected=self.names)
+        table = as_table(given, expected=self.expected)
         check_size(table.length, inputs=self.width)
         return self.inputs_of(table).whole()
 
@@ -197,11 +219,12 @@ class Columns(Part, frozen=True):
 
         A caller that reports doubts in its own way uses `read`, `doubts` and `expanding`.
         """
-        table = table.with_numbers_in(self.number_names)
+        table = table.with_numbers_in(self.marks)
         values = self.read(table)
         found = self.doubts(table, values)
         if table.is_file:
-            found += summary_warnings(table, self.of_kind("number", values))
+            rows = summaries.summary_rows(table, self.of_kind("number", values))
+            found += summaries.describe(table, rows, "get predictions too")
         doubts.warn([*table.warnings, *found])
         return self.expanding(values, np.arange(table.length))
 
@@ -248,7 +271,7 @@ class Columns(Part, frozen=True):
         for column, own in self._each(values):
             is_gap = np.isnan(own)
             has_gap |= is_gap
-            has_value |= own >= 0 if column.levels else ~is_gap
+            has_value |= own >= 0 if column.kind == "category" else ~is_gap
         return has_gap & ~has_value
 
     def _each(self, values: Sequence[Doubles]) -> Iterator[tuple[Column, Doubles]]:
@@ -262,17 +285,22 @@ class Target(Part, frozen=True):
     classes: tuple[Label, ...] = ()
     missing: tuple[str, ...] = ()
     """More spellings of a gap."""
+    notation: Notation = UNSETTLED
+    positive: Label | None = None
+    """Of two classes, the one that thresholds and scores are about, if that is not the second."""
 
     def read(self, cells: Cells) -> Doubles:
         """The value, or the class's place among the classes. A gap is NaN."""
+        cells = cells.with_gaps(self.missing)
         if not self.classes:
-            return cells.with_gaps(self.missing).numbers()
-        cells = cells.as_labels().with_gaps(self.missing)
-        places = cells.positions(Labels(self.classes))
+            return cells.numbers(self.notation)
+        if any(isinstance(label, str | bool) for label in self.classes):
+            cells = cells.with_labels(GAPS_OR_CLASSES)
+        places = cells.positions(Labels(self.classes), self.notation)
         is_unknown = places == UNKNOWN
         if is_unknown.any():
             problem = f"but the net's classes are {quote(list(self.classes))}"
-            raise cells.fault(cells.codes[is_unknown.argmax()], problem)
+            raise cells.fault_in_row(int(is_unknown.argmax()), problem)
         return np.where(places == GAP, np.nan, places)
 
 
@@ -282,9 +310,14 @@ class Targets(Part, frozen=True):
     targets: tuple[Target, ...]
 
     @classmethod
-    def numbered(cls, class_counts: tuple[int, ...]) -> "Targets":
+    def numbered(cls, class_counts: tuple[int, ...], positives: tuple[int, ...] = ()) -> "Targets":
         """Labels whose names and classes are just 0, 1, 2 and so on."""
-        return cls(tuple(Target(str(i), tuple(range(n))) for i, n in enumerate(class_counts)))
+        return cls(
+            tuple(
+                Target(str(i), tuple(range(count)), positive=0 if positive == 0 else None)
+                for i, (count, positive) in enumerate(zip_longest(class_counts, positives))
+            )
+        )
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -298,6 +331,17 @@ class Targets(Part, frozen=True):
     @property
     def class_counts(self) -> tuple[int, ...]:
         return tuple(map(len, self.classes))
+
+    @property
+    def positives(self) -> tuple[int, ...]:
+        """The place of each target's positive class. It matters only if there are two classes."""
+        labelled = (target for target in self.targets if target.classes)
+        return tuple(1 if t.positive is None else t.classes.index(t.positive) for t in labelled)
+
+    @property
+    def marks(self) -> dict[str, str | None]:
+        """As `Columns.marks`."""
+        return {one.name: one.notation.decimal for one in self.targets if not one.classes}
 
     @property
     def width(self) -> int:
@@ -315,7 +359,7 @@ class Targets(Part, frozen=True):
         return np.hstack(hot, dtype=np.float64)
 
     def encode(self, given: TableLike, name: str) -> Doubles:
-        table = as_table(given).with_numbers_in(() if self.classes else self.names)
+        table = as_table(given, expected=Expected(self.names)).with_numbers_in(self.marks)
         values = self.read(table)
         doubts.warn(table.warnings)
         has_gaps = np.isnan(values).any(0)

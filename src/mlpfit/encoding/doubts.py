@@ -1,6 +1,6 @@
 """Telling a caller where a table is not like the one that a net was fitted to.
 
-What is said of a single row holds none of its values. Python then shows it once, and not at every
+What is said of a single row holds none of its numbers. Python then shows it once, and not at every
 move of a bot.
 """
 
@@ -12,7 +12,8 @@ from mlpfit.base import errors
 from mlpfit.base.errors import quote
 from mlpfit.base.types import Doubles, Mask
 from mlpfit.tables import dates, ranges
-from mlpfit.tables.cells import UNKNOWN, Cells
+from mlpfit.tables.cells import Cells
+from mlpfit.tables.labels import UNKNOWN
 from mlpfit.tables.ranges import Range
 from mlpfit.tables.table import Table
 
@@ -47,22 +48,15 @@ def of_gaps(cells: Cells, values: Doubles, *, are_usual: bool) -> str | None:
     return None
 
 
-def of_unknown(
-    cells: Cells, places: Doubles, levels: Sequence[object], *, are_usual: bool
-) -> str | None:
-    """The same for categories that are not among the `levels`."""
+def of_unknown(cells: Cells, places: Doubles, *, are_usual: bool) -> str | None:
+    """What to say of unknown categories: any if training had none, and else a column full."""
     is_unknown = places == UNKNOWN
-    are_all = is_unknown.any() and not (places >= 0).any()
-    if are_all and (len(places) >= _MANY_ROWS or not are_usual):
-        extent = ""
-    elif _are_most(is_unknown) and not are_usual:
-        extent = f" in {is_unknown.sum():,} of {len(places):,} rows"
-    else:
+    are_all = len(places) >= _MANY_ROWS and not (places >= 0).any()
+    if not is_unknown.any() or (are_usual and not are_all):
         return None
-    said = f"{quote(cells.name)} has none of the categories {quote(list(levels))}{extent}"
-    if len(places) == 1:
-        return said
-    return f"{said}, but others such as {quote(cells.values[cells.codes[is_unknown.argmax()]])}"
+    unknown = list(dict.fromkeys(map(cells.gaps.clean, cells.array[is_unknown])))
+    said = f"{quote(cells.name)} has the unknown categories {quote(unknown)}"
+    return said if len(places) == 1 else f"{said} in {is_unknown.sum():,} of {len(places):,} rows"
 
 
 def _are_most(rows: Mask) -> bool:

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+from msgspec import structs
 
 from mlpfit.base.arrays import is_shards
 from mlpfit.base.checks import FLOAT32_MAX, optional, positive
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import DataLike
 from mlpfit.encoding import frames
-from mlpfit.encoding.columns import Classes, Column, Columns, Target, Targets
+from mlpfit.encoding.columns import Classes, Column, Columns, Targets
 from mlpfit.encoding.frames import NO_FRAME_NAMES, FrameNames
 from mlpfit.encoding.records import Keys
 from mlpfit.encoding.scaling import NO_UNITS, Scaling, Units
@@ -43,13 +44,20 @@ class Encoding:
         return tuple(map(len, self.classes))
 
     @property
+    def positives(self) -> tuple[int, ...]:
+        return self.outputs.positives if isinstance(self.outputs, Targets) else ()
+
+    @property
     def has_unnamed_target(self) -> bool:
         """Whether any column may be the target. A net from a table knows which one is."""
         return bool(self.classes) and self.inputs is None and self.names[1] == (UNNAMED_TARGET,)
 
     def with_target_named(self, name: str) -> "Encoding":
         """For a net that `has_unnamed_target`."""
-        return replace(self, outputs=Targets((Target(name, self.classes[0]),)))
+        assert isinstance(self.outputs, Targets)
+        return replace(
+            self, outputs=Targets((structs.replace(self.outputs.targets[0], name=name),))
+        )
 
     @property
     def clips(self) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 from msgspec import Meta
 
 from mlpfit.base.checks import FLOAT32_MAX, number_check
-from mlpfit.base.errors import InputError, warn
+from mlpfit.base.errors import InputError
 from mlpfit.base.types import AnyArray, Doubles, Floats
 from mlpfit.encoding.columns import Finite
 from mlpfit.encoding.part import Part
@@ -21,7 +21,10 @@ _MOST_BINS, _ROWS_A_BIN = 6, 100
 _USUAL = 0.75
 """The quantile of a bin's errors that is its spread."""
 _LEAST_SPREAD = 0.05
-"""Of that of all rows."""
+"""The least spread of a bin, as a share of the spread over all rows."""
+_OUTERMOST = 4
+"""So many errors at each end are rounded outwards, as an outlier's is nearly its row's target."""
+_FEWEST_AT_A_LIMIT, _HEAP, _MOST_SCALE_POINTS = 5, 3, 12
 _level = number_check("a number between 0 and 1, such as 0.9", lambda value: 0 < value < 1)
 
 
@@ -32,9 +35,12 @@ class TargetErrors(Part, frozen=True):
     at: Annotated[tuple[Finite, ...], Meta(min_length=1)]
     """Rising predictions. Between them the spread is interpolated, and beyond them it is level."""
     spread: tuple[Annotated[float, Meta(gt=0, le=FLOAT32_MAX)], ...]
+    least: Finite | None = None
+    """What the target cannot be below, if anything."""
+    most: Finite | None = None
 
     @classmethod
-    def of(cls, predicted: Doubles, actual: Doubles) -> "TargetErrors":
+    def of(cls, predicted: Doubles, actual: Doubles, all_targets: Doubles) -> "TargetErrors":
         errors = actual - predicted
         bins = np.clip(len(errors) // _ROWS_A_BIN, 1, _MOST_BINS)
         parts = np.array_split(np.argsort(predicted, kind="stable"), bins)
@@ -45,29 +51,41 @@ class TargetErrors(Part, frozen=True):
         if len(scaled) > _MOST_KEPT:
             shares = np.arange(1, _MOST_KEPT + 1) / (_MOST_KEPT + 1)
             scaled = np.quantile(scaled, shares, method="weibull")
-        return cls(_short(scaled), _short(at), _short(spread))
+        scaled[:_OUTERMOST] = -_rounded_up(-scaled[:_OUTERMOST])
+        scaled[-_OUTERMOST:] = _rounded_up(scaled[-_OUTERMOST:])
+        return cls(_short(np.sort(scaled)), _short(at), _short(spread), *_limits(all_targets))
 
     def interval(self, predicted: AnyArray, level: float) -> tuple[Doubles, Doubles]:
         # A new error is as likely to fall in any of the gaps between these, or beyond either end.
         outside = math.floor((len(self.errors) + 1) * (1 - level) / 2 + 1e-9)
         if not outside:
-            warn(
-                f"The net has {len(self.errors)} errors, too few for a level of {level:g}. "
-                "The interval is the widest that they give."
+            highest = math.floor(1000 * (1 - 2 / (len(self.errors) + 1))) / 1000
+            raise InputError(
+                f"level is {level:g}, but the net's {len(self.errors)} held-out errors support "
+                f"{highest:g} at most. With folds, a fit holds out more rows."
             )
-        low, high = self.errors[max(outside, 1) - 1], self.errors[-max(outside, 1)]
+        low, high = min(self.errors[outside - 1], 0), max(self.errors[-outside], 0)
         spread = np.interp(predicted, self.at, self.spread)
-        return predicted + min(low, 0) * spread, predicted + max(high, 0) * spread
+        least = -np.inf if self.least is None else self.least
+        most = np.inf if self.most is None else self.most
+        return np.clip(predicted + low * spread, least, most), np.clip(
+            predicted + high * spread, least, most
+        )
 
 
 class Errors(Part, frozen=True):
     """The errors of each output. They hold only for the weights that they were measured with."""
 
-    outputs: tuple[TargetErrors, ...]
+    outputs: tuple[TargetErrors, ...] = ()
+    """A classifier has none."""
+    unseen: str = ""
+    """A hash of all the held-out rows together, if these weights were never trained on them."""
 
-    @classmethod
-    def of(cls, predicted: Doubles, actual: Doubles) -> "Errors":
-        return cls(tuple(map(TargetErrors.of, predicted.T, actual.T)))
+    @property
+    def version(self) -> int:
+        """The first version of MlpJson that has a place for them."""
+        has_limits = any((own.least, own.most) != (None, None) for own in self.outputs)
+        return 3 if self.unseen or has_limits or not self.outputs else 2
 
     def check(self, outputs: int) -> None:
         """Refuse what a file has, unless it is in order and fits a net with so many outputs."""
@@ -75,9 +93,10 @@ class Errors(Part, frozen=True):
             len(own.at) == len(own.spread)
             and (np.diff(own.at) > 0).all()
             and (np.diff(own.errors) >= 0).all()
+            and (own.least is None or own.most is None or own.least <= own.most)
             for own in self.outputs
         )
-        if len(self.outputs) != outputs or not are_sound:
+        if len(self.outputs) not in (0, outputs) or not are_sound:
             raise InputError(
                 f"mlpfit.errors must have rising errors, and a spread at each of some rising "
                 f"predictions, for each of {outputs} outputs."
@@ -88,6 +107,30 @@ class Errors(Part, frozen=True):
         ends = [own.interval(predicted[..., i], share) for i, own in enumerate(self.outputs)]
         low, high = np.moveaxis(np.array(ends, np.float32), 0, -1)
         return low, high
+
+
+def _limits(targets: Doubles) -> tuple[float | None, float | None]:
+    """The ends of what a target can be: 0, those of a share, or one that many rows are at."""
+    values, counts = np.unique(targets, return_counts=True)
+    usual = 0 if len(values) <= _MOST_SCALE_POINTS else _HEAP * np.median(counts)
+    least, most = (
+        float(values[end]) if counts[end] >= max(_FEWEST_AT_A_LIMIT, usual) else None
+        for end in (0, -1)
+    )
+    low, high = values[0], values[-1]
+    if least is None and low >= 0:
+        least = 0.0
+    if most is None and high <= 0:
+        most = 0.0
+    elif most is None and low >= 0 and (high <= 1 or 95 < high <= 100):
+        most = 1.0 if high <= 1 else 100.0
+    return least, most
+
+
+def _rounded_up(values: Doubles) -> Doubles:
+    """To two digits."""
+    unit = 10 ** (np.floor(np.log10(np.where(values, np.abs(values), 1))) - 1)
+    return np.ceil(values / unit) * unit
 
 
 def _short(values: AnyArray) -> tuple[float, ...]:

@@ -11,10 +11,10 @@ from mlpfit.base.types import DataLike, Doubles, TableLike
 from mlpfit.encoding import doubts, frames
 from mlpfit.encoding.part import Part
 from mlpfit.encoding.spelling import Spelling
+from mlpfit.readers import summaries
 from mlpfit.readers.sources import as_table, is_dict_rows, is_one_row
-from mlpfit.readers.summaries import summary_warnings
 from mlpfit.tables.cells import GAP
-from mlpfit.tables.options import ReadOptions
+from mlpfit.tables.options import Expected, ReadOptions
 from mlpfit.tables.table import Table
 
 Records = Sequence[Mapping[str, DataLike]]
@@ -45,21 +45,30 @@ class Keys(Part, frozen=True):
     def input_names(self) -> tuple[str, ...]:
         return self.names
 
+    @property
+    def marks(self) -> dict[str, str | None]:
+        """As `Columns.marks`."""
+        return dict.fromkeys(self.names)
+
+    @property
+    def expected(self) -> Expected:
+        return Expected(self.names)
+
     def encode(self, given: TableLike, name: str) -> Doubles:
         """`(rows, width)`, from dict rows or any table."""
         if is_one_row(given):
             return self._of_rows([given], name)
         if isinstance(given, list | tuple):
             return self._of_rows(given, name)
-        table = as_table(given, expected=self.names).with_numbers_in(self.names)
+        table = as_table(given, expected=self.expected).with_numbers_in(self.marks)
         numbers = self.read(table)
         columns = dict(zip(self.names, numbers.T, strict=True))
-        summaries = summary_warnings(table, columns) if table.is_file else []
-        doubts.warn([*table.warnings, *summaries])
+        rows = summaries.summary_rows(table, columns) if table.is_file else []
+        doubts.warn([*table.warnings, *summaries.describe(table, rows, "get predictions too")])
         return numbers
 
     def read(self, table: Table) -> Doubles:
-        """`(rows, width)`. Any guess is left in the table's warnings."""
+        """The numbers, as `(rows, width)`."""
         numbers = np.zeros((table.length, self.width))
         found = list(map(table.name_of, self.names))
         if len(set(found)) < len(found):  # Names such as a and A have both been given one column.
@@ -101,9 +110,7 @@ def is_records(value: DataLike) -> bool:
     return is_dict_rows(value) and isinstance(value[0].get("input"), _ROW_TYPES)
 
 
-def table_or_records(
-    given: TableLike, options: ReadOptions, expected: Sequence[str]
-) -> Table | Records:
+def table_or_records(given: TableLike, options: ReadOptions, expected: Expected) -> Table | Records:
     """A table that holds records, as one from a JSON file may, gives those."""
     if is_records(given):
         return given

@@ -1,5 +1,6 @@
 """An `Encoding` as it stands under `"mlpfit"` in a file."""
 
+import codecs
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -17,7 +18,10 @@ from mlpfit.encoding.frames import NO_FRAME_NAMES, FrameNames
 from mlpfit.encoding.part import Part
 from mlpfit.encoding.records import Keys
 from mlpfit.encoding.scaling import NO_UNITS, Scaling, Units
-from mlpfit.tables.cells import label_key
+from mlpfit.tables.cells import GAPS_OR_CLASSES
+from mlpfit.tables.gaps import GAPS
+from mlpfit.tables.labels import label_key
+from mlpfit.tables.notation import UNSETTLED
 
 SECTIONS = ("inputs", "outputs", "scaling", "units", "frame")
 _LISTED: dict[type[Part], type[Part]] = {Columns: Column, Targets: Target, Errors: TargetErrors}
@@ -38,9 +42,21 @@ def encode(encoding: Encoding) -> dict[str, Json]:
 
 def version_for(encoding: Encoding) -> int:
     """The first version of MlpJson that has a place for all of it."""
-    columns = encoding.inputs.columns if isinstance(encoding.inputs, Columns) else ()
+    inputs, outputs = encoding.inputs, encoding.outputs
+    columns = inputs.columns if isinstance(inputs, Columns) else ()
+    targets = outputs.targets if isinstance(outputs, Targets) else ()
+    levels = {str(level).lower() for column in columns for level in column.levels + column.rare}
+    classes = {str(label).lower() for target in targets for label in target.classes}
+    if (
+        (isinstance(inputs, Columns) and inputs.encoding)
+        or any(column.hashed or column.open or column.notation != UNSETTLED for column in columns)
+        or any(column.kind == "category" and not column.levels for column in columns)
+        or any(target.positive is not None or target.notation != UNSETTLED for target in targets)
+        or (levels | classes) & (GAPS - GAPS_OR_CLASSES)
+    ):
+        return 3
     has_new_keys = any(column.range or column.statistics for column in columns)
-    has_level_like_gap = any(column.labels.like_gaps for column in columns)
+    has_level_like_gap = not levels.isdisjoint(GAPS_OR_CLASSES)
     has_notes = encoding.units != NO_UNITS or encoding.frame != NO_FRAME_NAMES
     return 2 if has_new_keys or has_level_like_gap or has_notes or encoding.clips else 1
 
@@ -106,15 +122,21 @@ def _placed(error: msgspec.ValidationError, data: Json, place: str) -> InputErro
 
 
 def _check_columns(inputs: Columns) -> None:
+    try:
+        codecs.lookup(inputs.encoding or "utf-8")
+    except (LookupError, ValueError):
+        raise InputError(
+            f"mlpfit.inputs.encoding is {quote(inputs.encoding)}, which is unknown."
+        ) from None
     for i, column in enumerate(inputs.columns):
-        levels_fit = bool(column.levels) == (column.kind == "category")
+        levels_fit = bool(column.levels or column.statistics) == (column.kind == "category")
         periods_fit = not column.periods or column.kind == "date"
         if not (levels_fit and periods_fit):
             raise InputError(
                 f"The column {quote(column.name)} is of kind {column.kind}, but levels go with a "
                 "category, which needs them, and periods with a date."
             )
-        if column.range and (column.range[0] > column.range[1] or column.levels):
+        if column.range and (column.range[0] > column.range[1] or column.kind == "category"):
             raise InputError(
                 f"mlpfit.inputs.columns[{i}].range is {quote(list(column.range))}, but must be the "
                 "least and then the greatest value of a column that is not a category."
@@ -123,7 +145,7 @@ def _check_columns(inputs: Columns) -> None:
             raise InputError(f"mlpfit.inputs.columns[{i}].levels lists a label twice.")
         wanted = len(column.levels) + len(column.rare) + 1
         lengths = set(map(len, column.statistics))
-        if (column.rare or lengths) and not (column.levels and lengths == {wanted}):
+        if (column.rare or lengths) and lengths != {wanted}:
             raise InputError(
                 f"mlpfit.inputs.columns[{i}].statistics must be those of a category, and each "
                 f"have {wanted} numbers: for its levels, its rare ones, and all else."
@@ -134,6 +156,12 @@ def _check_targets(outputs: Targets) -> None:
     for i, target in enumerate(outputs.targets):
         if not _are_distinct(target.classes):
             raise InputError(f"mlpfit.outputs.targets[{i}].classes lists a label twice.")
+        is_one_of_two = len(target.classes) == 2 and target.positive in target.classes
+        if target.positive is not None and not is_one_of_two:
+            raise InputError(
+                f"mlpfit.outputs.targets[{i}].positive is {quote(target.positive)}, but must be "
+                "one of its two classes."
+            )
     if len(outputs.classes) not in (0, len(outputs.targets)):
         raise InputError("mlpfit.outputs has targets with classes and without, but must not.")
 

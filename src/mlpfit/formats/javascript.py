@@ -1,4 +1,7 @@
-"""Writing an ES module that predicts: `predict.js`, with the net as data in front of it."""
+"""Writing an ES module that predicts: `predict.js`, with the net as data in front of it.
+
+A net that takes tables also gets `cells.js`.
+"""
 
 import json
 from importlib import resources
@@ -12,13 +15,25 @@ from mlpfit.encoding.encoding import Encoding
 from mlpfit.encoding.records import Keys
 from mlpfit.net import graph, mlpjson
 from mlpfit.net.net import Net, encoding_of, errors_of, head_of
+from mlpfit.tables import dates, numerals
 from mlpfit.tables.gaps import GAPS
+from mlpfit.tables.labels import storable
 
 _ACTIVATIONS = (
     *("relu", "relu6", "leaky_relu", "elu", "selu", "sigmoid", "hard_sigmoid", "tanh", "softplus"),
     *("softsign", "swish", "mish", "gelu", "gelu_new", "sin", "softmax", "log_softmax"),
 )
 """Those that `predict.js` has."""
+_SYNTAX = {
+    "gaps": sorted(GAPS),
+    "numbers": {mark: pattern.pattern for mark, pattern in numerals.FORMATTED.items()},
+    "signs": numerals.SIGNS,
+    "durations": numerals.DURATIONS,
+    "dates": dates.FORMS,
+    "clock": dates.CLOCK,
+    "months": dates.MONTH_NAMES,
+}
+"""How cells may be written. `cells.js` reads them by the same patterns as Python does."""
 _HEADING = """\
 // A net written by mlpfit. It needs nothing else.
 //   import { predict, predictProba, predictLabels, predictInterval } from "./this-file";
@@ -28,19 +43,25 @@ _HEADING = """\
 
 def write(net: Net, path: Path) -> None:
     head, encoding, errors = head_of(net), encoding_of(net), errors_of(net)
-    data = {
+    data: dict[str, Json] = {
         **stored.encode(Encoding(_named_inputs(encoding), encoding.outputs, encoding.scaling)),
         "sizes": net.sizes,
         "operations": [_encode(operation, net) for operation in graph.lower(net.layers)],
-        "classes": [list(labels) for labels in head.classes],
+        "classes": [list(map(storable, labels)) for labels in head.classes],
+        "positives": head.positives,
         "conversion": head.conversion,
         "isMultilabel": head.is_multilabel,
-        "gaps": sorted(GAPS),
-        "errors": errors and stored.plain(errors)["outputs"],
+        "errors": errors and stored.plain(errors).get("outputs"),
     }
+    files = ["predict.js"]
+    if columns := data.get("inputs", {}).get("columns"):
+        files.append("cells.js")
+        data["syntax"] = _SYNTAX
+        for labels in (column.get(key, []) for column in columns for key in ("levels", "rare")):
+            labels[:] = map(storable, labels)
     # As one ASCII string with no "<", names stay data, even inside an HTML script element.
     literal = json.dumps(mlpjson.to_bytes(data).decode()).replace("<", "\\u003c")
-    runtime = resources.files(__package__).joinpath("predict.js").read_text("ascii")
+    runtime = "\n".join((resources.files(__package__) / name).read_text("ascii") for name in files)
     write_atomically(path, f"{_HEADING}const NET = JSON.parse({literal});\n\n{runtime}".encode())
 
 

@@ -10,6 +10,9 @@ export const inputs = NET.inputs?.names ?? COLUMNS?.map((column) => column.name)
 export const outputs = NET.outputs?.names ?? NET.outputs?.targets.map((t) => t.name) ?? null;
 /** A classifier's labels, or one list of them a target if there are several, or null. */
 export const classes = NET.classes.length > 1 ? NET.classes : (NET.classes[0] ?? null);
+const POSITIVES = NET.classes.map((labels, i) => (labels.length === 2 && !NET.isMultilabel ? labels[NET.positives[i]] : null));
+/** Of two classes, the one that a threshold is about, or one a target if there are several, or null. */
+export const positive = POSITIVES.length > 1 ? POSITIVES : (POSITIVES[0] ?? null);
 
 /** A row gives an array of outputs, and a list of rows a list of those.
  *  A row is an array of numbers, or an object if the net names its inputs. */
@@ -17,11 +20,11 @@ export const predict = overRows(forward);
 /** The probability of each class. Those of several targets stand side by side. */
 export const predictProba = overRows((row) => probabilities(row).flat());
 /** The likeliest class, or one for each of several targets. With `{ threshold }`, it is the
- *  second of two classes wherever its probability is that or more. A multi-label net gives
+ *  `positive` class wherever its probability is that or more. A multi-label net gives
  *  a 0 or 1 for each of its labels. */
 export const predictLabels = overRows((row, { threshold }) => {
-  if (NET.isMultilabel) return probabilities(row)[0].map((p) => pick([1 - p, p], threshold));
-  const picks = probabilities(row).map((p, i) => NET.classes[i][pick(p, threshold)]);
+  if (NET.isMultilabel) return probabilities(row)[0].map((p) => pick([1 - p, p], 1, threshold));
+  const picks = probabilities(row).map((p, i) => NET.classes[i][pick(p, NET.positives[i], threshold)]);
   return picks.length > 1 ? picks : picks[0];
 });
 /** `[low, high]`, each like `predict`'s answer, for a share `{ level }` of actual values. */
@@ -50,19 +53,21 @@ function checked(options = {}) {
   return options;
 }
 
-function pick(p, threshold) {
+function pick(p, place, threshold) {
   if (threshold === undefined) return p.indexOf(largest(p));
   if (p.length !== 2) throw new Error(`threshold decides between two classes, but the net has ${p.length}.`);
   if (!(threshold >= 0 && threshold <= 1)) throw fault("threshold", threshold, "from 0 to 1");
-  return +(p[1] >= threshold);
+  return p[place] >= threshold ? place : 1 - place;
 }
 
-function interval(value, { errors, at, spread }, level) {
-  const outside = Math.max(1, Math.floor(((errors.length + 1) * (1 - level)) / 2 + 1e-9));
+function interval(value, { errors, at, spread, least = -Infinity, most = Infinity }, level) {
+  const outside = Math.floor(((errors.length + 1) * (1 - level)) / 2 + 1e-9);
+  if (!outside) throw fault("level", level, `lower, as the net has only ${errors.length} held-out errors`);
   const i = at.findIndex((knot) => knot > value);
   const share = (value - at[i - 1]) / (at[i] - at[i - 1]);
   const size = i > 0 ? spread[i - 1] + share * (spread[i] - spread[i - 1]) : spread.at(i);
-  return [value + Math.min(errors[outside - 1], 0) * size, value + Math.max(errors.at(-outside), 0) * size];
+  const ends = [Math.min(errors[outside - 1], 0), Math.max(errors.at(-outside), 0)];
+  return ends.map((error) => clip(value + error * size, least, most));
 }
 
 // The net
@@ -211,77 +216,6 @@ function scale(raw, i) {
   const { offset, scale: factor, clip: limit = Infinity } = NET.scaling;
   return clip((raw - offset[i]) * factor[i], -limit, limit);
 }
-
-function cellOf(row, column) {
-  const { name, missing = [] } = column;
-  const fold = (key) => key.normalize("NFKC").toLowerCase().replace(/[\s_]/g, "");
-  const keys = Object.hasOwn(row, name) ? [name] : Object.keys(row).filter((k) => fold(k) === fold(name));
-  if (keys.length !== 1) throw new Error(`A row needs one ${JSON.stringify(name)}. For a gap, give null.`);
-  const cell = typeof row[keys[0]] === "string" ? row[keys[0]].trim() : row[keys[0]];
-  const isLikeGap = typeof cell === "string" ? NET.gaps.includes(cell.toLowerCase()) : Number.isNaN(cell);
-  const isGap = isLikeGap && !(column.levels && typeof cell === "string" && placeIn(column, cell) >= 0);
-  const stands = (gap) => gap.trim().toLowerCase() === String(cell).toLowerCase() || asNumber(gap) === asNumber(cell);
-  return isGap || missing.some(stands) ? null : (cell ?? null);
-}
-
-function encode(column, cell) {
-  const { name, kind = "number", fill, levels, statistics = [], periods = [] } = column;
-  const flag = column.flag ? [cell === null] : [];
-  if (levels) {
-    const place = cell === null ? -1 : placeIn(column, cell);
-    return [...levels.map((_, i) => i === place), ...statistics.map((s) => s.at(place)), ...flag];
-  }
-  const read = cell === null ? fill : READERS[kind].read(cell);
-  // A column that was empty in training has no effect, and nothing showed what it was for.
-  const wasEmpty = fill === 0 && !column.flag && column.range?.every((end) => end === 0);
-  const value = wasEmpty && !Number.isFinite(read) ? fill : read;
-  if (!Number.isFinite(value)) throw fault(JSON.stringify(name), cell, READERS[kind].wanted);
-  const angles = periods.map((period) => (2 * Math.PI * (value % period)) / period);
-  const waves = angles.flatMap((a) => (cell === null ? [0, 0] : [Math.sin(a), Math.cos(a)]));
-  return [value, ...waves, ...flag];
-}
-
-function labelKey(label) {
-  const text = String(label).normalize("NFC").trim().replace(/\s+/g, " ");
-  const isPlain = (w) => w === w.toUpperCase() || w.slice(1) === w.slice(1).toLowerCase();
-  const isWord = (text.match(/\p{L}+/gu) ?? []).every(isPlain);
-  return ([...text].length > 2 && isWord) || /^no$/i.test(text) ? text.toLowerCase() : text;
-}
-
-// A cell's place among the levels and the rare ones, or -1.
-function placeIn(column, cell) {
-  if (!column.places) {
-    const labels = [...column.levels, ...(column.rare ?? [])];
-    const byNumber = labels.map((label, i) => [asNumber(label), i]).filter(([n]) => !Number.isNaN(n));
-    column.places = new Map([...labels.map((label, i) => [labelKey(label), i]), ...byNumber]);
-  }
-  return column.places.get(labelKey(cell)) ?? column.places.get(asNumber(cell)) ?? -1;
-}
-
-function asNumber(cell) {
-  if (typeof cell === "string") return /^[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?$/i.test(cell) ? +cell : NaN;
-  return typeof cell === "object" ? NaN : Number(cell);
-}
-
-function asDays(cell) {
-  if (cell instanceof Date) return cell.getTime() / 864e5;
-  if (/^\d\d?:/.test(cell)) return asDays(`1970-01-01T${cell.replace(/^\d:/, "0$&")}`);
-  const iso = /^(\d{4}-\d\d-(\d\d))(?:[T ](\d\d:\d\d(?::\d\d(?:\.\d+)?)?) ?(Z|[-+]\d\d:\d\d)?)?$/;
-  const [, date, day, time = "00:00", zone = "Z"] = iso.exec(cell) ?? [];
-  // Date would take 30 February for 1 March, and a time with no zone for a local one.
-  return new Date(date).getUTCDate() === +day ? Date.parse(`${date}T${time}${zone}`) / 864e5 : NaN;
-}
-
-const TRUTH = new Map(Object.entries({ true: 1, yes: 1, 1: 1, false: 0, no: 0, 0: 0 }));
-function asTruth(cell) {
-  return TRUTH.get(String(cell).toLowerCase().replace(/^([01])[.,]0$/, "$1"));
-}
-
-const READERS = {
-  number: { read: asNumber, wanted: "a number" },
-  boolean: { read: asTruth, wanted: "true or false" },
-  date: { read: asDays, wanted: "a Date, or text such as 2024-12-31" },
-};
 
 function fault(place, found, wanted) {
   const shown = typeof found === "string" ? JSON.stringify(found) : String(found);

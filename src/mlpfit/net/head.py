@@ -44,6 +44,8 @@ class Head:
     is_exclusive: bool
     """Whether a row is known to have exactly one class of each target, as a table's does."""
     is_for_cross_entropy: bool = False
+    positives: tuple[int, ...] = ()
+    """For each target, the place of the class that a threshold is about."""
 
     @classmethod
     def of(cls, layers: Sequence[Dense], names: Keys | Targets | None = None) -> "Head":
@@ -54,10 +56,11 @@ class Head:
         is_exclusive = bool(classes)
         if link is None and not classes:
             return cls(outputs, activation, link=None, classes=(), is_exclusive=False)
-        if outputs == 1:
-            return cls(1, activation, "sigmoid", classes or ((0, 1),), is_exclusive)
+        positives = names.positives if isinstance(names, Targets) and classes else (1,)
         labels = names.names if names and names.names else tuple(range(outputs))
-        return cls(outputs, activation, link or "softmax", classes or (labels,), is_exclusive)
+        link = "sigmoid" if outputs == 1 else link or "softmax"
+        classes = classes or ((0, 1) if outputs == 1 else labels,)
+        return cls(outputs, activation, link, classes, is_exclusive, positives=positives)
 
     def read_with(self, link: Link | None) -> "Head":
         """This head as a loss with that link reads it."""
@@ -158,7 +161,8 @@ class Head:
             places = [part.argmax(-1) for part in self.by_target(chances)]
         elif set(map(len, self.classes)) == {2}:
             least = proportion(threshold, "threshold")
-            places = [(part[..., 1] >= least).astype(int) for part in self.by_target(chances)]
+            each = zip(self.by_target(chances), self.positives, strict=True)
+            places = [np.where(part[..., i] >= least, i, 1 - i) for part, i in each]
         else:
             raise InputError(
                 "threshold decides between two classes, but the net has "

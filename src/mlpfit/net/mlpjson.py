@@ -31,7 +31,7 @@ from mlpfit.net.dense import (
 )
 from mlpfit.net.weights import Norms, NormWeights, Weights
 
-VERSION = 2
+VERSION = 3
 """The newest that is read. A net is written as the oldest that can hold it."""
 _ENTRY_OPTIONS = {"activation": "linear", "residual": False}
 """The options that stand beside `w` and `b`. The dense form spells even these defaults out.
@@ -132,8 +132,8 @@ def encode(contents: Contents, *, plain: bool = False) -> dict[str, Json]:
     if errors is not None:
         ours["errors"] = stored.plain(errors)
     if ours or form == "dense":
-        is_new = errors is not None or graph.needs_version_2(layers)
-        version = 2 if is_new else stored.version_for(encoding)
+        of_layers = 2 if graph.needs_version_2(layers) else 1
+        version = max(of_layers, stored.version_for(encoding), errors.version if errors else 1)
         data["mlpfit"] = {"version": version, **ours}
     return data | foreign_at_top
 

@@ -154,6 +154,19 @@ class Net:
             return None
         return each[0] if len(each) == 1 else each
 
+    @property
+    def positive(self) -> Any:
+        """Of two classes, the one that thresholds, scores and plots are about. Otherwise None.
+
+        It is the second, unless `fit_table` stored the other. Several targets give a list.
+        """
+        head = head_of(self)
+        each = [
+            labels[place] if len(labels) == 2 and not head.is_multilabel else None
+            for labels, place in zip(head.classes, head.positives, strict=True)
+        ]
+        return each if len(each) > 1 else next(iter(each), None)
+
     def predict(self, x: DataLike) -> Floats:
         """Compute the net's outputs, in NumPy.
 
@@ -176,7 +189,7 @@ class Net:
         if isinstance(names, Columns):
             x = frames.rows_as_dicts(x, names.names)
         if isinstance(names, Columns) and is_table(x):
-            blocks = blocks_of(names.inputs_of(as_table(x, expected=names.names)))
+            blocks = blocks_of(names.inputs_of(as_table(x, expected=names.expected)))
             out = np.concatenate([self._predict(block, "x") for block in blocks])
         else:
             out = self._predict(as_array(self._encoding.read_inputs(x, "x"), "x"), "x")
@@ -206,7 +219,7 @@ class Net:
 
         Args:
             x: The rows, as for `predict`.
-            threshold: With two classes, answer the second wherever its probability is this or more.
+            threshold: With two classes, answer `positive` wherever its probability is this or more.
                 Likewise give a multi-label net's 1.
         """
         return head_of(self).labels(self.predict_proba(x), threshold)
@@ -216,15 +229,17 @@ class Net:
 
         Args:
             x: The rows, as for `predict`.
-            level: The share of actual values that should fall inside, among rows like those.
+            level: The share of actual values that should fall inside, among rows like those. It
+                is an error if too few rows were held out for it.
 
         Returns:
             The low and the high ends, each shaped like `predict`'s result.
         """
-        if self._errors is None:
+        if self._errors is None or not self._errors.outputs:
             raise InputError(
                 "This net has no held-out errors to give intervals from. A regression from "
-                "fit_table has them, unless no rows were held out or it has been trained since."
+                "fit_table has them if it was scored on rows that it cannot have seen, and has not "
+                "been trained since."
             )
         return self._errors.interval(self.predict(x), level)
 
@@ -570,6 +585,11 @@ def document_of(net: Net, *, plain: bool = False) -> dict[str, Json]:
 def apply_layers(net: Net, x: Values) -> Values:
     """The outputs for rows that have been encoded, scaled and checked, in their own precision."""
     return net._forward.run(net._weights, x)
+
+
+def varying_inputs(net: Net, x: Floats) -> Callable[[slice, Floats], Floats]:
+    """`Forward.varying`, for rows that have been encoded, scaled and checked."""
+    return net._forward.varying(net._weights, x)
 
 
 def predict_in_doubles(net: Net, x: Doubles) -> Doubles:

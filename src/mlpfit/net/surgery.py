@@ -43,7 +43,7 @@ def selected(contents: Contents, outputs: object) -> Contents:
     _, names = encoding.names
     picks = _picks(outputs, width, () if encoding.classes else names)
     encoding = _with_outputs(encoding, picks)
-    errors = errors and Errors(tuple(errors.outputs[i] for i in picks))
+    errors = Errors(tuple(errors.outputs[i] for i in picks)) if errors and errors.outputs else None
     if graph.keeps_outputs_apart(layers):
         kernel, bias = weights[-1]
         cut = Weights.of(kernel[:, picks], bias[picks], weights[-1].norms)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from mlpfit.base.errors import InputError
 from mlpfit.base.types import Names, TableLike
 from mlpfit.data.splits import Folds
+from mlpfit.problem.positive import Positive
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -13,6 +14,7 @@ class ColumnChoices:
 
     target: Names | None = None
     task: str | None = None
+    positive: Positive | None = None
     inputs: Names | None = None
     ignore: Names = ()
     categorical: Names = ()

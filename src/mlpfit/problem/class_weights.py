@@ -9,7 +9,7 @@ from mlpfit.base.checks import choice, non_negative
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import Doubles
 from mlpfit.problem.problem import Problem
-from mlpfit.tables.cells import Labels, label_key
+from mlpfit.tables.labels import UNKNOWN, Labels
 
 ClassWeight = str | Mapping[Any, float]
 """`"balanced"`, or a weight for each of a table's labels."""
@@ -24,10 +24,10 @@ def of_each_class(class_weight: ClassWeight, training: Problem) -> Doubles:
         choice(class_weight, "class_weight, unless it is a dict by class,", ["balanced"])
         totals = np.bincount(training.strata(), training.weights, len(classes))
         return totals.sum() / len(classes) / np.where(totals, totals, np.inf)
-    weights, places = np.ones(len(classes)), Labels(classes).by_key
+    weights, labels = np.ones(len(classes)), Labels(classes)
     for label, weight in class_weight.items():
-        place = classes.index(label) if label in classes else places.get(label_key(label))
-        if place is None:
+        place = classes.index(label) if label in classes else labels.place(label)
+        if place == UNKNOWN:
             raise InputError(
                 f"class_weight has {quote(label)}, but the classes are {quote(list(classes))}."
             )

@@ -10,7 +10,6 @@ from mlpfit.base.types import Mask, Rows
 from mlpfit.data import splits
 from mlpfit.data.splits import Folds, Split
 from mlpfit.encoding.blocks import blocks_of
-from mlpfit.problem import wild
 from mlpfit.problem.choices import ValidationChoices
 from mlpfit.problem.learning import Encoder
 from mlpfit.problem.problem import Problem
@@ -37,13 +36,13 @@ def divide(
     training, held_out = (problem.pick(np.asarray(rows, np.intp)) for rows in split)
     for_training = training
     if problem.readings is not None:
-        encoder = Encoder(wild.with_tame_targets(training, held_out)[0], seed)
+        encoder = Encoder(training, seed)
         for_training = encoder.for_training(training)
         training, held_out = encoder.encoded(training), encoder.encoded(held_out)
     if read is not None:
         held_out = read(training)
     scored = held_out if len(held_out) else training
-    return Division(*wild.with_tame_targets(for_training, held_out), scored)
+    return Division(for_training, held_out, scored)
 
 
 def holding_out(problem: Problem, share: float | None, seed: int) -> Split:
@@ -51,11 +50,10 @@ def holding_out(problem: Problem, share: float | None, seed: int) -> Split:
     if share != 0:
         _check_enough(problem, 2, "Holding some out")
     if problem.groups:
-        split = splits.by_groups(problem.groups.values, share, seed)
-    elif problem.times:
-        split = splits.by_time(problem.times.values, share)
-    else:
-        split = splits.at_random(problem.strata(), share, seed)
+        return splits.by_groups(problem.groups.values, share, seed)
+    if problem.times:
+        return splits.by_time(problem.times.values, share)
+    split = splits.at_random(problem.strata(), share, seed)
     if problem.targets.classes:
         _check_trains_on_every_class(problem, split)
     return split
@@ -80,12 +78,13 @@ def for_pilots(training: Problem, most: int, seed: int) -> list[Split]:
 
 
 def notes(
-    problem: Problem, division: Division, folds: int, choices: ValidationChoices
+    problem: Problem, scored: Problem, more_fits: int, choices: ValidationChoices
 ) -> list[str]:
     """Which rows were scored, unless they were held out at random, and which classes were not."""
-    found, follows_roles = [], choices.share != 0 and not isinstance(choices.folds, Iterable)
-    if folds:
-        found.append(f"The net is trained on all rows. The scores are from {folds} more fits.")
+    found, follows_roles = [], more_fits and not isinstance(choices.folds, Iterable)
+    if more_fits:
+        fits = "another fit" if more_fits == 1 else f"{more_fits} more fits"
+        found.append(f"The net is trained on all rows. The scores are from {fits}.")
     if choices.table is not None:
         found.append("The scores are those of the validation table.")
     elif problem.groups and follows_roles:
@@ -93,8 +92,8 @@ def notes(
     elif problem.times and follows_roles:
         found.append(f"The rows held out are later by {quote(problem.times.name)} than the rest.")
     if len(problem.targets.classes) == 1:
-        scored = set(division.scored.strata().tolist())
-        absent = [label for i, label in enumerate(problem.targets.classes[0]) if i not in scored]
+        present = set(scored.strata().tolist())
+        absent = [label for i, label in enumerate(problem.targets.classes[0]) if i not in present]
         if absent:
             found.append(f"No scored row is of {quote(absent)}. With folds, more rows are scored.")
     return found
@@ -110,9 +109,9 @@ def _folds(problem: Problem, parts: int, seed: int) -> list[Split]:
 
 def _given_folds(problem: Problem, folds: Folds) -> list[Split]:
     """They number the table's rows, some of which may not be used."""
-    found = []
-    for i, fold in enumerate(splits.in_folds(problem.table_length, folds)):
-        found.append(Split(*(np.flatnonzero(np.isin(problem.rows, rows)) for rows in fold)))
+    found, used = [], problem.given_rows()
+    for i, fold in enumerate(splits.in_folds(problem.table_length + len(problem.left_out), folds)):
+        found.append(Split(*(np.flatnonzero(np.isin(used, rows)) for rows in fold)))
         if not all(map(len, found[-1])):
             raise InputError(f"folds[{i}] is left empty, as its rows have no target or no weight.")
     return found

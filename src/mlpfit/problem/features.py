@@ -13,7 +13,7 @@ from mlpfit.encoding.encoding import Encoding
 from mlpfit.problem.inference import Inference
 from mlpfit.problem.problem import Problem
 from mlpfit.readers.sources import as_table
-from mlpfit.tables.table import Table
+from mlpfit.tables.table import CellArrays, Table
 
 _SMALL_CELLS, _MOST_COPIES = 2**18, 4
 _TRUTH_TABLE = 2**3
@@ -41,10 +41,12 @@ def table_of(X: TableLike, names: Sequence[str]) -> Table:
     if not hasattr(type(X), "columns"):
         return as_table(dict(zip(names, np.asarray(X).T, strict=True)))
     table = as_table(X)
+    arrays = list(table.columns.values())
     renamed = dict(zip(table.columns, names, strict=True))
     return replace(
         table,
-        columns={renamed[name]: cells for name, cells in table.columns.items()},
+        columns=CellArrays(names, arrays.__getitem__),
+        zones={renamed[name]: zone for name, zone in table.zones.items()},
         categorical=frozenset(map(renamed.__getitem__, table.categorical)),
     )
 

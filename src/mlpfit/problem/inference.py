@@ -1,5 +1,6 @@
 """Working out from a table's cells what its columns are."""
 
+import codecs
 import re
 from collections import Counter
 from collections.abc import Collection
@@ -11,8 +12,12 @@ from msgspec.structs import replace
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import Doubles, Label
 from mlpfit.encoding.columns import Column, Columns, Target, Targets
-from mlpfit.tables import numerals
-from mlpfit.tables.cells import GAP, Cells, label_key
+from mlpfit.tables import dates, numerals
+from mlpfit.tables.cells import Cells
+from mlpfit.tables.date_cells import DateCells
+from mlpfit.tables.labels import label_key
+from mlpfit.tables.notation import UNSETTLED, Notation
+from mlpfit.tables.numerals import EXACT_INTEGERS
 from mlpfit.tables.table import Table
 
 MAX_CLASSES = 1000
@@ -24,8 +29,6 @@ _ROWS_PER_CODE = 5
 """Whole numbers are codes only if each stands in so many rows, on average."""
 _FEWEST_IDENTIFIERS = 5
 """Fewer whole numbers than this may well all differ by chance."""
-_EXACT_INTEGERS = 2**53
-"""From here on, a float no longer tells whole numbers apart."""
 
 # A stray is a value that does not parse, in a column where others do. The shares are of its rows.
 _MARKER_WORDS = 3
@@ -42,10 +45,15 @@ _IDENTIFIER_NAME = re.compile(
     r"|[a-z]I[dD]$"  # userId
     r"|(?i:^(row|rownames|record|serial|no|nr|#|unnamed: \d+|column 1|_*index_level_\d+_*)$)"
 )
-_AXIS_NAME = re.compile(r"(?i)year|month|week|day|date|hour|time|step|epoch|age|^[a-z]\d?$")
-"""Names of columns that count up and still mean something, such as year, t or x1."""
+_COUNTER_NAME = re.compile(
+    r"(?i:(^|[\W_])(no|nr|num|number|counter|obs|case|customer|order|patient|subject)\W*$)"
+    r"|[a-z](No|Nr|Num|Number)$"
+)
+"""Names of identifiers only if their column counts the rows without a break."""
+_SEASON = re.compile(r"\d\d(\d\d)[-/](\d\d)")
 _LEADING_ZERO = re.compile(r"0\d")
 _WHOLE = re.compile(r"[-+]?(0|[1-9]\d*)([.,]0*)?|-?\d\.\d+e\+\d+")
+_WESTERN_ENCODINGS = ("ascii", "utf", "cp1252")
 _KINDS_BY_DTYPE = {"b": "boolean", "M": "date"}
 
 
@@ -70,7 +78,7 @@ class Inference:
             cells = self.table[name]
             column = self._column(cells)
             may_leave_out = not are_chosen and name not in self.categorical
-            if may_leave_out and _is_identifier(cells, column, is_alone=len(names) == 1):
+            if may_leave_out and _is_identifier(cells, column, self.table):
                 self.warnings.append(
                     f"The column {quote(name)} looks like an identifier, so it is left out. "
                     "To use it, list it in inputs."
@@ -81,7 +89,11 @@ class Inference:
                 self.warnings.append(f"The column {quote(name)} is empty, so it has no effect.")
         if not columns:
             raise InputError(" ".join(["There is no column to learn from.", *self.warnings]))
-        return Columns(tuple(columns))
+        encoding = codecs.lookup(self.table.encoding or "utf-8").name
+        is_usual = encoding.startswith(_WESTERN_ENCODINGS)
+        # A Western file that needed the option would be misjudged again.
+        is_given = self.table.options.encoding and encoding == "cp1252"
+        return Columns(tuple(columns), None if is_usual and not is_given else encoding)
 
     def targets(self, names: list[str], task: str | None) -> Targets:
         """Those columns as outputs, all numbers or all classes. Without `task`, cells decide."""
@@ -91,14 +103,18 @@ class Inference:
                 raise InputError(f"The target {quote(cells.name)} has no values.")
         is_regression = self._are_amounts(columns) if task is None else task == "regression"
         if is_regression:
-            return Targets(tuple(Target(name, missing=self._missing) for name in names))
-        return Targets(
-            tuple(Target(cells.name, self._classes(cells), self._missing) for cells in columns)
-        )
+            notations = (self.table[name].number_notation() for name in names)
+            each = zip(names, notations, strict=True)
+            return Targets(tuple(Target(name, (), self._missing, own) for name, own in each))
+        targets = []
+        for cells in columns:
+            classes = self._classes(cells)
+            targets.append(Target(cells.name, classes, self._missing, _notation_of(cells, classes)))
+        return Targets(tuple(targets))
 
     @property
     def _missing(self) -> tuple[str, ...]:
-        return tuple(self.table.options.missing)
+        return tuple(self.table.options.missing or ())
 
     def _are_amounts(self, targets: list[Cells]) -> bool:
         """Whether these call for a regression. Beside an amount, codes are numbers too."""
@@ -122,20 +138,27 @@ class Inference:
     def _column(self, cells: Cells) -> Column:
         kind = self.kind(cells)
         if kind == "boolean" and cells.array.dtype == object:
-            levels = cells.as_levels()
-            if not levels.are_truths() and (levels.codes == GAP).any():  # Yes, no, none and a gap
+            as_levels = cells.as_levels()
+            # Yes, no and none are three levels, if the column has another way to write a gap.
+            if not as_levels.are_truths() and (as_levels.has_gaps or cells.context.is_typed):
                 kind = "category"
         if kind == "category":
+            cells = cells.as_levels() if cells.values else cells
             if cells.values:
-                cells = cells.as_levels()
-                has_gaps = bool((cells.codes == GAP).any())
-                labels = self._labels(cells, self._commonest(cells))
-                return Column(cells.name, kind, flag=has_gaps, levels=labels)
+                levels = tuple(sorted(self._labels(cells), key=_level_order))
+                notation = _notation_of(cells, levels)
+                return Column(
+                    cells.name, kind, flag=cells.has_gaps, levels=levels, notation=notation
+                )
             kind = "number"  # A category needs a level, while an empty number is just a constant.
-        is_gap = np.isnan(Column(cells.name, kind, fill=0).read(cells))
+        notation = UNSETTLED
+        if kind != "boolean":
+            notation = DateCells(cells).notation() if kind == "date" else cells.number_notation()
+        column = Column(cells.name, kind, fill=0.0, notation=notation)
+        is_gap = np.isnan(column.read(cells))
         if is_gap.all():
             return Column(cells.name, kind, fill=0.0, range=(0.0, 0.0))
-        return Column(cells.name, kind, fill=0.0, flag=bool(is_gap.any()))
+        return replace(column, flag=bool(is_gap.any()))
 
     def kind(self, cells: Cells) -> str:
         if cells.name in self.categorical or cells.name in self.table.categorical:
@@ -144,9 +167,13 @@ class Inference:
             return _KINDS_BY_DTYPE.get(cells.array.dtype.kind, "number")
         if cells.are_truths():
             return "boolean"
+        if len(cells.values) > 1 and all(map(_is_season, cells.values)):
+            return "category"
+        if cells.values and all(map(dates.is_date, cells.values)):  # 8:00 is no duration.
+            return "date"
         if self._all_parsed(cells, cells.as_numbers, "a number"):
             return "number"
-        if self._all_parsed(cells, cells.as_days, "a date"):
+        if self._all_parsed(cells, DateCells(cells).as_days, "a date"):
             return "date"
         _refuse_units(cells)
         return "category"
@@ -174,7 +201,7 @@ class Inference:
         return False
 
     def _classes(self, cells: Cells) -> tuple[Label, ...]:
-        labels = self._labels(cells, self._commonest(cells))
+        labels = self._labels(cells)
         if len(labels) < 2:
             raise InputError(
                 f"The target {quote(cells.name)} is always {quote(labels[0])}, but a classifier "
@@ -187,7 +214,7 @@ class Inference:
             )
         if {str(label).lower() for label in labels} == {"true", "false"}:
             return False, True
-        return labels
+        return tuple(sorted(labels, key=lambda label: (isinstance(label, str), label)))
 
     def _commonest(self, cells: Cells) -> list[int]:
         """For each label, the place in `values` of its usual spelling. The commonest come first."""
@@ -212,24 +239,36 @@ class Inference:
             self.warnings.append(f"In {quote(cells.name)}, letter case tells {quote(apart)} apart.")
         return [usual[key] for key in sorted(usual, key=lambda key: (-rows_by_key[key], key))]
 
-    def _labels(self, cells: Cells, codes: list[int]) -> tuple[Label, ...]:
-        """The values with those codes, sorted and in the types that a net's file stores."""
+    def _labels(self, cells: Cells) -> list[Label]:
+        """Each label in its usual spelling, and in the type that a net's file stores."""
+        codes = self._commonest(cells)
         values = [cells.values[code] for code in codes]
         if all(isinstance(value, bool) for value in values):
-            return tuple(sorted(values))
+            return values
         # A delimited file has only text for its numbers, and a sheet may have. Anywhere else,
         # text is meant as text.
-        text_may_be_numbers = bool(self.table.layout)
-        if text_may_be_numbers or not any(isinstance(value, str) for value in values):
+        if not (cells.context.is_typed and any(isinstance(value, str) for value in values)):
             numbers = cells.as_numbers[codes]
-            if _lose_nothing(numbers, values):
-                if cells.is_decimal_open:
-                    cells.numbers()  # It warns of the guess, or refuses to make one.
-                ordered = np.unique(numbers).tolist()
-                are_whole = (numbers % 1 == 0).all()
-                return tuple(map(int, ordered)) if are_whole else tuple(ordered)
-        labels = (value if isinstance(value, str | int) else label_key(value) for value in values)
-        return tuple(sorted(labels, key=label_key))
+            if _lose_nothing(numbers, values) and not cells.unit():
+                return (numbers.astype(int) if (numbers % 1 == 0).all() else numbers).tolist()
+        return [value if isinstance(value, str | int) else label_key(value) for value in values]
+
+
+def _level_order(level: Label) -> tuple[bool, Label]:
+    """It does not depend on which spelling of a level is the usual one."""
+    return (True, label_key(level)) if isinstance(level, str) else (False, level)
+
+
+def _notation_of(cells: Cells, labels: Collection[Label]) -> Notation:
+    """Labels have a decimal mark only if they are numbers."""
+    are_numbers = not any(isinstance(label, str) for label in labels)
+    return Notation(decimal=cells.number_notation().decimal) if are_numbers else UNSETTLED
+
+
+def _is_season(value: object) -> bool:
+    """Such as 2011-12, which beside 2012-13 is no month."""
+    match = _SEASON.fullmatch(value) if isinstance(value, str) else None
+    return match is not None and (int(match[1]) + 1) % 100 == int(match[2])
 
 
 def _is_empty(cells: Cells) -> bool:
@@ -251,24 +290,24 @@ def _refuse_units(cells: Cells) -> None:
         raise cells.fault(
             int(has_unit.argmax()),
             "a number with a unit, like the rest of its column. Move the unit to the header, "
-            "or list the column in categorical",
+            "or list the column in categorical. If the unit looks garbled, give encoding",
         )
 
 
 def label_keys(cells: Cells) -> list[str]:
     """What the spellings of one label share, for each value. 1 and 1.0 are one, unlike 01."""
     keys = [label_key(value) for value in cells.values]
-    if cells.is_decimal_open:
+    if len(cells.marks()) > 1:
         return keys
     for code, number in enumerate(cells.as_numbers.tolist()):
-        if number.is_integer() and abs(number) < _EXACT_INTEGERS and _WHOLE.fullmatch(keys[code]):
+        if number.is_integer() and abs(number) < EXACT_INTEGERS and _WHOLE.fullmatch(keys[code]):
             keys[code] = str(int(number))
     return keys
 
 
 def _lose_nothing(numbers: Doubles, values: list[object]) -> bool:
     """Whether the numbers can stand for the values. They cannot for 007, or for 1.1 and 1.10."""
-    are_exact = bool((np.abs(numbers) < _EXACT_INTEGERS).all())  # False if any is NaN.
+    are_exact = bool((np.abs(numbers) < EXACT_INTEGERS).all())  # False if any is NaN.
     are_distinct = len(set(numbers)) == len(values)
     has_leading_zero = any(_LEADING_ZERO.match(str(value)) for value in values)
     return are_exact and are_distinct and not has_leading_zero
@@ -288,17 +327,22 @@ def _hardly_repeat(distinct: int, cells: Cells) -> bool:
     return distinct > max(FEW, _NEARLY_ALL * cells.counts.sum())
 
 
-def _is_identifier(cells: Cells, column: Column, *, is_alone: bool) -> bool:
-    """Whether the column only tells rows apart. A lone column that counts up is an axis."""
+def _is_identifier(cells: Cells, column: Column, table: Table) -> bool:
+    """Whether the column only tells rows apart. Numbers need a name that says so.
+
+    Without one they may be a parameter that was swept.
+    """
     if column.kind == "category":
         return _hardly_repeat(len(cells.values), cells)
-    if column.kind != "number":
+    is_nameless = "no header" in table.layout and cells.name == "column 1"
+    has_name = _IDENTIFIER_NAME.search(cells.name) and not is_nameless
+    if column.kind != "number" or not (has_name or is_nameless or _COUNTER_NAME.search(cells.name)):
         return False
     values = cells.numbers()
-    known = values[~np.isnan(values)]
+    known = np.sort(values[~np.isnan(values)])
     if len(known) < _FEWEST_IDENTIFIERS or (known % 1).any():
         return False
-    if _IDENTIFIER_NAME.search(cells.name):
+    if has_name:
         return len(np.unique(known)) > _NEARLY_ALL * len(known)
-    counts_up = len(known) > FEW and bool((np.diff(np.sort(known)) == 1).all())
-    return counts_up and not is_alone and not _AXIS_NAME.search(cells.name)
+    counts_up = len(known) > FEW and bool((np.diff(known) == 1).all())
+    return counts_up and not (is_nameless and known[0] not in (0, 1))

@@ -12,6 +12,7 @@ from mlpfit.encoding.blocks import Expanding, check_size
 from mlpfit.encoding.columns import Column, Columns
 from mlpfit.problem import levels
 from mlpfit.problem.problem import Problem
+from mlpfit.tables.labels import UNKNOWN
 from mlpfit.tables.ranges import range_of
 
 _PERIODS = (365.2425, 7.0, 1.0)
@@ -32,13 +33,14 @@ class Encoder:
         assert readings is not None
         has_many_levels = any(len(c.levels) > levels.FEW_LEVELS for c in provisional.columns)
         outcomes = _outcomes(training, seed) if has_many_levels else _NO_OUTCOMES
+        self._before = provisional.columns
         self._each = [
             levels.learn(column, values, training.rows, outcomes)
-            if column.levels
-            else levels.Learnt(_of_numbers(column, values[training.rows]), values)
+            if column.kind == "category"
+            else _of_numbers(column, values, training.rows)
             for column, values in zip(provisional.columns, readings, strict=True)
         ]
-        self._columns = Columns(tuple(learnt.column for learnt in self._each))
+        self._columns = replace(provisional, columns=tuple(one.column for one in self._each))
         check_size(training.table_length, inputs=self._columns.width)
 
     def encoded(self, problem: Problem) -> Problem:
@@ -65,13 +67,28 @@ class Encoder:
                 x[:, start : start + means.shape[1]] = means[rows]
             return x
 
-        warnings = [
-            f"Only the {levels.MOST_KNOWN:,} commonest values of {quote(column.name)} are known."
-            for column in self._columns.columns
-            if len(column.levels) + len(column.rare) == levels.MOST_KNOWN
-        ]
+        notes, warnings = list(training.notes), list(training.warnings)
+        for (column, places, _), before in zip(self._each, self._before, strict=True):
+            name, lost = quote(column.name), np.count_nonzero(places[training.rows] == UNKNOWN)
+            if len(column.levels) + len(column.rare) == levels.MOST_KNOWN:
+                warnings.append(
+                    f"Only the {levels.MOST_KNOWN:,} commonest values of {name} are known."
+                )
+            elif column.kind == "category" and not column.levels:
+                warnings.append(
+                    f"No value of {name} is in five training rows, so it has no effect."
+                )
+            elif column.kind == "category" and lost:
+                notes.append(
+                    f"The net keeps no value of {name} that is in fewer than five training rows. "
+                    f"Such values are in {lost:,} of {len(training):,}."
+                )
+            elif column.was_empty and not before.was_empty:
+                warnings.append(
+                    f"Under five training rows have a value for {name}, so it has no effect."
+                )
         x = Expanding(expand, np.arange(len(training)), self._columns.width)
-        return dataclasses.replace(encoded, x=x, warnings=[*training.warnings, *warnings])
+        return dataclasses.replace(encoded, x=x, notes=notes, warnings=warnings)
 
 
 _NO_OUTCOMES = levels.Outcomes(np.zeros((0, 0)), np.zeros(0), np.zeros(0, np.intp))
@@ -92,16 +109,23 @@ def _outcomes(training: Problem, seed: int) -> levels.Outcomes:
     return levels.Outcomes(y, weights / weights.mean(), parts)
 
 
-def _of_numbers(column: Column, values: Doubles) -> Column:
-    known = values[~np.isnan(values)]
-    if not len(known):
-        return column
-    return replace(
+def _of_numbers(column: Column, values: Doubles, training: Indices) -> levels.Learnt:
+    """A column with too few values is taken for empty, unless the table itself is that small."""
+    own = values[training]
+    known = np.sort(own[~np.isnan(own)])
+    if len(known) < levels.FEWEST_ROWS and 2 * len(known) < len(own):
+        empty = Column(column.name, column.kind, fill=0.0, missing=column.missing, range=(0.0, 0.0))
+        return levels.Learnt(empty, np.full_like(values, np.nan))
+    # The median of an odd number of rows would be the value of one, so it is the mean of three.
+    outer = max(len(known) - 2, 0) // 2
+    middle = known[outer : len(known) - outer]
+    learnt = replace(
         column,
-        fill=float(np.median(known)),
+        fill=float(middle[0] + np.mean(middle - middle[0])),
         periods=_periods(known) if column.kind == "date" else (),
         range=None if column.kind == "boolean" else range_of(known),
     )
+    return levels.Learnt(learnt, values)
 
 
 def _periods(days: Doubles) -> tuple[float, ...]:

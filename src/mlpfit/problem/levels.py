@@ -1,7 +1,7 @@
 """Learning how to encode a column of categories from the training rows.
 
 The commonest get an input each. Past a few, every one also gets statistics: how common it is, and
-the mean of its targets.
+the mean of its targets. So many may be people, so the net keeps only their hashes.
 """
 
 from typing import NamedTuple
@@ -11,14 +11,16 @@ from msgspec.structs import replace
 
 from mlpfit.base.types import Doubles, Indices
 from mlpfit.encoding.columns import Column
-from mlpfit.tables.cells import UNKNOWN
+from mlpfit.tables.labels import UNKNOWN, hashes, storable
 
 FEW_LEVELS = 16
-"""Up to so many need no statistics."""
+"""Up to so many need no statistics, and are kept as text."""
 MOST_WITH_INPUTS = 128
 MOST_KNOWN = 50_000
-_FEWEST_ROWS = 3
-"""Among many levels, one with fewer rows gets no input of its own."""
+FEWEST_ROWS = 5
+"""No text and no statistic that a net keeps rests on fewer, as it would tell of single rows."""
+_OPEN_SHARE = 0.01
+"""A column is open if the values that it does not keep stand in this share of the rows."""
 _DIGITS = 6
 
 
@@ -46,19 +48,29 @@ def learn(column: Column, places: Doubles, training: Indices, outcomes: Outcomes
     """`column` has every level of the table, and `places` is what it read there."""
     own = places[training]
     counts = np.bincount(own[own >= 0].astype(np.intp), minlength=len(column.levels))
-    commonest = np.argsort(-counts, kind="stable")[: max(1, np.count_nonzero(counts))][:MOST_KNOWN]
-    with_inputs = len(commonest)
-    if with_inputs > FEW_LEVELS:
-        with_inputs = int(np.clip((counts >= _FEWEST_ROWS).sum(), 1, MOST_WITH_INPUTS))
-    kept = np.concatenate([np.sort(commonest[:with_inputs]), np.sort(commonest[with_inputs:])])
-    labels = tuple(column.levels[place] for place in kept)
-    column = replace(column, levels=labels[:with_inputs], rare=labels[with_inputs:])
+    known = min(np.count_nonzero(counts >= FEWEST_ROWS), MOST_KNOWN)
+    commonest = np.argsort(-counts, kind="stable")[:known].tolist()
+    are_many = len(column.levels) > FEW_LEVELS
+    labels = hashes(column.levels) if are_many else list(map(storable, column.levels))
+    order = labels.__getitem__ if are_many else None  # Their own order would hint at the text.
+    with_inputs = sorted(commonest[:MOST_WITH_INPUTS], key=order)
+    rare = sorted(commonest[MOST_WITH_INPUTS:], key=order)
+    kept = np.array(with_inputs + rare, np.intp)
+    column = replace(
+        column,
+        levels=tuple(labels[place] for place in with_inputs),
+        rare=tuple(labels[place] for place in rare),
+        hashed=are_many,
+        open=bool(counts.sum() - counts[kept].sum() >= max(FEWEST_ROWS, _OPEN_SHARE * len(own))),
+    )
 
     new_places = np.full(len(counts), float(UNKNOWN))
     new_places[kept] = np.arange(len(kept))
     places = places.copy()
     places[places >= 0] = new_places[places[places >= 0].astype(np.intp)]
-    if len(kept) <= FEW_LEVELS:
+    if not known:  # It still needs an input.
+        return Learnt(replace(column, statistics=((0.0,),)), places)
+    if not are_many:
         return Learnt(column, places)
 
     # Gaps and unknown levels share the last place, which has the mean of all rows.
@@ -71,7 +83,10 @@ def learn(column: Column, places: Doubles, training: Indices, outcomes: Outcomes
         is_own = parts == part
         effects = _effects(codes[~is_own], y[~is_own] - prior, weights[~is_own], len(kept))
         in_training[is_own] = prior + effects[codes[is_own]]
-    rounded = _rounded(np.log(np.append(counts[kept], 1))), *map(_rounded, means.T)
+    sizes = np.log(counts[kept])
+    # A net that has hardly seen an unknown value could make nothing of a size of its own.
+    sizes = np.append(sizes, 0 if column.open else np.average(sizes, weights=counts[kept]))
+    rounded = _rounded(sizes), *map(_rounded, means.T)
     return Learnt(replace(column, statistics=rounded), places, in_training)
 
 

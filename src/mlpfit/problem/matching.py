@@ -2,18 +2,19 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 from msgspec.structs import replace
 
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import Doubles, Label
 from mlpfit.encoding import frames
-from mlpfit.encoding.columns import Column, Columns, Target, Targets
+from mlpfit.encoding.columns import Column, Columns, Targets
 from mlpfit.encoding.labels import places_by_number
 from mlpfit.encoding.records import Keys
 from mlpfit.net.net import Net, encoding_of, head_of
 from mlpfit.problem.inference import Inference
 from mlpfit.tables import ranges
-from mlpfit.tables.cells import label_key
+from mlpfit.tables.labels import label_key
 from mlpfit.tables.table import Table
 
 
@@ -38,7 +39,10 @@ def input_columns(net: Net, table: Table, names: Sequence[str]) -> Keys | Column
     columns = []
     for name in names:
         cells = table[name]
-        columns.append(Column(cells.name, "boolean" if cells.are_truths() else "number"))
+        if cells.array.dtype == object and cells.are_truths():
+            columns.append(Column(cells.name, "boolean"))
+        else:
+            columns.append(Column(cells.name, notation=cells.number_notation()))
     return Columns(tuple(columns))
 
 
@@ -49,13 +53,12 @@ def with_ranges_of(source: Columns, values: Sequence[Doubles], *, are_new: bool)
     """
     columns = []
     for column, own in zip(source.columns, values, strict=True):
-        low, high = ranges.range_of(own)
         if are_new and column.kind == "number":
-            column = replace(column, range=(low, high))
+            column = replace(column, range=ranges.range_of(own))
         elif column.range and ranges.are_far(own, column.range).any():
-            column = replace(column, range=(min(low, column.range[0]), max(high, column.range[1])))
+            column = replace(column, range=ranges.range_of(np.append(own, column.range)))
         columns.append(column)
-    return Columns(tuple(columns))
+    return replace(source, columns=tuple(columns))
 
 
 def target_columns(
@@ -100,7 +103,7 @@ def target_columns(
         return targets
     if task == "classification" and len(names) == 1:
         known = _classes_of_outputs(targets.targets[0].classes, own_names, width)
-        targets = Targets((Target(names[0], known),))
+        targets = Targets((replace(targets.targets[0], classes=known),))
     if targets.width != width:
         raise InputError(
             f"The net has {width} outputs, but {quote(list(names))} needs {targets.width}: one for "

@@ -29,6 +29,8 @@ class Problem:
     rows: Indices
     """The table's numbers for the rows of `x` and `y`."""
     table_length: int
+    left_out: Sequence[int] = ()
+    """The blank and summary rows of the caller's table. `rows` and `table_length` skip them."""
     encoding: Encoding
     """The names that a fitted net is given."""
     targets: Targets
@@ -56,6 +58,12 @@ class Problem:
             groups=self.groups and self.groups._replace(values=self.groups.values[rows]),
             times=self.times and self.times._replace(values=self.times.values[rows]),
         )
+
+    def given_rows(self) -> Indices:
+        """The `rows` as the caller numbers them."""
+        return np.delete(np.arange(self.table_length + len(self.left_out)), list(self.left_out))[
+            self.rows
+        ]
 
     def row_weights(self) -> Doubles:
         """The `weights`, or without any 1 for every row."""

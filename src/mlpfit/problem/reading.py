@@ -1,5 +1,6 @@
 """From a table and its user's choices to a `Problem`."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,17 +11,16 @@ from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import DataLike, Doubles, Indices, Names, TableLike
 from mlpfit.encoding import records
 from mlpfit.encoding.blocks import Expanding, check_size, in_blocks
-from mlpfit.encoding.columns import Columns, Target, Targets
+from mlpfit.encoding.columns import Column, Columns, Target, Targets
 from mlpfit.encoding.encoding import NO_ENCODING, Encoding, Side, by_names
 from mlpfit.encoding.records import Keys, Records
 from mlpfit.net.net import Net, encoding_of
-from mlpfit.problem import matching, roles
+from mlpfit.problem import matching, roles, sentinels
 from mlpfit.problem.choices import ColumnChoices
 from mlpfit.problem.inference import Inference
-from mlpfit.problem.markers import marker_warnings
 from mlpfit.problem.problem import Problem
-from mlpfit.readers.summaries import summary_warnings
-from mlpfit.tables.options import ReadOptions
+from mlpfit.readers import summaries
+from mlpfit.tables.options import NO_SENTINELS, Expected, ReadOptions
 from mlpfit.tables.table import Table
 
 _COARSE_TARGET = 2**17
@@ -34,11 +34,7 @@ def read_problem(
     task = choices.task
     if task is not None:
         task = choice(task, "task", ["regression", "classification"])
-    if choices.target is None:
-        expected = tuple(net.inputs or ()) if net else ()
-    else:
-        expected = names(choices.target, "target")
-    table = records.table_or_records(given, options, expected)
+    table = records.table_or_records(given, options, _expected(choices, net))
     if isinstance(table, Table):
         return _of_table(table, choices, task, net)
     picks_columns = choices.target not in (None, "output") or choices.inputs or choices.ignore
@@ -54,22 +50,62 @@ def read_problem(
 def read_like(given: TableLike, options: ReadOptions, like: Problem, weight: str | None) -> Problem:
     """Another table, with the columns and the targets of that problem."""
     source, outputs = like.encoding.inputs, like.encoding.outputs
-    table = records.table_or_records(given, options, like.targets.names)
+    table = records.table_or_records(given, options, _expecting(source, like.targets.names))
     are_records = not isinstance(outputs, Targets)
     if isinstance(table, Table) == are_records:
         raise InputError("It must be records if the training data is, and otherwise a table.")
     if not isinstance(table, Table):
         return _of_records(table, like.encoding, (like.x.shape[1], like.y.shape[1]))
     assert source is not None
-    numbers = source.number_names if isinstance(source, Columns) else source.names
-    table = table.with_numbers_in([*numbers, *(() if like.targets.classes else like.targets.names)])
+    table, _ = _without_summaries(table.with_numbers_in(source.marks | like.targets.marks))
     return _encoded(Inference(table, ()), source, like.targets, ColumnChoices(weight=weight))
+
+
+def _expected(choices: ColumnChoices, net: Net | None) -> Expected:
+    encoding = encoding_of(net) if net else NO_ENCODING
+    targets = encoding.names[1] if choices.target is None else names(choices.target, "target")
+    inputs = () if choices.inputs is None else names(choices.inputs, "inputs")
+    return _expecting(encoding.inputs, (*inputs, *(() if encoding.has_unnamed_target else targets)))
+
+
+def _expecting(source: Keys | Columns | None, others: Sequence[str]) -> Expected:
+    known = source.expected if source else Expected()
+    return Expected((*known.names, *others), known.encoding)
+
+
+def _without_summaries(table: Table) -> tuple[Table, list[int]]:
+    """The table without its blank rows and those that sum up others, and which those were."""
+    numbers = {}
+    for name in table.in_use or ():
+        cells = table[name]
+        if cells.array.dtype == object:
+            if cells.counts @ ~np.isnan(cells.as_numbers) > cells.counts.sum() / 2:
+                numbers[name] = cells.spread(
+                    np.where(np.isinf(cells.as_numbers), np.nan, cells.as_numbers)
+                )
+        elif cells.array.dtype.kind in "fiu":
+            numbers[name] = cells.numbers()
+    found = summaries.summary_rows(table, numbers)
+    warnings = [*table.warnings, *summaries.describe(table, found, "are left out")]
+    if table.blank_rows:
+        warnings.append(
+            f"Empty rows among the data are left out, {len(table.blank_rows):,} in all. The first: "
+            f"{table.where(table.blank_rows[0])}."
+        )
+    left_out = sorted({*found, *table.blank_rows})
+    if left_out:
+        table = replace(
+            table.with_rows(np.delete(np.arange(table.length), left_out)), warnings=warnings
+        )
+    return table, left_out
 
 
 def _of_table(table: Table, choices: ColumnChoices, task: str | None, net: Net | None) -> Problem:
     if not table.length:
         raise InputError("The table has no rows.")
-    table = table.with_numbers_in(_may_be_numbers(table, choices, task, net))
+    marks = _may_be_numbers(table, choices, task, net)
+    check_size(table.length, inputs=len(marks))
+    table, left_out = _without_summaries(table.with_numbers_in(marks))
     categorical = _columns(table, choices.categorical, "categorical")
     inference = Inference(table, categorical, choices.loss_is_for_numbers)
     targets = _targets(inference, choices, task, net)
@@ -81,7 +117,7 @@ def _of_table(table: Table, choices: ColumnChoices, task: str | None, net: Net |
     notes += [_describe(target) for target in targets.targets]
     if net is not None and not has_names:
         notes.append(f"The net's inputs are, in order, {quote(list(source.names))}.")
-    return replace(problem, notes=notes)
+    return replace(problem, notes=notes, left_out=left_out)
 
 
 def _encoded(
@@ -105,18 +141,16 @@ def _encoded(
     if isinstance(source, Keys):
         matrix = source.read(table)
         x = Expanding(matrix.__getitem__, rows, source.width)
-        numbers = dict(zip(source.names, matrix.T, strict=True))
-        days: dict[str, Doubles] = {}
+        _refuse_sentinels(
+            table, Columns(tuple(map(Column, source.names))), matrix.T, targets, values
+        )
     else:
         read = source.read(table)
         x = source.expanding(read, rows)
-        numbers, days = source.of_kind("number", read), source.of_kind("date", read)
+        _refuse_sentinels(table, source, read, targets, values)
         inference.warnings += source.doubts(table, read)
         if not is_new:
             source = matching.with_ranges_of(source, read, are_new=not has_names)
-    inference.warnings += _odd_numbers(table, numbers, targets, values)
-    for name, column in days.items():
-        inference.warnings += marker_warnings(name, column, is_date=True)
     return Problem(
         x=x,
         y=Expanding(lambda block: targets.expand(values[block]), rows, targets.width),
@@ -139,24 +173,25 @@ def _columns(table: Table, given: Names, option: str) -> list[str]:
 
 def _may_be_numbers(
     table: Table, choices: ColumnChoices, task: str | None, net: Net | None
-) -> set[str]:
-    """The columns that are used, and that neither the caller nor the net takes for labels."""
+) -> dict[str, str | None]:
+    """The columns in use that neither the caller nor the net takes for labels, with known marks."""
     encoding = encoding_of(net) if net else NO_ENCODING
     if choices.target is not None:
         targets = _columns(table, choices.target, "target")
     else:
         targets = list(encoding.outputs.names) if encoding.outputs else []
-    if isinstance(encoding.inputs, Columns):
-        inputs = set(encoding.inputs.number_names)
-    elif encoding.inputs:
-        inputs = set(encoding.inputs.names)
+    if encoding.inputs:
+        inputs = encoding.inputs.marks
     else:
         chosen = list(table.columns) if choices.inputs is None else choices.inputs
-        inputs = set(_columns(table, chosen, "inputs")) - {*targets, *table.categorical}
-        inputs -= set(_columns(table, choices.ignore, "ignore"))
+        barred = {*targets, *table.categorical, *_columns(table, choices.ignore, "ignore")}
+        inputs = {name: None for name in _columns(table, chosen, "inputs") if name not in barred}
     if task == "classification" or encoding.classes:
         targets = []
-    return {*inputs, *targets} - set(_columns(table, choices.categorical, "categorical"))
+    known = encoding.outputs.marks if encoding.outputs else {}
+    labels = set(_columns(table, choices.categorical, "categorical"))
+    marks = inputs | {name: known.get(name) for name in targets}
+    return {name: mark for name, mark in marks.items() if name not in labels}
 
 
 def _targets(
@@ -183,7 +218,8 @@ def _inputs(
             for option, name in options.items()
             if name is not None
         }
-        chosen = [name for name in table.columns if name not in barred | with_roles]
+        skipped = barred | with_roles
+        chosen = [name for name in table.columns if name not in skipped]
     else:
         chosen = _columns(table, choices.inputs, "inputs")
         both = barred.intersection(chosen)
@@ -209,22 +245,22 @@ def _rows_with_targets(inference: Inference, targets: Targets, values: Doubles) 
     return np.flatnonzero(~lacks_target)
 
 
-def _odd_numbers(
-    table: Table, inputs: dict[str, Doubles], targets: Targets, values: Doubles
-) -> list[str]:
-    """Warnings of summary rows, and of markers for a gap. `values` is what the targets read."""
-    amounts = dict(inputs)
-    codes = {}
+def _refuse_sentinels(
+    table: Table, source: Columns, read: Iterable[Doubles], targets: Targets, values: Doubles
+) -> None:
+    """Unless the caller has said, now or in an earlier fit, that such values are real."""
+    if NO_SENTINELS in (table.options.missing or ()):
+        return
+    for column, own in zip(source.columns, read, strict=True):
+        if column.kind in ("number", "date") and NO_SENTINELS not in column.missing:
+            sentinels.refuse(table, column.name, own, is_date=column.kind == "date")
     for target, own in zip(targets.targets, values.T, strict=True):
-        if not target.classes:
-            amounts[target.name] = own
-        elif not any(isinstance(label, str) for label in target.classes):
+        if NO_SENTINELS in target.missing or any(isinstance(c, str) for c in target.classes):
+            continue
+        if target.classes:
             places = np.nan_to_num(own, nan=len(target.classes)).astype(np.intp)
-            codes[target.name] = np.array([*target.classes, np.nan])[places]
-    found = summary_warnings(table, amounts)
-    for name, column in (amounts | codes).items():
-        found += marker_warnings(name, column)
-    return found
+            own = np.array([*target.classes, np.nan])[places]
+        sentinels.refuse(table, target.name, own)
 
 
 def _of_records(given: Records, known: Encoding, widths: tuple[int, int] | None) -> Problem:

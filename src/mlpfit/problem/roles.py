@@ -10,6 +10,7 @@ from mlpfit.base.types import Doubles, Indices, Mask
 from mlpfit.problem.inference import Inference, label_keys
 from mlpfit.problem.problem import Role
 from mlpfit.tables.cells import Cells
+from mlpfit.tables.date_cells import DateCells
 from mlpfit.tables.table import Table
 
 
@@ -47,7 +48,8 @@ def times(table: Table, name: str, rows: Indices) -> Role:
         raise InputError(
             f"time is {quote(cells.name)}, but must name a column of dates or numbers."
         )
-    values = (cells.days() if kind == "date" else cells.numbers())[rows]
+    dated = DateCells(cells)
+    values = (dated.days(dated.notation()) if kind == "date" else cells.numbers())[rows]
     _refuse(cells, rows, np.isnan(values), "every row needs a time")
     return Role(cells.name, values)
 

@@ -34,8 +34,6 @@ class Rule(NamedTuple):
 OF_CLIPPED_INPUTS = Rule(widths=FAR_WIDTHS, share=1)
 """A net that clips its inputs can still tell the wild ones from the others."""
 _OF_INPUTS = Rule(widths=FAR_WIDTHS, share=_RARE)
-_OF_TARGETS = Rule(widths=_RUINOUS_WIDTHS, share=_RARE)
-"""Strict, as to move the tail of a target is to lower its mean."""
 
 
 class Tally(NamedTuple):
@@ -125,19 +123,17 @@ def with_tame_inputs(training: Problem, held_out: Problem) -> tuple[Problem, Pro
     return training, replace(held_out, x=bounds.clip(held_out.x))
 
 
-def with_tame_targets(training: Problem, held_out: Problem) -> tuple[Problem, Problem]:
-    """Both with their wild targets clipped. The first has a warning for each such target."""
-    if training.targets.classes:
-        return training, held_out
-    bounds = Bounds.of(tallies(training.y), _OF_TARGETS)
-    each = zip(training.targets.names, *bounds, strict=True)
-    warnings = [
-        f"The target {quote(name)} has a few values far from all others. In training they count "
-        f"as no less than {low:.6g} and no more than {high:.6g}."
-        for name, low, high, is_near in each
-        if is_near
-    ]
-    if warnings:
-        warnings = [*training.warnings, *warnings]
-        training = replace(training, y=bounds.clip(training.y), warnings=warnings)
-    return training, replace(held_out, y=bounds.clip(held_out.y))
+def target_warnings(problem: Problem) -> list[str]:
+    """One for each target that has wild values. They are trained on as they are."""
+    if problem.targets.classes:
+        return []
+    warnings = []
+    for name, tally in zip(problem.targets.names, tallies(problem.y), strict=True):
+        low, high = tally.tame_range(Rule(_RUINOUS_WIDTHS, share=_RARE))
+        if (low, high) != (tally.values[0], tally.values[-1]):
+            furthest = tally.values[0 if low - tally.values[0] > tally.values[-1] - high else -1]
+            warnings.append(
+                f"The target {quote(name)} has a few values far from all others, such as "
+                f"{furthest:.6g}. They count in full, so correct any that is a mistake."
+            )
+    return warnings

@@ -3,9 +3,8 @@
 The csv module parses it, because pandas pads a short row in silence and has no line numbers.
 """
 
-import csv
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -15,13 +14,20 @@ import numpy as np
 from mlpfit.base.errors import InputError
 from mlpfit.readers import separators
 from mlpfit.readers.grid import ROWS_LOOKED_AT, Grid, find_table
+from mlpfit.readers.separators import csv
 from mlpfit.tables import numerals, texts
 from mlpfit.tables.cells import CellArray
-from mlpfit.tables.options import ReadOptions
+from mlpfit.tables.options import Expected, ReadOptions
 from mlpfit.tables.table import Table, file_name
 
 _DECLARED_SEPARATOR = re.compile(r'"?sep=(.)"?[,;\t]*(?=\n)', re.IGNORECASE)
 """A first line that Excel understands."""
+_OTHER_FORMATS = {
+    "an ARFF file": re.compile(r"(?:%.*\n|[ \t]*\n)*@relation\s", re.IGNORECASE),
+    "a libsvm (svmlight) file": re.compile(
+        r"(?:#.*\n)*[-+\d.,e]+(?: qid:\d+)?[ \t]+\d+:[-+\d.e]+(?:[ \t]+\d+:[-+\d.e]+)*[ \t]*[#\n]"
+    ),
+}
 _FEWEST_LINES = 3
 """With fewer, the first line is no likelier to be the odd one than the second."""
 
@@ -46,16 +52,17 @@ def tidied(content: str) -> str:
     return content.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_delimited(
-    content: str, path: Path, options: ReadOptions, expected: Sequence[str] = ()
-) -> Table:
+def read_delimited(content: str, path: Path, options: ReadOptions, expected: Expected) -> Table:
     """The table in `content`, which is the `tidied` text of the file at `path`."""
     if "\0" in content:
         raise InputError(
-            "This is not text, as it has a NUL character. Tables are read from CSV, TSV, .xlsx, "
-            ".jsonl and .parquet files. For UTF-16 without a byte-order mark, give encoding."
+            "This is not text, as it has a NUL character. Tables are read from CSV, TSV, JSON, "
+            ".xlsx and .parquet files."
         )
     sep = options.sep
+    for kind, start in _OTHER_FORMATS.items():
+        if sep is None and start.match(content):
+            raise InputError(f"This is {kind}. Read it into a frame, or save it as CSV.")
     declared = _DECLARED_SEPARATOR.match(content)
     if declared:
         sep = sep or declared[1]
@@ -63,18 +70,13 @@ def read_delimited(
         content = content[declared.end() :]
     if sep is None:
         sep = separators.guess_separator(content)
-    grid, merged = _parse(content, sep)
-    doubts = [_describe_merged(merged, path)] if merged else []
+    grid, warnings = _parse(content, sep), []
     if options.header != 0 and sep in (separators.SPACES, "\t"):
-        doubts += _line_up_header(grid, path)
-    try:
-        table = find_table(grid, path, options, expected)
-    except InputError as error:
-        raise InputError(" ".join([str(error), *doubts])) from None
+        warnings = _line_up_header(grid, path)
+    table = find_table(grid, file_name(path), options, expected)
     if grid.cells.size < texts.MANY_CELLS:
-        columns = {name: texts.as_objects(column) for name, column in table.columns.items()}
-        table = replace(table, columns=columns)
-    return replace(table, separator=sep, warnings=[*doubts, *table.warnings])
+        table = replace(table, columns=table.columns.changed(texts.as_objects))
+    return replace(table, separator=sep, warnings=[*warnings, *table.warnings])
 
 
 def _line_up_header(grid: Grid, path: Path) -> list[str]:
@@ -139,15 +141,20 @@ def _open_quote(line: int) -> InputError:
     return InputError(f"Line {line} opens a quote that is never closed.")
 
 
-def _may_be_merged(row: _Row, sep: str, width: int) -> bool:
-    """Whether stray quotes, such as ditto marks, may have made this row of several so wide."""
-    split = (re.split(" +" if sep == separators.SPACES else re.escape(sep), t) for t in row.lines)
-    full_lines = sum(len(cells) >= width for cells in split)
-    look_like_rows = 2 * full_lines > len(row.lines)
-    is_well_quoted = _is_well_quoted(row.lines, sep)
-    if look_like_rows and not is_well_quoted:
+def _refuse_joined_rows(row: _Row, sep: str, width: int) -> None:
+    """Refuse a row of several lines, if stray quotes or ditto marks have made it of whole rows."""
+    if not _is_well_quoted(row.lines, sep):
         raise _open_quote(row.line)  # It ended at the quote that was to open a later cell.
-    return look_like_rows or not is_well_quoted
+    at = " +" if sep == separators.SPACES else re.escape(sep)
+    split = [re.split(at, line.strip("\n")) for line in row.lines if line.strip()]
+    if width < 2 or len(split) < 2 or any(len(cells) != width for cells in split):
+        return
+    has_numbers = any(all(map(numerals.is_number, column)) for column in zip(*split, strict=True))
+    if has_numbers or '"' in split[0]:
+        raise InputError(
+            f"Lines {row.line} to {row.line + len(row.lines) - 1} look like rows, but quotes make "
+            "them one. Replace any stray quotes or ditto marks."
+        )
 
 
 def _is_well_quoted(lines: Iterable[str], sep: str) -> bool:
@@ -161,22 +168,11 @@ def _is_well_quoted(lines: Iterable[str], sep: str) -> bool:
     return True
 
 
-def _describe_merged(merged: list[range], path: Path) -> str:
-    first = merged[0]
-    others = f", as in {len(merged) - 1:,} more places" if len(merged) > 1 else ""
-    return (
-        f"{file_name(path)}, lines {first[0]} to {first[-1]} look like rows, but quotes make them "
-        f"one{others}. If those are stray quotes or ditto marks, replace them."
-    )
-
-
-def _parse(content: str, sep: str) -> tuple[Grid, list[range]]:
-    """The cells, and each run of lines that stray quotes may have made one row of."""
+def _parse(content: str, sep: str) -> Grid:
     cells = np.empty((content.count("\n") + 1, 0), texts.TEXT)
     most_width = (_CELLS_ALWAYS_ALLOWED + _CELLS_ALLOWED_PER_CHARACTER * len(content)) // len(cells)
     lines = []
     widths = []
-    merged = []
     last_width = 0
     for i, row in enumerate(_rows(content, sep)):
         width = len(row.cells)
@@ -190,14 +186,12 @@ def _parse(content: str, sep: str) -> tuple[Grid, list[range]]:
         lines.append(row.line)
         widths.append(width)
         if len(row.lines) > 1:
-            if _may_be_merged(row, sep, last_width or width):
-                merged.append(range(row.line, row.line + len(row.lines)))
+            _refuse_joined_rows(row, sep, last_width or width)
         elif width > 1:  # Titles and blank lines say nothing of the table's width.
             last_width = width
-    grid = Grid(
+    return Grid(
         cells=cells[: len(lines), : max(widths, default=0)],
         widths=np.array(widths, np.intp),
         lines=np.array(lines, np.intp),
         unit="line",
     )
-    return grid, merged

@@ -3,7 +3,7 @@
 import re
 import warnings
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -14,10 +14,10 @@ import numpy as np
 from mlpfit.base.checks import as_int_if_whole
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.extras import require
-from mlpfit.base.files import MAX_FILE_BYTES
-from mlpfit.readers.grid import ROWS_LOOKED_AT, Grid, find_table
+from mlpfit.base.files import MAX_FILE_BYTES, about
+from mlpfit.readers.grid import ROWS_LOOKED_AT, Grid, find_table, has_names
 from mlpfit.tables.cells import UNCOMPUTED, CellArray
-from mlpfit.tables.options import ReadOptions
+from mlpfit.tables.options import Expected, ReadOptions
 from mlpfit.tables.table import Table, file_name
 
 _Workbook: TypeAlias = Any
@@ -39,28 +39,47 @@ class _Sheet(NamedTuple):
     """The cells with a value such as #DIV/0!. They read as gaps."""
 
 
-def read_excel(path: Path, options: ReadOptions, expected: Sequence[str]) -> Table:
-    """The table on the sheet that the options name, or else on the largest that is not hidden."""
+def read_excel(path: Path, options: ReadOptions, expected: Expected) -> Table:
+    """The table on the sheet that the options name, or else on the one with the expected columns.
+
+    Of several such sheets it is the largest, unless another has the same columns.
+    """
     with _opened(path, computed=False) as book:
         sheets = {page.title: _read(page) for page in _candidates(book, options.sheet)}
-        name = max(sheets, key=lambda name: np.count_nonzero(sheets[name].cells != ""))
+        suitable = [
+            name
+            for name, sheet in sheets.items()
+            if any(has_names(row, expected.names) for row in sheet.cells[:ROWS_LOOKED_AT])
+        ] or list(sheets)
+        name = max(suitable, key=lambda name: np.count_nonzero(sheets[name].cells != ""))
         merged = list(_merged_rows(book[name]))
     sheet = sheets[name]
     if sheet.formulas:  # openpyxl gives either the formulas or their values.
         with _opened(path, computed=True) as book:
             _fill_in_values(sheet, book[name])
+            if all(sheet.cells[place] == 0 for place in sheet.formulas) and _awaits_computing(path):
+                sheet.cells[tuple(zip(*sheet.formulas, strict=True))] = UNCOMPUTED
     _fill_down(sheet.cells, merged)
 
     height, width = sheet.cells.shape
     grid = Grid(
         cells=sheet.cells, widths=np.full(height, width), lines=np.arange(1, height + 1), unit="row"
     )
-    table = find_table(grid, path, options, expected)
     choice = f"sheet {quote(name)}"
+    source = f"{file_name(path)}, {choice}"
+    with about(choice):
+        table = find_table(grid, source, options, expected)
+    alike = [other for other in suitable if other != name and _has_header(sheets[other], table)]
+    if alike:
+        raise InputError(f"The sheets {quote([name, *alike])} have the same columns. Give sheet.")
     if len(sheets) > 1:
-        choice += ", the largest"
-    doubts = [f"{file_name(path)}: {doubt}" for doubt in _doubts(sheets, name, table)]
-    return replace(table, layout=f"{choice}, {table.layout}", warnings=[*doubts, *table.warnings])
+        choice += f" of {quote(list(sheets))}"
+    if sheet.errors:
+        table.warnings.append(
+            f"{source}: Errors such as #DIV/0! are read as gaps, {len(sheet.errors):,} in all. The "
+            f"first is in {_address(min(sheet.errors))}."
+        )
+    return replace(table, layout=f"{choice}, {table.layout}")
 
 
 @contextmanager
@@ -162,31 +181,16 @@ def _fill_down(cells: CellArray, merged: list[tuple[_Place, int]]) -> None:
             cells[first:end, column][is_data[first:end]] = cells[first, column]
 
 
-def _doubts(sheets: dict[str, _Sheet], name: str, table: Table) -> Iterator[str]:
-    sheet = sheets[name]
-    if sheet.errors:
-        yield (
-            f"Errors such as #DIV/0! are read as gaps, {len(sheet.errors):,} in all. The first is "
-            f"in {_address(min(sheet.errors))}."
-        )
-    # XlsxWriter, for one, stores 0 with each formula.
-    if sheet.formulas and all(sheet.cells[place] == 0 for place in sheet.formulas):
-        yield (
-            f"Every formula, from {_address(sheet.formulas[0])} on, has the value 0. If they have "
-            "never been computed, open the workbook in a spreadsheet program, and save it."
-        )
-    alike = [other for other in sheets if other != name and _has_header(sheets[other], table)]
-    if alike:
-        yield (
-            f"Only the sheet {quote(name)} is read, though {quote(alike)} have its columns too. To "
-            "choose, give sheet."
-        )
+def _awaits_computing(path: Path) -> bool:
+    """Whether a program wrote the workbook, as XlsxWriter does with a 0 for each formula."""
+    with zipfile.ZipFile(path) as archive:
+        return b'fullCalcOnLoad="1"' in archive.read("xl/workbook.xml")
 
 
 def _has_header(sheet: _Sheet, table: Table) -> bool:
     """Whether one of the first rows names most of the table's columns."""
     rows = ({str(cell).strip() for cell in row} for row in sheet.cells[:ROWS_LOOKED_AT])
-    return any(2 * len(row & table.columns.keys()) > len(table.columns) for row in rows)
+    return any(2 * len(row.intersection(table.columns)) > len(table.columns) for row in rows)
 
 
 def _address(place: _Place) -> str:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
-from pathlib import Path
 
 import numpy as np
 
@@ -15,9 +14,9 @@ from mlpfit.base.types import Indices, Mask
 from mlpfit.readers.header import Verdict, judge
 from mlpfit.tables import numerals
 from mlpfit.tables.cells import NOT_COMPUTED, UNCOMPUTED, CellArray
-from mlpfit.tables.gaps import GAPS, Gaps
-from mlpfit.tables.options import ReadOptions
-from mlpfit.tables.table import Table, by_name, file_name, fold_name, locator
+from mlpfit.tables.gaps import Gaps
+from mlpfit.tables.options import Expected, ReadOptions
+from mlpfit.tables.table import CellArrays, Table, fold_name, locator
 from mlpfit.tables.texts import TEXT
 
 ROWS_LOOKED_AT = 200
@@ -27,6 +26,8 @@ _TOTALS_TOLERANCE = 1e-3
 """Relative. The cells may have been rounded after they were added up."""
 _FEWEST_SUMMED = 2
 """A row of totals has at least so many rows above it."""
+_NUMBERED = re.compile(r"column\d+")
+"""The folded name of a column in a file that has no header."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -55,48 +56,64 @@ class Grid:
         return self.cells[row, self.filled[row]]
 
 
-def find_table(grid: Grid, path: Path, options: ReadOptions, expected: Sequence[str]) -> Table:
-    """The table in the grid of the file at `path`. Its `layout` says what was decided."""
+def find_table(grid: Grid, source: str, options: ReadOptions, expected: Expected) -> Table:
+    """The table in a grid, which messages call `source`. Its `layout` says what was decided."""
     rows = np.flatnonzero(grid.filled.any(axis=1))
     if not len(rows):
         raise InputError("The file is empty.")
-    place = locator(path, grid.unit, grid.lines)
+    place = locator(source, grid.unit, grid.lines)
     warnings: list[str] = []
     if options.header is None:
-        row, verdict = _guess_header(grid, rows[:ROWS_LOOKED_AT], options)
-        if not verdict.is_header and _has_names(grid.contents(row), expected):
-            verdict = Verdict.PERHAPS_NAMES
-        header = row if verdict.is_header else None
-        warnings += _header_doubts(grid, row, verdict, place)
+        header = _find_header(grid, rows[:ROWS_LOOKED_AT], options, expected.names)
+        warnings += _data_above(grid, header or 0, place)
     else:
         header = _given_header(grid, rows, options.header)
 
     if header is None:
-        first = rows[0]
+        first = start = rows[0]
         layout = "no header"
     else:
-        first = header
+        first, start = header, header + 1
         rows = rows[rows > header]
         layout = f"header on {grid.unit} {grid.lines[header]}"
     _check_widths(grid, rows, first)
     columns = np.flatnonzero(grid.filled[first:].any(axis=0))
-    if _ends_in_totals(grid.cells, rows, columns):
+    has_totals = _ends_in_totals(grid.cells, rows, columns)
+    if has_totals:
         layout += f", totals on {grid.unit} {grid.lines[rows[-1]]} left out"
         warnings.append(f"{place(rows[-1])} holds totals, so it is left out.")
         rows = rows[:-1]
-    warnings += _empty_rows(grid, rows, first, place, is_one_column=len(columns) == 1)
     if header is None and _skips_columns(grid, columns):
         warnings.append(
-            f"{file_name(path)} has no header, and its empty columns are not counted: the last of "
+            f"{source} has no header, and its empty columns are not counted: the last of "
             f"{columns[-1] + 1} is called 'column {len(columns)}'."
         )
 
+    # Empty cells are a row of gaps, so that predictions line up with the file. A blank line is
+    # one only if there is a single column, and a spreadsheet may pad its end with either.
+    numbers, end = np.arange(len(grid.cells)), rows[-1] + 1 if len(rows) else start
+    has_cells = grid.widths >= min(2, len(columns))
+    is_among = (numbers < end) & (has_cells | (len(columns) == 1))
+    is_last = (numbers >= end) & has_cells & expected.has_blank_rows & (not has_totals)
+    filled, rows = rows, np.union1d(rows, numbers[(numbers >= start) & (is_among | is_last)])
+
     is_one_run = len(rows) and rows[-1] - rows[0] < len(rows)
     chosen = slice(rows[0], rows[-1] + 1) if is_one_run else rows  # A slice copies nothing.
-    arrays = (grid.cells[chosen, column] for column in columns)
-    named = by_name(_column_names(grid, header, columns), arrays)
-    where = locator(path, grid.unit, grid.lines[rows])
-    return Table(named, len(rows), options, where, layout=layout, warnings=warnings)
+    return Table(
+        CellArrays(_column_names(grid, header, columns), lambda i: grid.cells[chosen, columns[i]]),
+        len(rows),
+        options,
+        locator(source, grid.unit, grid.lines[rows]),
+        blank_rows=np.flatnonzero(~np.isin(rows, filled)).tolist(),
+        layout=layout,
+        warnings=warnings,
+    )
+
+
+def has_names(cells: CellArray, names: Sequence[str]) -> bool:
+    """Whether a row has all of these. No file spells out a name such as `column 2`."""
+    wanted = {name for name in map(fold_name, names) if not _NUMBERED.fullmatch(name)}
+    return bool(wanted) and wanted <= {fold_name(str(cell)) for cell in cells}
 
 
 def _given_header(grid: Grid, rows: Indices, line: int) -> int | None:
@@ -108,12 +125,35 @@ def _given_header(grid: Grid, rows: Indices, line: int) -> int | None:
     return int(np.flatnonzero(grid.lines == line)[0])
 
 
-def _guess_header(grid: Grid, rows: Indices, options: ReadOptions) -> tuple[int, Verdict]:
+def _find_header(
+    grid: Grid, rows: Indices, options: ReadOptions, expected: Sequence[str]
+) -> int | None:
+    """The one of `rows` that has the names, if any does."""
+    gaps = Gaps().adding(options.missing)
+    row, verdict = _first_row(grid, rows, gaps)
+    if has_names(grid.contents(row), expected):
+        return row
+    for i, other in enumerate(rows.tolist()):
+        is_half_full = 2 * grid.filled[other].sum() > grid.filled[row].sum()
+        if is_half_full and has_names(grid.contents(other), expected):
+            if judge(grid.cells[other], grid.cells[rows[i + 1 :]], gaps) is not Verdict.DATA:
+                return other
+            break
+    if verdict is not Verdict.EITHER:
+        return row if verdict is Verdict.NAMES else None
+    if expected:  # Names that it lacks, such as `column 2`, say that it is no header.
+        return None
+    raise InputError(
+        f"{grid.unit.capitalize()} {grid.lines[row]} may be the header or data. Give "
+        f"{grid.lines[row]} for header if it has names, and otherwise 0."
+    )
+
+
+def _first_row(grid: Grid, rows: Indices, gaps: Gaps) -> tuple[int, Verdict]:
     """The row that the table starts with, and what it is.
 
     Titles and notes fill few cells, so the header is the first full row, or names just above it.
     """
-    gaps = Gaps(GAPS).adding(options.missing)
     counts = grid.filled[rows].sum(axis=1)
     later = slice(len(rows) // 2, None)  # This half is clear of titles.
     is_full = counts >= np.median(counts[later])
@@ -122,7 +162,7 @@ def _guess_header(grid: Grid, rows: Indices, options: ReadOptions) -> tuple[int,
         is_full &= counts <= grid.widths[rows[later]].max()
     full = int(np.argmax(is_full))
     verdict = judge(grid.cells[rows[full]], grid.cells[rows[full + 1 :]], gaps)
-    if verdict is Verdict.NAMES and not any(map(numerals.is_number, grid.contents(rows[full]))):
+    if verdict is Verdict.NAMES and _is_text(grid, rows[full]):
         return int(rows[full]), verdict
     # A header need not be full: a saved frame has no name for its index. The rows between it and
     # the first full one are then data with gaps.
@@ -130,46 +170,28 @@ def _guess_header(grid: Grid, rows: Indices, options: ReadOptions) -> tuple[int,
         is_half_full = 2 * counts[above] >= counts[full]
         if is_half_full:
             found = judge(grid.cells[rows[above]], grid.cells[rows[full:]], gaps)
-            if found.is_header:
+            if found is Verdict.NAMES:
+                while (
+                    above and counts[above - 1] >= counts[above] and _is_text(grid, rows[above - 1])
+                ):
+                    above -= 1  # That was a row of units, below the names.
                 return int(rows[above]), found
     return int(rows[full]), verdict
 
 
-def _has_names(cells: CellArray, names: Sequence[str]) -> bool:
-    return bool(names) and set(map(fold_name, names)) <= {fold_name(str(cell)) for cell in cells}
+def _is_text(grid: Grid, row: int) -> bool:
+    return not any(map(numerals.is_number, grid.contents(row)))
 
 
-def _header_doubts(
-    grid: Grid, row: int, verdict: Verdict, place: Callable[[int], str]
-) -> Iterator[str]:
-    if verdict is Verdict.PERHAPS_NAMES:
-        yield f"{place(row)} is taken for the header. If it is data, give 0 for header."
-    if verdict is Verdict.PERHAPS_DATA:
-        yield f"{place(row)} is taken for data. If it has names, give {grid.lines[row]} for header."
-    if not verdict.is_header:
-        return
-    is_half_full = 2 * grid.filled[:row].sum(axis=1) > grid.filled[row].sum()
+def _data_above(grid: Grid, header: int, place: Callable[[int], str]) -> Iterator[str]:
+    is_half_full = 2 * grid.filled[:header].sum(axis=1) > grid.filled[header].sum()
     for above in np.flatnonzero(is_half_full).tolist():
-        if any(map(numerals.is_number, grid.contents(above))):
+        if not _is_text(grid, above):
             yield (
-                f"{place(above)} looks like data, but is left out with all else above the header "
-                f"on {grid.unit} {grid.lines[row]}. If that is wrong, give header."
+                f"{place(above)} has numbers, but is left out with all else above the header on "
+                f"{grid.unit} {grid.lines[header]}."
             )
             return
-
-
-def _empty_rows(
-    grid: Grid, rows: Indices, first: int, place: Callable[[int], str], *, is_one_column: bool
-) -> Iterator[str]:
-    """A warning of those that may be rows of gaps. A blank line may only if there is one column."""
-    among = np.arange(first, rows[-1] if len(rows) else first)
-    is_empty = ~grid.filled[among].any(axis=1)
-    empty = among[is_empty & (is_one_column | (grid.widths[among] > 1))]
-    if len(empty):
-        yield (
-            f"Empty rows among the data are left out, {len(empty):,} in all. The first: "
-            f"{place(empty[0])}."
-        )
 
 
 def _skips_columns(grid: Grid, columns: Indices) -> bool:
@@ -218,7 +240,10 @@ def _ends_in_totals(cells: CellArray, rows: Indices, columns: Indices) -> bool:
     above_label = cells[rows[:-1], columns[0]]
     if label in above_label:
         return False
-    stands_out = numerals.is_number(above_label[-1]) or "" in totals or UNCOMPUTED in totals
+    stands_out = numerals.is_number(above_label[-1]) or any(
+        total in ("", UNCOMPUTED) and total not in cells[rows[:-1], column]
+        for total, column in zip(totals, columns[1:], strict=True)
+    )
     return stands_out or any(
         _adds_up(cells[rows, column], mark) for column, mark in product(columns[1:], numerals.MARKS)
     )

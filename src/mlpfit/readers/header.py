@@ -15,20 +15,14 @@ _FEWEST_COMPARED, _FEWEST_ROWS = 10, 3
 """Beside fewer numbers, a row may well stand out by chance."""
 _MOST = 0.75
 """Whole numbers stand out above numbers of which this share have a fraction."""
-_YEARS = range(1900, 2101)
 
 
 class Verdict(Enum):
     """What a row is taken for."""
 
     NAMES = auto()
-    PERHAPS_NAMES = auto()
-    PERHAPS_DATA = auto()
+    EITHER = auto()
     DATA = auto()
-
-    @property
-    def is_header(self) -> bool:
-        return self in (Verdict.NAMES, Verdict.PERHAPS_NAMES)
 
 
 def judge(row: CellArray, below: CellArray, gaps: Gaps) -> Verdict:
@@ -57,24 +51,16 @@ def judge(row: CellArray, below: CellArray, gaps: Gaps) -> Verdict:
         # Files that were joined end to end repeat their header, but far less often than a label.
         is_repeated = (below == row).all(axis=1).sum() == (below == row).sum(axis=0).max(initial=0)
         is_data = bool(labels_recur) and all(labels_recur) and not is_repeated
-        return Verdict.PERHAPS_DATA if is_data else Verdict.NAMES
+        return Verdict.EITHER if is_data else Verdict.NAMES
     if any(labels_recur):
         return Verdict.DATA
     if _is_numbering([cell for cell, _ in numbers]):
         return Verdict.NAMES
     if not labels_recur:
-        return Verdict.PERHAPS_DATA if _are_unlike(numbers) else Verdict.DATA
-    return _judge_by_numbers(numbers)
-
-
-def _judge_by_numbers(numbers: list[tuple[object, list[object]]]) -> Verdict:
-    """For a row whose text says nothing, such as `Ann,23,170` or `country,2023,2024`."""
-    if 2 * sum(_stands_out(cell, values) for cell, values in numbers) > len(numbers):
-        return Verdict.NAMES
-    own = [_value(cell) for cell, _ in numbers]
-    are_years = bool(own) and all(value in _YEARS for value in own)
-    counts_up = len(own) > 1 and bool((np.diff(own) == 1).all())
-    return Verdict.PERHAPS_NAMES if are_years or counts_up else Verdict.PERHAPS_DATA
+        return Verdict.EITHER if _are_unlike(numbers) else Verdict.DATA
+    # Its text says nothing, as in `Ann,23,170` or `country,2023,2024`.
+    stand_out = sum(_stands_out(cell, values) for cell, values in numbers)
+    return Verdict.NAMES if 2 * stand_out > len(numbers) else Verdict.EITHER
 
 
 def _are_unlike(numbers: list[tuple[object, list[object]]]) -> bool:

@@ -1,12 +1,14 @@
 """Splitting the lines of delimited text into cells, and working out what to split them at."""
 
-import csv
 import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from importlib import util
 from itertools import islice
+from typing import Any
 
+from mlpfit.base.files import MAX_FILE_BYTES
 from mlpfit.readers.grid import ROWS_LOOKED_AT
 from mlpfit.tables import dates, numerals
 
@@ -21,6 +23,20 @@ _MOST_WORDS_OF_A_NAME = 2
 """Lines of so few words, with no number, may be one column of names."""
 
 _Rows = list[list[str]]
+
+
+def _own_csv_module() -> Any:
+    """`csv` limits a cell to 128 kB, by a setting of the whole process. This copy has no limit."""
+    spec = util.find_spec("_csv")
+    assert spec is not None
+    assert spec.loader is not None
+    module = util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    module.field_size_limit(MAX_FILE_BYTES)
+    return module
+
+
+csv = _own_csv_module()
 
 
 def lines(content: str, sep: str) -> Iterator[str]:

@@ -1,8 +1,10 @@
 """Making a `Table` of whatever a caller has: a frame, dict rows, a dict of columns or a path."""
 
 import os
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -15,9 +17,10 @@ from mlpfit.base.types import DataLike, TableLike
 from mlpfit.readers import json_rows
 from mlpfit.readers.delimited import read_delimited, tidied
 from mlpfit.readers.excel import read_excel
+from mlpfit.tables import dates
 from mlpfit.tables.cells import CellArray
-from mlpfit.tables.options import ReadOptions
-from mlpfit.tables.table import Table, by_name, file_name, fold_name, locator
+from mlpfit.tables.options import Expected, ReadOptions
+from mlpfit.tables.table import CellArrays, Table, file_name, fold_name, locator
 
 if TYPE_CHECKING:
     import narwhals
@@ -25,9 +28,7 @@ if TYPE_CHECKING:
 _Frame: TypeAlias = Any
 """A data frame of any library that narwhals knows, such as pandas, polars or Arrow."""
 
-MAX_CELLS = 10**9
-"""Dict rows that share few keys make a table far larger than themselves."""
-_DEFAULTS = ReadOptions()
+_DEFAULTS, _NOTHING = ReadOptions(), Expected()
 
 
 def is_table(value: object) -> bool:
@@ -54,12 +55,9 @@ def is_labelled_row(value: DataLike) -> bool:
 
 
 def as_table(
-    value: TableLike, options: ReadOptions = _DEFAULTS, expected: Sequence[str] = ()
+    value: TableLike, options: ReadOptions = _DEFAULTS, expected: Expected = _NOTHING
 ) -> Table:
-    """Read or wrap `value`. A `Table` is passed through, and keeps its own options.
-
-    The names that are `expected` of it show a file's header, should that look like data.
-    """
+    """Read or wrap `value`. A `Table` is passed through, and keeps its own options."""
     if isinstance(value, Table):
         return value
     table = _from_anything(value, options, expected)
@@ -84,7 +82,7 @@ def _idle_options(table: Table) -> list[str]:
     ]
 
 
-def _from_anything(value: TableLike, options: ReadOptions, expected: Sequence[str]) -> Table:
+def _from_anything(value: TableLike, options: ReadOptions, expected: Expected) -> Table:
     if isinstance(value, str | os.PathLike):
         path = Path(value)
         with about("Standard input" if path == STANDARD_INPUT else value):
@@ -119,20 +117,18 @@ def _objects(cells: Sequence[object]) -> CellArray:
 
 
 def _from_rows(rows: Sequence[DataLike], options: ReadOptions) -> Table:
-    keys: dict[object, None] = {}  # A set that keeps the order of appearance.
     for i, row in enumerate(rows):
         if not isinstance(row, Mapping):
             raise InputError(f"Row {i} is {quote(row)}, but must be a dict of cells.")
-        keys |= dict.fromkeys(row)
-    if len(keys) * len(rows) > MAX_CELLS:
-        raise InputError(f"{len(rows):,} rows with {len(keys):,} different keys are too many.")
-    absent: dict[str, int] = {}
-    for i, row in enumerate(rows):
-        if len(row) < len(keys):
-            for key in keys.keys() - row.keys():
-                absent.setdefault(str(key).strip(), i)
-    arrays = (_objects([row.get(key) for row in rows]) for key in keys)
-    return Table(by_name(keys, arrays), len(rows), options, absent=absent)
+    uses = Counter(chain.from_iterable(rows))
+    absent = {
+        str(key).strip(): next(i for i, row in enumerate(rows) if key not in row)
+        for key, count in uses.items()
+        if count < len(rows)
+    }
+    keys = list(uses)
+    arrays = CellArrays(keys, lambda i: _objects([row.get(keys[i]) for row in rows]))
+    return Table(arrays, len(rows), options, absent=absent)
 
 
 def _from_columns(given: Mapping[object, Collection[object]], options: ReadOptions) -> Table:
@@ -145,7 +141,8 @@ def _from_columns(given: Mapping[object, Collection[object]], options: ReadOptio
             raise InputError(
                 f"{quote(name)} has {len(cells)} rows, but {quote(first)} has {length}."
             )
-    return Table(by_name(given, map(_column_cells, given.values())), length, options)
+    columns = list(given.values())
+    return Table(CellArrays(given, lambda i: _column_cells(columns[i])), length, options)
 
 
 def _column_cells(cells: Collection[object]) -> CellArray:
@@ -157,21 +154,46 @@ def _column_cells(cells: Collection[object]) -> CellArray:
 
 def _from_frame(native: _Frame, options: ReadOptions) -> Table:
     nw = require("narwhals", extra="table")
+    repeating = _repeated_names(native)
+    if repeating:  # narwhals refuses those, even if they are never read.
+        numbers = list(map(str, range(len(repeating))))
+        is_arrow = hasattr(native, "rename_columns")
+        native = native.rename_columns(numbers) if is_arrow else native.set_axis(numbers, axis=1)
     try:
         frame = nw.from_native(native)
-    except (TypeError, nw.exceptions.DuplicateError) as error:
+    except TypeError as error:
         reason = " ".join(str(error).split())
         raise InputError(f"The frame cannot be read. {reason}") from None
     if isinstance(frame, nw.LazyFrame):
         frame = frame.collect()
-    all_series = [frame.get_column(name) for name in frame.columns]
-    categorical = frozenset(
-        str(series.name).strip()
-        for series in all_series
-        if series.dtype in (nw.Categorical, nw.Enum)
+    series = [frame.get_column(name) for name in frame.columns]
+    names = [str(name).strip() for name in repeating or frame.columns]
+    dtypes = dict(zip(names, (own.dtype for own in series), strict=True))
+    return Table(
+        CellArrays(names, lambda i: _series_cells(series[i])),
+        len(frame),
+        options,
+        categorical=frozenset(name for name in names if dtypes[name] in (nw.Categorical, nw.Enum)),
+        zones={
+            name: zone if dates.zone_named(zone) else dates.SEVERAL_ZONES
+            for name in names
+            if (zone := _zone_of(dtypes[name]))
+        },
     )
-    columns = by_name(frame.columns, map(_series_cells, all_series))
-    return Table(columns, len(frame), options, categorical=categorical)
+
+
+def _repeated_names(native: _Frame) -> list[object]:
+    """All the names of a pandas or Arrow frame, if any stands twice."""
+    if hasattr(native, "rename_columns"):
+        names = native.column_names
+    else:
+        names = list(native.columns) if hasattr(native, "set_axis") else []
+    return names if len(set(names)) < len(names) else []
+
+
+def _zone_of(dtype: object) -> str:
+    zone = getattr(dtype, "time_zone", None) or ""
+    return zone.removeprefix("UTC") or zone  # pandas calls an offset UTC+02:00.
 
 
 def _series_cells(series: "narwhals.Series[Any]") -> CellArray:
@@ -187,15 +209,13 @@ def _series_cells(series: "narwhals.Series[Any]") -> CellArray:
     return _objects(series.to_list())
 
 
-def _from_file(path: Path, options: ReadOptions, expected: Sequence[str]) -> Table:
+def _from_file(path: Path, options: ReadOptions, expected: Expected) -> Table:
     suffix = path.suffix.lower()
     if suffix in (".parquet", ".pq"):
-        return _from_parquet(path, options)
+        return _from_parquet(path, options, expected)
     if suffix in (".xlsx", ".xlsm"):
         return read_excel(path, options, expected)
-    content, encoding = read_text(path, options.encoding)
-    if suffix == ".gz":
-        suffix = Path(path.stem).suffix.lower()
+    content, encoding, suffix = read_text(path, options.encoding, expected.encoding)
     if suffix in (".jsonl", ".ndjson", ".json") or json_rows.is_json(content):
         table = _from_json(content, path, options, is_lines=suffix in (".jsonl", ".ndjson"))
     else:
@@ -204,38 +224,47 @@ def _from_file(path: Path, options: ReadOptions, expected: Sequence[str]) -> Tab
     return replace(table, encoding=encoding)
 
 
-def _from_parquet(path: Path, options: ReadOptions) -> Table:
+def _from_parquet(path: Path, options: ReadOptions, expected: Expected) -> Table:
+    """A file from pandas gives that frame's columns, and of its index only what is asked for."""
     arrow = require("pyarrow", extra="table")
     parquet = require("pyarrow.parquet", extra="table")
     with path.open("rb") as file:
         try:
-            return _from_frame(parquet.read_table(file), options)
-        except (arrow.ArrowException, OSError) as error:
+            described = parquet.read_schema(file).pandas_metadata
+            if not described:
+                return _from_frame(parquet.ParquetFile(file).read(), options)
+            frame = require("pandas", extra="table").read_parquet(file)
+        except (arrow.ArrowException, OSError, ValueError, KeyError) as error:
             raise InputError(f"This is not a Parquet file, or it is damaged: {error}") from None
+    wanted = set(map(fold_name, expected.names))
+    for level, name in enumerate(described["index_columns"]):
+        name = name["name"] if isinstance(name, dict) else name
+        if name and fold_name(str(name)) in wanted and name not in frame:
+            frame[name] = frame.index.get_level_values(level)
+    table = _from_frame(frame, options)
+    # Arrow restores only the categories that are text.
+    declared = {c["name"] for c in described["columns"] if c["pandas_type"] == "categorical"}
+    return replace(table, categorical=table.categorical | declared)
 
 
 def _from_json(content: str, path: Path, options: ReadOptions, *, is_lines: bool) -> Table:
     """A key that a row leaves out is a gap."""
-    rows = None
+    rows, where = None, None
     if json_rows.is_one_document(content):
         rows = json_rows.of_document(content, may_be_one_row=is_lines)
-    if rows is not None:
-        table = _from_rows(rows, options)
-    else:
+    if rows is None:
         by_line = json_rows.by_line(content)
-        table = _from_rows(list(by_line.values()), options)
-        table = replace(table, where=locator(path, "line", list(by_line)))
-    return replace(table, absent={}, warnings=_twin_keys(table, path))
+        rows, where = list(by_line.values()), locator(file_name(path), "line", list(by_line))
+    table = _from_rows(rows, options)
+    if len(set(map(fold_name, table.absent))) < len(table.absent):
+        table = _from_rows(_with_keys_spelt_alike(rows), options)
+    return replace(table, absent={}, where=where or table.where)
 
 
-def _twin_keys(table: Table, path: Path) -> list[str]:
-    """A warning of each key that some rows seem to spell in another way."""
-    by_folded_name: dict[str, list[str]] = {}
-    for key in table.absent:
-        by_folded_name.setdefault(fold_name(key), []).append(key)
-    return [
-        f"{file_name(path)}: The keys {quote(sorted(keys))} are read as different columns, each "
-        "with gaps. If they are one, spell them alike."
-        for keys in by_folded_name.values()
-        if len(keys) > 1
-    ]
+def _with_keys_spelt_alike(rows: list[dict[str, object]]) -> list[dict[str, object]]:
+    """Keys such as area and Area get their first spelling, unless a row has both."""
+    folded = {key: fold_name(key) for key in dict.fromkeys(chain.from_iterable(rows))}
+    uses = (Counter(map(folded.get, row)) for row in rows)
+    apart = {name for of_row in uses for name, count in of_row.items() if count > 1}
+    first = {name: key for key, name in reversed(folded.items()) if name not in apart}
+    return [{first.get(folded[key], key): cell for key, cell in row.items()} for row in rows]

@@ -8,10 +8,11 @@ match is enough.
 import math
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from itertools import islice
 
 import numpy as np
 
-from mlpfit.base.types import Doubles, Mask
+from mlpfit.base.types import Doubles, Indices, Mask
 from mlpfit.tables.cells import CellArray
 from mlpfit.tables.table import Table
 from mlpfit.tables.texts import TEXT
@@ -19,13 +20,19 @@ from mlpfit.tables.texts import TEXT
 _FEWEST_SUMMED = 3
 _LAST_ROWS = 8
 """Statistics other than sums are looked for in so many of the last rows."""
-_MOST_NAMED = 10
+_MOST_NAMED, _MOST_TRIED = 5, 10
+_NEARBY_ROWS = 256
+"""The next sum is first looked for in so many rows, so that many sums take linear time."""
 _SUM_TOLERANCE = 1e-3
 """Relative. The cells may have been rounded after they were added up."""
 _MOST_DIGITS = 6
 """A number with more significant digits is compared by so many."""
 _CHANCE = 1e-3
-"""A row is a summary if its match was less likely than this."""
+"""A row may be a summary if its match was less likely than this."""
+_CHANCE_OF_ALL = 1e-6
+"""Such rows are summaries if all of them together were less likely than this."""
+_CHANCE_OF_LAST = 2e-4
+"""The same for the last rows of a table, where there are few to try."""
 _CHANCE_OF_SMALL_SUM = 0.01
 """A sum of numbers of both signs passes near their own size again and again."""
 
@@ -34,10 +41,11 @@ _LABEL = re.compile(
     r"|average|avg|mean|moyenne|mittelwert|promedio)\b",
     re.IGNORECASE,
 )
+_EMPTY = "an empty cell"
 _LONGEST_LABEL = 60
 _LABELLED_TOLERANCE = 5e-3
-_MOST_LABELLED = 50
-"""So many labelled rows are looked at."""
+_COLUMNS_WITH_LABELS = 20
+"""Labels are looked for in so many of the first columns that are not numbers."""
 
 _Statistic = Callable[[Doubles], float]
 _STATISTICS: tuple[_Statistic, ...] = (
@@ -50,74 +58,112 @@ _STATISTICS: tuple[_Statistic, ...] = (
 )
 
 
-def summary_warnings(table: Table, numbers: Mapping[str, Doubles]) -> list[str]:
-    """One that names the rows which look like summaries of the table's `numbers`, or none."""
+def summary_rows(table: Table, numbers: Mapping[str, Doubles]) -> list[int]:
+    """The rows that sum up others, going by these columns' `numbers`. A word among them is NaN."""
     columns = list(numbers.values())
     if table.length <= _FEWEST_SUMMED or not columns:
         return []
     rows = set(_sums(columns))
     rows.update(_last_block(columns, rows))
-    last = table.length - 1
-    ends = {0: slice(1, None), last: slice(last)}
-    rows.update(row for row, others in ends.items() if _is_sum(columns, row, others))
-    for name in table.columns.keys() - map(table.find, numbers):
+    if _chance_of_sum(columns, 0, slice(1, None)) < _CHANCE_OF_LAST:
+        rows.add(0)
+    skipped = {table.find(name) for name, column in numbers.items() if not np.isnan(column).any()}
+    skipped |= table.columns.repeated
+    others = (name for name in table.columns if name not in skipped)
+    for name in islice(others, _COLUMNS_WITH_LABELS):
         rows.update(_labelled(table.columns[name], columns))
-    if not rows:
-        return []
-    places = "; ".join(map(table.where, sorted(rows)[:_MOST_NAMED]))
-    return [
-        f"Rows that look like totals, averages or other summaries are read as data: {places}. "
-        "Remove any that is one."
-    ]
+    return sorted(rows)
 
 
-def _labelled(cells: CellArray, columns: Sequence[Doubles]) -> list[int]:
-    """The rows that `cells` calls summaries, if the numbers of most bear that out."""
+def describe(table: Table, rows: Sequence[int], fate: str) -> list[str]:
+    """A warning that says what becomes of these summary rows, or none."""
+    places = "; ".join(map(table.where, rows[:_MOST_NAMED]))
+    more = f"; and {len(rows) - _MOST_NAMED:,} more" if len(rows) > _MOST_NAMED else ""
+    return [f"Rows that hold totals, averages or the like {fate}: {places}{more}."] if rows else []
+
+
+def _labelled(cells: CellArray, columns: Sequence[Doubles]) -> Iterator[int]:
+    """The rows that `cells` calls summaries, if the numbers of most with that word bear it out.
+
+    An empty cell is such a word too, but only for several sums.
+    """
     if cells.dtype not in (object, TEXT):
-        return []
+        return
     texts = {cell for cell in cells if isinstance(cell, str) and len(cell) <= _LONGEST_LABEL}
-    labels = set(filter(_LABEL.search, texts))
-    if not labels:
-        return []
-    is_labelled = np.array([isinstance(cell, str) and cell in labels for cell in cells])
-    bounds = [-1, *np.flatnonzero(is_labelled).tolist(), len(cells)][: _MOST_LABELLED + 2]
-    found = []
-    for before, row, after in zip(bounds, bounds[1:], bounds[2:], strict=False):
-        groups = slice(before + 1, row), slice(row + 1, after), ~is_labelled
-        if any(_is_sum_or_mean(columns, row, group) for group in groups):
-            found.append(row)
-    return found if 2 * len(found) >= len(bounds) - 2 else []
+    word_of = {text: found[0].lower() for text in texts if (found := _LABEL.search(text))}
+    if not word_of and "" in texts:
+        word_of = {"": _EMPTY}
+    if not word_of:
+        return
+    words = np.array([word_of.get(cell, "") if isinstance(cell, str) else "" for cell in cells])
+    is_data, length = words == "", len(cells)
+    for word in set(word_of.values()):
+        rows = np.flatnonzero(words == word)
+        # A summary is of all rows, or of those up to the next label or the next such label.
+        groups = [(np.zeros_like(rows), np.full_like(rows, length))]
+        for labelled in np.flatnonzero(~is_data), rows:
+            bounds, places = np.r_[-1, labelled, length], np.searchsorted(labelled, rows)
+            groups += [(bounds[places] + 1, rows), (rows, bounds[places + 2])]
+        proven, possible = zip(*(_sum_up(columns, is_data, rows, *g) for g in groups), strict=True)
+        fewest = _FEWEST_SUMMED if word == _EMPTY else 1
+        if np.sum(proven, axis=1).max() >= max(fewest, len(rows) / 2):
+            yield from rows[np.any(possible, axis=0)].tolist()
 
 
-def _is_sum_or_mean(columns: Sequence[Doubles], row: int, others: slice | Mask) -> bool:
-    lead = 0
-    for value, parts in _beside(columns, row, others, fewest=2):
-        tolerance = max(_rounding(value), _LABELLED_TOLERANCE * abs(value))
-        is_mean = abs(value - parts.mean()) <= tolerance
-        if not is_mean and abs(value - parts.sum()) > tolerance:
-            lead -= 1
-        elif not is_mean or parts.std() > 4 * tolerance:  # Else any row might be at the mean.
-            lead += 1
-    return lead > 0
+def _sum_up(
+    columns: Sequence[Doubles], is_data: Mask, rows: Indices, starts: Indices, ends: Indices
+) -> tuple[Mask, Mask]:
+    """Which rows are the sum or mean of the data in their stretch, and which at least may be."""
+    lead, misses = np.zeros((2, len(rows)), int)
+    has_sum, has_group, is_exact = np.zeros((3, len(rows)), bool)
+    for column in columns:
+        is_part, value = is_data & ~np.isnan(column), column[rows]
+        parts = np.where(is_part, column, 0)
+        running = (np.r_[0, np.cumsum(each)] for each in (is_part, parts, parts**2))
+        count, total, squares = (sums[ends] - sums[starts] for sums in running)
+        mean = total / np.maximum(count, 1)
+        deviation = np.sqrt(np.abs(squares / np.maximum(count, 1) - mean**2))
+        tolerance = np.maximum(_rounding(value), _LABELLED_TOLERANCE * np.abs(value))
+        is_judged = (count > 0) & ~np.isnan(value)
+        is_mean, is_sum = (np.abs(value - each) <= tolerance for each in (mean, total))
+        is_clear_sum = is_judged & is_sum & ~is_mean
+        # One column that adds up is enough beside others that do not, if it does so as a rule.
+        is_large_sum = is_clear_sum & (total**2 > squares) & (np.abs(value) > 20 * tolerance)
+        has_sum |= is_large_sum & (2 * is_large_sum.sum() >= len(rows))
+        has_group |= is_judged
+        misses += is_judged & ~is_mean & ~is_sum
+        # In a column that hardly varies, any row may be at the mean.
+        is_clear = is_clear_sum | (is_judged & is_mean & (deviation > 4 * tolerance))
+        lead += is_clear
+        is_exact |= is_clear & (deviation > 20 * tolerance)
+    # Among small whole numbers, one match is no proof.
+    proven = ((lead > misses) & (is_exact | (lead > 1))) | has_sum
+    return proven, proven | (lead > misses) | (has_group & (misses == 0))
 
 
-def _sums(columns: Sequence[Doubles]) -> Iterator[int]:
+def _sums(columns: Sequence[Doubles]) -> list[int]:
     """The rows that add up those above them, back to the start or to the last such row."""
-    start = 0
-    for _ in range(_MOST_NAMED):
-        rows = _near_running_sums([column[start:] for column in columns])
-        found = (start + row for row in rows[:_MOST_NAMED])
-        row = next((row for row in found if _is_sum(columns, row, slice(start, row))), None)
-        if row is None:
-            return
-        yield row
-        start = row + 1
+    found, chance, start, reach = [], 1.0, 0, _NEARBY_ROWS
+    while True:
+        nearby = [column[start : start + reach] for column in columns]
+        rows = _near_running_sums(nearby)[:_MOST_TRIED]
+        chances = ((row, _chance_of_sum(nearby, row, slice(row))) for row in rows)
+        row, own = next(((row, own) for row, own in chances if own < _CHANCE), (None, 1))
+        is_at_end = start + reach >= len(columns[0])
+        if row is not None and (is_at_end or row < reach // 2):
+            found.append(start + row)
+            chance, start, reach = chance * own, start + row + 1, _NEARBY_ROWS
+        elif is_at_end:
+            # Subtotals go on to the end of their table, unlike a match by chance.
+            is_chain = start + _LAST_ROWS >= len(columns[0])
+            return found if is_chain and chance < _CHANCE_OF_ALL else []
+        else:
+            reach *= 8
 
 
 def _near_running_sums(columns: Sequence[Doubles]) -> list[int]:
     """The rows worth a closer look: half of their numbers are close to the sum so far."""
-    lead = np.zeros(len(columns[0]), np.intp)
-    has_peak = np.zeros(len(lead), bool)
+    lead, has_peak = np.zeros(len(columns[0]), np.intp), np.zeros(len(columns[0]), bool)
     for column in columns:
         values = np.nan_to_num(column)
         sizes = np.abs(values)
@@ -130,8 +176,11 @@ def _near_running_sums(columns: Sequence[Doubles]) -> list[int]:
     return rows[rows >= _FEWEST_SUMMED].tolist()
 
 
-def _is_sum(columns: Sequence[Doubles], row: int, others: slice) -> bool:
-    """Half of the numbers that are no averages are enough, as such a row may also hold rates."""
+def _chance_of_sum(columns: Sequence[Doubles], row: int, others: slice) -> float:
+    """How likely a row was to be the sum of the others by accident, or 1 if it is not.
+
+    Half of the numbers that are no averages are enough, as such a row may also hold rates.
+    """
     chance = 1.0
     lead = 0
     for value, parts in _beside(columns, row, others):
@@ -142,9 +191,9 @@ def _is_sum(columns: Sequence[Doubles], row: int, others: slice) -> bool:
         elif value:
             lead += 1
             own = min(1, 2 * tolerance / max(abs(value), np.ptp(parts)))
-            is_largest = abs(value) > np.abs(parts).max()
-            chance *= own / len(parts) if is_largest else max(own, _CHANCE_OF_SMALL_SUM)
-    return lead >= 0 and chance < _CHANCE and not _is_repeated(columns, row)
+            is_largest = abs(value) > max(np.abs(parts).max(), np.abs(parts).sum() / 2)
+            chance *= own / len(parts) ** 2 if is_largest else max(own, _CHANCE_OF_SMALL_SUM)
+    return chance if lead >= 0 and chance < _CHANCE and not _is_repeated(columns, row) else 1
 
 
 def _is_repeated(columns: Sequence[Doubles], row: int) -> bool:
@@ -164,29 +213,28 @@ def _last_block(columns: Sequence[Doubles], sums: Collection[int]) -> list[int]:
     rows = [row for row in last if _has_numbers(columns, row)]
     for i, first in enumerate(rows):
         data, later = slice(first), rows[i + 1 :]
-        start = _CHANCE / 2 if first in sums else _chance_of_statistic(columns, first, data)
+        start = _CHANCE_OF_ALL if first in sums else _chance_of_summary(columns, first, data)
         if start == 1:
             continue
-        chances = [start]
-        for row in later:
-            is_sum = _is_sum(columns, row, data)
-            chances.append(_CHANCE if is_sum else _chance_of_statistic(columns, row, data))
+        chances = [start, *(_chance_of_summary(columns, row, data) for row in later)]
         # A row may be a statistic that is not tried, but then the others must leave no doubt.
-        if math.prod(chances) < (_CHANCE**2 if 1 in chances else _CHANCE):
+        if math.prod(chances) < (_CHANCE_OF_ALL if 1 in chances else _CHANCE_OF_LAST):
             return [first, *later]
     return []
 
 
-def _chance_of_statistic(columns: Sequence[Doubles], row: int, others: slice) -> float:
-    """How likely a row was to be one statistic of the others by accident, or 1 if it is none."""
+def _chance_of_summary(columns: Sequence[Doubles], row: int, others: slice) -> float:
+    """How likely a row was to be the others' sum or a statistic by accident, or 1 if it is none."""
     chance = min(_chance_of(statistic, columns, row, others) for statistic in _STATISTICS)
-    return 1 if chance == 1 or _is_repeated(columns, row) else chance
+    if chance < 1 and _is_repeated(columns, row):
+        return 1
+    return min(chance, _chance_of_sum(columns, row, others))
 
 
 def _chance_of(statistic: _Statistic, columns: Sequence[Doubles], row: int, others: slice) -> float:
     chance = 1.0
     for value, parts in _beside(columns, row, others):
-        tolerance = _rounding(value)
+        tolerance = float(_rounding(value))
         if abs(value - statistic(parts)) > tolerance:
             return 1
         share_alike = float(np.mean(np.abs(parts - value) <= tolerance))
@@ -200,22 +248,31 @@ def _has_numbers(columns: Sequence[Doubles], row: int) -> bool:
     return any(not math.isnan(column[row]) for column in columns)
 
 
-def _beside(
-    columns: Sequence[Doubles], row: int, others: slice | Mask, fewest: int = _FEWEST_SUMMED
-) -> Iterator[tuple[float, Doubles]]:
-    """Each number of a row, with those that its column has in other rows, if they are enough."""
+def _beside(columns: Sequence[Doubles], row: int, others: slice) -> Iterator[tuple[float, Doubles]]:
+    """Each number of a row, with those that its column has in other rows, if they are enough.
+
+    A number that just counts on from the rows above is no summary, though 3 is 0 + 1 + 2.
+    """
     for column in columns:
         parts = column[others]
         parts = parts[~np.isnan(parts)]
-        if len(parts) >= fewest and not math.isnan(column[row]):
+        if len(parts) < _FEWEST_SUMMED or math.isnan(column[row]):
+            continue
+        if (
+            not math.isclose(column[row] - parts[-1], parts[-1] - parts[-2])
+            or parts[-1] == parts[-2]
+        ):
             yield float(column[row]), parts
 
 
-def _rounding(value: float) -> float:
+def _rounding(values: Doubles | float) -> Doubles:
     """A little over half of the last digit, so that 2.875 passes as 2.88."""
-    digits, exponent = f"{value:.{_MOST_DIGITS - 1}e}".split("e")
-    first_digit = int(exponent)
-    last_digit = first_digit - len(digits.rstrip("0").partition(".")[2])
-    # The zeros of 1200 are digits too, as far as any are compared.
-    last_digit = max(min(last_digit, 0), first_digit - _MOST_DIGITS + 1)
-    return 0.501 * 10.0**last_digit
+    sizes = np.abs(np.nan_to_num(values))
+    least = 10.0 ** (np.floor(np.log10(np.where(sizes, sizes, 1))) - _MOST_DIGITS + 1)
+    digits, last = np.rint(sizes / least), least
+    for zeros in range(1, _MOST_DIGITS):
+        # The zeros of 1200 are digits too, as far as any are compared.
+        last = np.where(
+            (digits % 10**zeros == 0) & (least * 10**zeros < 2), least * 10**zeros, last
+        )
+    return 0.501 * last

@@ -1,8 +1,10 @@
 """From a table to a fitted net in one call."""
 
+import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -17,19 +19,22 @@ from mlpfit.core.optimizers import Optimizer, Schedule
 from mlpfit.data import splits
 from mlpfit.data.placement import Devices
 from mlpfit.data.splits import Folds
-from mlpfit.encoding.errors import Errors
+from mlpfit.encoding.blocks import blocks_of
+from mlpfit.encoding.errors import Errors, TargetErrors
 from mlpfit.formats.load import load_start
 from mlpfit.formats.superalgos import Setup
 from mlpfit.net.dense import Dense
-from mlpfit.net.net import Net, encoding_of, has_moved_biases, with_errors
-from mlpfit.problem import dividing
+from mlpfit.net.net import Net, encoding_of, errors_of, with_errors
+from mlpfit.problem import dividing, wild
 from mlpfit.problem.choices import ColumnChoices, ValidationChoices
 from mlpfit.problem.class_weights import ClassWeight
 from mlpfit.problem.dividing import Division
+from mlpfit.problem.levels import FEWEST_ROWS
+from mlpfit.problem.positive import Positive, with_positive
 from mlpfit.problem.problem import Problem
 from mlpfit.problem.reading import read_like, read_problem
 from mlpfit.readers.sources import as_table
-from mlpfit.recipe import fitting
+from mlpfit.recipe import fitting, starting
 from mlpfit.recipe.choices import TrainingChoices
 from mlpfit.recipe.net_fitter import BestSoFar
 from mlpfit.recipe.table_result import TableResult
@@ -39,9 +44,10 @@ from mlpfit.tables.options import ReadOptions
 from mlpfit.training import interrupts
 from mlpfit.training.fit_options import Callback, Logger
 
-_FOLDS_OF_A_TRAINED_NET = (
-    "Every fold starts from the net that was given. If that has been trained on rows of this "
-    "table, the scores are too good and the intervals too narrow."
+_MAY_HAVE_SEEN = "The net that was given may have been trained on rows of this table"
+_NOT_SCORED = (
+    f"{_MAY_HAVE_SEEN}. So the scores are those of training rows, and there are no intervals. For "
+    "both, give validation."
 )
 
 
@@ -51,6 +57,7 @@ def fit_table(
     target: Names | None = None,
     *,
     task: str | None = None,
+    positive: Positive | None = None,
     net: NetLike | FilePath | None = None,
     seed: int | None = None,
     inputs: Names | None = None,
@@ -87,7 +94,7 @@ def fit_table(
     encoding: str | None = None,
     sheet: str | None = None,
     dayfirst: bool | None = None,
-    missing: Names = (),
+    missing: Names | None = None,
 ) -> TableResult:
     """Encode and scale a table, fit a net to it, and score that net on held-out rows.
 
@@ -100,14 +107,17 @@ def fit_table(
 
     Args:
         table: A pandas, polars or Arrow frame, dict rows, records, a dict of columns, or the path
-            of a CSV, TSV, xlsx, JSON, JSON Lines or Parquet file. Text may be gzipped. The path
-            `-` is standard input.
+            of a CSV, TSV, xlsx, JSON, JSON Lines or Parquet file. Text may be packed as `.gz`,
+            `.bz2`, `.xz` or `.zip`. The path `-` is standard input.
         target: The column to predict, or several. By default it is that of `net`, or the output of
             the records.
         task: `"regression"` or `"classification"`. By default labels, booleans and a few whole
             numbers are classes.
+        positive: Of two classes, the one that thresholds, scores and plots are about. By default
+            it is the rarer, or that of `net`. Several targets may each have theirs, in a list.
         net: A net to continue from, or the path of one. Its encoding is kept. The path of a
-            Superalgos tree also brings that tree's scalers and training options.
+            Superalgos tree also brings that tree's scalers and training options. A trained net
+            may have seen the rows, so give `validation` to score it.
         seed: Decides the split, the weights and the shuffling. None draws a fresh one.
         inputs: The columns to learn from. By default all are used, except identifiers.
         ignore: Columns to leave out.
@@ -129,22 +139,23 @@ def fit_table(
         folds: Train on all rows, and get the scores from this many more fits that each hold some
             out. It may also be a list of `(train, validation)` row numbers.
         validation: Another table to score on, so that all of this one is trained on.
-        group: A column, such as a firm, whose groups are held out whole. It is not an input,
-            unless `inputs` lists it.
-        time: A column of dates or numbers. The latest rows are held out.
+        group: A column, such as a firm, whose groups are held out whole for the scores. The net
+            then trains on all rows. It is not an input, unless `inputs` lists it.
+        time: A column of dates or numbers. The latest rows are held out for the scores, and the
+            net then trains on all rows.
         sep: The separator. `"space"` is for columns that are lined up with spaces and tabs. By
             default it is what a `sep=` line says, or else tab, semicolon, bar, comma or space,
             whichever gives even rows.
         decimal: The decimal mark, `"."` or `","`. By default it is the one that the numbers show.
         header: The line that holds the names, counted from 1, or 0 if none does. By default it is
-            the first full row, unless that looks like the rows below it and lacks the names that
-            you ask for. Without a header, the names are `column 1`, `column 2` and so on.
-        encoding: The text encoding. By default it is what a byte-order mark says, or else UTF-8,
-            or else Windows-1252.
-        sheet: The sheet of a workbook. By default it is the largest that is not hidden.
+            the row with the names that you ask for, or else the first full row if that differs
+            from those below it. Without a header, the names are `column 1`, `column 2` and so on.
+        encoding: The text encoding. By default Unicode and the common code pages are detected.
+        sheet: The sheet of a workbook. By default it is the one that has the target.
         dayfirst: Whether 01/02/2024 is in February. By default the other dates decide.
         missing: More spellings of an empty cell, such as `"-999"`. They are saved with the net.
-            `NA`, `N/A`, `#N/A`, `NaN`, `null`, `None`, `?`, `.`, `-` and the like are built in.
+            `NA`, `N/A`, `#N/A`, `NaN`, `null`, `None`, `?`, `.`, `-` and the like are built in. An
+            empty list says that a value such as -999 is real.
 
     Examples:
         >>> import mlpfit
@@ -168,6 +179,7 @@ def fit_table(
         columns = ColumnChoices(
             target=target,
             task=task,
+            positive=positive,
             inputs=inputs,
             ignore=ignore,
             categorical=categorical,
@@ -225,49 +237,74 @@ def read_fit_and_score(
         problem = read_problem(table, reading, columns, origin.net_for(table))
     else:
         problem = read_problem(table, reading, columns, origin)
-    notes, warnings = list(problem.notes), list(problem.warnings)
-    if isinstance(origin, Net) and validating.folds is not None and has_moved_biases(origin):
-        warnings.append(_FOLDS_OF_A_TRAINED_NET)
-    elif isinstance(origin, Net) and encoding_of(origin).inputs:
-        notes.append("If the net has seen this table, give the same seed, for the same split.")
-    for message in warnings:
-        warn(message)
-    notes += warnings
+    is_settled = isinstance(origin, Net) and bool(encoding_of(origin).classes)
+    problem = with_positive(problem, columns.positive, is_settled=is_settled)
+    notes = list(problem.notes)
 
+    def tell(warnings: Iterable[str]) -> None:
+        for message in warnings:
+            if message not in notes:
+                warn(message)
+                notes.append(message)
+
+    tell([*problem.warnings, *wild.target_warnings(problem)])
     seed = training.seed or 0
     folds = [] if validating.folds is None else dividing.in_folds(problem, validating.folds, seed)
     division = _division(problem, reading, columns, validating, seed)
-    for message in [*division.training.warnings, *division.scored.warnings]:
-        if message not in notes:
-            warn(message)
-            notes.append(message)
+    holds_out = validating.table is None and len(division.held_out) > 0
+    is_tainted = (
+        isinstance(origin, Net)
+        and bool(folds or holds_out)
+        and _may_have_seen(origin, problem, division)
+    )
+    if is_tainted and folds:
+        raise InputError(f"{_MAY_HAVE_SEEN}, so folds cannot score it. Give validation.")
+    # Whole groups and the latest rows are too much to lose, so a second fit has them all.
+    is_rehearsal = holds_out and bool(problem.groups or problem.times)
+    last = dividing.divide(problem, splits.none(len(problem)), seed) if is_rehearsal else division
+    notes += [note for note in last.training.notes if note not in notes]
+    tell([*last.training.warnings, *division.scored.warnings])
+    tell([_NOT_SCORED] if is_tainted else [])
+
+    more_fits = len(folds) + is_rehearsal
     if training.timeout is not None:
-        training = replace(training, timeout=training.timeout / (1 + len(folds)))
-    fit = fitting.fit(division, origin, training, best_so_far)
-
-    def trial(division: Division, net: Net) -> _Trial:
-        held_out = division.held_out.rows if validating.table is None else problem.rows[:0]
-        predictions = Predictions.of(net, division.scored, guess_from=division.training)
-        sample = Sample.of(net, division.scored, one_of=len(folds) or 1)
-        return _Trial(predictions, sample, held_out)
-
+        training = replace(training, timeout=training.timeout / (1 + more_fits))
     quietly = replace(training, callback=None, log=False)
-    divisions = (dividing.divide(problem, fold, seed) for fold in folds)
-    trials = [
-        trial(each, fitting.fit(each, origin, quietly, BestSoFar()).net) for each in divisions
-    ]
-    of_trials, samples, rows = zip(*(trials or [trial(division, fit.net)]), strict=True)
-    predictions, is_held_out = Predictions.joined(of_trials), bool(folds or len(division.held_out))
+    first = fit = fitting.fit(division, origin, training, best_so_far, is_rehearsal=is_rehearsal)
+    if is_rehearsal:
+        fit = fitting.fit(last, origin, _as_long_as(first, quietly), best_so_far)
+
+    def trial(net: Net, scored: Problem, guess_from: Problem) -> _Trial:
+        predictions = Predictions.of(net, scored, guess_from)
+        sample = Sample.of(net, scored, one_of=len(folds) or 1)
+        return _Trial(predictions, sample, scored.given_rows())
+
+    trials = []
+    for fold in folds:
+        each = dividing.divide(problem, fold, seed)
+        of_fold = fitting.fit(each, origin, quietly, BestSoFar(), is_rehearsal=True)
+        trials.append(trial(of_fold.net, each.scored, each.training))
+    if is_tainted:
+        trials = [trial(fit.net, problem, problem)]
+    elif not folds:
+        trials = [trial(first.net, division.scored, division.training)]
+    of_trials, samples, rows = zip(*trials, strict=True)
+    predictions = Predictions.joined(of_trials)
+    is_held_out = bool(folds or len(division.held_out)) and not is_tainted
     errors = None
-    if is_held_out and not problem.targets.classes:
-        errors = Errors.of(predictions.predicted, predictions.actual)
+    if is_held_out and len(predictions.actual) >= FEWEST_ROWS:
+        unseen = _hash_of(division.held_out) if holds_out and not is_rehearsal else ""
+        errors = _errors(predictions, problem, unseen)
+    if not is_tainted:
+        notes += dividing.notes(problem, division.scored, more_fits, validating)
+    has_rows = is_held_out and validating.table is None
     return TableResult(
         net=with_errors(fit.net, errors),
-        history=fit.history,
+        history=first.history,
         scores=predictions.scores(problem.targets),
         task="classification" if problem.targets.classes else "regression",
-        notes=[*notes, *dividing.notes(problem, division, len(folds), validating), *fit.notes],
-        validation_rows=np.unique(np.concatenate(rows)),
+        notes=[*notes, *fit.notes],
+        validation_rows=np.unique(np.concatenate(rows)) if has_rows else problem.rows[:0],
         _targets=problem.targets,
         _predicted=predictions.predicted,
         _actual=predictions.actual,
@@ -275,8 +312,42 @@ def read_fit_and_score(
         _folds=predictions.folds,
         _samples=samples,
         _is_held_out=is_held_out,
-        _is_from_best_epoch=fit.is_from_best_epoch,
+        _is_from_best_epoch=first.is_from_best_epoch,
     )
+
+
+def _may_have_seen(net: Net, problem: Problem, division: Division) -> bool:
+    """It has not if it is fresh, or if its own fit held out the very same rows."""
+    errors, held_out = errors_of(net), division.held_out
+    if errors and len(held_out) and errors.unseen == _hash_of(held_out):
+        return False
+    return starting.may_have_seen(net, problem)
+
+
+def _hash_of(problem: Problem) -> str:
+    found = hashlib.sha256()
+    for block in chain(blocks_of(problem.x), blocks_of(problem.y)):
+        with np.errstate(over="ignore"):
+            found.update(block.astype("<f4").tobytes())
+    return found.hexdigest()[:16]
+
+
+def _as_long_as(rehearsal: fitting.Fit, choices: TrainingChoices) -> TrainingChoices:
+    """For the fit to all rows, which has nothing to watch, and so stops where the rehearsal did."""
+    history, epochs = rehearsal.history, choices.epochs
+    if choices.patience is not None:
+        epochs = history.best_epoch or history.epochs
+    elif history.stop_reason == "callback":
+        epochs = history.epochs
+    return replace(choices, epochs=epochs, patience=None)
+
+
+def _errors(predictions: Predictions, problem: Problem, unseen: str) -> Errors | None:
+    if problem.targets.classes:
+        return Errors(unseen=unseen) if unseen else None
+    all_targets = problem.y[np.arange(len(problem))]
+    each = map(TargetErrors.of, predictions.predicted.T, predictions.actual.T, all_targets.T)
+    return Errors(tuple(each), unseen)
 
 
 class _Trial(NamedTuple):
@@ -284,7 +355,7 @@ class _Trial(NamedTuple):
 
     predictions: Predictions
     sample: Sample
-    held_out: Indices
+    rows: Indices
 
 
 def _division(

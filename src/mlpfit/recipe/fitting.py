@@ -56,11 +56,14 @@ def fit(
     origin: Net | Setup | None,
     choices: TrainingChoices,
     best_so_far: BestSoFar,
+    *,
+    is_rehearsal: bool = False,
 ) -> Fit:
     """Standardize, choose how to train, train, and give one net in raw units.
 
     `origin` is the net to go on from, or a Superalgos tree, whose choices override the recipe's
-    as the caller's override them.
+    as the caller's override them. A rehearsal is scored in place of a fit to all rows. So, like
+    that fit, it keeps its last epoch, unless the caller gives `patience`.
     """
     if isinstance(origin, Setup):
         choices = choices.or_else(_choices_of(origin))
@@ -71,7 +74,7 @@ def fit(
     workers = Workers(fitter.placement, settings.MOST_MEMBERS if searches or averages else 1)
     found = search.best_settings(fitter, workers) if searches else search.SearchResult()
     # A length that pilots have chosen is better than what a few held-out rows would say.
-    keeps_best_epoch = not found.settings or choices.patience is not None
+    keeps_best_epoch = not (found.settings or is_rehearsal) or choices.patience is not None
     members, history = _members(
         fitter, workers, found, averages=averages, keeps_best_epoch=keeps_best_epoch
     )

@@ -21,7 +21,9 @@ from mlpfit.encoding.scaling import Scaling
 from mlpfit.net.dense import Dense
 from mlpfit.net.net import Net
 from mlpfit.problem import wild
+from mlpfit.problem.levels import FEWEST_ROWS
 from mlpfit.problem.wild import Tally
+from mlpfit.tables.ranges import rounded_outwards
 
 _ALL_RAMPS, _FEWEST_RAMPS, _MOST_RAMPS = 320, 4, 40
 _RAMPS_A_ROOT_OF_ROWS = 0.6
@@ -150,15 +152,16 @@ def _of_input(i: int, tally: Tally, count: int) -> tuple[float, float, list[_Fea
     if len(values) == 1:
         return values[0], 0, []
     low, high = tally.tame_range(wild.OF_CLIPPED_INPUTS)
-    if len(values) == 2:
+    is_flag = len(values) == 2 and (counts.min() >= FEWEST_ROWS or values.tolist() == [0, 1])
+    if is_flag:
         knots = values
     else:
         is_tame = (low <= values) & (values <= high)
-        knots = _knots(values[is_tame], counts[is_tame], count)
+        knots = _knots(_pooled(Tally(values[is_tame], counts[is_tame])), count)
     # A float32 offset and a power of two fold into the first layer with no rounding.
     middle = knots[(len(knots) - 1) // 2]
     offset = float(np.float32(middle))
-    if abs(offset - middle) > _LEAST_GAP * np.diff(knots).min():
+    if abs(offset - middle) > _LEAST_GAP * np.diff(knots).min(initial=high - low):
         offset = middle
     scale = 2.0 ** -round(float(np.log2(high - low)))
     z, knots = (values - offset) * scale, (knots - middle) * scale
@@ -170,15 +173,34 @@ def _of_input(i: int, tally: Tally, count: int) -> tuple[float, float, list[_Fea
         factor = variance**-0.5 if is_standard else 1 / (high - low)
         return _Feature(i, low, high, centre, factor, variance * factor**2, is_ramp)
 
-    if len(values) == 2:
+    if is_flag:
         return offset, scale, [feature(*knots, is_ramp=False)]
-    margin = wild.MARGIN * (knots[-1] - knots[0])
-    whole = feature(knots[0] - margin, knots[-1] + margin, is_ramp=False, is_standard=True)
+    lowest, highest = (np.array(rounded_outwards(low, high, wild.MARGIN)) - middle) * scale
+    whole = feature(lowest, highest, is_ramp=False, is_standard=True)
     return offset, scale, [whole, *(feature(*ends, is_ramp=True) for ends in _spaced(knots))]
 
 
-def _knots(values: Doubles, counts: Indices, count: int) -> Doubles:
+def _pooled(tally: Tally) -> Tally:
+    """With neighbours merged into their mean until each has enough rows.
+
+    Knots can be read from a net's weights, so none may be the value of a single row.
+    """
+    values, counts = tally
+    ends, rows = [], 0
+    for end, count in enumerate(counts.tolist(), start=1):
+        rows += count
+        if rows >= FEWEST_ROWS:
+            ends.append(end)
+            rows = 0
+    starts = np.array([0, *ends[:-1]])  # The last pool takes in what is left.
+    sizes, firsts = np.add.reduceat(counts, starts), values[starts]
+    offsets = values - np.repeat(firsts, np.diff(starts, append=len(values)))
+    return Tally(firsts + np.add.reduceat(offsets * counts, starts) / sizes, sizes)
+
+
+def _knots(tally: Tally, count: int) -> Doubles:
     """Some of the distinct values, with both ends. A common one counts for one ramp at most."""
+    values, counts = tally
     if len(values) <= count + 1:
         return values
     capped = np.minimum(counts, counts.sum() / count)

@@ -87,9 +87,10 @@ class Standardizer:
         return folded_in_place(with_encoding(net, Encoding(scaling=self.inputs, units=units)))
 
 
-def with_class_counts(net: Net, counts: tuple[int, ...]) -> Net:
+def with_class_counts(net: Net, counts: tuple[int, ...], positives: tuple[int, ...] = ()) -> Net:
     """With no encoding but the number of each target's classes, which its `Head` needs."""
-    return with_encoding(net, Encoding(outputs=Targets.numbered(counts) if counts else None))
+    outputs = Targets.numbered(counts, positives) if counts else None
+    return with_encoding(net, Encoding(outputs=outputs))
 
 
 @dataclass(frozen=True, eq=False)

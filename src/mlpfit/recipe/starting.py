@@ -65,7 +65,8 @@ class Start:
     notes: Sequence[str] = ()
 
     def net(self, setting: Setting, seed: int) -> Net:
-        return with_class_counts(self.draw(setting, seed), self.training.targets.class_counts)
+        targets = self.training.targets
+        return with_class_counts(self.draw(setting, seed), targets.class_counts, targets.positives)
 
     @cached_property
     def sizes(self) -> tuple[int, ...]:
@@ -83,18 +84,21 @@ class Start:
         return ScaledNet.of(net, self.standardizer, self.training.targets.class_counts)
 
     def _with_unseen_levels_as_average(self, net: Net) -> Net:
-        """Where one of a column's inputs is 1 in every row, their mean effect can be taken off."""
+        """Move the mean effect of a column's levels into the bias, which is all that others get."""
         first = net.layers[0]
         if first.kernel_constraint or not (graph.starts_with_affine(net.layers) and self._levels):
             return net
-        kernel = net.weights[0].kernel.astype(float)
+        kernel, bias = (array.astype(float) for array in net.weights[0])
         for features, shares in self._levels:
-            kernel[features] -= shares @ kernel[features]
-        return with_layer_weights(net, 0, kernel, net.weights[0].bias)
+            mean = shares @ kernel[features] / shares.sum()
+            kernel[features] -= mean
+            if shares.sum() < 1 - 1e-9:  # The features are centred, and these are their sum.
+                bias += (1 - shares.sum()) * mean
+        return with_layer_weights(net, 0, kernel, bias)
 
     @cached_property
     def _levels(self) -> list[tuple[Indices, Doubles]]:
-        """For each column of which training saw no unknown level, its features and their shares."""
+        """For each column whose every level has an input, its features and their shares."""
         source = self.training.encoding.inputs
         if not isinstance(source, Columns) or not any(column.levels for column in source.columns):
             return []
@@ -103,12 +107,13 @@ class Start:
         if self.ramps:
             inputs = np.where(self.ramps.scale, self.ramps.inputs, -1)
         for column, place in zip(source.columns, source.places, strict=True):
-            if column.levels and not column.rare:
+            if column.levels and not (column.rare or column.open):
                 own = list(range(place.start, place.start + len(column.levels)))
                 if column.flag:
                     own.append(place.stop - 1)
                 features = np.flatnonzero(np.isin(inputs, own))
-                found.append((features, means[inputs[features]]))
+                if len(features):
+                    found.append((features, means[inputs[features]]))
         return found
 
 
@@ -184,6 +189,11 @@ def _refuse_negative_targets(*problems: Problem) -> None:
         if least.min() < 0:
             name = quote(problem.targets.names[least.argmin()])
             raise InputError(f"The Poisson loss is for counts, but {name} has {least.min():g}.")
+
+
+def may_have_seen(net: Net, problem: Problem) -> bool:
+    """Whether the net may have been trained on these rows, so that they cannot test it."""
+    return has_moved_biases(net) or _predicts_something(net, problem)
 
 
 def _looks_new(net: Net) -> bool:

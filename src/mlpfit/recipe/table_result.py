@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+import msgspec
 import numpy as np
-from msgspec.structs import asdict
 
 from mlpfit.base import text
 from mlpfit.base.checks import choice
@@ -12,7 +12,7 @@ from mlpfit.base.errors import InputError, printable
 from mlpfit.base.exporting import exported_from
 from mlpfit.base.types import Doubles, Indices
 from mlpfit.display import plots
-from mlpfit.encoding.columns import Target, Targets
+from mlpfit.encoding.columns import Targets
 from mlpfit.net.head import split_columns
 from mlpfit.net.net import Net
 from mlpfit.scoring import curves
@@ -34,13 +34,13 @@ class TableResult:
     history: History
     """The figures of the run. By default its losses are those of standardized targets."""
     scores: dict[str, float]
-    """The net's scores on the held-out rows, or on the training rows if none were held out."""
+    """The net's scores on the held-out rows, or on the training rows if none can test it."""
     task: str
     """`"regression"` or `"classification"`."""
     notes: list[str]
     """What was decided about the table, in words."""
     validation_rows: Indices
-    """The numbers of the table's rows that were held out, in any fold."""
+    """The numbers of the table's rows that were held out and scored, in any fold."""
     _targets: Targets = field(kw_only=True)
     _predicted: Doubles = field(kw_only=True)
     _actual: Doubles = field(kw_only=True)
@@ -69,12 +69,12 @@ class TableResult:
         Args:
             target: The target to show, if there are several. By default it is the first.
             kind: For numbers, `"parity"`: predicted against actual values. For classes,
-                `"confusion"`, `"roc"` or `"calibration"`. The default is the first of each.
-                `"importance"` suits both.
+                `"confusion"`, `"roc"`, `"precision_recall"` or `"calibration"`. The default is the
+                first of each. `"importance"` suits both.
             ax: The matplotlib axes to draw on. By default a new figure is made.
         """
         names, counts = self._targets.names, self._targets.class_counts
-        kinds = ["confusion", "roc", "calibration"] if counts else ["parity"]
+        kinds = ["confusion", "roc", "precision_recall", "calibration"] if counts else ["parity"]
         kind = kinds[0] if kind is None else choice(kind, "kind", [*kinds, "importance"])
         i = 0 if target is None else names.index(choice(target, "target", names))
         if kind == "importance":
@@ -86,23 +86,26 @@ class TableResult:
         classes = self._targets.classes[i]
         if kind == "confusion":
             return plots.confusion(actual.argmax(1), chances.argmax(1), classes, names[i], ax)
-        rankings = curves.rankings(chances, actual, self._weights, self._folds)
+        positive = self._targets.positives[i]
+        rankings = curves.rankings(chances, actual, self._weights, self._folds, positive)
         if not rankings:
             raise InputError(f"The scored rows are all of one class, so they have no {kind} curve.")
         labels = {c: f"{names[i]} = {classes[c]}" for c in rankings}
         if kind == "roc":
             each = {labels[c]: curves.roc(rankings[c]) for c in rankings}
-            return plots.against_diagonal(each, ("false positive rate", "true positive rate"), ax)
+            return plots.shares(each, ("false positive rate", "true positive rate"), ax)
+        if kind == "precision_recall":
+            each = {labels[c]: curves.precision_recall(rankings[c]) for c in rankings}
+            return plots.shares(each, ("recall", "precision"), ax, has_diagonal=False)
         each = {
             labels[c]: curves.calibration(chances[:, c], actual[:, c] == 1, self._weights)
             for c in rankings
         }
-        return plots.against_diagonal(each, ("predicted share", "actual share"), ax, marker="o")
+        return plots.shares(each, ("predicted share", "actual share"), ax, marker="o")
 
     def __getstate__(self) -> dict[str, Any]:
-        targets = [asdict(target) for target in self._targets.targets]
         samples = list(map(tuple, self._samples))
-        return {**vars(self), "_targets": {"targets": targets}, "_samples": samples}
+        return {**vars(self), "_targets": msgspec.to_builtins(self._targets), "_samples": samples}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         as_in_0_1 = {
@@ -111,9 +114,9 @@ class TableResult:
             "_is_held_out": len(state["validation_rows"]) > 0,
             "_is_from_best_epoch": True,
         }
-        targets = tuple(Target(**fields) for fields in state["_targets"]["targets"])
+        targets = msgspec.convert(state["_targets"], Targets)
         samples = tuple(Sample(*fields) for fields in state.get("_samples", ()))
-        vars(self).update(as_in_0_1 | dict(state), _targets=Targets(targets), _samples=samples)
+        vars(self).update(as_in_0_1 | dict(state), _targets=targets, _samples=samples)
 
     def __repr__(self) -> str:
         return "\n".join([*map(printable, self._lines()), text.as_text(as_grid(self.scores))])

@@ -31,16 +31,16 @@ class Ranking(NamedTuple):
 
 
 def rankings(
-    chances: Doubles, y: Doubles, weights: Doubles, folds: Indices
+    chances: Doubles, y: Doubles, weights: Doubles, folds: Indices, positive: int
 ) -> dict[int, list[Ranking]]:
-    """By class, one for each fold that has both it and others. Of two classes, only the second's.
+    """By class, one for each fold that has both it and others. Of two, only the `positive`'s.
 
     Folds are ranked apart, as each net's probabilities follow the shares in its own training rows.
     """
     found: dict[int, list[Ranking]] = {}
     for fold in np.unique(folds):
         rows = np.flatnonzero(folds == fold)
-        for i in [1] if y.shape[1] == 2 else range(y.shape[1]):
+        for i in [positive] if y.shape[1] == 2 else range(y.shape[1]):
             is_of_class = y[rows, i] == 1
             if is_of_class.any() and not is_of_class.all():
                 ranking = Ranking.of(chances[rows, i], is_of_class, weights[rows])
@@ -55,6 +55,16 @@ def roc(of_folds: Sequence[Ranking]) -> tuple[Doubles, Doubles]:
     wrong = np.linspace(0, 1, _POINTS_OF_A_MEAN)
     right = np.mean([np.interp(wrong, *ranking.roc()) for ranking in of_folds], axis=0)
     return np.append(0, wrong), np.append(0, right)
+
+
+def precision_recall(of_folds: Sequence[Ranking]) -> tuple[Doubles, Doubles]:
+    """The recall and the precision, in steps whose area is the average precision."""
+    ends = np.unique(np.concatenate([right / right[-1] for _, right in of_folds]))
+    precisions = [
+        (right / (right + wrong))[np.searchsorted(right / right[-1], ends)]
+        for wrong, right in of_folds
+    ]
+    return np.append(0, ends.repeat(2)[:-1]), np.mean(precisions, axis=0).repeat(2)
 
 
 def auc(of_folds: Sequence[Ranking]) -> float:

@@ -27,7 +27,7 @@ def evaluate(
     encoding: str | None = None,
     sheet: str | None = None,
     dayfirst: bool | None = None,
-    missing: Names = (),
+    missing: Names | None = None,
 ) -> dict[str, float]:
     """Score a net on any table, as `fit_table` does on its held-out rows.
 

@@ -1,13 +1,14 @@
 """What each column is worth to a net: how much its error grows when the column is shuffled."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from mlpfit.base.types import Doubles
+from mlpfit.base.types import Doubles, Floats
 from mlpfit.encoding.columns import Columns, Targets
-from mlpfit.net.net import Net, encoding_of
+from mlpfit.encoding.scaling import scaled_inputs
+from mlpfit.net.net import Net, encoding_of, varying_inputs
 from mlpfit.problem.problem import Problem
 from mlpfit.scoring import scores
 
@@ -41,23 +42,27 @@ def importance(samples: Sequence[Sample], targets: Targets) -> dict[str, float]:
     # Among several targets, the one with the largest units must not decide alone.
     units = np.where(y.std(0), y.std(0), 1) if targets.width > 1 else 1
 
-    def error(xs: Sequence[Doubles]) -> float:
-        each = zip(samples, xs, strict=True)
-        predicted = np.concatenate([scores.predictions(own.net, x, targets) for own, x in each])
+    def error(outputs: Iterable[Floats]) -> float:
+        each = zip(samples, outputs, strict=True)
+        predicted = np.concatenate([scores.of_outputs(own.net, out, targets) for own, out in each])
         if targets.classes:
             return scores.log_loss(predicted, y, weights) / len(targets.classes)
         return float(np.mean(scores.rmse(predicted, y, weights) / units))
 
-    def shuffled(sample: Sample, name: str, seed: int) -> Doubles:
-        x, place = sample.x.copy(), _places(sample.net)[name]
-        x[:, place] = x[np.random.default_rng(seed).permutation(len(x)), place]
-        return x
-
-    unshuffled, found = error([sample.x for sample in samples]), {}
+    shufflers = [_shuffler(sample, shuffles) for sample in samples]
+    unshuffled, found = error(sample.net.predict(sample.x) for sample in samples), {}
     for name in _places(samples[0].net):
-        errors = [error([shuffled(own, name, i) for own in samples]) for i in range(shuffles)]
+        errors = [error(shuffled(name, i) for shuffled in shufflers) for i in range(shuffles)]
         found[name] = float(np.mean(errors)) - unshuffled
     return dict(sorted(found.items(), key=lambda item: -item[1]))
+
+
+def _shuffler(sample: Sample, shuffles: int) -> Callable[[str, int], Floats]:
+    """A function that gives the net's outputs when a column is put in one of so many orders."""
+    x = scaled_inputs(sample.x, encoding_of(sample.net).scaling, "x", None)
+    run, places = varying_inputs(sample.net, x), _places(sample.net)
+    orders = [np.random.default_rng(seed).permutation(len(x)) for seed in range(shuffles)]
+    return lambda name, i: run(places[name], x[orders[i], places[name]])
 
 
 def _places(net: Net) -> dict[str, slice]:

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from mlpfit.base.text import Grid
-from mlpfit.base.types import Doubles, Indices
-from mlpfit.encoding.blocks import Matrix, blocks_of, mean_of
+from mlpfit.base.types import Doubles, Floats, Indices
+from mlpfit.encoding.blocks import blocks_of, mean_of
 from mlpfit.encoding.columns import Targets
 from mlpfit.net.head import Head, split_columns
 from mlpfit.net.net import Net
@@ -37,7 +37,8 @@ class Predictions(NamedTuple):
         """The baseline always guesses the mean target of `guess_from`."""
         actual = scored.y[np.arange(len(scored))]
         guessed = np.broadcast_to(mean_of(guess_from.y, guess_from.weights), actual.shape)
-        predicted = predictions(net, scored.x, scored.targets)
+        out = np.concatenate([net.predict(block) for block in blocks_of(scored.x)])
+        predicted = of_outputs(net, out, scored.targets)
         return cls(predicted, actual, guessed, scored.row_weights(), np.zeros(len(scored), np.intp))
 
     @classmethod
@@ -50,10 +51,14 @@ class Predictions(NamedTuple):
     def scores(self, targets: Targets) -> dict[str, float]:
         """With several targets, each key starts with a target's name and a slash."""
         widths = targets.class_counts or (1,) * targets.width
-        figures = partial(_of_classes, folds=self.folds) if targets.classes else _of_numbers
         by_target = (split_columns(matrix, widths) for matrix in self[:3])
         scores: dict[str, float] = {"rows": len(self.actual)}
-        for name, ours, actual, guessed in zip(targets.names, *by_target, strict=True):
+        for i, (name, ours, actual, guessed) in enumerate(
+            zip(targets.names, *by_target, strict=True)
+        ):
+            figures = _of_numbers
+            if targets.classes:
+                figures = partial(_of_classes, folds=self.folds, positive=targets.positives[i])
             prefix = f"{name}/" if len(widths) > 1 else ""
             for key, value in figures(ours, actual, self.weights).items():
                 scores[prefix + key] = value
@@ -62,9 +67,9 @@ class Predictions(NamedTuple):
         return scores
 
 
-def predictions(net: Net, x: Matrix, targets: Targets) -> Doubles:
-    """Values, or the probabilities of classes, for encoded rows."""
-    out = np.concatenate([net.predict(block) for block in blocks_of(x)]).astype(np.float64)
+def of_outputs(net: Net, outputs: Floats, targets: Targets) -> Doubles:
+    """A net's outputs as values, or as the probabilities of classes."""
+    out = outputs.astype(np.float64)
     return Head.of(net.layers, targets).class_probabilities(out) if targets.classes else out
 
 
@@ -97,12 +102,14 @@ def _of_numbers(predicted: Doubles, y: Doubles, weights: Doubles) -> dict[str, f
     return {"rmse": float(error[0]), "mae": float(mae[0]), "r2": float(r2[0])}
 
 
-def _of_classes(chances: Doubles, y: Doubles, weights: Doubles, folds: Indices) -> dict[str, float]:
+def _of_classes(
+    chances: Doubles, y: Doubles, weights: Doubles, folds: Indices, positive: int
+) -> dict[str, float]:
     scores = {
         "accuracy": float(np.average(chances.argmax(1) == y.argmax(1), 0, weights)),
         "log_loss": log_loss(chances, y, weights),
     }
-    rankings = curves.rankings(chances, y, weights, folds).values()
+    rankings = curves.rankings(chances, y, weights, folds, positive).values()
     if rankings:
         scores["auc"] = fmean(map(curves.auc, rankings))
         scores["average_precision"] = fmean(map(curves.average_precision, rankings))

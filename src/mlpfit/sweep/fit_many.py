@@ -161,6 +161,7 @@ def fit_many(
                 every=every,
                 precision=precision,
                 class_counts=encoding.class_counts,
+                positives=encoding.positives,
             )
             settings = [setting_of(rule_with, rate, varied) for rate, varied in choices]
             rule = settings[0].rule

@@ -1,24 +1,29 @@
-"""The cells of one column, read as numbers, booleans, dates or labels. A gap reads as NaN."""
+"""The cells of one column, read as numbers, booleans, dates or labels. A gap reads as NaN.
+
+What a cell leaves open, such as the mark in 1.250, is settled by an option, by the column's other
+cells or by the `Notation` that training stored. If none settles it, it is an error.
+"""
 
 import math
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mlpfit.base.checks import FLOAT32_MAX, as_int_if_whole
+from mlpfit.base.checks import FLOAT32_MAX
 from mlpfit.base.errors import InputError, quote
-from mlpfit.base.types import Doubles, Indices, Label, Mask
-from mlpfit.tables import dates, numerals, ranges
-from mlpfit.tables.gaps import Gaps
-from mlpfit.tables.options import ReadOptions
-from mlpfit.tables.ranges import Range
+from mlpfit.base.types import Doubles, Indices, Mask
+from mlpfit.tables import numerals
+from mlpfit.tables.gaps import GAPS, Gaps
+from mlpfit.tables.labels import TRUTH_WORDS, UNKNOWN, Labels, label_key
+from mlpfit.tables.notation import UNSETTLED, Notation
+from mlpfit.tables.numerals import MARKS
+from mlpfit.tables.options import NO_SENTINELS, ReadOptions
 
 CellArray: TypeAlias = NDArray[Any]
 """Cells as they were given: numbers, booleans, `datetime64`, or objects of any kind.
@@ -28,8 +33,6 @@ A `Table` also has NumPy strings, of which it makes one of those for `Cells`.
 
 GAP = -1
 """The code, or the position, of an empty cell."""
-UNKNOWN = -2
-"""The position of a value that is none of the labels."""
 
 UNCOMPUTED = "\0a formula"
 """What stands for a workbook's formula that has no value. No workbook's text can hold a NUL."""
@@ -40,56 +43,12 @@ NOT_COMPUTED = (
 
 _GAPS_OR_LEVELS = frozenset({"none", "nil"})
 """Gaps that are labels among other labels, as in belted and none."""
-_GAPS_OR_CLASSES = _GAPS_OR_LEVELS | {"missing", "-"}
+GAPS_OR_CLASSES = _GAPS_OR_LEVELS | {"missing", "-"}
 """Gaps that are classes when they stand in a target: none, mild and severe, or + and -."""
-_TRUTH_WORDS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
+_CODE = re.compile(r"[A-Z]{2,5}")
 _ZERO_FRACTION = re.compile(r"(?<=\d)[.,]0$")
 """pandas writes a column of booleans with gaps as 1.0 and 0.0."""
-_LETTERS = re.compile(r"[^\W\d_]+")
-_SHORTEST_WORD = 3
-"""Shorter text is taken for a code."""
-_DAYS_AHEAD = 366
-"""New dates mostly follow those of training, so a range rules out none in the year after it."""
-
-
-def label_key(label: object) -> str:
-    """What two labels share if they are the same. Case counts in codes, such as Aa, AA and hId."""
-    text = unicodedata.normalize("NFC", str(as_int_if_whole(label)))
-    text = " ".join(text.split())
-    is_words = len(text) >= _SHORTEST_WORD and all(map(_is_cased_as_word, _LETTERS.findall(text)))
-    if is_words or text.lower() in _TRUTH_WORDS:
-        return text.lower()
-    return text
-
-
-def _is_cased_as_word(letters: str) -> bool:
-    """True of paris, Paris and PARIS."""
-    return letters.isupper() or letters[1:] == letters[1:].lower()
-
-
-class Labels:
-    """Some labels, with the ways to look one up. A net keeps them, as there may be thousands."""
-
-    def __init__(self, labels: Sequence[Label]) -> None:
-        self._labels = labels
-        self.by_key = {label_key(label): place for place, label in enumerate(labels)}
-        self.like_gaps = frozenset(str(label).lower() for label in labels) & _GAPS_OR_CLASSES
-        """Those that are spelt as a gap is."""
-        self._by_number: dict[str, dict[object, int]] = {}
-
-    def by_number(self, decimal: str) -> dict[object, int]:
-        """The places of those that are numbers under this decimal mark."""
-        if decimal not in self._by_number:
-            parsed = (numerals.from_cell(label, decimal) for label in self._labels)
-            self._by_number[decimal] = {
-                each: i for i, each in enumerate(parsed) if each is not None
-            }
-        return self._by_number[decimal]
-
-
-def _is_plain_number(cell: Any) -> bool:
-    """Such cells, as in a bot's dict, need no parsing."""
-    return type(cell) in (float, int) and abs(cell) <= FLOAT32_MAX
+_NO_CURRENCIES = ("%", numerals.DURATION, numerals.SHORT_DURATION)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,12 +60,10 @@ class Context:
     """How a message names a row."""
     separator: str | None
     """That of a delimited file."""
+    is_typed: bool
+    """Whether gaps and numbers have types of their own, as in a frame, so that text is text."""
     marks_in_use: Callable[[], list[str]]
-    """Gives the decimal marks that the columns show which are used as numbers."""
-    all_marks: Callable[[], list[str]]
-    """The same for every column of numbers. They settle nothing, but may guide a guess."""
-    warnings: list[str]
-    """The table's, to which a column adds any guess that it makes."""
+    """Gives the decimal mark of each column of numbers that shows one, if it is news to the net."""
 
 
 class _Factorized(NamedTuple):
@@ -116,18 +73,28 @@ class _Factorized(NamedTuple):
     codes: Indices
 
 
+class _Parsed(NamedTuple):
+    """Each distinct value as a number in the column's usual unit, or else NaN."""
+
+    numbers: Doubles
+    unit: str
+
+
 @dataclass(frozen=True, eq=False)
 class Cells:
     """One column of a table, and the ways to read it.
 
-    Each distinct value is parsed once. So `counts`, `as_numbers` and `as_days` have an entry for
-    each of `values`, while `numbers`, `booleans`, `days` and `positions` give one for each row.
+    Each distinct value is parsed once. So `counts` and `as_numbers` have an entry for each of
+    `values`, while `numbers`, `booleans` and `positions` give one for each row.
     """
 
     name: str
     array: CellArray
     gaps: Gaps
     context: Context
+    zone: str = ""
+    """That of a frame's `datetime64`, which then count in UTC."""
+    _by_mark: dict[str, _Parsed] = field(default_factory=dict, init=False)
 
     def with_gaps(self, spellings: Sequence[str]) -> "Cells":
         """The same cells, with more spellings of a gap."""
@@ -135,27 +102,40 @@ class Cells:
         # A copy would have to parse the column again.
         return self if gaps == self.gaps else replace(self, gaps=gaps)
 
-    def as_labels(self) -> "Cells":
-        """The cells of a target, where "none" is a class unless the others are numbers."""
+    def with_labels(self, spellings: frozenset[str]) -> "Cells":
+        """The same cells, in which these are no gaps, unless the caller says that they are."""
         if self.array.dtype != object:
             return self
-        if self.values and not np.isnan(self.as_numbers).any():
+        return replace(self, gaps=Gaps(self.gaps.usual - spellings | {""}, self.gaps.given))
+
+    def as_labels(self) -> "Cells":
+        """The cells of a target, where "none" is a class unless the others are numbers."""
+        if self.array.dtype != object or (self.values and not np.isnan(self.as_numbers).any()):
             return self
-        return self.with_labels(_GAPS_OR_CLASSES)
+        if self.context.is_typed:
+            return self.with_labels(GAPS)
+        labels = self.with_labels(GAPS_OR_CLASSES)
+        if not self._may_have_code_na():
+            return labels
+        with_code = labels.with_labels(frozenset({"na"}))
+        if not (with_code.has_gaps or NO_SENTINELS in self.gaps.given):
+            raise with_code.fault(
+                with_code.values.index("NA"),
+                "which may be a gap or a code like the others. If it is a gap, list it in missing. "
+                "If not, give an empty list for missing",
+            )
+        return with_code
 
     def as_levels(self) -> "Cells":
         """The cells of a category. Beside another kind of gap, "missing" is a level too."""
-        if not (self.codes == GAP).any():
+        if not self.has_gaps:
             return self
-        with_all = self.with_labels(_GAPS_OR_CLASSES)
-        return with_all if (with_all.codes == GAP).any() else self.with_labels(_GAPS_OR_LEVELS)
-
-    def with_labels(self, spellings: frozenset[str]) -> "Cells":
-        """The same cells, in which these are no gaps, unless the caller says that they are."""
-        if not spellings or self.array.dtype != object:
-            return self
-        fewer = Gaps(self.gaps.spellings - spellings)
-        return replace(self, gaps=fewer.adding(self.context.options.missing))
+        if self.context.is_typed:
+            return self.with_labels(GAPS)
+        with_all = self.with_labels(
+            GAPS_OR_CLASSES | ({"na"} if self._may_have_code_na() else set())
+        )
+        return with_all if with_all.has_gaps else self.with_labels(_GAPS_OR_LEVELS)
 
     @property
     def values(self) -> list[Any]:
@@ -167,6 +147,10 @@ class Cells:
         """Each row's place in `values`, or `GAP`."""
         return self._factorized.codes
 
+    @property
+    def has_gaps(self) -> bool:
+        return bool((self.codes == GAP).any())
+
     @cached_property
     def counts(self) -> Indices:
         """How many rows hold each of `values`."""
@@ -177,7 +161,7 @@ class Cells:
         values = self.values if self.array.dtype == object else ()
         return (value for value in values if isinstance(value, str))
 
-    def spread(self, each: Doubles | Sequence[float], gap: float = math.nan) -> NDArray[Any]:
+    def spread(self, each: Doubles | Mask | Sequence[float], gap: float = math.nan) -> NDArray[Any]:
         """One entry a row, from one for each of `values`. They take the type of `gap`."""
         # As an index, `GAP` picks the last entry.
         return np.append(np.asarray(each, type(gap)), gap)[self.codes]
@@ -185,208 +169,171 @@ class Cells:
     @property
     def as_numbers(self) -> Doubles:
         """Each of `values` as a number, or NaN. Of two possible readings, it is the likelier."""
-        return self._number_readings[0]
+        return self._parsed(self.marks()[0]).numbers
 
-    @property
-    def as_days(self) -> Doubles:
-        """Each of `values` as days since 1970, or NaN. Of possible orders, it is the likeliest."""
-        return self._day_readings[0]
-
-    @property
-    def is_decimal_open(self) -> bool:
-        """Whether the numbers depend on a decimal mark that nothing shows."""
-        return len(self._number_readings) > 1
-
-    def numbers(self, known: Range | None = None) -> Doubles:
-        """Each row's number. Any other value, or one too large for float32, is an error.
-
-        The column's `known` range may settle what 1.250 is.
-        """
+    def numbers(self, known: Notation = UNSETTLED) -> Doubles:
+        """Each row's number. Any other value, or one too large for float32, is an error."""
         if self.array.dtype.kind in "fiub" or all(map(_is_plain_number, self.array)):
             numbers = self.array.astype(np.float64)
-            for marker in self.gaps.numbers:
-                numbers[numbers == marker] = np.nan
         else:
-            self._refuse_strays(self.as_numbers, "a number like the others")
-            numbers = self.spread(self._settled_numbers(known))
+            marks = self.marks(known)
+            each, unit = self._parsed(marks[0])
+            self.refuse_strays(each, "a number like the others")
+            if len(marks) > 1:
+                raise self.open_mark(int(self.are_ambiguous.argmax()))
+            if unit and known.unit not in (None, unit) and (known.unit or unit in _NO_CURRENCIES):
+                had = f"was written with {quote(known.unit)}" if known.unit else "had bare numbers"
+                raise self.fault(0, f"but in training the column {had}. Write it in that way")
+            numbers = self.spread(each)
+        for sentinel in self.gaps.numbers:
+            with np.errstate(over="ignore"):
+                numbers[(numbers == sentinel) | (numbers == np.float32(sentinel))] = np.nan
         is_huge = np.abs(numbers) > FLOAT32_MAX
         if is_huge.any():
-            raise self.fault(self.codes[is_huge.argmax()], "but must be a finite float32 number")
+            raise self.fault_in_row(int(is_huge.argmax()), "but must be a finite float32 number")
         return numbers
+
+    def unit(self, known: Notation = UNSETTLED) -> str:
+        """The one that most of the numbers are written with."""
+        return self._parsed(self.marks(known)[0]).unit if self.array.dtype == object else ""
+
+    def marks(self, known: Notation = UNSETTLED) -> str:
+        """The decimal mark, or if nothing settles it both of them, the likelier first."""
+        if self.context.options.decimal:
+            return self.context.options.decimal
+        if self.array.dtype != object:
+            return "."
+        own, separator = self.shown_mark, self.context.separator
+        if not self.are_ambiguous.any():
+            return own or known.decimal or "."
+        # Any program may write 1.250, but 1,250 is common under either mark.
+        is_plain = separator != ";" and not any(
+            "," in self.values[code] for code in np.flatnonzero(self.are_ambiguous)
+        )
+        expected = known.decimal or ("." if is_plain else None)
+        if own:
+            has_mark = [isinstance(v, str) and numerals.has_mark(v) for v in self.values]
+            if expected in (None, own) or self.outweigh(
+                has_mark & ~self.are_ambiguous, self.are_ambiguous
+            ):
+                return own
+            return MARKS
+        # Other columns have a say, but one alone cannot overrule what is expected.
+        others = [] if known.decimal and not separator else self.context.marks_in_use()
+        usual = expected or {",": ".", ";": ","}.get(separator or "")
+        votes = Counter([*others, usual] if others else [expected])
+        return MARKS if votes["."] == votes[","] else max(MARKS, key=votes.__getitem__)
+
+    def outweigh(self, settling: Mask, ambiguous: Mask) -> bool:
+        """Whether the values that show another notation are too many to be slips among the rest."""
+        return bool(2 * self.counts[settling].sum() > self.counts[ambiguous].sum())
+
+    @cached_property
+    def shown_mark(self) -> str | None:
+        """The decimal mark that the column's own cells show."""
+        return numerals.shown_mark(self.texts())
+
+    @cached_property
+    def are_ambiguous(self) -> Mask:
+        """Which of `values` are two different numbers under the two marks."""
+        return np.fromiter(map(numerals.is_ambiguous, self.values), bool, len(self.values))
+
+    @property
+    def is_taken_at_face_value(self) -> bool:
+        """Whether it has numbers such as 1.250, and neither an option nor a cell shows the mark."""
+        if self.array.dtype != object or all(map(_is_plain_number, self.array)):
+            return False
+        return not (self.context.options.decimal or self.shown_mark) and bool(
+            self.are_ambiguous.any()
+        )
+
+    def open_mark(self, code: int) -> InputError:
+        """The error for a value that may be either of two numbers."""
+        one, other = (self._parsed(mark).numbers[code] for mark in MARKS)
+        return self.fault(
+            code,
+            f"which may be {one:.12g} or {other:.12g}. Give decimal, or write it with another "
+            "number of decimals",
+        )
+
+    def number_notation(self) -> Notation:
+        """What these cells settle for later ones.
+
+        Numbers as any program writes them settle no mark, as they say nothing of a later 1,250.
+        """
+        mark, unit = self.context.options.decimal, self.unit()
+        has_marks = any(map(numerals.has_mark, self.texts()))
+        if self.array.dtype.kind == "f":  # A large file's plain numbers come as floats.
+            has_marks = bool((self.array > np.floor(self.array)).any())
+        if mark is None and has_marks:
+            is_plain = self.context.separator != ";" and not any("," in t for t in self.texts())
+            mark = self.marks()
+            if len(mark) > 1:
+                raise self.open_mark(int(self.are_ambiguous.argmax()))
+            if is_plain and mark == ".":
+                mark = None
+        return Notation(decimal=mark, unit=unit)  # type: ignore[arg-type]
 
     def are_truths(self) -> bool:
         """Whether there are values, and all are spellings of true and false."""
         if not self.values:
             return False
-        return all(label_key(value).lower() in _TRUTH_WORDS for value in self.values)
+        return all(label_key(value).lower() in TRUTH_WORDS for value in self.values)
 
     def booleans(self) -> Doubles:
         """Each row's 1 for true or 0 for false. Any other value is an error."""
         keys = (_ZERO_FRACTION.sub("", label_key(value).lower()) for value in self.values)
-        spellings = _TRUTH_WORDS | {"1": 1.0, "0": 0.0}
+        spellings = TRUTH_WORDS | {"1": 1.0, "0": 0.0}
         parsed = [spellings.get(key, math.nan) for key in keys]
-        self._refuse_strays(np.array(parsed, float), "true or false")
+        self.refuse_strays(np.array(parsed, float), "true or false")
         return self.spread(parsed)
 
-    def days(self, known: Range | None = None) -> Doubles:
-        """Each row's days since 1970. A value that is no date or time is an error.
-
-        The column's `known` range may settle what 01/02/03 is.
-        """
-        if self.array.dtype.kind == "M":
-            return (self.array - np.datetime64(0, "D")) / np.timedelta64(1, "D")
-        self._refuse_strays(self.as_days, "a date such as 2024-12-31")
-        return self.spread(self._settled_days(known))
-
-    def positions(self, labels: Labels) -> Indices:
-        """Each row's place among `labels`, or else `GAP` or `UNKNOWN`."""
-        places = [labels.by_key.get(label_key(value), UNKNOWN) for value in self.values]
-        if UNKNOWN in places:
-            places = self._match_as_numbers(places, labels)
-        return self.spread(places, GAP)
+    def positions(self, labels: Labels, known: Notation = UNSETTLED) -> Indices:
+        """Each row's place among `labels`, or else `GAP` or `UNKNOWN`. A label is never a gap."""
+        cells = self.with_labels(GAPS)
+        mark = cells.marks(known)[0]
+        places = [labels.place(value, mark) for value in cells.values]
+        for code, place in enumerate(places):
+            if place == UNKNOWN and self.gaps.clean(cells.values[code]) is None:
+                places[code] = GAP
+        return cells.spread(places, GAP)
 
     def fault(self, code: int, problem: str) -> InputError:
         """The error for the first cell that holds `values[code]`, or for the first `GAP`."""
         return self.fault_in_row(int((self.codes == code).argmax()), problem)
 
     def fault_in_row(self, row: int, problem: str) -> InputError:
-        code = self.codes[row]
-        found = "empty" if code == GAP else quote(self.values[code])
+        value = self.gaps.clean(self.array[row])
+        found = "empty" if value is None else quote(value)
         return InputError(f"{self._place(row)} is {found}, {problem}.")
 
-    def _place(self, row: int) -> str:
-        return f"{self.context.where(row)}, column {quote(self.name)}"
-
-    def _refuse_strays(self, each: Doubles, wanted: str) -> None:
+    def refuse_strays(self, each: Doubles, wanted: str) -> None:
+        """`each` has what `values` were parsed as, with NaN for those that could not be."""
         is_stray = np.isnan(each)
         if is_stray.any():
             raise self.fault(int(is_stray.argmax()), f"but must be {wanted}, or empty")
 
-    def _match_as_numbers(self, places: list[int], labels: Labels) -> list[int]:
-        """Fill in unknown places, as one reader gives 7 or 2.5 where another gave 007 or 2,50."""
-        decimal = self._decimal_marks[0]
-        by_number = labels.by_number(decimal)
-        return [
-            by_number.get(numerals.from_cell(value, decimal), UNKNOWN)
-            if place == UNKNOWN
-            else place
-            for value, place in zip(self.values, places, strict=True)
-        ]
+    def _place(self, row: int) -> str:
+        return f"{self.context.where(row)}, column {quote(self.name)}"
 
-    @cached_property
-    def _decimal_marks(self) -> str:
-        """The marks that the column may have, the likelier first."""
-        own = numerals.commonest_mark(numerals.decimal_marks(self.texts()))
-        mark = self.context.options.decimal or own
-        if mark:
-            return mark
-        if not any(map(numerals.is_ambiguous, self.texts())):
-            return "."
-        shown = set(self.context.marks_in_use())
-        if len(shown) == 1:
-            return shown.pop()
-        return ",." if self._guessed_mark == "," else ".,"
+    def _may_have_code_na(self) -> bool:
+        """Whether NA stands among codes such as EU and APAC, where it may be North America."""
+        are_codes = all(isinstance(v, str) and _CODE.fullmatch(v) for v in self.values)
+        if not (self.values and are_codes) or self.are_truths():
+            return False
+        return "NA" in self.with_labels(frozenset({"na"})).values
 
-    @cached_property
-    def _guessed_mark(self) -> str | None:
-        """For a column such as 1.234, if there is any ground for a guess."""
-        separator = self.context.separator
-        # Semicolons go with decimal commas, and 1,234 is common under either mark.
-        may_take_at_face_value = separator != ";" and not any("," in text for text in self.texts())
-        if may_take_at_face_value and separator in (",", None):
-            return "."
-        of_all = numerals.commonest_mark(self.context.all_marks())
-        return of_all or ("." if may_take_at_face_value else None)
-
-    @cached_property
-    def _number_readings(self) -> list[Doubles]:
-        return [self._parsed(mark) for mark in self._decimal_marks]
-
-    def _parsed(self, decimal: str) -> Doubles:
-        """A value with another unit than most is no number."""
-        parsed = [numerals.from_cell(value, decimal) for value in self.values]
-        rows_by_unit = Counter[str]()
-        for numeral, count in zip(parsed, self.counts.tolist(), strict=True):
-            if numeral:
-                rows_by_unit[numeral.unit] += count
-        unit = max(rows_by_unit, key=lambda unit: rows_by_unit[unit], default="")
-        numbers = [
-            numeral.value if numeral and numeral.unit == unit else math.nan for numeral in parsed
-        ]
-        return np.array(numbers, float)
-
-    @cached_property
-    def _day_readings(self) -> list[Doubles]:
-        """The different orders that make the most values dates, the likeliest first."""
-        by_order = np.fromiter(map(dates.days, self.values), (float, 3), len(self.values))
-        day_first, month_first, year_first = by_order.T
-        dayfirst = self.context.options.dayfirst
-        if dayfirst:
-            return [day_first]
-        if dayfirst is None:
-            return _fullest([day_first, month_first, year_first])
-        readings = _fullest([month_first, year_first])
-        # The caller may have meant the month, and be wrong about a column such as 31/12/24.
-        return _fullest([year_first, day_first]) if readings[0] is year_first else readings
-
-    def _settled_numbers(self, known: Range | None) -> Doubles:
-        if not self.is_decimal_open:
-            return self.as_numbers
-        return self._settle(
-            self._number_readings,
-            known,
-            may_guess=self._guessed_mark is not None,
-            show="{:.12g}".format,
-            remedy="Nothing shows which mark is decimal. Give decimal",
-        )
-
-    def _settled_days(self, known: Range | None) -> Doubles:
-        readings = self._day_readings
-        if len(readings) == 1:
-            return self.as_days
-        # Few write the year first in two digits, but the day and the month are evenly matched.
-        first, second, *_ = readings
-        code = _first_difference(first, second)
-        day_first, month_first, _ = dates.days(self.values[code])
-        return self._settle(
-            readings,
-            known,
-            ahead=_DAYS_AHEAD,
-            may_guess=(first[code], second[code]) != (day_first, month_first),
-            show=dates.as_text,
-            remedy="Write it as 2024-12-31, or give dayfirst. net.predict has no such option, so "
-            "parse the dates first",
-        )
-
-    def _settle(
-        self,
-        readings: list[Doubles],
-        known: Range | None,
-        *,
-        may_guess: bool,
-        show: Callable[[float], str],
-        remedy: str,
-        ahead: float = 0,
-    ) -> Doubles:
-        """The only reading that the range allows, or else a guess with a warning, or an error."""
-        guess = readings[0] if may_guess else None
-        if known:
-            readings = ranges.likely(readings, known, ahead) or readings
-            if len(readings) == 1:
-                return readings[0]
-            inside = ranges.inside(readings, known)
-            if len(inside) == 1:
-                guess = inside[0]
-        first = readings[0] if guess is None else guess
-        rival = next(reading for reading in readings if reading is not first)
-        code = _first_difference(first, rival)
-        one, other = show(first[code]), show(rival[code])
-        if guess is None:
-            raise self.fault(code, f"which may be {one} or {other}. {remedy}")
-        doubt = str(self.fault(code, f"which is read as {one} but may be {other}. {remedy}"))
-        if doubt not in self.context.warnings:
-            self.context.warnings.append(doubt)
-        return guess
+    def _parsed(self, decimal: str) -> _Parsed:
+        if decimal not in self._by_mark:
+            parsed = [numerals.from_cell(value, decimal) for value in self.values]
+            rows_by_unit = Counter[str]()
+            for numeral, count in zip(parsed, self.counts.tolist(), strict=True):
+                if numeral:
+                    rows_by_unit[numeral.unit] += count
+            unit = max(rows_by_unit, key=lambda unit: rows_by_unit[unit], default="")
+            numbers = [each.value if each and each.unit == unit else math.nan for each in parsed]
+            self._by_mark[decimal] = _Parsed(np.array(numbers, float), unit)
+        return self._by_mark[decimal]
 
     @cached_property
     def _factorized(self) -> _Factorized:
@@ -416,20 +363,6 @@ class Cells:
         return _Factorized(list(codes), np.array(by_row, np.intp))
 
 
-def _fullest(readings: list[Doubles]) -> list[Doubles]:
-    """Those with the fewest NaNs, without any that repeats an earlier one."""
-    strays = [np.isnan(reading).sum() for reading in readings]
-    kept: list[Doubles] = []
-    for reading, count in zip(readings, strays, strict=True):
-        if count == min(strays) and all(_differ(reading, other).any() for other in kept):
-            kept.append(reading)
-    return kept
-
-
-def _differ(one: Doubles, other: Doubles) -> Mask:
-    """Unlike `!=`, this is false beside a NaN."""
-    return (one < other) | (one > other)
-
-
-def _first_difference(one: Doubles, other: Doubles) -> int:
-    return int(_differ(one, other).argmax())
+def _is_plain_number(cell: Any) -> bool:
+    """Such cells, as in a bot's dict, need no parsing."""
+    return type(cell) in (float, int) and abs(cell) <= FLOAT32_MAX

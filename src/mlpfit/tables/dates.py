@@ -1,20 +1,27 @@
-"""Dates and times, as days since 1970. One with a time zone is counted in UTC.
-
-Patterns only tell which form a text has, so that a column of words is dismissed quickly.
-`datetime` does the reading.
-"""
+"""Dates and times, as days since 1970. `cells.js` is given the same patterns."""
 
 import math
 import re
-from datetime import UTC, date, datetime, time, timedelta
+from collections.abc import Iterable
+from contextlib import suppress
+from datetime import UTC, date, datetime, time, timedelta, tzinfo
 from typing import NamedTuple
+from zoneinfo import ZoneInfo
 
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+ORDERS = ("dmy", "mdy", "ymd")
+"""The ways to read 01/02/03."""
+USUAL_CENTURY = 1969
+"""Two-digit years run from here, unless training has settled another start."""
+SEVERAL_ZONES = "several"
+_EPOCH = datetime(1970, 1, 1)
 _DAY = timedelta(days=1)
+_SECONDS_A_DAY = _DAY.total_seconds()
+_LEAST_UNUSED_YEARS = 10
+_OPEN_YEARS = range(33, 55)
+"""Two-digit years around these are as likely to be of births as of loans that fall due."""
 
-# strptime's %b and %B follow the process's locale, so a name is swapped for its number first.
 # After each English name come those of other languages that share its abbreviation.
-_MONTH_NAMES = (
+MONTH_NAMES = (
     "january januari januarie januara januaro janeiro janvier janvaris janar janwari",
     "february febuary februari februarie februaris februara februaro febrero febreiro febbraio",
     "march mars marts marta marto martie martius marzo marca marco marcius marzec marec maret",
@@ -29,149 +36,181 @@ _MONTH_NAMES = (
     "december decembre decembar decembra decembrie decembro",
 )
 _MONTH_NUMBERS = {
-    name[:length]: str(number)
-    for number, names in enumerate(_MONTH_NAMES, start=1)
+    name[:length]: number
+    for number, names in enumerate(MONTH_NAMES, start=1)
     for name in names.split()
     for length in range(3, len(name) + 1)
 }
 """A name may be cut anywhere after its third letter: Sep, Sept or September."""
 
-# strptime keeps five formats compiled, and a sixth makes it drop them all. These are enough
-# because it is given the fields without their punctuation.
-_YMD = "%Y %m %d"
-_DMY = "%d %m %Y"
-_MDY = "%m %d %Y"
-_DMY_SHORT = "%d %m %y"
-_MDY_SHORT = "%m %d %y"
-
-
-class _Form:
-    """One way to write a date: its shape, and strptime's format for its three fields.
-
-    A shape that does not show whether the day or the month comes first has a format for each.
-    """
-
-    def __init__(self, shape: str, *formats: str, may_start_with_year: bool = False) -> None:
-        self.shape = re.compile(rf"{shape}(?!\d)")
-        self.formats = formats
-        self.may_start_with_year = may_start_with_year
-
-
-_FORMS = (
-    _Form(r"\d{4}([-/.])\d\d?\1\d\d?", _YMD),  # 2024-12-31
-    _Form(r"\d\d?\.\d\d?\.\d{4}", _DMY),  # 31.12.2024
-    # 31.12.24 or 24.12.31, but not a version such as 1.2.10
-    _Form(r"\d\d\.\d\d\.\d\d", _DMY_SHORT, may_start_with_year=True),
-    _Form(r"\d\d?([-/])\d\d?\1\d{4}", _DMY, _MDY),  # 31/12/2024 or 12/31/2024
-    # 31/12/24, 12/31/24 or 24/12/31
-    _Form(r"\d\d?([-/])\d\d?\1\d\d", _DMY_SHORT, _MDY_SHORT, may_start_with_year=True),
-    _Form(r"\d\d?[- ][a-z]{3,9}\.?[- ]\d{4}", _DMY),  # 31 Dec 2024
-    _Form(r"\d\d?[- ][a-z]{3,9}\.?[- ]\d\d", _DMY_SHORT),  # 31-Dec-24
-    _Form(r"[a-z]{3,9}\.? \d\d?,? \d{4}", _MDY),  # December 31, 2024
-    _Form(r"[a-z]{3,9}\.? \d\d?,? \d\d", _MDY_SHORT),  # Dec. 31 24
+_YEAR, _MONTH = r"((?:19|20)\d\d)", r"([a-z]{3,9})\.?"
+FORMS = (
+    *((rf"(\d{{4}}){s}(\d\d?){s}(\d\d?)", ("ymd",)) for s in ("-", "/", r"\.")),
+    *((rf"(\d\d?){s}(\d\d?){s}(\d{{4}})", ORDERS[:2]) for s in ("-", "/", r"\.")),
+    *((rf"(\d\d?){s}(\d\d?){s}(\d\d)", ORDERS) for s in "-/"),
+    (r"(\d\d)\.(\d\d)\.(\d\d)", ORDERS),  # Not a version such as 1.2.10
+    (rf"(\d\d?)[- ]{_MONTH}[- ](\d{{4}}|\d\d)", ("dmy",)),
+    (rf"{_MONTH} (\d\d?),? (\d{{4}}|\d\d)", ("mdy",)),
+    (rf"{_YEAR}[-/m](\d\d?)$", ("ym",)),
+    (rf"{_YEAR}[- ]{_MONTH}$", ("ym",)),
+    (rf"(\d\d?)[-/]{_YEAR}$", ("my",)),
+    (rf"(\d\d)\.{_YEAR}$", ("my",)),
+    (rf"{_MONTH}[- ]{_YEAR}$", ("my",)),
+    (rf"{_MONTH}-(\d\d)$", ("my",)),  # As Excel shows a month
+    (rf"{_YEAR}[- ]?q(\d)$", ("yq",)),
+    (rf"q(\d)[-/ ]{_YEAR}$", ("qy",)),
+    (rf"{_YEAR}-?w(\d\d)$", ("yw",)),
 )
-_FIELD = re.compile(r"\d+|[a-z]+")
-_CLOCK = re.compile(
-    r"(?P<hour>\d\d?):(?P<minute>\d\d)"
-    r"(?::(?P<seconds>(?:[0-5]\d|60)(?:\.\d+)?))?"  # 60 is a leap second.
-    r" ?(?P<half>am|pm)?"
-    r" ?(?:z|utc|(?P<offset>[-+]\d\d(?::?[0-5]\d)?))?"
+"""Each way to write a date, with what its fields may be: year, quarter, month, week or day."""
+CLOCK = (
+    r"(\d\d?):([0-5]\d)(?::((?:[0-5]\d|60)(?:\.\d+)?))?"  # 60 is a leap second.
+    r" ?(am|pm)? ?(z|utc|[-+](?:[01]\d|2[0-3])(?::?[0-5]\d)?)?"
 )
-_CLOCK_AFTER_DATE = re.compile(rf"(?:t|,? ){_CLOCK.pattern}")
+_FORMS = [(re.compile(rf"{form}(?!\d)"), orders) for form, orders in FORMS]
+_ANY_FORM = re.compile("|".join(form for form, _ in FORMS))
+_CLOCK, _CLOCK_AFTER_DATE = re.compile(CLOCK), re.compile(rf"(?:t|,? ){CLOCK}")
 
 
-class Days(NamedTuple):
-    """Days since 1970 under each way to read 01/02/03, or NaN where that gives no date."""
+class Written(NamedTuple):
+    """A date as its cell has it, which may leave the order, the century and the zone open."""
 
-    day_first: float
-    month_first: float
-    year_first: float
+    fields: tuple[str, ...]
+    orders: tuple[str, ...]
+    seconds: float
+    """Since midnight: in UTC if there is a `zone`, and otherwise on the clock."""
+    zone: str = ""
+
+    def days(self, order: str, century: int = USUAL_CENTURY) -> float:
+        """Since 1970, or NaN if that order gives no date. A form with just one order keeps it."""
+        parts = self._parts(order)
+        try:
+            year = int(parts["y"])
+            if len(parts["y"]) == 2:
+                year = century + (year - century) % 100
+            elif len(parts["y"]) == 1:
+                return math.nan
+            if "w" in parts:
+                day = date.fromisocalendar(year, int(parts["w"]), 1)
+            elif "q" in parts:
+                day = date(year, 3 * int(parts["q"]) - 2, 1)
+            else:
+                month = _MONTH_NUMBERS.get(parts["m"]) or int(parts["m"])
+                day = date(year, month, int(parts.get("d", 1)))
+        except (KeyError, ValueError):
+            return math.nan
+        return (day - _EPOCH.date() + timedelta(seconds=self.seconds)) / _DAY
+
+    def year(self, order: str) -> str:
+        return self._parts(order).get("y", "")
+
+    def _parts(self, order: str) -> dict[str, str]:
+        if len(self.orders) == 1:
+            order = self.orders[0]
+        return dict(zip(order, self.fields, strict=True)) if order in self.orders else {}
 
 
-_NO_DATE = Days(math.nan, math.nan, math.nan)
-
-
-def days(value: object) -> Days:
-    """Read text, a `date`, a `datetime` or a `time`. A time alone is a share of the first day."""
+def parse(value: object) -> Written | None:
+    """Text, a `date`, a `datetime` or a period's start. A time alone is on the first day."""
     if isinstance(value, str):
         return _from_text(value)
     if isinstance(value, time):
         return _from_text(value.isoformat())
-    if isinstance(value, datetime):
-        moment = value if value.tzinfo else value.replace(tzinfo=UTC)
-        count = (moment - _EPOCH) / _DAY
-    elif isinstance(value, date):
-        count = (value - _EPOCH.date()) / _DAY
-    else:
-        return _NO_DATE
-    return Days(count, count, count)
+    value = getattr(value, "start_time", value)
+    if not isinstance(value, date):
+        return None
+    fields = f"{value.year:04}", str(value.month), str(value.day)
+    if not isinstance(value, datetime):
+        return Written(fields, ("ymd",), 0)
+    seconds = 3600 * value.hour + 60 * value.minute + value.second + value.microsecond / 1e6
+    offset = value.utcoffset()
+    if offset is None:
+        return Written(fields, ("ymd",), seconds)
+    zone = getattr(value.tzinfo, "key", None) or _offset_name(offset)
+    return Written(fields, ("ymd",), seconds - offset.total_seconds(), zone)
 
 
 def is_date(value: object) -> bool:
     """Whether any way to read the value gives a date or a time."""
-    return not all(map(math.isnan, days(value)))
+    written = parse(value)
+    return written is not None and any(not math.isnan(written.days(o)) for o in written.orders)
 
 
 def as_text(count: float) -> str:
     """Days since 1970 as a message shows them: the date, or for the first day the time."""
-    first, last = days(date.min).day_first, days(date.max).day_first
-    moment = _EPOCH + min(max(count, first), last) * _DAY
+    moment = _moment(count)
     return f"{moment:%H:%M}" if 0 < count < 1 else moment.date().isoformat()
 
 
-def _from_text(text: str) -> Days:
+def century_around(year: float) -> int:
+    """The start of a hundred years with that one near their middle."""
+    return min(max(5 * round(year / 5) - 50, 1), 9900)
+
+
+def century_of(short_years: Iterable[int]) -> int | None:
+    """The start of the hundred years that keep two-digit ones together, if only one start can."""
+    years = sorted(set(short_years))
+    gaps = zip(years, [*years[1:], years[0] + 100], strict=True)
+    last, first = max(gaps, key=lambda gap: gap[1] - gap[0])
+    middle = ((first + last + 100) // 2) % 100
+    if first - last < _LEAST_UNUSED_YEARS or middle in _OPEN_YEARS:
+        return None
+    return century_around(middle + (2000 if middle < _OPEN_YEARS.start else 1900))
+
+
+def zone_named(name: str) -> tzinfo | None:
+    """That of a name such as Europe/Paris, or of an offset such as +02:00."""
+    with suppress(KeyError, ValueError, OSError):
+        is_offset = name == "UTC" or name.startswith(("+", "-"))
+        return _zone_of_offset(name) if is_offset else ZoneInfo(name)
+    return None
+
+
+def in_utc(count: float, zone: tzinfo) -> float:
+    """Days on the clocks of that zone, as days in UTC. A repeated hour is its first."""
+    offset = zone.utcoffset(_moment(count)) or timedelta(0)
+    return (round(count * _SECONDS_A_DAY, 6) - offset.total_seconds()) / _SECONDS_A_DAY
+
+
+def _moment(count: float) -> datetime:
+    first, last = ((end - _EPOCH).days for end in (datetime.min, datetime.max))
+    return _EPOCH + timedelta(seconds=round(min(max(count, first), last) * _SECONDS_A_DAY))
+
+
+def _zone_of_offset(text: str) -> tzinfo:
+    offset = "Z" if text.upper() in ("Z", "UTC") else text
+    return time.fromisoformat(f"00:00{offset}").tzinfo or UTC
+
+
+def _offset_name(offset: timedelta) -> str:
+    hours, minutes = divmod(abs(round(offset.total_seconds() / 60)), 60)
+    return f"{'-' if offset.days < 0 else '+'}{hours:02}:{minutes:02}" if offset else "UTC"
+
+
+def _from_text(text: str) -> Written | None:
     text = text.lower()
-    if not text.isascii():  # strptime knows no other digits, such as Arabic or full-width ones.
+    if not text.isascii():  # Other digits, such as Arabic or full-width ones
         text = re.sub(r"\d", lambda digit: str(int(digit[0])), text)
-    for form in _FORMS:
-        written = form.shape.match(text)
-        if written:
-            return _from_date(written[0], text[written.end() :], form)
-    clock = _time_of_day(_CLOCK.fullmatch(text))
-    if clock is None:
-        return _NO_DATE
-    count = clock / _DAY
-    return Days(count, count, count)
+    for form, orders in _FORMS if _ANY_FORM.match(text) else ():
+        if written := form.match(text):
+            if written.end() == len(text):
+                return Written(written.groups(), orders, 0)
+            clock = _CLOCK_AFTER_DATE.fullmatch(text, written.end())
+            return clock and _at_time(written.groups(), orders, clock)
+    clock = _CLOCK.fullmatch(text)
+    return clock and _at_time(("1970", "1", "1"), ("ymd",), clock)
 
 
-def _from_date(written: str, rest: str, form: _Form) -> Days:
-    """Read a date that is `written` in that form. The `rest` of its cell may only be a time."""
-    clock = _time_of_day(_CLOCK_AFTER_DATE.fullmatch(rest)) if rest else timedelta(0)
-    if clock is None:
-        return _NO_DATE
-    fields = [_MONTH_NUMBERS.get(field, field) for field in _FIELD.findall(written)]
-    counts = [_count(fields, date_format, clock) for date_format in form.formats]
-    if form.may_start_with_year:
-        year_first = _count(fields[::-1], _DMY_SHORT, clock)
-    else:
-        year_first = counts[0] if len(counts) == 1 else math.nan
-    return Days(day_first=counts[0], month_first=counts[-1], year_first=year_first)
-
-
-def _count(fields: list[str], date_format: str, clock: timedelta) -> float:
-    try:
-        day = datetime.strptime(" ".join(fields), date_format).date()
-    except ValueError:
-        return math.nan
-    return (day - _EPOCH.date() + clock) / _DAY
-
-
-def _time_of_day(clock: re.Match[str] | None) -> timedelta | None:
-    """The time since midnight in UTC, or None if there is no such time."""
-    if clock is None:
+def _at_time(
+    fields: tuple[str, ...], orders: tuple[str, ...], clock: re.Match[str]
+) -> Written | None:
+    hours, minutes, seconds, half, zone = clock.groups()
+    hour = int(hours)
+    if hour > (12 if half == "am" else 23):
         return None
-    hour = int(clock["hour"])
-    # strptime's %p follows the locale too, and many locales have no am or pm.
-    if clock["half"] == "pm" and hour < 12:
-        hour += 12
-    elif clock["half"] == "am" and hour == 12:
-        hour = 0
-    elif clock["half"] == "am" and hour > 12:
-        return None
-    offset = clock["offset"] or "Z"
-    try:
-        moment = datetime.fromisoformat(f"1970-01-01T{hour:02}:{clock['minute']}{offset}")
-    except ValueError:
-        return None
-    # fromisoformat would refuse a leap second, and cut a long fraction short of rounding it.
-    return moment - _EPOCH + timedelta(seconds=float(clock["seconds"] or 0))
+    if half:
+        hour = hour % 12 + 12 * (half == "pm")
+    since_midnight = 3600 * hour + 60 * int(minutes) + float(seconds or 0)
+    if zone is None:
+        return Written(fields, orders, since_midnight)
+    offset = _zone_of_offset(zone).utcoffset(None) or timedelta(0)
+    return Written(fields, orders, since_midnight - offset.total_seconds(), _offset_name(offset))

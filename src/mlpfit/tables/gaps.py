@@ -17,26 +17,28 @@ GAPS = frozenset(
 
 @dataclass(frozen=True)
 class Gaps:
-    """The spellings of an empty cell. None, NaN and the like are always empty."""
+    """The spellings of an empty cell, in lower case. None, NaN and the like are always empty."""
 
-    spellings: frozenset[str]
-    """In lower case. A number stands for all of its spellings: -999 also for -999.0."""
+    usual: frozenset[str] = GAPS
+    given: frozenset[str] = frozenset()
+    """The caller's. A number or a date stands for all of its spellings: -999 also for -999.0."""
 
-    def adding(self, spellings: Iterable[str]) -> "Gaps":
-        more = {spelling.strip().lower() for spelling in spellings} - self.spellings
-        return Gaps(self.spellings | more) if more else self  # Which keeps its cached `numbers`.
+    def adding(self, spellings: Iterable[str] | None) -> "Gaps":
+        more = {spelling.strip().lower() for spelling in spellings or ()} - self.given
+        return Gaps(self.usual, self.given | more) if more else self  # Which keeps its `numbers`.
 
     @cached_property
     def numbers(self) -> frozenset[float]:
         """The values of the spellings that are numbers."""
-        parsed = (numerals.parse(spelling, ".") for spelling in self.spellings)
+        parsed = (numerals.parse(text, ".") or numerals.parse(text, ",") for text in self.given)
         return frozenset(numeral.value for numeral in parsed if numeral)
 
     def clean(self, cell: object) -> object:
         """The cell as a plain Python value with no space around it, or None if it is a gap."""
         if isinstance(cell, str):
             value: object = cell.strip()
-            is_gap = cell.strip().lower() in self.spellings
+            spelling = cell.strip().lower()
+            is_gap = spelling in self.usual or spelling in self.given
         else:
             value = _as_python(cell)
             # NaN and NaT differ from themselves, and pandas's NA answers with NA.

@@ -1,4 +1,7 @@
-"""Numbers as people and spreadsheets write them: 1,234.5 and 1.234,5 and $12 and 7% and (3)."""
+"""Numbers as people and spreadsheets write them: 1,234.5 and 1.234,5 and $12 and 7% and (3).
+
+A duration is a number of seconds. `cells.js` is given the same patterns.
+"""
 
 import math
 import re
@@ -7,23 +10,42 @@ from collections.abc import Iterable
 from datetime import timedelta
 from typing import NamedTuple
 
+import numpy as np
+
 MARKS = ".,"
 """The decimal marks. Whichever is not decimal may group thousands."""
 _MARKS_WANTED = 50
 """So many numbers are enough to show which mark a column uses."""
 _MAX_LENGTH = 400
 """Longer text is prose, and not worth normalizing and matching."""
+EXACT_INTEGERS = 2**53
+"""From here on, a float no longer tells whole numbers apart."""
 _MAX_INT_BITS = 1000
 """`float` raises for an integer not much longer than this."""
 
 _CURRENCY = "[A-Z]{0,2}[$¢-¥฿₠-₿]|USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD"
 _EXPONENT = r"(?:[eE][-+]?\d+)?"
-_SIGNS = {"": 1, "+": 1, "-": -1, "()": -1}
+SIGNS = {"": 1, "+": 1, "-": -1, "()": -1}
 """Accountants put a negative amount in brackets."""
 _WITH_UNIT = re.compile(
     r"[<>~≈]? ?[-+]?\d[\d.,]{0,30} ?(?P<unit>[^\d\s][^\d]{0,11}\d?)"  # 5 kg or 80 m2
     r"|[<>~≈] ?\d[\d.,]*"  # <0.1
+    r"|(?P<sign>[^\x00-\x7f]) ?\d[\d.,]*"  # £12, if it was decoded wrongly
 )
+_MAY_BE_GROUPED = re.compile(r"(?<![\d.,])[1-9]\d{0,2}[.,]\d{3}(?![\d.,])")
+_WHOLE = re.compile(r"([-+]?\d+)(?:\.0*)?")
+
+DURATION, SHORT_DURATION = "h:mm:ss", "h:mm"
+"""Units. They are kept apart, as 45:30 may also be minutes and seconds."""
+DURATIONS = (
+    # 76:05:06, or 3 days 04:05:06 as pandas and Python write it, where only the days have a sign
+    r"(?:(-?\d+) days?(?:,? \+?(?=\d)|$)|(-)?(?=\d))"
+    r"(?:(\d+):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))?)?",
+    # ISO 8601's P3DT4H5M6S
+    r"P(?:(-?\d+)D)?()T(?=\d)(?:(\d+)H)?(?:(\d+)M)?(?:(\d+(?:\.\d+)?)S)?",
+)
+"""Each has groups for the days, a sign, and the hours, minutes and seconds."""
+_DURATIONS = list(map(re.compile, DURATIONS))
 
 
 class Numeral(NamedTuple):
@@ -31,7 +53,7 @@ class Numeral(NamedTuple):
 
     value: float
     unit: str
-    """A currency sign, "%" or nothing."""
+    """A currency, "%", a kind of duration, or nothing."""
 
 
 def _plain_pattern(decimal: str) -> re.Pattern[str]:
@@ -45,14 +67,11 @@ def _formatted_pattern(decimal: str, thousands: str) -> re.Pattern[str]:
     # Inner groups have two digits in India: 12,34,567.
     grouped = rf"[1-9]\d{{0,2}}(?:{between_groups}\d{{2,3}})*{between_groups}\d{{3}}"
     digits = rf"(?:(?:{grouped}|\d+)(?:[{decimal}]\d*)?|[{decimal}]\d+){_EXPONENT}"
-    return re.compile(
-        rf"(?P<outer_sign>[-+(]?) ?(?P<prefix>{_CURRENCY}|) ?(?P<inner_sign>[-+(]?)"
-        rf"(?P<digits>{digits}) ?(?P<suffix>{_CURRENCY}|%|)(?P<last_sign>[-)]?)"
-    )
+    return re.compile(rf"([-+(]?) ?({_CURRENCY}|) ?([-+(]?)({digits}) ?({_CURRENCY}|%|)([-)]?)")
 
 
 _PLAIN = {mark: _plain_pattern(mark) for mark in MARKS}
-_FORMATTED = {".": _formatted_pattern(".", ","), ",": _formatted_pattern(",", ".")}
+FORMATTED = {".": _formatted_pattern(".", ","), ",": _formatted_pattern(",", ".")}
 
 
 def parse(text: str, decimal: str) -> Numeral | None:
@@ -62,16 +81,27 @@ def parse(text: str, decimal: str) -> Numeral | None:
     if len(text) > _MAX_LENGTH:
         return None
     text = unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-")
-    match = _FORMATTED[decimal].fullmatch(text)
+    match = FORMATTED[decimal].fullmatch(text)
     if match is None:
-        return None
+        return _duration(text)
     outer_sign, prefix, inner_sign, digits, suffix, last_sign = match.groups()
-    sign = _SIGNS.get(outer_sign + inner_sign + last_sign)
+    sign = SIGNS.get(outer_sign + inner_sign + last_sign)
     if sign is None or (prefix and suffix):
         return None
     ungrouped = re.sub(rf"[^\deE+\-{decimal}]", "", digits).replace(",", ".")
     value = _from_percent(ungrouped) if suffix == "%" else float(ungrouped)
     return Numeral(sign * value, prefix or suffix)
+
+
+def _duration(text: str) -> Numeral | None:
+    for pattern in _DURATIONS:
+        if match := pattern.fullmatch(text):
+            days, minus, *clock = match.groups()
+            hours, minutes, seconds = (float(part or 0) for part in clock)
+            value = 86400 * float(days or 0) + 3600 * hours + 60 * minutes + seconds
+            is_short = text.count(":") == 1 and days is None
+            return Numeral(-value if minus else value, SHORT_DURATION if is_short else DURATION)
+    return None
 
 
 def _from_percent(digits: str) -> float:
@@ -85,8 +115,8 @@ def has_mark(text: str) -> bool:
     return "." in text or "," in text
 
 
-def decimal_marks(texts: Iterable[str]) -> list[str]:
-    """The marks of the first texts that are a number under only one of the two."""
+def shown_mark(texts: Iterable[str]) -> str | None:
+    """The usual mark of the first texts that are a number under only one. The point wins a tie."""
     found = []
     for text in filter(has_mark, texts):
         possible = [mark for mark in MARKS if parse(text, mark)]
@@ -94,17 +124,26 @@ def decimal_marks(texts: Iterable[str]) -> list[str]:
             found.append(possible[0])
         if len(found) == _MARKS_WANTED:
             break
-    return found
+    return max(MARKS, key=found.count) if found else None
 
 
-def commonest_mark(marks: list[str]) -> str | None:
-    """The point wins a tie."""
-    return max(MARKS, key=marks.count) if marks else None
-
-
-def is_ambiguous(text: str) -> bool:
+def is_ambiguous(cell: object) -> bool:
     """Whether the two marks give two different numbers, as they do for 1,234."""
-    return has_mark(text) and all(parse(text, mark) for mark in MARKS)
+    if not (isinstance(cell, str) and _MAY_BE_GROUPED.search(cell)):
+        return False
+    return all(parse(cell, mark) for mark in MARKS)
+
+
+def number_key(cell: object, decimal: str) -> str | None:
+    """The same text for every spelling of a number, with all the digits of a whole one."""
+    numeral = from_cell(cell, decimal)
+    if numeral is None or not math.isfinite(numeral.value):
+        return None
+    value, unit = numeral
+    if not value.is_integer():
+        return np.format_float_scientific(value, trim="-", exp_digits=1) + unit
+    whole = _WHOLE.fullmatch(str(cell)) if abs(value) >= EXACT_INTEGERS else None
+    return f"{int(whole[1] if whole else value)}{unit}"
 
 
 def unit_of(cell: object) -> str | None:
@@ -112,7 +151,7 @@ def unit_of(cell: object) -> str | None:
     match = _WITH_UNIT.fullmatch(cell) if isinstance(cell, str) else None
     if match is None:
         return None
-    unit = match["unit"] or ""
+    unit = match["unit"] or match["sign"] or ""
     is_code = unit.startswith(("-", "_")) and unit[1:].isupper()  # 1000-AB
     return None if is_code else unit
 
@@ -121,15 +160,15 @@ def is_number(cell: object) -> bool:
     """Whether the cell is a number, or spells one with either decimal mark."""
     if isinstance(cell, str):
         return any(parse(cell.strip(), mark) for mark in MARKS)
-    return isinstance(cell, int | float)
+    return isinstance(cell, int | float | timedelta)
 
 
 def from_cell(cell: object, decimal: str) -> Numeral | None:
-    """The number in a cell of any type, if it holds one. A duration counts in seconds."""
+    """The number in a cell of any type, if it holds one."""
     if isinstance(cell, str):
         return parse(cell, decimal)
     if isinstance(cell, timedelta):
-        return Numeral(cell.total_seconds(), "")
+        return Numeral(cell.total_seconds(), DURATION)
     if isinstance(cell, int) and cell.bit_length() > _MAX_INT_BITS:
         return Numeral(math.inf, "")
     if hasattr(cell, "__float__"):

@@ -2,10 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import date
+from numbers import Real
+from typing import NamedTuple
 
 from mlpfit.base.checks import flag, names, optional, text, whole
 from mlpfit.base.errors import InputError, quote
 
+NO_SENTINELS = ""
+"""In `missing`, this says that all values that are not listed are real. So does an empty list."""
 _NAMED_SEPARATORS = {"tab": "\t", "\\t": "\t", "space": " ", "\\s+": " "}
 """White space is hard to type in a shell."""
 
@@ -26,8 +31,8 @@ class ReadOptions:
     """The sheet of a workbook."""
     dayfirst: bool | None = None
     """Whether 01/02/2024 is in February."""
-    missing: Sequence[str] = ()
-    """More spellings of an empty cell."""
+    missing: Sequence[str] | None = None
+    """More spellings of an empty cell. Empty text says that a value such as -999 is real."""
 
     def __post_init__(self) -> None:
         for name in ("sep", "decimal", "encoding", "sheet"):
@@ -41,4 +46,23 @@ class ReadOptions:
             raise InputError(f"sep is {quote(self.sep)}, but must be one character, such as ';'.")
         if self.decimal not in (None, ".", ","):
             raise InputError(f"decimal is {quote(self.decimal)}, but must be '.' or ','.")
-        object.__setattr__(self, "missing", names(self.missing, "missing"))
+        if self.missing is not None:
+            object.__setattr__(self, "missing", _spellings(self.missing) or (NO_SENTINELS,))
+
+
+class Expected(NamedTuple):
+    """What a net or a caller knows of a file before it is read."""
+
+    names: Sequence[str] = ()
+    """They show the sheet and the header."""
+    encoding: str | None = None
+    """That of the file that the net was fitted to, for a file that is not Unicode."""
+    has_blank_rows: bool = False
+    """Whether empty cells at the end are rows of gaps, and not a spreadsheet's padding."""
+
+
+def _spellings(given: object) -> tuple[str, ...]:
+    cells = given if isinstance(given, list | tuple) else [given]
+    if not all(isinstance(cell, str | Real | date) for cell in cells):
+        return names(given, "missing")
+    return tuple(map(str, cells))

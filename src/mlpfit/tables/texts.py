@@ -31,8 +31,7 @@ def as_plain_numbers(column: CellArray, gaps: Gaps, context: Context) -> CellArr
         return None
     texts = column[is_plain]
     with_points = texts[np.strings.find(texts, ".") >= 0][:_TEXTS_LOOKED_AT]
-    is_ambiguous = len(with_points) and not numerals.decimal_marks(with_points)
-    if is_ambiguous and not (context.options.decimal or set(context.marks_in_use()) == {"."}):
+    if len(with_points) and not (context.options.decimal or numerals.shown_mark(with_points)):
         return None
     numbers = np.full(len(column), np.nan)
     numbers[is_plain] = texts.astype(float)

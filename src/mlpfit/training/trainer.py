@@ -187,6 +187,7 @@ class Trainer(Generic[Nets]):
                 every=every,
                 precision=precision,
                 class_counts=trees.encoding_of_tree(nets).class_counts,
+                positives=trees.encoding_of_tree(nets).positives,
             )
             nets = replacing.with_targets(trees.with_own_arrays(nets, rule), rule)
             streams = Streams.of(seed)
