@@ -12,6 +12,14 @@ CHANGED_ON_PURPOSE = {
     f"mlpfit.{name}: batch_size was 'keyword-only = 256', but is 'keyword-only = None'"
     for name in ("Trainer.fit", "fit_many")
 }
+CHANGED_ON_PURPOSE |= {
+    f"mlpfit.{name}: missing was 'keyword-only = ()', but is 'keyword-only = None'"
+    for name in ("fit_table", "evaluate")
+}
+CHANGED_ON_PURPOSE |= {
+    f"$ mlpfit {name}: --missing was 'repeatable option = []', but is 'repeatable option = None'"
+    for name in ("fit", "predict", "evaluate")
+}
 """Each has its upgrade step in the changelog."""
 NEVER_REQUIRED = ("variadic", "alias", "opposite")
 
@@ -57,9 +65,8 @@ def positionals(described):
 def test_all_that_was_released_is_still_there():
     assert RELEASES
     current = describe()
-    for path in RELEASES:
-        faults = set(breaks(json.loads(path.read_text("utf-8")), current))
-        assert faults == CHANGED_ON_PURPOSE, f"Since {path.stem}"
+    releases = (json.loads(path.read_text("utf-8")) for path in RELEASES)
+    assert {fault for each in releases for fault in breaks(each, current)} == CHANGED_ON_PURPOSE
 
 
 def breaks_in_becoming(function):

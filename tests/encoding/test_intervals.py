@@ -21,8 +21,8 @@ def skewed(rows, seed):
 @pytest.fixture(scope="module")
 def net():
     exact = mlpfit.Net([Dense(2)], [([[2.0, -1.0]], [1.0, 1.0])])
-    options = {"epochs": 0, "validation_split": 0.75, "seed": 0}
-    return fit_table(skewed(8000, 0), ["y", "z"], net=exact, **options).net
+    options = {"epochs": 0, "validation": skewed(6000, 3), "seed": 0}
+    return fit_table(skewed(2000, 0), ["y", "z"], net=exact, **options).net
 
 
 @pytest.mark.parametrize("level", [0.5, 0.9, 0.98])
@@ -66,15 +66,57 @@ def test_a_level_must_be_one_that_the_errors_can_give(net):
     for level in 0, 1, 90, "0.9":
         with pytest.raises(InputError, match="level"):
             net.predict_interval([1.0], level=level)
-    with pytest.warns(UserWarning, match="999 errors, too few"):
+    with pytest.raises(InputError, match=r"999 held-out errors support 0\.998 at most"):
         net.predict_interval([1.0], level=0.9999)
 
 
 @pytest.mark.parametrize(
-    "change", [{"errors": [1, 0]}, {"errors": []}, {"at": [1]}, {"at": [1], "spread": [0]}]
+    "change",
+    [
+        {"errors": [1, 0]},
+        {"errors": []},
+        {"at": [1]},
+        {"at": [1], "spread": [0]},
+        {"least": 2, "most": 1},
+    ],
 )
 def test_a_file_with_unsound_errors_is_refused(net, change):
     data = net.to_json()
     data["mlpfit"]["errors"]["outputs"][0] |= change
     with pytest.raises(InputError, match=r"mlpfit\.errors"):
         mlpfit.Net.from_json(data)
+
+
+@pytest.mark.parametrize(
+    ("target", "least", "most"),
+    [
+        (lambda x, rng: rng.poisson(np.exp(x)), 0, np.inf),
+        (lambda x, rng: -rng.exponential(np.exp(x)), -np.inf, 0),
+        (lambda x, rng: 1 / (1 + np.exp(rng.normal(-3 * x))), 0, 1),
+        (lambda x, rng: 100 / (1 + np.exp(rng.normal(-3 * x))), 0, 100),
+        (lambda x, rng: np.rint(rng.normal(3 + x)).clip(1, 5), 1, 5),
+        (lambda x, rng: rng.normal(x).clip(None, 1.5), -np.inf, 1.5),
+    ],
+    ids=["counts", "losses", "shares", "percentages", "ratings", "capped"],
+)
+def test_intervals_keep_within_what_the_target_can_be(target, least, most, tmp_path):
+    rng = np.random.default_rng(0)
+    x, new_x = rng.uniform(-2, 2, (2, 1000))
+    options = {"task": "regression", "hidden": [], "epochs": 30, "validation_split": 0.5, "seed": 0}
+    net = fit_table({"x": x, "y": target(x, rng)}, "y", **options).net
+    low, high = np.array(net.predict_interval({"x": new_x}))[..., 0]
+    assert least <= low.min() < high.max() <= most
+    assert least == low.min() or most == high.max()
+    actual = target(new_x, rng)
+    assert ((low <= actual) & (actual <= high)).mean() > 0.86
+    net.save(tmp_path / "net.mjs")
+    job = {"file": tmp_path / "net.mjs", "name": "predictInterval", "x": new_x[:, None].tolist()}
+    found, refusal = javascript("module.mjs", [job, job | {"options": {"level": 0.999}}])
+    close(np.squeeze(found).T, [low, high], 1e-4)
+    assert "only 500 held-out errors" in refusal["error"]
+
+
+def test_a_trend_sets_no_limit():
+    x = np.arange(60).repeat(5)
+    net = fit_table({"x": x, "y": x + 1.5}, "y", hidden=[], epochs=200, lr=0.3, seed=0).net
+    assert net.predict_interval({"x": 70})[0] > 65

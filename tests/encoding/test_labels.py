@@ -173,7 +173,7 @@ def test_an_imported_classifier_takes_the_name_of_the_target_that_it_is_given():
     net, table = imported(PLACES + 1), FRAME.assign(grade=PLACES + 1)
     accuracy = np.mean(net.predict_labels(X) == PLACES + 1)
     assert mlpfit.evaluate(net, table, "grade")["accuracy"] == pytest.approx(accuracy)
-    tuned = mlpfit.fit_table(table, "grade", net=net, epochs=1, seed=0).net
+    tuned = mlpfit.fit_table(table, "grade", net=net, epochs=1, validation_split=0).net
     assert (tuned.outputs, tuned.classes) == (["grade"], [1, 2, 3])
     with pytest.raises(InputError, match="Rename the column"):
         mlpfit.evaluate(tuned, table.assign(other=1), "other")

@@ -36,10 +36,10 @@ def test_groups_are_held_out_whole_and_are_no_input():
         assert 80 <= len(validation) <= 120
 
 
-def test_holding_out_all_of_a_class_is_refused():
-    table = FRAME.assign(day=range(400), kind=["old", "new"] * 195 + ["newest"] * 10)
-    with pytest.raises(InputError, match=r"every row of the classes \['newest'\]"):
-        fit_table(table, "kind", time="day", **UNTRAINED)
+def test_a_class_that_only_the_latest_rows_have_is_learnt():
+    table = pd.DataFrame({"day": range(400), "kind": ["old", "new"] * 180 + ["newest"] * 40})
+    result = fit_table(table, "kind", time="day", **QUICK)
+    assert (result.scores["accuracy"], result.net.predict_labels({"day": 395})) == (0, "newest")
 
 
 def test_unseen_groups_show_what_a_random_split_hides():
@@ -74,9 +74,6 @@ def test_folds_score_every_row_by_a_net_that_has_not_seen_it():
 
 
 def test_what_scores_cannot_show_is_said():
-    trained = fit_table(FRAME, "price", **QUICK).net
-    with pytest.warns(UserWarning, match="scores are too good"):
-        fit_table(FRAME, net=trained, folds=2, epochs=0)
     rare = fit_table(FRAME.assign(y=FRAME.index < 2), "y", **UNTRAINED)
     assert "No scored row is of [True]" in repr(rare)
     listed = fit_table(FRAME, "price", group="firm", folds=[range(50)], **UNTRAINED)
@@ -121,18 +118,18 @@ def test_nothing_is_learnt_from_the_rows_held_out():
 
 
 def test_a_level_does_not_give_away_the_target_of_its_own_row():
-    """With two rows a level, means that had the row's own target would explain half of it."""
+    """With five rows a level, means that had the row's own target would correlate by 0.77."""
     rng = np.random.default_rng(0)
-    y = np.repeat(rng.normal(size=500), 2) + rng.normal(size=1000)
-    table = pd.DataFrame({"code": pd.Categorical(np.arange(1000) // 2), "price": y})
+    y = np.repeat(rng.normal(size=200), 5) + rng.normal(size=1000)
+    table = pd.DataFrame({"code": pd.Categorical(np.arange(1000) // 5), "price": y})
     problem = read_problem(table, ReadOptions(), ColumnChoices(target="price"), None)
     division = dividing.divide(problem, dividing.holding_out(problem, 0, 0), seed=0)
     trained_on, shipped = (
         np.corrcoef(own.x[np.arange(1000)][:, -1], y)[0, 1]
         for own in (division.training, division.scored)
     )
-    assert 0.3 < trained_on < 0.55
-    assert shipped > 0.8
+    assert 0.5 < trained_on < 0.66
+    assert shipped > 0.74
 
 
 @pytest.mark.parametrize("option", ["group", "time", "weight"])
@@ -175,3 +172,47 @@ def test_bad_ways_to_validate_or_weigh(options, message):
 def test_weights_that_mean_nothing_are_refused(weights, message):
     with pytest.raises(InputError, match=message):
         mlpfit.fit_table(FRAME.assign(share=weights), "price", weight="share")
+
+
+@pytest.mark.parametrize("role", ["time", "group"])
+@pytest.mark.parametrize("patience", [None, 30])
+def test_the_shipped_net_has_learnt_from_the_rows_that_were_scored(role, patience):
+    period = np.arange(400) // 40
+    table = pd.DataFrame({"period": period, "shop": [f"s{i}" for i in period]})
+    table["price"] = np.random.default_rng(0).permutation(10)[period] ** 2 + 0.5
+    result = fit_table(
+        table, "price", inputs="shop", patience=patience, **{role: "period"}, **QUICK
+    )
+    assert (len(result.validation_rows), "val_loss" in result.history) == (40, True)
+    epochs = result.history.best_epoch if patience else 60
+    options = QUICK | {"epochs": epochs, "validation_split": 0}
+    assert result.net == fit_table(table, "price", inputs="shop", **options).net
+    low, high = result.net.predict_interval({"shop": "s0"})
+    assert low < high
+
+
+def test_rows_that_a_net_may_have_seen_do_not_test_it():
+    table = FRAME.drop(columns=["firm", "share"])
+    trained = fit_table(table, "price", **QUICK).net
+    for options in {"seed": 1}, {"seed": 0, "time": "sold"}:
+        with pytest.warns(UserWarning, match="scores are those of training rows"):
+            result = fit_table(table, net=trained, epochs=1, **options)
+        assert "scored on 400 training rows" in repr(result)
+        assert len(result.validation_rows) == 0
+        with pytest.raises(InputError, match="no held-out errors"):
+            result.net.predict_interval(table)
+    with pytest.raises(InputError, match="folds cannot score it"):
+        fit_table(table, net=trained, folds=2, epochs=0)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("target", ["price", "town"])
+def test_rows_that_a_net_has_not_seen_do(target):
+    table = FRAME.drop(columns=["firm", "share"])
+    first = fit_table(table, target, **QUICK)
+    more = fit_table(table, net=first.net.to_json(), epochs=1, seed=0)
+    np.testing.assert_array_equal(more.validation_rows, first.validation_rows)
+    other = fit_table(table, net=first.net, epochs=1, validation=shop(50, seed=1))
+    assert "scored on 50 validation rows" in repr(other)
+    fresh = fit_table(table[["area", "price"]], "price", net=mlpfit.init([1, 1], seed=0), epochs=1)
+    assert len(fresh.validation_rows) == 40

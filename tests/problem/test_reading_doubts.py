@@ -1,7 +1,8 @@
-"""What is ambiguous, odd or unlike training is read rightly or named, in a fit and after it."""
+"""What is odd or unlike training is read rightly or named, in a fit and after it."""
 
+import re
 import warnings
-from datetime import date, timedelta
+from datetime import date
 
 import numpy as np
 import pandas as pd
@@ -38,10 +39,6 @@ def net_for(table, target="y"):
     return with_encoding(start, found.encoding)
 
 
-def days(*day):
-    return (date(*day) - date(1970, 1, 1)).days
-
-
 @pytest.fixture
 def saved(tmp_path):
     def call(*lines):
@@ -51,97 +48,9 @@ def saved(tmp_path):
     return call
 
 
-# Decimal marks
-
-
-@pytest.mark.parametrize(
-    ("other", "choices"),
-    [
-        (["1,2", "2,3"], {"ignore": "b"}),
-        (["1,2", "2,3"], {"categorical": "b"}),
-        (["1,2", "2,3"], {"inputs": ["a"]}),
-        (["1,2", "all"], {}),
-    ],
-)
-def test_only_columns_used_as_numbers_show_the_mark(saved, other, choices):
-    rows = [f'{1 + i}.250,"{other[i % 2]}",{i * i}' for i in range(6)]
-    found = problem(saved("a,b,y", *rows), **choices)
-    assert found.x.whole()[0, 0] == 1.25
-    assert "column 'a' is '1.250', which is read as 1.25 but may be 1250" in found.warnings[0]
-
-
-def test_a_mark_that_is_shown_or_given_is_no_guess(saved):
-    file = saved("a;y", "1.250;0,5", "2.500;1,5")
-    assert (problem(file).x.whole()[0, 0], problem(file).warnings) == (1250, [])
-    found = problem(saved("a,y", "1.250,1", "2.500,7"), reading={"decimal": "."})
-    assert (found.x.whole()[0, 0], found.warnings) == (1.25, [])
-
-
-def test_columns_that_disagree_show_no_mark(saved):
-    assert "may be 1250" in problem(saved("a,b,y", '1.250,"0,5",0.5', "2.500,1,1.5")).warnings[0]
-
-
 def test_an_ambiguous_number_among_labels_is_a_label():
     found = problem({"a": ["1,234", "b", "c", "d"] * 15, "y": NOISE})
     assert found.encoding.inputs.columns[0].levels == ("1,234", "b", "c", "d")
-
-
-@pytest.mark.parametrize("text", ["1.250", "1,250"])
-@pytest.mark.parametrize(("low", "high", "meant"), [(1, 6, 1.25), (1100, 40000, 1250)])
-def test_the_range_settles_a_number(saved, text, low, high, meant):
-    net = net_for({"a": [low, high], "y": [0.5, 1.5]})
-    for table in saved("a;note", f"{text};1,2"), saved("a", f'"{text}"'), [{"a": text}]:
-        close(net.predict(table), net.predict([[meant]]))
-
-
-def test_a_range_that_allows_both_numbers_settles_nothing(saved):
-    net = net_for({"a": [0, 2000], "y": [0.5, 1.5]})
-    with pytest.warns(UserWarning, match="read as 1.25 but may be 1250"):
-        close(net.predict(saved("a", "1.250")), net.predict([[1.25]]))
-    with pytest.raises(InputError, match=r"line 2, column 'a' is '1,250', which may be 1250 or 1"):
-        net.predict(saved("a", '"1,250"'))
-
-
-def test_a_net_with_no_ranges_reads_as_it_did(saved):
-    document = net_for({"a": [1, 6], "y": [0.5, 1.5]}).to_json()
-    assert document["mlpfit"]["inputs"]["columns"][0].pop("range") == [1, 6]
-    assert "layers" in document
-    net = mlpfit.Net.from_json(document)
-    close(net.predict({"a": 1e6}), net.predict([1e6]))
-    for sep in ";\t":
-        with pytest.warns(UserWarning, match="read as 1250"):
-            close(net.predict(saved(f"a{sep}y", f"1.250{sep}0,5")), net.predict([[1250]]))
-
-
-# Dates
-
-
-def test_a_year_of_two_digits_may_come_first():
-    table = {"d": ["24-01-10", "24-02-15", "24-03-20"], "y": NOISE[:3]}
-    assert "read as 2010-01-24 but may be 2024-01-10" in problem(table).warnings[0]
-    stated = problem(table, reading={"dayfirst": True})
-    assert (stated.x.whole()[0, 0], stated.warnings) == (days(2010, 1, 24), [])
-    assert problem(table, reading={"dayfirst": False}).x.whole()[0, 0] == days(2024, 1, 10)
-    shown = problem(table | {"d": ["99-01-10", "00-02-15", "01-03-20"]})
-    assert (shown.x.whole()[0, 0], shown.warnings) == (days(1999, 1, 10), [])
-    with pytest.raises(InputError, match="may be 2003-02-01 or 2003-01-02"):
-        problem(table | {"d": ["01/02/03"] * 3})
-
-
-def test_the_range_settles_a_date():
-    net = net_for({"d": [date(2024, 1, 1) + timedelta(i) for i in range(20)], "y": NOISE[:20]})
-    meant = net.predict({"d": "2024-01-10"})
-    close(net.predict({"d": "24-01-10"}), meant)
-    for text in "10/01/24", "01/10/2024", "10/01/2024":  # Later in the year is no less likely.
-        with pytest.warns(UserWarning, match="read as 2024-01-10 but may be 2024-10-01"):
-            close(net.predict({"d": text}), meant)
-    autumn = net_for({"d": [date(2024, 10, 1 + i) for i in range(20)], "y": NOISE[:20]})
-    for text in "01/10/2024", "10/01/2024":
-        close(autumn.predict({"d": text}), autumn.predict({"d": "2024-10-01"}))
-    with pytest.warns(UserWarning, match="read as 2024-01-02 but may be 2024-02-01"):
-        net.predict({"d": "01/02/2024"})
-    with pytest.raises(InputError, match="dayfirst"):
-        net.predict({"d": "02/03/2024"})
 
 
 # Unlike training
@@ -161,8 +70,8 @@ def test_one_warning_names_every_column_that_is_unlike_training(net):
     assert warning.filename == __file__
     for part in (
         "in 1 of 60 rows (Row 3, has 1e+06)",
-        "'town' has none of the categories ['Köln', 'Nice', 'Århus'], but others such as 'Oslo'",
-        "'sold' is far outside its range of 2022-",
+        "'town' has the unknown categories ['Oslo'] in 60 of 60 rows",
+        "'sold' is far outside its range of 2021-",
         "'age' has only gaps",
     ):
         assert part in str(warning.message)
@@ -175,14 +84,23 @@ def test_an_ordinary_row_gives_no_warning(net, change):
     assert np.isfinite(net.predict(ROWS[0] | change)).all()
 
 
-@pytest.mark.parametrize(
-    ("change", "said"),
-    [({"area": None}, "'area' has gaps in 31 of 60 rows"), ({"town": "Oslo"}, "in 31 of 60 rows")],
-)
-def test_a_column_is_named_if_most_of_it_is_unlike_training(net, change, said):
-    net.predict([row | change for row in ROWS[:30]] + ROWS[30:])
-    with pytest.warns(UserWarning, match=said):
-        net.predict([row | change for row in ROWS[:31]] + ROWS[31:])
+def test_a_column_is_named_if_most_of_it_has_gaps(net):
+    net.predict([row | {"area": None} for row in ROWS[:30]] + ROWS[30:])
+    with pytest.warns(UserWarning, match="'area' has gaps in 31 of 60 rows"):
+        net.predict([row | {"area": None} for row in ROWS[:31]] + ROWS[31:])
+
+
+@pytest.mark.parametrize("levels", [3, 40])
+def test_an_unseen_value_is_named_unless_training_had_many_rare_ones(levels):
+    towns = [f"t{i % levels}" for i in range(240)]
+    closed, opened = (
+        net_for({"town": own, "y": np.resize(NOISE, 246)})
+        for own in (towns + towns[:6], towns + list("abcdef"))
+    )
+    for rows in [{"town": "t1."}], [{"town": town} for town in ["t1.", *towns]]:
+        opened.predict(rows)
+        with pytest.warns(UserWarning, match=r"'town' has the unknown categories \['t1\.'\]"):
+            closed.predict(rows)
 
 
 def test_booleans_as_pandas_writes_them_beside_gaps(net, tmp_path):
@@ -197,10 +115,9 @@ def test_the_names_that_are_asked_for_show_the_header(saved):
     rows = [f"{'xy'[i % 2]},{i * i % 97},{i * 37 % 101}" for i in range(30)]
     found = problem(saved("town,10,90", *rows), "90")
     assert (found.encoding.inputs.names, len(found.rows)) == (("town", "10"), 30)
-    assert "line 1 is taken for the header" in found.warnings[0]
+    assert found.warnings == []
     net = net_for(saved("town,10,90", *rows), "90")
-    with pytest.warns(UserWarning, match="line 1 is taken for the header"):
-        assert len(net.predict(saved("town,10,90", *rows))) == 30
+    assert len(net.predict(saved("town,10,90", *rows))) == 30
     with pytest.raises(InputError, match="The first row was read as data"):
         problem(saved("town,10,90", *rows), "95")
     with pytest.raises(InputError, match="If that is more than one column, give sep"):
@@ -216,7 +133,7 @@ def test_one_odd_row_after_another_is_told_once(net):
 
 @pytest.mark.parametrize("value", [250, -1])
 def test_far_below_a_range_of_one_magnitude(value):
-    with pytest.warns(UserWarning, match="'a' is far outside its range of 100000 to 900000"):
+    with pytest.warns(UserWarning, match=r"'a' is far outside its range of 80000 to 1e\+06"):
         net_for({"a": [1e5, 9e5], "y": [0.5, 1.5]}).predict({"a": value})
 
 
@@ -236,10 +153,10 @@ def test_what_the_reader_left_out_is_told_by_any_net(saved):
 def test_a_further_fit_widens_a_range_that_it_goes_far_beyond():
     net = net_for({"a": [1, 2], "y": [0.5, 1.5]})
     found = problem({"a": [3, 500], "y": [0.5, 1.5]}, net=net)
-    assert "'a' is far outside its range of 1 to 2" in found.warnings[0]
-    assert found.encoding.inputs.columns[0].range == (1, 500)
+    assert "'a' is far outside its range of 0.8 to 2.2" in found.warnings[0]
+    assert found.encoding.inputs.columns[0].range == (0.6, 600)
     nameless = problem({"a": [3, 500], "y": [0.5, 1.5]}, net=mlpfit.init([1, 1]))
-    assert nameless.encoding.inputs.columns[0].range == (3, 500)
+    assert nameless.encoding.inputs.columns[0].range == (2.5, 600)
 
 
 @pytest.mark.parametrize("empty", [[None] * 60, np.full(60, np.nan)])
@@ -253,7 +170,7 @@ def test_a_column_that_was_empty_may_hold_text(tmp_path, empty):
     close(found, net.predict([row]))
 
 
-# Summaries and markers
+# Summaries and sentinels
 
 DATA = [f"{'xy'[i % 2]},{i % 7},{i * 1.5}" for i in range(40)]
 
@@ -276,22 +193,67 @@ DATA = [f"{'xy'[i % 2]},{i % 7},{i * 1.5}" for i in range(40)]
     ],
     ids=lambda value: value[-1] if isinstance(value[-1], str) else "",
 )
-def test_summary_rows_are_named(saved, rows, lines):
+def test_summary_rows_are_left_out(saved, rows, lines):
     places = "; ".join(f"t.csv, line {line}" for line in lines)
-    assert f"read as data: {places}." in problem(saved("c,b,y", *rows)).warnings[-1]
+    found, clean = problem(saved("c,b,y", *rows)), problem(saved("c,b,y", *DATA))
+    assert f"are left out: {places}." in found.warnings[0]
+    np.testing.assert_array_equal(found.y.whole(), clean.y.whole())
+
+
+@pytest.mark.parametrize("label", ["Subtotal", "s{} total", ""])
+@pytest.mark.parametrize("least", [1, 3])
+def test_any_number_of_subtotals_is_left_out(saved, label, least):
+    rng, lines, kept = np.random.default_rng(0), [], []
+    for shop_number in range(300):
+        units = rng.integers(10, 200, rng.integers(least, 9))
+        kept += range(len(lines), len(lines) + len(units))
+        lines += [f"s{shop_number % 4},2024-01-{1 + u % 28},{u},{50 + 9 * u}" for u in units]
+        lines += [f",{label.format(shop_number % 4)},{units.sum()},{(50 + 9 * units).sum()}"]
+    found = problem(saved("shop,day,units,y", *lines))
+    assert found.given_rows().tolist() == kept
+    assert [column.kind for column in found.encoding.inputs.columns] == [
+        "category",
+        "date",
+        "number",
+    ]
+
+
+def test_rows_are_numbered_as_they_were_given(saved):
+    file = saved("c,b,y", "All,115,1170", ",,", *DATA)
+    with pytest.warns(UserWarning, match="left out"):
+        result = mlpfit.fit_table(file, "y", folds=[range(12)], hidden=[], epochs=0)
+    assert result.validation_rows.tolist() == list(range(2, 12))
+    assert result.scores["baseline_mae"] == pytest.approx(24.5 * 1.5 - 4.5 * 1.5)
+
+
+def test_random_tables_lose_no_row():
+    rng = np.random.default_rng(0)
+    kinds = [
+        lambda rows: rng.integers(0, 5, rows),
+        lambda rows: rng.integers(-3, 4, rows) / 2,
+        lambda rows: rng.normal(size=rows),
+        lambda rows: rng.lognormal(0, 2, rows).round(1),
+        np.arange,
+    ]
+    for i in range(150):
+        rows, draw = rng.choice([60, 400]), kinds[i % 5]
+        table = {name: draw(rows) for name in "yabcd"[: rng.integers(1, 6)]}
+        table["grade"] = rng.choice(["Poor", "Average", "Total loss"], rows)
+        table["note"] = rng.choice(["", "late"], rows)
+        assert len(problem(table, task="regression")) == rows
 
 
 def test_a_last_row_may_sum_one_column_and_average_the_others(saved):
     rows = [f"{row},{i * i % 17}" for i, row in enumerate(DATA)]
     found = problem(saved("c,b,y,d", *rows, "Razem,2.875,1170,7.7"))
-    assert "read as data: t.csv, line 42." in found.warnings[-1]
+    assert "are left out: t.csv, line 42." in found.warnings[-1]
 
 
 def test_summary_rows_in_a_frame_and_at_prediction(saved):
     frame = pd.DataFrame({"a": NOISE + 5, "y": NOISE**2})
     frame.loc[60] = frame.mean()
-    assert "read as data: Row 60." in problem(frame).warnings[0]
-    with pytest.warns(UserWarning, match=r"read as data: t\.csv, line 62\."):
+    assert "are left out: Row 60." in problem(frame).warnings[0]
+    with pytest.warns(UserWarning, match=r"get predictions too: t\.csv, line 62\."):
         net_for(frame[:60]).predict(saved(*frame.to_csv(index=False).splitlines()))
 
 
@@ -303,54 +265,72 @@ def test_summary_rows_in_a_frame_and_at_prediction(saved):
         {name: np.arange(60) % 12 * (i + 0.5) for i, name in enumerate("abcdy")},
         {"x": [1, 10, 100, 1000] * 15, "y": NOISE},
         {"x": [19, 29, 49, 99, 199, 999] * 10, "y": NOISE},
+        {"x": [-5, -2.4, -2.3, -2.2, 0] * 12, "y": NOISE},
+        {"x": [-200, 20, 25, 30] * 15, "y": NOISE},
+        {"x": [0] * 9 + list(range(1970, 2021)), "y": NOISE},
+        {"x": [1, 2, 5, 10, 50, 99] * 10, "y": NOISE},
+        {"x": np.arange(60) % 9 - 1, "y": np.append(NOISE[5:] + 5, [20] * 5)},
         {"x": ["Poor", "Good", "Average", "Total loss"] * 15, "y": NOISE},
         {"x": ["Poor", "Average", "Good"] * 20, "y": [1, 2, 3] * 20, "z": [2, 4, 6] * 20},
         {"x": np.rint(2 * NOISE + 3), "y": np.where(NOISE > 0, np.exp(NOISE), 0)},
     ],
 )
-def test_regular_numbers_are_neither_summaries_nor_markers(columns):
+def test_regular_numbers_are_neither_summaries_nor_sentinels(columns):
     assert problem(columns).warnings == []
 
 
 @pytest.mark.parametrize(
-    ("usual", "markers", "named"),
+    ("usual", "sentinels", "named"),
     [
         (NOISE + 5, [-200] * 6, "6 of 66 rows have -200,"),
-        (NOISE * 300 + 1200, [-200] * 6, "-200,"),
         (NOISE * 9, [-999], "-999,"),
-        (NOISE * 9, [-99.9, 9999], "-99.9 and 9999,"),
+        (NOISE * 9, [-99.9, 9999] * 3, "-99.9 and 9999,"),
         (NOISE * 1e4 + 5e4, [999999], "999999,"),
-        (np.arange(60) + 18, [-1] * 5, "-1,"),
         (np.arange(60) % 5, [98, 99] * 3, "98 and 99,"),
-        (np.arange(60) % 30 + 1990, [0] * 9, "have 0,"),
         (NOISE, [1e20], "1e+20,"),
         (NOISE * 1e5 + 5e5, [-999], "-999,"),
-        (NOISE * 1.5e5 + 6e5, [999999] * 2, "999999,"),
         (NOISE * 30 + 100, [-999.25] * 2, "-999.25,"),
         (np.arange(60) % 6 + 1, [65535] * 2, "65535,"),
-        (np.arange(60) % 6 + 1, [-1] * 5, "-1,"),
     ],
 )
-def test_markers_for_a_gap_are_named_in_inputs_and_targets(usual, markers, named):
-    table = {"a": np.append(usual, markers), "b": np.resize(NOISE, 60 + len(markers))}
+def test_a_sentinel_is_refused_until_missing_says_what_it_is(usual, sentinels, named):
+    table = {"a": np.append(usual, sentinels), "b": np.resize(NOISE, 60 + len(sentinels))}
     for target in "ab":
-        (warning,) = problem(table, target).warnings
-        assert warning.startswith("In 'a', ")
-        assert named in warning
-    assert problem(table, "b", reading={"missing": list(map(str, markers))}).warnings == []
+        for missing in None, ["unknown"]:
+            with pytest.raises(InputError, match=f"Row 60, column 'a': .*{re.escape(named)}"):
+                problem(table, target, reading={"missing": missing})
+    for missing in [], ["unknown", ""]:
+        real_values = problem(table, "b", reading={"missing": missing}).x.whole()
+        np.testing.assert_array_equal(real_values[:, 0], table["a"])
+    for own in table, table | {"a": np.float32(table["a"])}:
+        flags = problem(own, "b", reading={"missing": sentinels}).x.whole()[:, 1]
+        assert flags.tolist() == [0] * 60 + [1] * len(sentinels)
 
 
-@pytest.mark.parametrize("marker", ["1900-01-01", "9999-12-31"])
-def test_a_date_may_be_a_marker(marker):
-    rows = [row | {"sold": marker} if i % 20 == 0 else row for i, row in enumerate(ROWS)]
-    (warning,) = problem(rows, "price").warnings
-    assert f"In 'sold', 3 of 60 rows have {marker}," in warning
+def test_a_net_remembers_that_a_sentinel_is_real():
+    table = {"a": np.append(NOISE, [-999] * 6), "y": np.append([9999] * 6, NOISE)}
+    with pytest.warns(UserWarning, match="over 1% of the values are far"):
+        net = mlpfit.fit_table(table, "y", missing=[], hidden=[], epochs=0).net
+    assert mlpfit.evaluate(net, table)["rows"] == 66
+    with pytest.raises(InputError, match="rows have -999"):
+        mlpfit.evaluate(net_for({"a": NOISE, "y": NOISE}), table)
 
 
-def test_a_fit_gives_each_doubt_once_as_a_warning_and_as_a_note(saved):
-    file = saved("a,y", *(f"{i + 1}.250,{-200 if i % 9 == 0 else i * i % 37}" for i in range(40)))
-    with pytest.warns(UserWarning, match="may be|-200") as caught:
-        result = mlpfit.fit_table(file, "y", hidden=[], epochs=0)
+@pytest.mark.parametrize("sentinel", [date(1900, 1, 1), date(9999, 12, 31)])
+@pytest.mark.parametrize("spell", [str, "{:%d.%m.%Y}".format, lambda day: day])
+def test_a_date_may_be_a_sentinel(sentinel, spell):
+    rows = [r | {"sold": spell(r["sold"] if i % 20 else sentinel)} for i, r in enumerate(ROWS)]
+    with pytest.raises(InputError, match=f"'sold': 3 of 60 rows have {sentinel},"):
+        problem(rows, "price")
+    gaps = [row | {"sold": row["sold"] if i % 20 else None} for i, row in enumerate(ROWS)]
+    found = problem(rows, "price", reading={"missing": [str(sentinel)]})
+    np.testing.assert_array_equal(found.x.whole(), problem(gaps, "price").x.whole())
+
+
+def test_a_fit_gives_each_warning_once_and_as_a_note(saved):
+    rows = (f"{i},{1e6 if i == 9 else i * i % 37}" for i in range(40))
+    with pytest.warns(UserWarning, match="no target|count in full") as caught:
+        result = mlpfit.fit_table(saved("a,y", *rows, "5,"), "y", hidden=[], epochs=0)
     assert len(caught) == 2
     assert [str(warning.message) for warning in caught] == result.notes[-2:]
 

@@ -6,11 +6,11 @@ import pytest
 
 from mlpfit import InputError
 from mlpfit.readers.delimited import read_delimited
-from mlpfit.tables.options import ReadOptions
+from mlpfit.tables.options import Expected, ReadOptions
 
 
 def read(content):
-    return read_delimited(content, Path("a.csv"), ReadOptions())
+    return read_delimited(content, Path("a.csv"), ReadOptions(), Expected())
 
 
 def test_rows_keep_their_lines():

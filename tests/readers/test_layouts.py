@@ -14,7 +14,7 @@ import pytest
 from mlpfit import InputError
 from mlpfit.base import files
 from mlpfit.readers.sources import as_table
-from mlpfit.tables.options import ReadOptions
+from mlpfit.tables.options import Expected, ReadOptions
 
 ROWS = [{"a": 1, "b": "x"}, {"a": 2, "b": "y"}]
 COLUMNS = {"a": [1, 2], "b": ["x", "y"]}
@@ -22,9 +22,9 @@ COLUMNS = {"a": [1, 2], "b": ["x", "y"]}
 
 @pytest.fixture
 def read(tmp_path):
-    def call(content, name="t.csv", **options):
+    def call(content, name="t.csv", expected=(), **options):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return as_table(tmp_path / name, ReadOptions(**options))
+        return as_table(tmp_path / name, ReadOptions(**options), Expected(expected))
 
     return call
 
@@ -69,24 +69,39 @@ def test_names_may_look_like_data(read, content, names):
 
 
 @pytest.mark.parametrize(
-    ("content", "length", "message"),
+    ("content", "name"),
     [
-        ("Ann,23,170\nBo,31,181\nCy,19,165\n", 3, "line 1 is taken for data"),
-        ("e,x,s\np,x,y\ne,b,s\np,b,y\n", 4, "line 1 is taken for data"),
-        ("land,2023,2024\nPeru,1800,2500\nChad,2300,1700\n", 2, "line 1 is taken for the header"),
-        ("400,410\n" + "1,0\n0,1\n" * 3, 7, "line 1 is taken for data"),
-        ("0,1\n" + "0.5,1.5\n-0.5,0.1\n" * 3, 7, "line 1 is taken for data"),
-        ('"a" "b"\n"1" 5 6\n"2" 7 8\n', 2, "line 1 is one cell short"),
-        ("1,2,\na,b,c\n3,4,5\n6,7,8\n", 2, "line 1 looks like data"),
-        ("1,,3\n4,,6\n", 2, "the last of 3 is called 'column 2'"),
-        ("a,b\n1,2\n,\n3,4\n", 2, "1 in all. The first: t.csv, line 3"),
-        ("a\n1\n\n3\n\n", 2, "1 in all. The first: t.csv, line 3"),
-        ("a,b\nx,1\ny,2\nz,3\nTotal,6\n", 3, "line 5 holds totals"),
-        ('a,b\nx,1\n",2\ny,3\n",4\nz,5\n', 3, "lines 3 to 5 look like rows"),
-        ('a,b\n1,x\n2,"y\n3,z\n4,5"\n', 2, "lines 3 to 5 look like rows"),
+        ("Ann,23,170\nBo,31,181\nCy,19,165\n", "170"),
+        ("e,x,s\np,x,y\ne,b,s\np,b,y\n", "s"),
+        ("land,2023,2024\nPeru,1800,2500\nChad,2300,1700\n", "2024"),
+        ("400,410\n" + "1,0\n0,1\n" * 3, "410"),
+        ("0,1\n" + "0.5,1.5\n-0.5,0.1\n" * 3, "1"),
     ],
 )
-def test_a_guess_or_a_lost_row_is_named(read, content, length, message):
+def test_a_first_row_that_may_be_either_is_settled_by_the_names_asked_for(read, content, name):
+    lines = content.count("\n")
+    assert read(content, expected=[name]).length == read(content, header=1).length == lines - 1
+    assert read(content, expected=["column 2"]).length == read(content, header=0).length == lines
+    with pytest.raises(InputError, match="Line 1 may be the header or data"):
+        read(content)
+
+
+@pytest.mark.parametrize("expected", [[], ["bead"], ["column 4"]])
+def test_a_row_of_units_is_no_header(read, expected):
+    table = read("heat,feed,bead,\nkW,m/s,mm,\n" + "1,2,3,4\n5,6,7,8\n" * 3, expected=expected)
+    assert list(table.columns) == ["heat", "feed", "bead", "column 4"]
+
+
+@pytest.mark.parametrize(
+    ("content", "length", "message"),
+    [
+        ('"a" "b"\n"1" 5 6\n"2" 7 8\n', 2, "line 1 is one cell short"),
+        ("1,2,\na,b,c\n3,4,5\n6,7,8\n", 2, "line 1 has numbers, but is left out"),
+        ("1,,3\n4,,6\n", 2, "the last of 3 is called 'column 2'"),
+        ("a,b\nx,1\ny,2\nz,3\nTotal,6\n", 3, "line 5 holds totals"),
+    ],
+)
+def test_what_is_moved_or_left_out_is_named(read, content, length, message):
     table = read(content)
     assert (table.length, len(table.warnings)) == (length, 1)
     assert message in table.warnings[0]
@@ -111,9 +126,21 @@ def test_a_short_first_line_may_hide_decimal_commas_or_a_lost_cell(read, content
         read(content)
 
 
-def test_quotes_that_merge_rows_explain_a_row_of_the_wrong_width(read):
-    with pytest.raises(InputError, match=r"Line 2 has 5 cells.*lines 2 to 3 look like rows"):
-        read('a,b,c\n1,2,"\n",3,4\n5,6,7\n8,9,1\n')
+@pytest.mark.parametrize(
+    "content",
+    [
+        'a,b\nx,1\n",2\ny,3\n",4\nz,5\n',
+        'a,b\n1,x\n2,"y\n3,z\n4,5"\n',
+        'a,b,c\n4,5,6\n1,2,"\n",3,4\n5,6,7\n',
+    ],
+)
+def test_stray_quotes_that_join_rows_are_refused(read, content):
+    with pytest.raises(InputError, match=r"Lines 3 to \d look like rows"):
+        read(content)
+
+
+def test_an_address_of_two_lines_is_one_cell(read):
+    assert read('n,at,m\n1,"Flat A, Elm Road\nLeeds, UK",2\n3,x,4\n').length == 2
 
 
 def test_a_header_wider_than_its_rows_is_no_title(read):
@@ -143,7 +170,7 @@ def test_an_inch_mark_beside_a_cell_of_several_lines(read):
 )
 def test_columns_lined_up_with_spaces(read, content, second):
     for sep in None, "space", r"\s+":
-        table = read(content, sep=sep)
+        table = read(content, sep=sep, expected=["column 1"])
         assert (table.separator, list(cells(table).values())[1]) == (" ", second)
 
 
@@ -189,10 +216,9 @@ def test_json_of_columns(read):
     assert read(json.dumps({"input": [1, 2], "output": [3, 4]}), "t.json").length == 1
 
 
-def test_keys_that_are_spelt_in_two_ways_are_named(read):
-    (warning,) = read('{"area": 1, "b": 1}\n{"Area": 2}\n', "t.jsonl").warnings
-    assert "['Area', 'area'] are read as different columns" in warning
-    assert read('{"x": 1, "X": 1}\n{"x": 2}\n', "t.jsonl").warnings == []
+def test_keys_that_are_spelt_in_two_ways_are_one_unless_a_row_has_both(read):
+    found = cells(read('{"area": 1, "x": 1, "X": 5}\n{"Area": 2, "x": 2}\n{}', "t.jsonl"))
+    assert found == {"area": [1, 2, None], "x": [1, 2, None], "X": [5, None, None]}
 
 
 def test_json_that_is_not_one_list_of_rows(read):
@@ -255,17 +281,17 @@ def test_a_hidden_sheet_is_read_only_by_name(read):
     assert cells(read(content, "t.xlsx", sheet="old")) == {"a": [2, 3]}
 
 
-def test_a_sheet_with_more_of_the_table_is_named(read):
+def test_sheets_with_the_same_columns_are_refused(read):
     content = workbook(may=[["a"], [1]], june=[["a"], [2], [3]], notes=[["Read me"]])
-    (warning,) = read(content, "t.xlsx").warnings
-    assert "Only the sheet 'june' is read, though ['may']" in warning
+    with pytest.raises(InputError, match=r"The sheets \['june', 'may'\] have the same columns"):
+        read(content, "t.xlsx")
+    assert cells(read(content, "t.xlsx", sheet="may")) == {"a": [1]}
 
 
 def test_sheets_are_compared_by_what_they_hold(read):
     notes = [["Read me"], *[[]] * 20, [*[None] * 20, "far"]]
-    content = workbook(notes=notes, may=[["a"], [1]], june=[["June"], [], ["a"], [2], [3]])
-    (warning,) = read(content, "t.xlsx", header=3).warnings
-    assert "Only the sheet 'june' is read, though ['may']" in warning
+    content = workbook(notes=notes, june=[["June"], [], ["a"], [2], [3]])
+    assert cells(read(content, "t.xlsx", header=3)) == {"a": [2, 3]}
 
 
 def test_a_cell_that_is_merged_down_is_in_each_row(tmp_path):
@@ -284,8 +310,9 @@ def test_a_formula_with_no_value_is_no_name(read):
         read(workbook(data=[["a", "=1"], [1, 2]]), "t.xlsx")
 
 
-def test_a_formula_with_no_value_is_refused_where_it_is_used(read):
-    table = read(workbook(data=[["a", "b"], [1, 2], [3, "=1"]]), "t.xlsx")
+@pytest.mark.parametrize("stored", [None, "><f>1</f><v>0</v>"], ids=["nothing", "a stand-in of 0"])
+def test_a_formula_with_no_value_is_refused_where_it_is_used(read, stored):
+    table = read(workbook(stored=stored, data=[["a", "b"], [1, 2], [3, "=1"]]), "t.xlsx")
     assert table["a"].numbers().tolist() == [1, 3]
     with pytest.raises(InputError, match="row 3, column 'b' is a formula that has never been"):
         table["b"].numbers()
@@ -297,9 +324,8 @@ def test_a_formula_with_no_value_is_refused_where_it_is_used(read):
         ("><f>1</f><v>7</v>", [2, 7], None),
         (' t="str"><f>1</f><v></v>', [2], None),
         (' t="e"><f>1</f><v>#DIV/0!</v>', [2], "read as gaps, 1 in all. The first is in cell B3"),
-        ("><f>1</f><v>0</v>", [2, 0], "Every formula, from cell B3 on, has the value 0"),
     ],
-    ids=["a number", "empty text", "an error", "a zero"],
+    ids=["a number", "empty text", "an error"],
 )
 def test_a_formula_gives_its_stored_value(read, stored, values, message):
     table = read(workbook(stored=stored, data=[["a", "b"], [1, 2], [3, "=1"]]), "t.xlsx")

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 
 import mlpfit
-from helpers import close, javascript, shop
+from helpers import close, javascript, numbers, shop
 from mlpfit import InputError
 
 ROWS = shop(60)
@@ -38,6 +38,12 @@ def saved(tmp_path, content, name="data.csv"):
     return tmp_path / name
 
 
+def assert_alike(net, clean):
+    """They may differ in what they have stored of how their columns were written."""
+    np.testing.assert_array_equal(numbers(net), numbers(clean))
+    np.testing.assert_array_equal(net.predict(ROWS), clean.predict(ROWS))
+
+
 @pytest.fixture(scope="module")
 def clean():
     return fit(ROWS).net
@@ -56,7 +62,7 @@ SAVED = {
     "old Mac line ends": text().replace("\n", "\r"),
     "title rows": "Sales, as of May\nby town\n\n" + text(),
     "padded title rows": "Sales;;;;;\n;;;;;\n" + text(";", ","),
-    "empty rows": text().replace("\n", "\n\n,,,,,\n", 3) + "\n\n",
+    "empty rows": text().replace("\n", "\n\n,,,,,\n", 3) + ",,,,,\n\n",
     "empty columns": "".join(f",{line},,\n" for line in text().splitlines()),
     "spaces": text(cell=lambda value: f" {value} "),
     "totals": text() + "Total,,,,,123456\n",
@@ -65,10 +71,15 @@ SAVED = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:Empty rows among", "ignore:.* holds totals")
+@pytest.mark.filterwarnings(
+    "ignore:Empty rows among", "ignore:.* holds totals", "ignore:.*no value"
+)
 @pytest.mark.parametrize("name", SAVED)
 def test_ways_of_saving(tmp_path, clean, name):
-    assert fit(saved(tmp_path, SAVED[name])).net == clean
+    file = saved(tmp_path, SAVED[name])
+    assert_alike(fit(file).net, clean)
+    is_blank = np.isin(np.arange(63), [0, 2, 4]) if name == "empty rows" else np.zeros(60, bool)
+    np.testing.assert_array_equal(clean.predict(file)[~is_blank], clean.predict(ROWS))
 
 
 def test_frames_and_other_files(tmp_path, clean):
@@ -164,7 +175,7 @@ def test_added_gaps_match_as_numbers_and_stay_with_the_net(tmp_path, clean):
 @pytest.mark.parametrize("form", ["₹{}", "R$ {}", "USD {}", "{} CHF"])
 def test_any_currency(tmp_path, clean, form):
     rows = [row | {"price": form.format(row["price"])} for row in ROWS]
-    assert fit(saved(tmp_path, text(rows=rows))).net == clean
+    assert_alike(fit(saved(tmp_path, text(rows=rows))).net, clean)
 
 
 def test_a_unit_on_most_cells_is_refused():
@@ -185,11 +196,11 @@ def test_a_last_row_called_total_is_data_unless_it_adds_up(tmp_path):
     with pytest.warns(UserWarning, match="line 4 holds totals"):
         assert len(net.predict(saved(tmp_path, "firm,a\nBP,1\nEni,2\nTotal,3\n"))) == 2
     assert len(net.predict(saved(tmp_path, "firm,a\nTotal,1\nEni,2\nTotal,3\n"))) == 3
+    assert len(net.predict(saved(tmp_path, "firm,a,b\nBP,1,\nEni,2,3\nTotal,4,\n"))) == 3
 
 
 def test_times_of_day_and_short_dotted_dates(tmp_path, clean):
-    with pytest.warns(UserWarning, match="read as 2022-08-31 but may be 2031-08-22"):
-        assert fit([row | {"sold": f"{row['sold']:%d.%m.%y}"} for row in ROWS]).net == clean
+    assert_alike(fit([row | {"sold": f"{row['sold']:%d.%m.%y}"} for row in ROWS]).net, clean)
     rows = [{"at": f"{i % 24}:{i:02}", "price": i % 24 + i / 60} for i in range(60)]
     net = fit(rows).net
     assert net.sizes[0] == 1

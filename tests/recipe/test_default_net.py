@@ -77,26 +77,24 @@ def test_a_wild_input_moves_a_prediction_no_further_than_a_large_one(default):
         assert abs(large[0]) < 5
 
 
-@pytest.mark.filterwarnings("ignore:.*from all other")
 @pytest.mark.parametrize("hidden", [None, [64, 64]])
-@pytest.mark.parametrize(("column", "value"), [("age", 999_999), ("z", -1e12), ("y", 1e5)])
+@pytest.mark.parametrize(("column", "value"), [("age", 999_999), ("z", -1e12)])
 def test_a_few_wild_cells_do_not_ruin_a_fit(default, column, value, hidden):
     dirty = smooth()
     dirty.loc[np.setdiff1d(range(ROWS), default.validation_rows)[:3], column] = value
     clean, spoilt = (
-        r2(fit_table(table, "y", hidden=hidden, epochs=30, seed=0).net, smooth(1))
+        r2(fit_table(table, "y", hidden=hidden, epochs=30, missing=[], seed=0).net, smooth(1))
         for table in (smooth(), dirty)
     )
     assert spoilt > clean - 0.02 > 0.9
 
 
-@pytest.mark.filterwarnings("ignore:.*apart from all other")
 def test_many_wild_inputs_suit_the_default_net_and_are_named_for_a_single_one():
     dirty = smooth()
     dirty.loc[:30, "age"] = -9999
-    assert r2(fit_table(dirty, "y", epochs=30, seed=0).net, smooth(1)) > 0.95
+    assert r2(fit_table(dirty, "y", epochs=30, missing=[], seed=0).net, smooth(1)) > 0.95
     with pytest.warns(UserWarning, match="In 'age', over 1% of the values are far"):
-        fit_table(dirty, "y", hidden=[], epochs=0)
+        fit_table(dirty, "y", hidden=[], epochs=0, missing=[])
 
 
 def test_a_search_that_runs_out_of_time_claims_no_choice():
@@ -205,9 +203,9 @@ def test_the_label_none_beside_real_gaps_is_no_gap(kind, tmp_path):
     close(*javascript("module.mjs", [{"file": tmp_path / "net.mjs", "x": rows}]), net.predict(rows))
 
 
-def test_thousands_of_levels_are_learnt_and_run_alike_everywhere(tmp_path):
+def test_a_thousand_levels_are_learnt_and_run_alike_everywhere(tmp_path):
     rng = np.random.default_rng(0)
-    shops, effects = rng.integers(1500, size=9000), rng.normal(size=1500)
+    shops, effects = rng.permutation(9000) % 1000, rng.normal(size=1000)
     table = pd.DataFrame(shop(9000)).assign(shop=[f"s{i}" for i in shops])
     table["price"] = effects[shops] + 0.3 * rng.normal(size=9000)
     result = fit_table(table, "price", epochs=3, seed=0)
@@ -215,7 +213,8 @@ def test_thousands_of_levels_are_learnt_and_run_alike_everywhere(tmp_path):
     rows = table[:30].to_dict("records")
     rows += [rows[0] | {"shop": "new"}, rows[0] | {"shop": None}]
     rows = [row | {"age": None} if np.isnan(row["age"]) else row for row in rows]
-    expected = result.net.predict(rows)
+    with pytest.warns(UserWarning, match=r"'shop' has the unknown categories \['new'\]"):
+        expected = result.net.predict(rows)
     assert abs(expected[-2:]).max() < 0.4
     for name in "net.json", "net.mjs", "net.onnx":
         result.net.save(tmp_path / name)

@@ -146,13 +146,12 @@ def test_several_targets():
     [
         ("CustomerId", np.arange(400) * 7),
         ("rownames", np.arange(400) * 3),
-        ("n", np.arange(400)),
+        ("order_no", np.arange(400) + 7001),
         ("name", [f"p{i}" for i in range(400)]),
     ],
 )
 def test_identifiers_are_left_out_unless_asked_for(result, name, values):
-    table = FRAME.assign(**{name if name != "n" else "counter": values})
-    name = table.columns[-1]
+    table = FRAME.assign(**{name: values})
     with pytest.warns(UserWarning, match=f"'{name}' looks like an identifier"):
         assert fit_table(table, "price", **QUICK).net == result.net
     if name != "name":
@@ -168,6 +167,7 @@ def test_warnings_for_rows_with_no_target_and_for_merged_spellings():
     assert len(net.classes) == 3
 
 
+@pytest.mark.filterwarnings("ignore:The net that was given may")
 def test_continuing_starts_from_the_same_function_and_keeps_the_encoding(result):
     later = pd.DataFrame(shop(400, seed=1)).query("town != 'Nice'").iloc[:, ::-1]
     same = fit_table(later, net=result.net, epochs=0).net

@@ -34,7 +34,8 @@ def ill():
 def test_scores_of_classes(classes, weight):
     y = np.random.default_rng(1).integers(classes, size=400)
     table = TABLE.assign(y=y, w=WEIGHTS)
-    blank = fit_table(table, "y", ignore="w", hidden=[], epochs=0).net
+    positive = 1 if classes == 2 else None
+    blank = fit_table(table, "y", ignore="w", positive=positive, hidden=[], epochs=0).net
     net = blank.with_weights(random_net([2, classes]))
     chances, hot = np.float64(net.predict_proba(table)), np.eye(classes)[y]
     chances /= chances.sum(1, keepdims=True)
@@ -110,7 +111,7 @@ def test_importance_is_the_rise_in_the_error():
     a, b = np.random.default_rng(0).normal(size=(2, 4000))
     net = mlpfit.Net([Dense(1)], [([[1.0], [3.0]], [0.5])])
     table = {"a": a, "b": b, "y": a + 3 * b + 0.5}
-    found = fit_table(table, "y", net=net, epochs=0, validation_split=0.5, seed=0).importance()
+    found = fit_table(table, "y", net=net, epochs=0, validation_split=0).importance()
     assert found == pytest.approx({"b": 3 * 2**0.5, "a": 2**0.5}, rel=0.05)
 
 
@@ -118,7 +119,7 @@ def test_each_target_counts_alike_in_importance():
     a, b = np.random.default_rng(0).normal(size=(2, 4000))
     net = mlpfit.Net([Dense(2)], [([[1.0, 0], [0, 1000.0]], [0.5, 0.5])])
     table = {"a": a, "b": b, "y": a + 0.5, "z": 1000 * b + 0.5}
-    result = fit_table(table, ["y", "z"], net=net, epochs=0, validation_split=0.5, seed=0)
+    result = fit_table(table, ["y", "z"], net=net, epochs=0, validation_split=0)
     assert result.importance() == pytest.approx({"a": 0.5**0.5, "b": 0.5**0.5}, rel=0.05)
 
 
@@ -141,3 +142,16 @@ def test_plots(ill):
     close(sorted(bar.get_width() for bar in bars.patches), sorted(result.importance().values()))
     with pytest.raises(InputError, match="Did you mean 'calibration'"):
         drawn("calibraton")
+
+
+@pytest.mark.parametrize(
+    "hidden", [None, [8], [Dense(8, "tanh", norm="layer")], [Dense(5, "gelu", residual=True)]]
+)
+def test_importance_is_what_whole_predictions_of_shuffled_columns_give(ill, hidden):
+    table = pd.concat([ill[0]] * 10, ignore_index=True)
+    result = fit_table(table, "ill", hidden=hidden, epochs=1, validation_split=0, seed=0)
+    order = np.random.default_rng(0).permutation(4000)
+    for name, rise in result.importance().items():
+        shuffled = table.assign(**{name: table[name].to_numpy()[order]})
+        expected = evaluate(result.net, shuffled)["log_loss"] - result.scores["log_loss"]
+        assert rise == pytest.approx(expected, abs=1e-5)

@@ -9,9 +9,9 @@ def test_another_column_shows_the_decimal_mark():
     assert as_table({"a": ["1,234"], "b": ["0.5"]})["a"].numbers() == [1234]
 
 
-def test_gaps_and_repeats_do_not_sway_the_decimal_mark():
-    columns = {"a": ["0,5", "1,5", "", ""], "b": ["-9.0", "-9.00", "0.5", " 0.5"]}
-    assert as_table(columns, ReadOptions(missing=["-9"])).decimal == ","
+def test_gaps_do_not_sway_the_decimal_mark():
+    columns = {"a": ["1,250"] * 3, "b": ["-9.0", "-9.00", "0,5"]}
+    assert as_table(columns, ReadOptions(missing=["-9"]))["a"].numbers()[0] == 1.25
 
 
 def test_a_column_that_is_not_read_may_hold_lists():

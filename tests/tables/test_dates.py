@@ -3,18 +3,25 @@
 import locale
 import shutil
 import subprocess
+from collections import namedtuple
 from datetime import UTC, date, datetime, time, timedelta, timezone
 
 import numpy as np
 import pytest
 
 from helpers import python
-from mlpfit.tables.dates import days
+from mlpfit.tables import dates
 
 NEW_YEARS_EVE = 20088
 """2024-12-31: 55 years of 365 days after 1970, and 14 leap days, less one."""
 HOUR = 3600
 DAY = 24 * HOUR
+Days = namedtuple("Days", "day_first month_first year_first")
+
+
+def days(value):
+    written = dates.parse(value)
+    return Days(*(written.days(order) if written else np.nan for order in dates.ORDERS))
 
 
 @pytest.mark.parametrize(
@@ -23,8 +30,6 @@ DAY = 24 * HOUR
         "2024-12-31",
         "2024/12/31",
         "2024.12.31",
-        "31.12.2024",
-        "31.12.24",
         "31 Dec 2024",
         "31-DEC-24",
         "31 Dec. 2024",
@@ -46,14 +51,16 @@ def test_ways_to_write_one_day(value):
     ("text", "expected"),
     [
         ("1970-1-2", 1),
-        ("2.1.1970", 1),
         ("1 Sept 1970", 243),
         ("Sept. 1, 1970", 243),
         ("1 Januar 1970", 0),
         ("29 Feb 1972", 789),
-        ("31.12.69", -1),
         ("01.01.68", 98 * 365 + 24),
         ("0001-01-01", -719162),
+        *((month, 31) for month in ["1970-02", "1970/2", "1970M02", "02/1970", "02.1970"]),
+        *((month, 31) for month in ["Feb 1970", "February 1970", "Feb-70", "1970-Feb"]),
+        *((quarter, 90) for quarter in ["1970Q2", "1970-Q2", "Q2 1970"]),
+        ("1970-W02", 4),
     ],
 )
 def test_other_days(text, expected):
@@ -78,6 +85,8 @@ def test_every_month_by_name():
     [
         ("01/02/1970", 31, 1),
         ("1-2-70", 31, 1),
+        ("2.1.1970", 1, 31),
+        ("31.12.69", -1, np.nan),
         ("13/01/1970", 12, np.nan),
         ("1/13/70 12:00", np.nan, 12.5),
     ],
@@ -93,7 +102,7 @@ def test_both_orders_are_read(text, day_first, month_first):
         ("24-12-31", NEW_YEARS_EVE),
         ("24/12/31 12:00", NEW_YEARS_EVE + 0.5),
         ("24.12.31", NEW_YEARS_EVE),
-        ("31.12.2024", NEW_YEARS_EVE),
+        ("31.12.2024", np.nan),
         ("31-Dec-24", NEW_YEARS_EVE),
         ("1/12/24", np.nan),
         ("01/02/2024", np.nan),
@@ -142,6 +151,9 @@ def test_time_objects():
         "1 Ma 2020",
         "2023-02-29",
         "2024-13-01",
+        "2024-13",
+        "1234-05",
+        "2024Q5",
         "2024-12/31",
         "2024-12-311",
         "1.2.10",
@@ -191,6 +203,7 @@ def test_dict_rows_need_no_pandas():
         import sys
         sys.modules["pandas"] = sys.modules["dateutil"] = None
         from mlpfit.readers.sources import as_table
-        print(as_table([{"sold": "31 Dec 2024"}])["sold"].days()[0])
+        from mlpfit.tables.date_cells import DateCells
+        print(DateCells(as_table([{"sold": "31 Dec 2024"}])["sold"]).as_days[0])
     """
     assert float(python(code)) == NEW_YEARS_EVE
