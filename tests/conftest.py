@@ -134,3 +134,14 @@ def either_path(request):
         request.getfixturevalue("as_gpu")
     elif request.config.getoption("--as-gpu"):
         pytest.skip("it would run twice on the accelerator's path")
+
+
+@pytest.fixture
+def saved(tmp_path):
+    """Writes lines as a CSV file, and gives its path."""
+
+    def call(*lines):
+        (tmp_path / "t.csv").write_text("\n".join(lines) + "\n")
+        return tmp_path / "t.csv"
+
+    return call

@@ -123,6 +123,8 @@ class _MLP(BaseEstimator):  # type: ignore[misc]
     def _partial_fit(self, problem: Problem) -> Self:
         if problem.readings is not None:
             problem = dividing.divide(problem, splits.none(len(problem)), seed=0).training
+            for message in problem.warnings:
+                warn(message)
         stream = self._stream if hasattr(self, "net_") else Stream()
         return self._keep(stream.fit(problem, self._choices(seed=None), self._seed), stream)
 

@@ -116,7 +116,17 @@ def test_intervals_keep_within_what_the_target_can_be(target, least, most, tmp_p
     assert "only 500 held-out errors" in refusal["error"]
 
 
-def test_a_trend_sets_no_limit():
-    x = np.arange(60).repeat(5)
-    net = fit_table({"x": x, "y": x + 1.5}, "y", hidden=[], epochs=200, lr=0.3, seed=0).net
-    assert net.predict_interval({"x": 70})[0] > 65
+@pytest.mark.parametrize(
+    "y",
+    [
+        np.arange(1.5, 61),
+        np.linspace(60, 98, 60),
+        np.linspace(0.6, 0.95, 60),
+        np.arange(300, 900, 100),
+    ],
+)
+def test_a_trend_sets_no_limit(y):
+    y = y.repeat(300 // len(y))
+    options = {"task": "regression", "hidden": [], "epochs": 200, "lr": 0.3, "seed": 0}
+    net = fit_table({"x": y, "y": y}, "y", **options).net
+    assert net.predict_interval({"x": 1.5 * y[-1]})[0] > 1.4 * y[-1]

@@ -106,7 +106,7 @@ def test_each_value_is_recognised_in_python_and_in_javascript(levels, spellings,
 def test_javascript_keeps_the_digits_of_a_class_and_refuses_a_rounded_cell(tmp_path):
     ids = [2**62 + 1, 2**62 + 2]
     table = {"shop": ids * 20, "owner": ids * 20}
-    net = fit_table(table, "owner", categorical=["shop", "owner"], **SMALL).net
+    net = fit_table(table, "owner", categorical="shop", **SMALL).net
     net.save(tmp_path / "net.mjs")
     job = {"file": tmp_path / "net.mjs", "name": "predictLabels"}
     rows = [[{"shop": str(one)} for one in ids], {"shop": ids[0]}]
@@ -153,7 +153,28 @@ def test_an_outlier_is_not_in_the_errors():
     with pytest.warns(UserWarning, match="count in full"):
         net = fit_table(table, "y", folds=2, hidden=[], epochs=0, seed=0).net
     (errors,) = net.to_json()["mlpfit"]["errors"]["outputs"]
-    assert float(f"{errors['errors'][-1]:.2g}") == errors["errors"][-1] > 10
+    assert errors["errors"][-1] > 10
+    assert 2 * np.log2(errors["errors"][-1]) == pytest.approx(
+        round(2 * np.log2(errors["errors"][-1]))
+    )
+
+
+@pytest.mark.parametrize("hidden", [None, [4]])
+def test_the_only_value_that_is_not_zero_cannot_be_worked_out(hidden):
+    bonus, rows = 48213.77, 400
+    table = {"bonus": [bonus] + [0] * 399, "y": [0] * 399 + [bonus]}
+    net = fit_table(table, "y", task="regression", **UNTRAINED | {"hidden": hidden}).net
+    for units in net.to_json()["mlpfit"]["units"].values():
+        (offset,), (scale,) = units["offset"], units["scale"]
+        for guess in offset * rows, rows / (rows - 1) ** 0.5 / scale:
+            assert guess != pytest.approx(bonus, rel=0.02)
+
+
+def test_a_heavy_row_does_not_decide_its_level():
+    rng = np.random.default_rng(0)
+    table = {"who": [f"p{i // 10}" for i in range(200)], "y": rng.normal(np.arange(200) // 10)}
+    weighed = fit_table(table | {"w": [1, *[1e-6] * 9] * 20}, "y", weight="w", **UNTRAINED)
+    assert columns_of(weighed.net) == columns_of(fit_table(table, "y", **UNTRAINED).net)
 
 
 def test_a_column_with_few_values_keeps_none():

@@ -39,15 +39,6 @@ def net_for(table, target="y"):
     return with_encoding(start, found.encoding)
 
 
-@pytest.fixture
-def saved(tmp_path):
-    def call(*lines):
-        (tmp_path / "t.csv").write_text("\n".join(lines) + "\n")
-        return tmp_path / "t.csv"
-
-    return call
-
-
 def test_an_ambiguous_number_among_labels_is_a_label():
     found = problem({"a": ["1,234", "b", "c", "d"] * 15, "y": NOISE})
     assert found.encoding.inputs.columns[0].levels == ("1,234", "b", "c", "d")
@@ -90,17 +81,15 @@ def test_a_column_is_named_if_most_of_it_has_gaps(net):
         net.predict([row | {"area": None} for row in ROWS[:31]] + ROWS[31:])
 
 
-@pytest.mark.parametrize("levels", [3, 40])
-def test_an_unseen_value_is_named_unless_training_had_many_rare_ones(levels):
+@pytest.mark.parametrize(("levels", "rare"), [(3, ""), (3, "abcdef"), (40, ""), (40, "abcdef")])
+def test_an_unseen_value_is_named_unless_training_had_many_rare_ones(levels, rare):
     towns = [f"t{i % levels}" for i in range(240)]
-    closed, opened = (
-        net_for({"town": own, "y": np.resize(NOISE, 246)})
-        for own in (towns + towns[:6], towns + list("abcdef"))
-    )
+    net = net_for({"town": [*towns, *rare], "y": np.resize(NOISE, 240 + len(rare))})
+    is_named = levels == 3 or not rare
     for rows in [{"town": "t1."}], [{"town": town} for town in ["t1.", *towns]]:
-        opened.predict(rows)
-        with pytest.warns(UserWarning, match=r"'town' has the unknown categories \['t1\.'\]"):
-            closed.predict(rows)
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            net.predict(rows)
+        assert ["unknown categories ['t1.']" in str(w.message) for w in caught] == [True] * is_named
 
 
 def test_booleans_as_pandas_writes_them_beside_gaps(net, tmp_path):
@@ -218,6 +207,10 @@ def test_any_number_of_subtotals_is_left_out(saved, label, least):
     ]
 
 
+def test_subtotals_that_have_been_sorted_away_are_left_out(saved):
+    assert len(problem(saved("c,b,y", "Subtotal,57,285", "Subtotal,58,885", *DATA[::-3]))) == 14
+
+
 def test_rows_are_numbered_as_they_were_given(saved):
     file = saved("c,b,y", "All,115,1170", ",,", *DATA)
     with pytest.warns(UserWarning, match="left out"):
@@ -266,6 +259,15 @@ def test_summary_rows_in_a_frame_and_at_prediction(saved):
         {"x": [1, 10, 100, 1000] * 15, "y": NOISE},
         {"x": [19, 29, 49, 99, 199, 999] * 10, "y": NOISE},
         {"x": [-5, -2.4, -2.3, -2.2, 0] * 12, "y": NOISE},
+        {"x": [4.99, 5.99, 7.99, 9.99, 99.99] * 12, "y": [9, 19, 29, 49, 99, 999] * 10},
+        {"x": [64, 128, 256, 32768] * 15, "y": np.logspace(18, 22, 60)},
+        {"x": np.append(NOISE[1:] * 9 + 50, -99), "y": NOISE},
+        {
+            "x": ["Low", "Average", "High"] * 20,
+            "a": [10, 20, 30] * 20,
+            "b": [25, 45, 65] * 20,
+            "y": NOISE,
+        },
         {"x": [-200, 20, 25, 30] * 15, "y": NOISE},
         {"x": [0] * 9 + list(range(1970, 2021)), "y": NOISE},
         {"x": [1, 2, 5, 10, 50, 99] * 10, "y": NOISE},
@@ -287,6 +289,9 @@ def test_regular_numbers_are_neither_summaries_nor_sentinels(columns):
         (NOISE * 9, [-99.9, 9999] * 3, "-99.9 and 9999,"),
         (NOISE * 1e4 + 5e4, [999999], "999999,"),
         (np.arange(60) % 5, [98, 99] * 3, "98 and 99,"),
+        (np.arange(60) + 18, [999999999] * 3, "999999999,"),
+        (np.arange(60) + 18, [777, 888, 999] * 3, "777 and 888 and 999,"),
+        (np.full(60, 5), [-999] * 3, "-999,"),
         (NOISE, [1e20], "1e+20,"),
         (NOISE * 1e5 + 5e5, [-999], "-999,"),
         (NOISE * 30 + 100, [-999.25] * 2, "-999.25,"),

@@ -44,6 +44,8 @@ def test_na_among_the_codes_of_a_csv_file(tmp_path):
     with pytest.raises(InputError, match="line 3, column 'region' is 'NA', which may be a gap"):
         classes(["EU", "NA", "APAC"] * 20)
     assert classes(["EU", "NA", "APAC"] * 20, missing=[]) == ["APAC", "EU", "NA"]
+    as_input = fit_table(tmp_path / "t.csv", "x", missing=[], **UNTRAINED).net
+    assert as_input.to_json()["mlpfit"]["inputs"]["columns"][0]["levels"] == ["EU", "NA", "APAC"]
     with pytest.warns(UserWarning, match="no target"):
         assert classes(["EU", "NA", "APAC"] * 20, missing="NA") == ["APAC", "EU"]
     with pytest.warns(UserWarning, match="no target"):
@@ -53,7 +55,9 @@ def test_na_among_the_codes_of_a_csv_file(tmp_path):
 
 
 @pytest.mark.parametrize("start", [0, 1, 20])
-@pytest.mark.parametrize("name", ["temperature", "n", "threads"])
+@pytest.mark.parametrize(
+    "name", ["temperature", "n", "Reynolds number", "filter order", "mode_index"]
+)
 def test_a_swept_parameter_is_no_identifier(name, start):
     table = {name: start + np.arange(60), "rain": NOISE, "y": NOISE**2}
     assert fit_table(table, "y", **UNTRAINED).net.inputs == [name, "rain"]

@@ -75,6 +75,8 @@ def test_other_formats_are_named(content, name, tmp_path):
         ("cp1253", ["Αθήνα", "Πάτρα", "Βόλος"], False),
         ("cp932", ["東京", "大阪", "札幌"], False),
         ("cp1252", ["Málaga", "São Paulo", "Tromsø"], False),
+        ("cp1252", ["Málaga", "Madrid", "café"], False),
+        ("cp866", ["Казань", "Москва", "Омск"], False),
         ("cp1250", ["Łódź", "Plzeň", "Győr"], True),
         ("cp1252", ["café", "thé", "eau"], True),
     ],

@@ -40,15 +40,6 @@ def spelt(values, form):
     return [form.format(value) for value in values]
 
 
-@pytest.fixture
-def saved(tmp_path):
-    def call(*lines):
-        (tmp_path / "t.csv").write_text("\n".join(lines) + "\n")
-        return tmp_path / "t.csv"
-
-    return call
-
-
 CASES = {
     "commas": (["1.234,5", "0,5"], {}, {"1.250": 1250, "1,250": 1.25, "1.5": 1.5, "(2,5 €)": -2.5}),
     "given commas": ([1, 2], {"decimal": ","}, {"1.250": 1250, "1,250": 1.25}),
@@ -64,6 +55,8 @@ CASES = {
         {"76:05:06": 273906, "3 days 04:05:06": 273906, "3 days, 4:05:06": 273906, 90: 90}
         | {"-1 days +23:00:00": -3600, "P3DT4H5M6S": 273906, "2 days": 172800, "45:30": REFUSED},
     ),
+    "short durations": (["1:02:03", "23:00:00"], {}, {"36:00:00": 1.5, "1 days 06:00:00": 1.25}),
+    "laps": (["1:23.456", "1:31.5"], {}, {"2:00.25": 120.25, "P1D": 86400, "1.00:00:01": 86401}),
     "day first": (
         spelt(DAYS, "{:%d/%m/%Y}"),
         {},
@@ -100,7 +93,8 @@ CASES = {
         spelt(DAYS, "{:%Y-%m}"),
         {},
         dict.fromkeys(
-            ["2024-07", "07/2024", "Jul 2024", "Jul-24", "2024Q3", "2024-W27"], days(2024, 7, 1)
+            ["2024-07", "07/2024", "Jul/2024", "July, 2024", "Jul-24", "2024Q3", "2024-W27"],
+            days(2024, 7, 1),
         ),
     ),
     "short years": (spelt(BIRTHS, "{:%d-%b-%y}"), {}, {"15-Mar-55": days(1955, 3, 15)}),
@@ -167,6 +161,9 @@ def test_every_kind_of_frame_keeps_its_zone():
         ([f"15-Mar-{year}" for year in range(35, 55)], "may be in 1935 or in 2035"),
         ([f"15-Mar-{year:02}" for year in range(100)], "Write the years with four digits"),
         ([*spelt(range(1, 30), "{}.250"), "1,5"], "Row 29, column 'a' is '1,5'"),
+        ([*spelt(range(1, 30), "{},365"), "12,5"], "may be 1365 or 1.365|'12,5'"),
+        (["1.250 €", "950 €", "2.400 €"], "may be 1.25 or 1250"),
+        ([f"Jan-{day:02}" for day in range(1, 29)], "may end in a day or a year"),
         (["59:30", "1:02:03", "58:10", "57:00"], "'1:02:03'"),
     ],
 )
@@ -186,6 +183,10 @@ def test_one_odd_cell_does_not_overrule_training_but_a_whole_column_does():
     net = reader(spelt(DAYS, "{:%d/%m/%Y}"))
     with pytest.raises(InputError, match="Row 3, column 'a' is '07/25/2024'"):
         net.predict({"a": ["01/07/2024", "02/07/2024", "03/07/2024", "07/25/2024"]})
+    with pytest.raises(InputError, match="Row 1, column 'a' is '07/25/2024'"):
+        net.predict({"a": ["01/07/2024", "07/25/2024"]})
+    with pytest.raises(InputError, match="column 'a'"):
+        reader([1, 2], decimal=".").predict({"a": ["1,250", "12,5"]})
     assert (net.encode({"a": spelt(DAYS, "{:%m/%d/%Y}")}) == net.encode({"a": DAYS})).all()
 
 
@@ -199,6 +200,7 @@ def test_one_odd_cell_does_not_overrule_training_but_a_whole_column_does():
         (";", ["7", "7"], REFUSED),
         (";", ["0,5", "7"], 1250),
         (";", ["1.2", "7"], REFUSED),
+        (";", ["1.2", "0,5"], 1250),
         (";", ["1.2", "0.5"], 1.25),
     ],
 )
@@ -222,9 +224,16 @@ def test_only_columns_used_as_numbers_have_a_say(saved, unused):
 
 def test_a_file_that_is_written_in_another_way_than_training_is_not_misread(saved):
     net = fit(saved("a;b;c;y", *(f"{i},5;{i},5;0,{i};{i * i}" for i in range(20))))
-    assert net.encode(saved("a,b,c", "1.250,0.5,0.5"))[0, 0] == 1.25
+    assert net.encode(saved("a,b,c", "1.25,0.5,0.5"))[0, 0] == 1.25
     with pytest.raises(InputError, match=r"may be 1\.25 or 1250"):
-        net.encode(saved("a,b,c", "1.250,0.5,1"))
+        net.encode(saved("a,b,c", "1.250,0.5,0.5"))
+
+
+def test_a_file_has_no_bare_number_for_a_duration(tmp_path):
+    waits = pd.to_timedelta(np.arange(60), "h")
+    pd.DataFrame({"a": waits}).to_excel(tmp_path / "t.xlsx")
+    with pytest.raises(InputError, match="but training had durations"):
+        reader(waits).predict(tmp_path / "t.xlsx")
 
 
 def test_a_target_is_read_as_in_training():

@@ -23,11 +23,12 @@ STANDARD_INPUT = Path("-")
 _BLOCK_BYTES = 2**20
 _PACKINGS = {".gz": "gzip", ".bz2": "bzip2", ".xz": "xz", ".zip": "zip"}
 _UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
-_ONE_FOR_EACH_SCRIPT = (
-    *("cp1252", "cp1251", "koi8-r", "cp1253", "cp1255", "cp1256"),
+_CODE_PAGES = (
+    *("cp1252", "cp1254", "cp1251", "cp866", "koi8-r", "cp1253", "cp1255", "cp1256"),
     *("cp932", "gb18030", "cp949"),
 )
-"""A table has too few words to tell Latin code pages apart, so only the Western one is tried."""
+"""A table has few words to judge by. With more to choose from, such as cp1250, Western files are
+often misread. With cp1254, which differs from cp1252 in a few letters, they hardly ever are."""
 
 
 def as_path(path: object) -> Path:
@@ -125,7 +126,7 @@ def read_text(path: Path, encoding: str | None, likely: str | None = None) -> Te
             require("chardet", extra="table").detect(
                 content,
                 max_bytes=len(content),
-                include_encodings=[*_UNICODE, *([likely] if likely else _ONE_FOR_EACH_SCRIPT)],
+                include_encodings=[*_UNICODE, *([likely] if likely else _CODE_PAGES)],
                 compat_names=False,
                 no_match_encoding="utf-8",
             )["encoding"]
@@ -135,8 +136,8 @@ def read_text(path: Path, encoding: str | None, likely: str | None = None) -> Te
         text = content.decode(encoding).removeprefix("\ufeff")
     except (LookupError, UnicodeError) as error:
         raise InputError(
-            f"This is not text in the encoding {quote(encoding)}: {error}. Give encoding. Tables "
-            "are read from CSV, TSV, JSON, .xlsx and .parquet files."
+            f"This is not text in the encoding {quote(encoding)}: {error}. If it is text, give "
+            "encoding. Other tables are read from .xlsx and .parquet files that are not packed."
         ) from None
     return Text(text, encoding, Path(name).suffix.lower())
 

@@ -18,7 +18,7 @@ from mlpfit.encoding.part import Part
 from mlpfit.encoding.spelling import Spelling
 from mlpfit.readers import summaries
 from mlpfit.readers.sources import as_table
-from mlpfit.tables import ranges
+from mlpfit.tables import numerals, ranges
 from mlpfit.tables.cells import GAP, GAPS_OR_CLASSES, Cells
 from mlpfit.tables.date_cells import DateCells
 from mlpfit.tables.labels import UNKNOWN, Labels
@@ -61,7 +61,7 @@ class Column(Part, frozen=True):
     hashed: bool = False
     """Whether `levels` and `rare` hold hashes, which recognise a value but do not give it away."""
     open: bool = False
-    """Whether training often had values that are not kept, so an unknown one is no surprise."""
+    """Whether training often had values that are not kept. Among many, they are no surprise."""
     notation: Notation = UNSETTLED
 
     @cached_property
@@ -143,8 +143,8 @@ class Column(Part, frozen=True):
         found = doubts.of_gaps(cells, values, are_usual=self.flag)
         if self.kind == "category":
             # Before there were hashes, a net did not say whether it knew all its values.
-            may_be_open = not self.hashed and (self.rare or len(self.levels) >= _MOST_LEVELS_OF_0_1)
-            are_usual = bool(self.open or may_be_open)
+            may_be_open = self.rare or len(self.levels) >= _MOST_LEVELS_OF_0_1
+            are_usual = bool(self.open if self.hashed else may_be_open)
             return found or doubts.of_unknown(cells, values, are_usual=are_usual)
         if self.range:
             is_date = self.kind == "date"
@@ -157,6 +157,11 @@ class Column(Part, frozen=True):
         if self.kind == "date":
             return DateCells(cells).days(self.notation)
         values = cells.numbers(self.notation)
+        is_duration = self.notation.unit in (numerals.DURATION, numerals.SHORT_DURATION)
+        if is_duration and cells.context.is_file and not (cells.unit() or np.isnan(values).all()):
+            # pandas writes durations as days in a workbook, and as milliseconds in JSON.
+            problem = "but training had durations. Write it as one, such as 76:05:06"
+            raise cells.fault_in_row(int(np.isnan(values).argmin()), problem)
         if self.range and self.notation.unit == "%" and cells.unit(self.notation) != "%":
             is_large = np.abs(values) > max(1, -self.range[0], self.range[1])
             if is_large.any():

@@ -22,8 +22,8 @@ _USUAL = 0.75
 """The quantile of a bin's errors that is its spread."""
 _LEAST_SPREAD = 0.05
 """The least spread of a bin, as a share of the spread over all rows."""
-_OUTERMOST = 4
-"""So many errors at each end are rounded outwards, as an outlier's is nearly its row's target."""
+_OUTLIER = 5
+"""An error of so many spreads is nearly its row's target, so it is kept only roughly."""
 _FEWEST_AT_A_LIMIT, _HEAP, _MOST_SCALE_POINTS = 5, 3, 12
 _level = number_check("a number between 0 and 1, such as 0.9", lambda value: 0 < value < 1)
 
@@ -51,9 +51,10 @@ class TargetErrors(Part, frozen=True):
         if len(scaled) > _MOST_KEPT:
             shares = np.arange(1, _MOST_KEPT + 1) / (_MOST_KEPT + 1)
             scaled = np.quantile(scaled, shares, method="weibull")
-        scaled[:_OUTERMOST] = -_rounded_up(-scaled[:_OUTERMOST])
-        scaled[-_OUTERMOST:] = _rounded_up(scaled[-_OUTERMOST:])
-        return cls(_short(np.sort(scaled)), _short(at), _short(spread), *_limits(all_targets))
+        sizes = np.maximum(np.abs(scaled), _OUTLIER)
+        rough = np.copysign(2 ** (np.ceil(2 * np.log2(sizes)) / 2), scaled)
+        scaled = np.where(sizes > _OUTLIER, rough, scaled)
+        return cls(_short(scaled), _short(at), _short(spread), *_limits(all_targets))
 
     def interval(self, predicted: AnyArray, level: float) -> tuple[Doubles, Doubles]:
         # A new error is as likely to fall in any of the gaps between these, or beyond either end.
@@ -112,7 +113,8 @@ class Errors(Part, frozen=True):
 def _limits(targets: Doubles) -> tuple[float | None, float | None]:
     """The ends of what a target can be: 0, those of a share, or one that many rows are at."""
     values, counts = np.unique(targets, return_counts=True)
-    usual = 0 if len(values) <= _MOST_SCALE_POINTS else _HEAP * np.median(counts)
+    is_scale = len(values) <= _MOST_SCALE_POINTS and (np.diff(values) <= 1).all()
+    usual = 0 if is_scale else _HEAP * np.median(counts)
     least, most = (
         float(values[end]) if counts[end] >= max(_FEWEST_AT_A_LIMIT, usual) else None
         for end in (0, -1)
@@ -122,15 +124,11 @@ def _limits(targets: Doubles) -> tuple[float | None, float | None]:
         least = 0.0
     if most is None and high <= 0:
         most = 0.0
-    elif most is None and low >= 0 and (high <= 1 or 95 < high <= 100):
-        most = 1.0 if high <= 1 else 100.0
+    # Shares and percentages come close to their end, or spread over most of the way to it.
+    for end in (1.0, 100.0) if low >= 0 else ():
+        if most is None and high <= end and (high > 0.99 * end or (end == 1 and low < 0.25)):
+            most = end
     return least, most
-
-
-def _rounded_up(values: Doubles) -> Doubles:
-    """To two digits."""
-    unit = 10 ** (np.floor(np.log10(np.where(values, np.abs(values), 1))) - 1)
-    return np.ceil(values / unit) * unit
 
 
 def _short(values: AnyArray) -> tuple[float, ...]:

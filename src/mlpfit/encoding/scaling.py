@@ -157,6 +157,17 @@ class Scaling(Part, frozen=True):
         size = np.abs(scale).clip(_LEAST_FOLDED_SCALE, _GREATEST_FOLDED_SCALE)
         return Scaling.of(offset.clip(-FLOAT32_MAX, FLOAT32_MAX), np.copysign(size, scale))
 
+    def roughly(self) -> "Scaling":
+        """Units that serve training as well as these.
+
+        From an exact mean and deviation, one could work out a column's only value that is not 0.
+        """
+        offset, scale = self._vectors
+        size = 2 ** (np.rint(2 * np.log2(np.abs(scale))) / 2)
+        return Scaling.of(
+            np.rint(8 * offset * size) / (8 * size), np.copysign(size, scale)
+        ).as_units()
+
     def adopt(self, kernel: Floats, bias: Floats, old: "Scaling | None") -> tuple[Doubles, Doubles]:
         """Weights that compute under this scaling what the given ones did under `old`."""
         offset, scale = self._vectors

@@ -17,8 +17,9 @@ function cellOf(row, column) {
   if (cell === null || cell === undefined || Number.isNaN(cell)) return null;
   const isLikeGap = typeof cell === "string" && NET.syntax.gaps.includes(cell.toLowerCase());
   const isGap = isLikeGap && !(column.levels && placeIn(column, cell) >= 0);
-  const value = (text, mark) => numeralOf(text, mark)?.value ?? NaN;
-  const stands = (gap) => gap.toLowerCase() === String(cell).toLowerCase() || value(gap) === value(cell, column.notation?.decimal);
+  const value = (text) => numeralOf(text)?.value ?? NaN;
+  const own = missing.length ? (numeralOf(cell, column.notation?.decimal)?.value ?? null) : null;
+  const stands = (gap) => gap.toLowerCase() === String(cell).toLowerCase() || [value(gap), Math.fround(value(gap))].includes(own);
   return isGap || missing.some((gap) => stands(gap.trim())) ? null : cell;
 }
 
@@ -83,13 +84,15 @@ function numeralOf(cell, decimal = ".") {
 
 function durationOf(text) {
   const [found, days, minus, hours = 0, minutes = 0, seconds = 0] = DURATIONS.map((p) => p.exec(text)).find(Boolean) ?? [];
-  const value = (minus ? -1 : 1) * (86400 * (days ?? 0) + 3600 * hours + 60 * minutes + +seconds);
-  return found && { value, unit: text.split(":").length === 2 && !days ? "h:mm" : "h:mm:ss" };
+  const value = (minus ? -1 : 1) * (86400 * (days || 0) + 3600 * hours + 60 * minutes + +seconds);
+  return found && { value, unit: text.split(":").length === 2 && !(days || seconds) ? "h:mm" : "h:mm:ss" };
 }
 
 // Dates
 
 function asDays(cell, { notation = {}, missing = [] }, refuse) {
+  const duration = notation.unit && durationOf(String(cell));
+  if (duration && duration.unit === notation.unit) return duration.value / 86400;
   const { days, offset } = writtenDate(cell, notation, refuse) ?? refuse("a Date, or text such as 2024-12-31");
   if (missing.some((gap) => writtenDate(gap.trim(), notation, () => {})?.days === Math.floor(days))) return null;
   const { zone } = notation;

@@ -41,19 +41,21 @@ _MIXED_SHARE = 0.7
 """With fewer strays than this, a column of categories may not have been meant as one."""
 
 _IDENTIFIER_NAME = re.compile(
-    r"(?i:(^|[\W_])(id|idx|uuid|guid|key|index)([\W_]|$))"  # user_id
+    r"(?i:(^|[\W_])(id|uuid|guid|key)([\W_]|$))"  # user_id
     r"|[a-z]I[dD]$"  # userId
     r"|(?i:^(row|rownames|record|serial|no|nr|#|unnamed: \d+|column 1|_*index_level_\d+_*)$)"
+    r"|(?i:^(row|record|sample)?[\W_]?(idx|index)$)"
 )
 _COUNTER_NAME = re.compile(
-    r"(?i:(^|[\W_])(no|nr|num|number|counter|obs|case|customer|order|patient|subject)\W*$)"
-    r"|[a-z](No|Nr|Num|Number)$"
+    r"(?i:(^|[\W_])(no|nr)\W*$)|[a-z](No|Nr)$"
+    r"|(?i:^(row|line|record|serial|obs|case|sample|customer|account|order|invoice|patient|subject|)"
+    r"[\W_]?(num|number|counter|)$)"
 )
 """Names of identifiers only if their column counts the rows without a break."""
 _SEASON = re.compile(r"\d\d(\d\d)[-/](\d\d)")
 _LEADING_ZERO = re.compile(r"0\d")
 _WHOLE = re.compile(r"[-+]?(0|[1-9]\d*)([.,]0*)?|-?\d\.\d+e\+\d+")
-_WESTERN_ENCODINGS = ("ascii", "utf", "cp1252")
+_UNICODE, _WESTERN = ("ascii", "utf"), ("cp1252", "cp1254")
 _KINDS_BY_DTYPE = {"b": "boolean", "M": "date"}
 
 
@@ -85,15 +87,15 @@ class Inference:
                 )
                 continue
             columns.append(replace(column, missing=self._missing))
-            if _is_empty(cells):
+            if column.was_empty:
                 self.warnings.append(f"The column {quote(name)} is empty, so it has no effect.")
         if not columns:
             raise InputError(" ".join(["There is no column to learn from.", *self.warnings]))
         encoding = codecs.lookup(self.table.encoding or "utf-8").name
-        is_usual = encoding.startswith(_WESTERN_ENCODINGS)
         # A Western file that needed the option would be misjudged again.
-        is_given = self.table.options.encoding and encoding == "cp1252"
-        return Columns(tuple(columns), None if is_usual and not is_given else encoding)
+        is_western = encoding in _WESTERN and not self.table.options.encoding
+        is_usual = is_western or encoding.startswith(_UNICODE)
+        return Columns(tuple(columns), None if is_usual else encoding)
 
     def targets(self, names: list[str], task: str | None) -> Targets:
         """Those columns as outputs, all numbers or all classes. Without `task`, cells decide."""
@@ -127,7 +129,7 @@ class Inference:
         # Two values stay classes: a loss of their probability is one of the number itself.
         if may_follow_loss and any(len(np.unique(cells.as_numbers)) > 2 for cells in targets):
             return True
-        amounts = [cells for cells in by_kind.get("number", []) if not _are_codes(cells.numbers())]
+        amounts = [cells for cells in by_kind.get("number", []) if not _are_codes(cells)]
         if amounts and "category" in by_kind:
             raise InputError(
                 f"The target {quote(amounts[0].name)} holds numbers and "
@@ -143,7 +145,7 @@ class Inference:
             if not as_levels.are_truths() and (as_levels.has_gaps or cells.context.is_typed):
                 kind = "category"
         if kind == "category":
-            cells = cells.as_levels() if cells.values else cells
+            cells = cells.as_levels() if cells.values or cells.context.is_typed else cells
             if cells.values:
                 levels = tuple(sorted(self._labels(cells), key=_level_order))
                 notation = _notation_of(cells, levels)
@@ -167,9 +169,12 @@ class Inference:
             return _KINDS_BY_DTYPE.get(cells.array.dtype.kind, "number")
         if cells.are_truths():
             return "boolean"
+        if not cells.values and cells.context.is_typed and len(cells.as_levels().values) > 1:
+            return "category"
         if len(cells.values) > 1 and all(map(_is_season, cells.values)):
             return "category"
-        if cells.values and all(map(dates.is_date, cells.values)):  # 8:00 is no duration.
+        # Dates come first, as 8:00 is no duration. A look at one cell saves parsing most columns.
+        if cells.values and dates.is_date(cells.values[0]) and DateCells(cells).are_dates:
             return "date"
         if self._all_parsed(cells, cells.as_numbers, "a number"):
             return "number"
@@ -191,8 +196,8 @@ class Inference:
         if are_markers or are_typos:
             raise cells.fault(
                 first_stray,
-                f"but most of the column is {what} of one kind. Correct it, or list it in "
-                "missing, or list the column in categorical",
+                f"but most of the column is {what} of one kind. Correct it, or remove its row if "
+                "that has units. Or list it in missing, or the column in categorical",
             )
         # A lone number is a label like the others, as 4 is among front, rear and 4-wheel drive.
         if share < _MIXED_SHARE and (~is_stray).sum() > 1:
@@ -313,13 +318,16 @@ def _lose_nothing(numbers: Doubles, values: list[object]) -> bool:
     return are_exact and are_distinct and not has_leading_zero
 
 
-def _are_codes(values: Doubles) -> bool:
+def _are_codes(cells: Cells) -> bool:
     """Whether these are two whole numbers, or a few that each come again and again."""
+    values = cells.numbers()
     known = values[~np.isnan(values)]
     distinct = np.unique(known)
-    if len(distinct) < 2 or (distinct % 1).any():
+    are_long = np.abs(distinct).max(initial=0) >= EXACT_INTEGERS
+    count = len(cells.values) if are_long else len(distinct)
+    if count < 2 or (distinct % 1).any():
         return False
-    return len(distinct) == 2 or len(distinct) <= min(FEW, len(known) / _ROWS_PER_CODE)
+    return count == 2 or count <= min(FEW, len(known) / _ROWS_PER_CODE)
 
 
 def _hardly_repeat(distinct: int, cells: Cells) -> bool:

@@ -91,7 +91,7 @@ class Encoder:
         return dataclasses.replace(encoded, x=x, notes=notes, warnings=warnings)
 
 
-_NO_OUTCOMES = levels.Outcomes(np.zeros((0, 0)), np.zeros(0), np.zeros(0, np.intp))
+_NO_OUTCOMES = levels.Outcomes(np.zeros((0, 0)), np.zeros(0, np.intp))
 
 
 def _outcomes(training: Problem, seed: int) -> levels.Outcomes:
@@ -101,12 +101,11 @@ def _outcomes(training: Problem, seed: int) -> levels.Outcomes:
     firsts = np.cumsum([0, *counts])[:-1]
     outputs = np.setdiff1d(outputs, firsts[np.equal(counts, 2)])
     y = training.y[rows][:, outputs] if len(outputs) <= _MOST_MEANS else np.zeros((len(rows), 0))
-    weights = training.row_weights()
     if training.groups:
         parts = splits.parts_by_group(training.groups.values, _PARTS, seed)
     else:
         parts = splits.parts_by_class(np.zeros_like(rows), _PARTS, seed + 1)
-    return levels.Outcomes(y, weights / weights.mean(), parts)
+    return levels.Outcomes(y, parts)
 
 
 def _of_numbers(column: Column, values: Doubles, training: Indices) -> levels.Learnt:

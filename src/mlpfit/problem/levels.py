@@ -25,11 +25,12 @@ _DIGITS = 6
 
 
 class Outcomes(NamedTuple):
-    """What the means of levels are taken of, in the training rows."""
+    """What the means of levels are taken of, in the training rows.
+
+    They are not weighted, as a mean might then be that of one heavy row.
+    """
 
     y: Doubles
-    weights: Doubles
-    """Their mean is 1."""
     parts: Indices
     """A row is trained on the means of the other parts, which know nothing of its own target."""
 
@@ -75,13 +76,13 @@ def learn(column: Column, places: Doubles, training: Indices, outcomes: Outcomes
 
     # Gaps and unknown levels share the last place, which has the mean of all rows.
     codes = np.where(places[training] >= 0, places[training], len(kept)).astype(np.intp)
-    y, weights, parts = outcomes
-    prior = weights @ y / weights.sum()
-    means = prior + _effects(codes, y - prior, weights, len(kept))
+    y, parts = outcomes
+    prior = y.mean(0)
+    means = prior + _effects(codes, y - prior, len(kept))
     in_training = np.empty_like(y)
     for part in np.unique(parts):
         is_own = parts == part
-        effects = _effects(codes[~is_own], y[~is_own] - prior, weights[~is_own], len(kept))
+        effects = _effects(codes[~is_own], y[~is_own] - prior, len(kept))
         in_training[is_own] = prior + effects[codes[is_own]]
     sizes = np.log(counts[kept])
     # A net that has hardly seen an unknown value could make nothing of a size of its own.
@@ -90,22 +91,22 @@ def learn(column: Column, places: Doubles, training: Indices, outcomes: Outcomes
     return Learnt(replace(column, statistics=rounded), places, in_training)
 
 
-def _effects(codes: Indices, y: Doubles, weights: Doubles, levels: int) -> Doubles:
+def _effects(codes: Indices, y: Doubles, levels: int) -> Doubles:
     """The mean of centred `y` for each level, and a last row of 0.
 
     Each is drawn towards 0 by as much as it may be noise, which is the empirical Bayes estimate.
     """
     effects = np.zeros((levels + 1, y.shape[1]))
     is_known = codes < levels
-    codes, y, weights = codes[is_known], y[is_known], weights[is_known]
-    sizes = np.bincount(codes, weights, levels)
+    codes, y = codes[is_known], y[is_known]
+    sizes = np.bincount(codes, minlength=levels)
     seen, total = np.count_nonzero(sizes), sizes.sum()
     if seen < 2 or seen == len(codes):
         return effects
     for i, values in enumerate(y.T):
-        sums = np.bincount(codes, weights * values, levels)
+        sums = np.bincount(codes, values, levels)
         means = sums / np.where(sizes, sizes, 1)
-        within = weights @ np.square(values - means[codes]) / (len(codes) - seen)
+        within = np.square(values - means[codes]).sum() / (len(codes) - seen)
         between = (sums @ means - (seen - 1) * within) / (total - sizes @ sizes / total)
         if between > 0:
             effects[:levels, i] = sums / np.where(sizes, sizes + within / between, 1)

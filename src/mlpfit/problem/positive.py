@@ -26,7 +26,7 @@ def with_positive(problem: Problem, given: Positive | None, *, is_settled: bool)
     labels = given if isinstance(given, list | tuple) else [given] * len(old.targets)
     if len(labels) != len(old.targets):
         raise InputError(f"positive is {quote(given)}, but the targets are {quote(old.names)}.")
-    shares = split_columns(mean_of(problem.y, problem.weights), old.class_counts)
+    shares = split_columns(mean_of(problem.y), old.class_counts)
     targets, notes = list(old.targets), []
     for i, (target, label) in enumerate(zip(old.targets, labels, strict=True)):
         if len(target.classes) == 2:

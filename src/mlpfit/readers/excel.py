@@ -188,9 +188,9 @@ def _awaits_computing(path: Path) -> bool:
 
 
 def _has_header(sheet: _Sheet, table: Table) -> bool:
-    """Whether one of the first rows names most of the table's columns."""
+    """Whether one of the first rows names nearly all of the table's columns."""
     rows = ({str(cell).strip() for cell in row} for row in sheet.cells[:ROWS_LOOKED_AT])
-    return any(2 * len(row.intersection(table.columns)) > len(table.columns) for row in rows)
+    return any(len(row.intersection(table.columns)) > 0.8 * len(table.columns) for row in rows)
 
 
 def _address(place: _Place) -> str:

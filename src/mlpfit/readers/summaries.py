@@ -37,10 +37,12 @@ _CHANCE_OF_SMALL_SUM = 0.01
 """A sum of numbers of both signs passes near their own size again and again."""
 
 _LABEL = re.compile(
-    r"\b((sub)?total[es]?|totaal|sum|summe|(zwischen|gesamt)summe|gesamt|overall"
+    r"\b((sub-?|grand )?total[es]?|totaal|sum|summe|(zwischen|gesamt)summe|gesamt|overall"
     r"|average|avg|mean|moyenne|mittelwert|promedio)\b",
     re.IGNORECASE,
 )
+_UNMISTAKABLE = ("subtotal", "sub-total", "grand total", "zwischensumme")
+"""These need no proof, as their rows may have been sorted away from their group."""
 _EMPTY = "an empty cell"
 _LONGEST_LABEL = 60
 _LABELLED_TOLERANCE = 5e-3
@@ -105,8 +107,11 @@ def _labelled(cells: CellArray, columns: Sequence[Doubles]) -> Iterator[int]:
             bounds, places = np.r_[-1, labelled, length], np.searchsorted(labelled, rows)
             groups += [(bounds[places] + 1, rows), (rows, bounds[places + 2])]
         proven, possible = zip(*(_sum_up(columns, is_data, rows, *g) for g in groups), strict=True)
+        if word in _UNMISTAKABLE:
+            yield from rows.tolist()
         fewest = _FEWEST_SUMMED if word == _EMPTY else 1
-        if np.sum(proven, axis=1).max() >= max(fewest, len(rows) / 2):
+        evidence = proven if len(rows) < _FEWEST_SUMMED else proven[1:]  # Few are of all rows.
+        if np.sum(evidence, axis=1).max() >= max(fewest, len(rows) / 2):
             yield from rows[np.any(possible, axis=0)].tolist()
 
 
@@ -115,7 +120,7 @@ def _sum_up(
 ) -> tuple[Mask, Mask]:
     """Which rows are the sum or mean of the data in their stretch, and which at least may be."""
     lead, misses = np.zeros((2, len(rows)), int)
-    has_sum, has_group, is_exact = np.zeros((3, len(rows)), bool)
+    has_sum, has_group, is_exact, is_by_sum = np.zeros((4, len(rows)), bool)
     for column in columns:
         is_part, value = is_data & ~np.isnan(column), column[rows]
         parts = np.where(is_part, column, 0)
@@ -133,12 +138,17 @@ def _sum_up(
         has_group |= is_judged
         misses += is_judged & ~is_mean & ~is_sum
         # In a column that hardly varies, any row may be at the mean.
-        is_clear = is_clear_sum | (is_judged & is_mean & (deviation > 4 * tolerance))
+        is_clear = is_clear_sum | (
+            is_mean & (count >= _FEWEST_SUMMED) & (deviation > 4 * tolerance)
+        )
         lead += is_clear
+        is_by_sum |= is_clear_sum
         is_exact |= is_clear & (deviation > 20 * tolerance)
-    # Among small whole numbers, one match is no proof.
-    proven = ((lead > misses) & (is_exact | (lead > 1))) | has_sum
-    return proven, proven | (lead > misses) | (has_group & (misses == 0))
+    # The middle setting of an experiment is a mean too, but not in every column. And among small
+    # whole numbers, one match is no proof.
+    is_match = (lead > misses) & (is_by_sum | (misses == 0))
+    proven = (is_match & (is_exact | (lead > 1))) | has_sum
+    return proven, proven | is_match | (has_group & (misses == 0))
 
 
 def _sums(columns: Sequence[Doubles]) -> list[int]:

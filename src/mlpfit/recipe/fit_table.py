@@ -1,54 +1,36 @@
 """From a table to a fitted net in one call."""
 
-import hashlib
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from itertools import chain
-from typing import NamedTuple
 
-import numpy as np
-
-from mlpfit.base.errors import InputError, warn
+from mlpfit.base.errors import InputError
 from mlpfit.base.exporting import exported_from
 from mlpfit.base.files import about
-from mlpfit.base.types import FilePath, Indices, Names, TableLike
+from mlpfit.base.types import FilePath, Names, TableLike
 from mlpfit.core.losses import Loss, is_for_numbers, parse_loss
 from mlpfit.core.model import NetLike, as_net
 from mlpfit.core.optimizers import Optimizer, Schedule
-from mlpfit.data import splits
 from mlpfit.data.placement import Devices
 from mlpfit.data.splits import Folds
-from mlpfit.encoding.blocks import blocks_of
-from mlpfit.encoding.errors import Errors, TargetErrors
 from mlpfit.formats.load import load_start
 from mlpfit.formats.superalgos import Setup
 from mlpfit.net.dense import Dense
-from mlpfit.net.net import Net, encoding_of, errors_of, with_errors
-from mlpfit.problem import dividing, wild
+from mlpfit.net.net import Net, encoding_of
 from mlpfit.problem.choices import ColumnChoices, ValidationChoices
 from mlpfit.problem.class_weights import ClassWeight
-from mlpfit.problem.dividing import Division
-from mlpfit.problem.levels import FEWEST_ROWS
 from mlpfit.problem.positive import Positive, with_positive
 from mlpfit.problem.problem import Problem
 from mlpfit.problem.reading import read_like, read_problem
 from mlpfit.readers.sources import as_table
-from mlpfit.recipe import fitting, starting
+from mlpfit.recipe import fitting
 from mlpfit.recipe.choices import TrainingChoices
 from mlpfit.recipe.net_fitter import BestSoFar
 from mlpfit.recipe.table_result import TableResult
-from mlpfit.scoring.importance import Sample
-from mlpfit.scoring.scores import Predictions
+from mlpfit.recipe.validating import fit_and_score
 from mlpfit.tables.options import ReadOptions
 from mlpfit.training import interrupts
 from mlpfit.training.fit_options import Callback, Logger
-
-_MAY_HAVE_SEEN = "The net that was given may have been trained on rows of this table"
-_NOT_SCORED = (
-    f"{_MAY_HAVE_SEEN}. So the scores are those of training rows, and there are no intervals. For "
-    "both, give validation."
-)
 
 
 @exported_from("mlpfit")
@@ -239,142 +221,13 @@ def read_fit_and_score(
         problem = read_problem(table, reading, columns, origin)
     is_settled = isinstance(origin, Net) and bool(encoding_of(origin).classes)
     problem = with_positive(problem, columns.positive, is_settled=is_settled)
-    notes = list(problem.notes)
-
-    def tell(warnings: Iterable[str]) -> None:
-        for message in warnings:
-            if message not in notes:
-                warn(message)
-                notes.append(message)
-
-    tell([*problem.warnings, *wild.target_warnings(problem)])
-    seed = training.seed or 0
-    folds = [] if validating.folds is None else dividing.in_folds(problem, validating.folds, seed)
-    division = _division(problem, reading, columns, validating, seed)
-    holds_out = validating.table is None and len(division.held_out) > 0
-    is_tainted = (
-        isinstance(origin, Net)
-        and bool(folds or holds_out)
-        and _may_have_seen(origin, problem, division)
-    )
-    if is_tainted and folds:
-        raise InputError(f"{_MAY_HAVE_SEEN}, so folds cannot score it. Give validation.")
-    # Whole groups and the latest rows are too much to lose, so a second fit has them all.
-    is_rehearsal = holds_out and bool(problem.groups or problem.times)
-    last = dividing.divide(problem, splits.none(len(problem)), seed) if is_rehearsal else division
-    notes += [note for note in last.training.notes if note not in notes]
-    tell([*last.training.warnings, *division.scored.warnings])
-    tell([_NOT_SCORED] if is_tainted else [])
-
-    more_fits = len(folds) + is_rehearsal
-    if training.timeout is not None:
-        training = replace(training, timeout=training.timeout / (1 + more_fits))
-    quietly = replace(training, callback=None, log=False)
-    first = fit = fitting.fit(division, origin, training, best_so_far, is_rehearsal=is_rehearsal)
-    if is_rehearsal:
-        fit = fitting.fit(last, origin, _as_long_as(first, quietly), best_so_far)
-
-    def trial(net: Net, scored: Problem, guess_from: Problem) -> _Trial:
-        predictions = Predictions.of(net, scored, guess_from)
-        sample = Sample.of(net, scored, one_of=len(folds) or 1)
-        return _Trial(predictions, sample, scored.given_rows())
-
-    trials = []
-    for fold in folds:
-        each = dividing.divide(problem, fold, seed)
-        of_fold = fitting.fit(each, origin, quietly, BestSoFar(), is_rehearsal=True)
-        trials.append(trial(of_fold.net, each.scored, each.training))
-    if is_tainted:
-        trials = [trial(fit.net, problem, problem)]
-    elif not folds:
-        trials = [trial(first.net, division.scored, division.training)]
-    of_trials, samples, rows = zip(*trials, strict=True)
-    predictions = Predictions.joined(of_trials)
-    is_held_out = bool(folds or len(division.held_out)) and not is_tainted
-    errors = None
-    if is_held_out and len(predictions.actual) >= FEWEST_ROWS:
-        unseen = _hash_of(division.held_out) if holds_out and not is_rehearsal else ""
-        errors = _errors(predictions, problem, unseen)
-    if not is_tainted:
-        notes += dividing.notes(problem, division.scored, more_fits, validating)
-    has_rows = is_held_out and validating.table is None
-    return TableResult(
-        net=with_errors(fit.net, errors),
-        history=first.history,
-        scores=predictions.scores(problem.targets),
-        task="classification" if problem.targets.classes else "regression",
-        notes=[*notes, *fit.notes],
-        validation_rows=np.unique(np.concatenate(rows)) if has_rows else problem.rows[:0],
-        _targets=problem.targets,
-        _predicted=predictions.predicted,
-        _actual=predictions.actual,
-        _weights=predictions.weights,
-        _folds=predictions.folds,
-        _samples=samples,
-        _is_held_out=is_held_out,
-        _is_from_best_epoch=first.is_from_best_epoch,
-    )
-
-
-def _may_have_seen(net: Net, problem: Problem, division: Division) -> bool:
-    """It has not if it is fresh, or if its own fit held out the very same rows."""
-    errors, held_out = errors_of(net), division.held_out
-    if errors and len(held_out) and errors.unseen == _hash_of(held_out):
-        return False
-    return starting.may_have_seen(net, problem)
-
-
-def _hash_of(problem: Problem) -> str:
-    found = hashlib.sha256()
-    for block in chain(blocks_of(problem.x), blocks_of(problem.y)):
-        with np.errstate(over="ignore"):
-            found.update(block.astype("<f4").tobytes())
-    return found.hexdigest()[:16]
-
-
-def _as_long_as(rehearsal: fitting.Fit, choices: TrainingChoices) -> TrainingChoices:
-    """For the fit to all rows, which has nothing to watch, and so stops where the rehearsal did."""
-    history, epochs = rehearsal.history, choices.epochs
-    if choices.patience is not None:
-        epochs = history.best_epoch or history.epochs
-    elif history.stop_reason == "callback":
-        epochs = history.epochs
-    return replace(choices, epochs=epochs, patience=None)
-
-
-def _errors(predictions: Predictions, problem: Problem, unseen: str) -> Errors | None:
-    if problem.targets.classes:
-        return Errors(unseen=unseen) if unseen else None
-    all_targets = problem.y[np.arange(len(problem))]
-    each = map(TargetErrors.of, predictions.predicted.T, predictions.actual.T, all_targets.T)
-    return Errors(tuple(each), unseen)
-
-
-class _Trial(NamedTuple):
-    """How one net did on the rows that it was scored on."""
-
-    predictions: Predictions
-    sample: Sample
-    rows: Indices
-
-
-def _division(
-    problem: Problem,
-    reading: ReadOptions,
-    columns: ColumnChoices,
-    validating: ValidationChoices,
-    seed: int,
-) -> Division:
-    """The rows that the net which is kept trains and validates on."""
 
     def read_validation(like: Problem) -> Problem:
         with about("validation"):
             return read_like(validating.table, reading, like, columns.weight)
 
-    if validating.table is not None:
-        return dividing.divide(problem, splits.none(len(problem)), seed, read_validation)
-    share = validating.share if validating.folds is None else 0
-    return dividing.divide(problem, dividing.holding_out(problem, share, seed), seed)
+    read = None if validating.table is None else read_validation
+    return fit_and_score(problem, origin, validating, read, training, best_so_far)
 
 
 def _origin(net: NetLike | FilePath | None, seed: int | None) -> Net | Setup | None:

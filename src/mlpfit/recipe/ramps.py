@@ -181,21 +181,17 @@ def _of_input(i: int, tally: Tally, count: int) -> tuple[float, float, list[_Fea
 
 
 def _pooled(tally: Tally) -> Tally:
-    """With neighbours merged into their mean until each has enough rows.
+    """The values that many rows have, and the means of runs of rarer ones that have as many.
 
-    Knots can be read from a net's weights, so none may be the value of a single row.
+    Knots can be read from a net's weights, so none may give away the value of a single row.
     """
-    values, counts = tally
-    ends, rows = [], 0
-    for end, count in enumerate(counts.tolist(), start=1):
-        rows += count
+    pools, rows, total = [], 0, 0.0
+    for value, count in zip(tally.values.tolist(), tally.counts.tolist(), strict=True):
+        rows, total = rows + count, total + count * value
         if rows >= FEWEST_ROWS:
-            ends.append(end)
-            rows = 0
-    starts = np.array([0, *ends[:-1]])  # The last pool takes in what is left.
-    sizes, firsts = np.add.reduceat(counts, starts), values[starts]
-    offsets = values - np.repeat(firsts, np.diff(starts, append=len(values)))
-    return Tally(firsts + np.add.reduceat(offsets * counts, starts) / sizes, sizes)
+            pools.append((value, count) if count >= FEWEST_ROWS else (total / rows, rows))
+            rows, total = 0, 0.0
+    return Tally(*map(np.array, zip(*pools or [(total / rows, rows)], strict=True)))
 
 
 def _knots(tally: Tally, count: int) -> Doubles:

@@ -84,7 +84,10 @@ class Standardizer:
             net = Net(
                 [*net.layers[:-1], replace(net.layers[-1], activation="softplus")], net.weights
             )
-        return folded_in_place(with_encoding(net, Encoding(scaling=self.inputs, units=units)))
+        net = folded_in_place(with_encoding(net, Encoding(scaling=self.inputs, units=units)))
+        exact = encoding_of(net)
+        sides = (side and side.roughly() for side in (exact.units.inputs, exact.units.outputs))
+        return with_encoding(net, replace(exact, units=Units(*sides)))
 
 
 def with_class_counts(net: Net, counts: tuple[int, ...], positives: tuple[int, ...] = ()) -> Net:

@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import compress
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -18,7 +19,7 @@ from numpy.typing import NDArray
 from mlpfit.base.checks import FLOAT32_MAX
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import Doubles, Indices, Mask
-from mlpfit.tables import numerals
+from mlpfit.tables import dates, numerals
 from mlpfit.tables.gaps import GAPS, Gaps
 from mlpfit.tables.labels import TRUTH_WORDS, UNKNOWN, Labels, label_key
 from mlpfit.tables.notation import UNSETTLED, Notation
@@ -48,6 +49,10 @@ GAPS_OR_CLASSES = _GAPS_OR_LEVELS | {"missing", "-"}
 _CODE = re.compile(r"[A-Z]{2,5}")
 _ZERO_FRACTION = re.compile(r"(?<=\d)[.,]0$")
 """pandas writes a column of booleans with gaps as 1.0 and 0.0."""
+_ENDS_IN_ZERO = re.compile(r"0\D*$")
+_FEWEST_TO_OVERRULE = 3
+_SLIPS = 20
+"""Cells that show a mark may be mistyped if so many times more cells leave it open."""
 _NO_CURRENCIES = ("%", numerals.DURATION, numerals.SHORT_DURATION)
 
 
@@ -60,6 +65,7 @@ class Context:
     """How a message names a row."""
     separator: str | None
     """That of a delimited file."""
+    is_file: bool
     is_typed: bool
     """Whether gaps and numbers have types of their own, as in a frame, so that text is text."""
     marks_in_use: Callable[[], list[str]]
@@ -132,10 +138,13 @@ class Cells:
             return self
         if self.context.is_typed:
             return self.with_labels(GAPS)
-        with_all = self.with_labels(
-            GAPS_OR_CLASSES | ({"na"} if self._may_have_code_na() else set())
+        code = {"na"} if self._may_have_code_na() else set()
+        with_all = self.with_labels(GAPS_OR_CLASSES | code)
+        if with_all.has_gaps:
+            return with_all
+        return self.with_labels(
+            _GAPS_OR_LEVELS | (code if NO_SENTINELS in self.gaps.given else set())
         )
-        return with_all if with_all.has_gaps else self.with_labels(_GAPS_OR_LEVELS)
 
     @property
     def values(self) -> list[Any]:
@@ -155,6 +164,11 @@ class Cells:
     def counts(self) -> Indices:
         """How many rows hold each of `values`."""
         return np.bincount(self.codes[self.codes != GAP], minlength=len(self.values))
+
+    @cached_property
+    def as_dates(self) -> list[dates.Written | None]:
+        """Each of `values` as a date, if it has the form of one. `DateCells` reads them."""
+        return list(map(dates.parse, self.values))
 
     def texts(self) -> Iterator[str]:
         """Those of `values` that are text."""
@@ -203,30 +217,31 @@ class Cells:
             return self.context.options.decimal
         if self.array.dtype != object:
             return "."
-        own, separator = self.shown_mark, self.context.separator
+        own = self.shown_mark
         if not self.are_ambiguous.any():
             return own or known.decimal or "."
-        # Any program may write 1.250, but 1,250 is common under either mark.
-        is_plain = separator != ";" and not any(
-            "," in self.values[code] for code in np.flatnonzero(self.are_ambiguous)
-        )
-        expected = known.decimal or ("." if is_plain else None)
-        if own:
-            has_mark = [isinstance(v, str) and numerals.has_mark(v) for v in self.values]
-            if expected in (None, own) or self.outweigh(
-                has_mark & ~self.are_ambiguous, self.are_ambiguous
-            ):
-                return own
-            return MARKS
-        # Other columns have a say, but one alone cannot overrule what is expected.
-        others = [] if known.decimal and not separator else self.context.marks_in_use()
-        usual = expected or {",": ".", ";": ","}.get(separator or "")
-        votes = Counter([*others, usual] if others else [expected])
-        return MARKS if votes["."] == votes[","] else max(MARKS, key=votes.__getitem__)
+        has_mark = [isinstance(value, str) and numerals.has_mark(value) for value in self.values]
+        are_showing = np.array(has_mark) & ~self.are_ambiguous
+        if known.decimal and own:
+            is_clear = own == known.decimal or self.overrule(are_showing, self.are_ambiguous)
+            return own if is_clear else MARKS
+        if known.decimal:
+            # Other columns can only cast doubt on it, if their file is written in another way.
+            others = self.context.marks_in_use() if self.context.separator else []
+            return MARKS if len(others) > 2 * others.count(known.decimal) else known.decimal
+        if own and not self._may_be_slips(are_showing):
+            return own
+        votes = self._votes()
+        points, commas = map(votes.count, MARKS)
+        mark = "." if points > commas else ","
+        # A column's few cells are one of the votes, and need another on their side.
+        is_clear = points != commas and (not own or (mark == own and votes.count(own) > 1))
+        return mark if is_clear else MARKS
 
-    def outweigh(self, settling: Mask, ambiguous: Mask) -> bool:
-        """Whether the values that show another notation are too many to be slips among the rest."""
-        return bool(2 * self.counts[settling].sum() > self.counts[ambiguous].sum())
+    def overrule(self, showing: Mask, ambiguous: Mask) -> bool:
+        """Whether so many values show another notation than training's that they are no slips."""
+        rows = self.counts[showing].sum()
+        return bool(rows >= _FEWEST_TO_OVERRULE and 2 * rows > self.counts[ambiguous].sum())
 
     @cached_property
     def shown_mark(self) -> str | None:
@@ -315,6 +330,23 @@ class Cells:
 
     def _place(self, row: int) -> str:
         return f"{self.context.where(row)}, column {quote(self.name)}"
+
+    def _may_be_slips(self, are_showing: Mask) -> bool:
+        """Whether the values that show a mark are few, and unlike the ambiguous ones."""
+        are_few = _SLIPS * self.counts[are_showing].sum() < self.counts[self.are_ambiguous].sum()
+        return are_few and all(map(numerals.may_be_a_slip, compress(self.values, are_showing)))
+
+    def _votes(self) -> list[str]:
+        """The marks of the columns of numbers, and one more for what is usual in such a file."""
+        separator, shown = self.context.separator, self.context.marks_in_use()
+        ambiguous = list(compress(self.values, self.are_ambiguous))
+        # Any program may write 1.250, but not beside 950, and 1,250 is common under either mark.
+        has_bare = not all(map(numerals.has_mark, self.texts()))
+        is_odd = any("," in t or (has_bare and _ENDS_IN_ZERO.search(t)) for t in ambiguous)
+        if not (is_odd or self.shown_mark or separator == ";"):
+            return [*shown, "."]
+        usual = {",": ".", ";": ","}.get(separator or "")
+        return [*shown, usual] if shown and usual else shown
 
     def _may_have_code_na(self) -> bool:
         """Whether NA stands among codes such as EU and APAC, where it may be North America."""

@@ -11,7 +11,8 @@ from mlpfit.tables.cells import Cells
 from mlpfit.tables.dates import ORDERS, SEVERAL_ZONES, USUAL_CENTURY
 from mlpfit.tables.notation import Notation
 
-_YEAR = 365.2425
+_YEAR, _SECONDS_A_DAY = 365.2425, 86_400
+_MANY_YEARS = 12
 _TIGHTER = 4
 """The year is last if that gives the dates a span so many times shorter than if it were first."""
 
@@ -28,6 +29,12 @@ class DateCells:
         """Each of the distinct values in the order that makes the most of them dates, or NaN."""
         return self._days(self._fullest_orders(USUAL_CENTURY)[0], USUAL_CENTURY)
 
+    @property
+    def are_dates(self) -> bool:
+        """Whether each value is a date in some order."""
+        orders = ORDERS if self._are_open.any() else ORDERS[:1]
+        return not np.isnan([self._days(order, USUAL_CENTURY) for order in orders]).all(0).any()
+
     def notation(self) -> Notation:
         """What these cells settle, for themselves and for later ones."""
         cells, dayfirst = self._cells, self._cells.context.options.dayfirst
@@ -39,10 +46,11 @@ class DateCells:
                 order = self._order(Notation(), USUAL_CENTURY)
             days = self._days(order or ORDERS[0], USUAL_CENTURY)
             cells.refuse_strays(days, self._wanted(order))
-            zones = {each.zone for each in self._written if each and each.zone}
-            years = [each.year(order or ORDERS[0]) if each else "" for each in self._written]
+            zones = {each.zone for each in self._cells.as_dates if each and each.zone}
+            years = [each.year(order or ORDERS[0]) if each else "" for each in self._cells.as_dates]
             short_years = [int(year) for year in years if len(year) == 2]
         if short_years:
+            self._refuse_months_with_days(short_years)
             century = dates.century_of(short_years)
             if century is None:
                 code = years.index(f"{short_years[0]:02}")
@@ -58,12 +66,16 @@ class DateCells:
         zone = SEVERAL_ZONES if len(zones) > 1 else max(zones, default=None)
         if zone is None and (days > np.floor(days)).any():  # Among whole days, hours hardly count.
             zone = ""
-        return Notation(order=order, century=century, zone=zone)  # type: ignore[arg-type]
+        # Times of day with no date may as well be durations, of which a later one may be longer.
+        unit = cells.unit() if cells.array.dtype == object and (days < 1).all() else ""
+        return Notation(unit=unit or None, order=order, century=century, zone=zone)  # type: ignore[arg-type]
 
     def days(self, known: Notation) -> Doubles:
         """Each row's days. A value that is no date or time is an error."""
         cells, century = self._cells, known.century or USUAL_CENTURY
         order = known.order or ORDERS[0]
+        if known.unit and cells.unit() == known.unit and not np.isnan(cells.as_numbers).any():
+            return cells.numbers() / _SECONDS_A_DAY
         if cells.array.dtype.kind == "M":
             days = self._own_days()
             zones = np.full(len(days), cells.zone)
@@ -72,10 +84,21 @@ class DateCells:
                 order = self._order(known, century)
             cells.refuse_strays(self._days(order, century), self._wanted(order))
             days = cells.spread(self._days(order, century))
-            zones = np.array([*(each.zone for each in self._written if each), ""])[cells.codes]
+            zones = np.array([*(each.zone for each in self._cells.as_dates if each), ""])[
+                cells.codes
+            ]
         for sentinel in filter(None, map(dates.parse, cells.gaps.given)):
             days[np.floor(days) == sentinel.days(order, century)] = np.nan
         return self._in_zone(days, zones, known.zone)
+
+    def _refuse_months_with_days(self, short_years: list[int]) -> None:
+        """Jan-15 is a month and a year, unless its numbers run as the days of a month do."""
+        are_months = all(each and each.orders == ("my",) for each in self._cells.as_dates)
+        distinct = set(short_years)
+        if are_months and len(distinct) > _MANY_YEARS and distinct <= set(range(1, 32)):
+            raise self._cells.fault(
+                0, "which may end in a day or a year. Write it with a year of four digits"
+            )
 
     def _in_zone(
         self, days: Doubles, zones: np.typing.NDArray[np.str_], known: str | None
@@ -116,7 +139,7 @@ class DateCells:
         if known.order:
             usual = self._days(known.order, century)
             is_ambiguous = _differ(first, usual)
-            if is_ambiguous.any() and not cells.outweigh(np.isnan(usual), is_ambiguous):
+            if is_ambiguous.any() and not cells.overrule(np.isnan(usual), is_ambiguous):
                 cells.refuse_strays(usual, self._wanted(known.order))
         if orders[0] == "dmy" and self._are_dotted:  # Few put the month first among dots.
             orders = [order for order in orders if order != "mdy"]
@@ -144,7 +167,9 @@ class DateCells:
 
     def _days(self, order: str, century: int) -> Doubles:
         if (order, century) not in self._readings:
-            days = [each.days(order, century) if each else math.nan for each in self._written]
+            days = [
+                each.days(order, century) if each else math.nan for each in self._cells.as_dates
+            ]
             self._readings[order, century] = np.array(days, float)
         return self._readings[order, century]
 
@@ -157,13 +182,11 @@ class DateCells:
         return f"a date such as 2024-12-31{like}"
 
     @cached_property
-    def _written(self) -> list[dates.Written | None]:
-        return list(map(dates.parse, self._cells.values))
-
-    @cached_property
     def _are_open(self) -> Mask:
         """Which values have a form that does not show the order."""
-        return np.array([each is not None and len(each.orders) > 1 for each in self._written], bool)
+        return np.array(
+            [each is not None and len(each.orders) > 1 for each in self._cells.as_dates], bool
+        )
 
     @property
     def _are_dotted(self) -> bool:

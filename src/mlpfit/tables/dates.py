@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 from datetime import UTC, date, datetime, time, timedelta, tzinfo
+from functools import lru_cache
 from typing import NamedTuple
 from zoneinfo import ZoneInfo
 
@@ -55,8 +56,8 @@ FORMS = (
     (rf"{_YEAR}[- ]{_MONTH}$", ("ym",)),
     (rf"(\d\d?)[-/]{_YEAR}$", ("my",)),
     (rf"(\d\d)\.{_YEAR}$", ("my",)),
-    (rf"{_MONTH}[- ]{_YEAR}$", ("my",)),
-    (rf"{_MONTH}-(\d\d)$", ("my",)),  # As Excel shows a month
+    (rf"{_MONTH}(?:[-/ ]|, ){_YEAR}$", ("my",)),
+    (rf"{_MONTH}[-/ ](\d\d)$", ("my",)),  # As Excel shows a month
     (rf"{_YEAR}[- ]?q(\d)$", ("yq",)),
     (rf"q(\d)[-/ ]{_YEAR}$", ("qy",)),
     (rf"{_YEAR}-?w(\d\d)$", ("yw",)),
@@ -82,31 +83,43 @@ class Written(NamedTuple):
 
     def days(self, order: str, century: int = USUAL_CENTURY) -> float:
         """Since 1970, or NaN if that order gives no date. A form with just one order keeps it."""
-        parts = self._parts(order)
-        try:
-            year = int(parts["y"])
-            if len(parts["y"]) == 2:
-                year = century + (year - century) % 100
-            elif len(parts["y"]) == 1:
-                return math.nan
-            if "w" in parts:
-                day = date.fromisocalendar(year, int(parts["w"]), 1)
-            elif "q" in parts:
-                day = date(year, 3 * int(parts["q"]) - 2, 1)
-            else:
-                month = _MONTH_NUMBERS.get(parts["m"]) or int(parts["m"])
-                day = date(year, month, int(parts.get("d", 1)))
-        except (KeyError, ValueError):
-            return math.nan
-        return (day - _EPOCH.date() + timedelta(seconds=self.seconds)) / _DAY
+        day = _day(self.fields, self._order(order), century)
+        return (day * _SECONDS_A_DAY + round(self.seconds, 6)) / _SECONDS_A_DAY
 
     def year(self, order: str) -> str:
-        return self._parts(order).get("y", "")
+        """As it is written, or nothing if the form has no such order."""
+        return dict(zip(self._order(order), self.fields, strict=False)).get("y", "")
 
-    def _parts(self, order: str) -> dict[str, str]:
-        if len(self.orders) == 1:
-            order = self.orders[0]
-        return dict(zip(order, self.fields, strict=True)) if order in self.orders else {}
+    def _order(self, order: str) -> str:
+        return self.orders[0] if len(self.orders) == 1 else order if order in self.orders else ""
+
+
+@lru_cache(maxsize=2**14)  # Many moments share a day.
+def _day(fields: tuple[str, ...], order: str, century: int) -> float:
+    parts = dict(zip(order, fields, strict=False))
+    if len(parts.get("y", "")) < 2:
+        return math.nan
+    year = int(parts["y"])
+    if len(parts["y"]) == 2:
+        year = century + (year - century) % 100
+    try:
+        if "w" in parts:
+            day = date.fromisocalendar(year, int(parts["w"]), 1)
+        elif "q" in parts:
+            day = date(year, 3 * int(parts["q"]) - 2, 1)
+        else:
+            day = date(
+                year, _MONTH_NUMBERS.get(parts["m"]) or int(parts["m"]), int(parts.get("d", 1))
+            )
+    except ValueError:
+        return math.nan
+    return (day - _EPOCH.date()).days
+
+
+@lru_cache(maxsize=2**14)
+def _shared(fields: tuple[str, ...]) -> tuple[str, ...]:
+    """One tuple for all the moments of a day, which saves most of their memory."""
+    return fields
 
 
 def parse(value: object) -> Written | None:
@@ -195,7 +208,7 @@ def _from_text(text: str) -> Written | None:
             if written.end() == len(text):
                 return Written(written.groups(), orders, 0)
             clock = _CLOCK_AFTER_DATE.fullmatch(text, written.end())
-            return clock and _at_time(written.groups(), orders, clock)
+            return clock and _at_time(_shared(written.groups()), orders, clock)
     clock = _CLOCK.fullmatch(text)
     return clock and _at_time(("1970", "1", "1"), ("ymd",), clock)
 

@@ -33,6 +33,7 @@ _WITH_UNIT = re.compile(
     r"|(?P<sign>[^\x00-\x7f]) ?\d[\d.,]*"  # £12, if it was decoded wrongly
 )
 _MAY_BE_GROUPED = re.compile(r"(?<![\d.,])[1-9]\d{0,2}[.,]\d{3}(?![\d.,])")
+_ONE_MARK = re.compile(r"[^.,]*[.,](?!\d{3}(?!\d))[^.,]*")
 _WHOLE = re.compile(r"([-+]?\d+)(?:\.0*)?")
 
 DURATION, SHORT_DURATION = "h:mm:ss", "h:mm"
@@ -41,8 +42,10 @@ DURATIONS = (
     # 76:05:06, or 3 days 04:05:06 as pandas and Python write it, where only the days have a sign
     r"(?:(-?\d+) days?(?:,? \+?(?=\d)|$)|(-)?(?=\d))"
     r"(?:(\d+):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))?)?",
+    r"(\d+)\.()(\d\d):([0-5]\d):([0-5]\d(?:\.\d+)?)",  # 3.04:05:06, as .NET writes it
+    r"()()()(\d+):([0-5]\d\.\d+)",  # A lap of 1:23.456
     # ISO 8601's P3DT4H5M6S
-    r"P(?:(-?\d+)D)?()T(?=\d)(?:(\d+)H)?(?:(\d+)M)?(?:(\d+(?:\.\d+)?)S)?",
+    r"P(?=.*\d)(?:(-?\d+)D)?()(?:T(?:(\d+)H)?(?:(\d+)M)?(?:(\d+(?:\.\d+)?)S)?)?",
 )
 """Each has groups for the days, a sign, and the hours, minutes and seconds."""
 _DURATIONS = list(map(re.compile, DURATIONS))
@@ -99,7 +102,7 @@ def _duration(text: str) -> Numeral | None:
             days, minus, *clock = match.groups()
             hours, minutes, seconds = (float(part or 0) for part in clock)
             value = 86400 * float(days or 0) + 3600 * hours + 60 * minutes + seconds
-            is_short = text.count(":") == 1 and days is None
+            is_short = text.count(":") == 1 and not (days or clock[-1])
             return Numeral(-value if minus else value, SHORT_DURATION if is_short else DURATION)
     return None
 
@@ -125,6 +128,14 @@ def shown_mark(texts: Iterable[str]) -> str | None:
         if len(found) == _MARKS_WANTED:
             break
     return max(MARKS, key=found.count) if found else None
+
+
+def may_be_a_slip(text: str) -> bool:
+    """Whether a number that shows its mark may be mistyped, as 12,5 may be among 5,365 and 1,200.
+
+    0,125 and 1,200.5 are written as the others are.
+    """
+    return _ONE_MARK.fullmatch(text) is not None
 
 
 def is_ambiguous(cell: object) -> bool:

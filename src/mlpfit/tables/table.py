@@ -198,6 +198,7 @@ class Table:
             options=self.options,
             where=self.where,
             separator=self.separator,
+            is_file=self.is_file,
             is_typed=not self.layout,
             marks_in_use=self._marks_in_use,
         )
