@@ -205,6 +205,23 @@ def test_rows_that_a_net_may_have_seen_do_not_test_it():
         fit_table(table, net=trained, folds=2, epochs=0)
 
 
+@pytest.mark.parametrize("rows", [400, 30])
+def test_a_validation_table_of_training_rows_does_not_test_a_net(rows):
+    with pytest.warns(UserWarning, match="rows of validation are also in the table"):
+        result = fit_table(FRAME, "price", validation=FRAME.sample(rows, random_state=0), **QUICK)
+    assert f"scored on {rows} training rows" in repr(result)
+    with pytest.raises(InputError, match="no held-out errors"):
+        result.net.predict_interval(FRAME)
+
+
+@pytest.mark.parametrize("values", [2, 7, 12])
+def test_new_rows_that_equal_training_rows_by_chance_do(values):
+    rng = np.random.default_rng(0)
+    table, other = (dict(zip("aby", rng.integers(0, values, (3, 343)), strict=True)) for _ in "12")
+    result = fit_table(table, "y", task="regression", validation=other, **UNTRAINED)
+    assert "scored on 343 validation rows" in repr(result)
+
+
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("target", ["price", "town"])
 def test_rows_that_a_net_has_not_seen_do(target):

@@ -211,6 +211,26 @@ def test_subtotals_that_have_been_sorted_away_are_left_out(saved):
     assert len(problem(saved("c,b,y", "Subtotal,57,285", "Subtotal,58,885", *DATA[::-3]))) == 14
 
 
+@pytest.mark.parametrize("label", ["{} Total", "Total: {}", "{} Average"])
+def test_summaries_that_name_their_group_are_found_in_any_order(saved, label):
+    rng, lines, summaries = np.random.default_rng(0), [], []
+    for region in "North", "North East", "South":
+        units = rng.integers(10, 200, 20)
+        lines += [f"{region},{u},{50 + 9 * u}" for u in units]
+        of = np.mean if "Average" in label else np.sum
+        summaries.append(f"{label.format(region)},{of(units)},{of(50 + 9 * units)}")
+    mixed = rng.permutation(lines + summaries).tolist()
+    found = problem(saved("region,units,y", *mixed))
+    assert sorted(mixed[row] for row in found.given_rows()) == sorted(lines)
+
+
+def test_a_product_that_is_called_total_is_kept():
+    rng = np.random.default_rng(0)
+    table = {name: rng.integers(10, 200, 60) for name in ("units", "y")}
+    table["product"] = rng.choice(["Paste", "Paste Total", "Brush"], 60)
+    assert len(problem(table)) == 60
+
+
 def test_rows_are_numbered_as_they_were_given(saved):
     file = saved("c,b,y", "All,115,1170", ",,", *DATA)
     with pytest.warns(UserWarning, match="left out"):

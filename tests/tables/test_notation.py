@@ -164,6 +164,7 @@ def test_every_kind_of_frame_keeps_its_zone():
         ([*spelt(range(1, 30), "{},365"), "12,5"], "may be 1365 or 1.365|'12,5'"),
         (["1.250 €", "950 €", "2.400 €"], "may be 1.25 or 1250"),
         ([f"Jan-{day:02}" for day in range(1, 29)], "may end in a day or a year"),
+        ([f"{month:02}/24" for month in range(1, 13)], "month with its year or with its day"),
         (["59:30", "1:02:03", "58:10", "57:00"], "'1:02:03'"),
     ],
 )

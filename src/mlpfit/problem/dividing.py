@@ -1,6 +1,8 @@
 """Dividing a problem's rows into those that are learnt from and those that are scored."""
 
-from collections.abc import Callable, Iterable
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +11,7 @@ from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import Mask, Rows
 from mlpfit.data import splits
 from mlpfit.data.splits import Folds, Split
-from mlpfit.encoding.blocks import blocks_of
+from mlpfit.encoding.blocks import blocks_of, in_blocks
 from mlpfit.problem.choices import ValidationChoices
 from mlpfit.problem.learning import Encoder
 from mlpfit.problem.problem import Problem
@@ -27,6 +29,8 @@ class Division(NamedTuple):
     """What training validates on. It may have no rows."""
     scored: Problem
     """The held-out rows, or without any the training rows, just as the table has them."""
+    repeats_training: bool = False
+    """Whether another table was given to validate on, and is mostly rows of this one."""
 
 
 def divide(
@@ -42,7 +46,8 @@ def divide(
     if read is not None:
         held_out = read(training)
     scored = held_out if len(held_out) else training
-    return Division(for_training, held_out, scored)
+    repeats_training = read is not None and _are_copies(held_out, training)
+    return Division(for_training, held_out, scored, repeats_training)
 
 
 def holding_out(problem: Problem, share: float | None, seed: int) -> Split:
@@ -97,6 +102,22 @@ def notes(
         if absent:
             found.append(f"No scored row is of {quote(absent)}. With folds, more rows are scored.")
     return found
+
+
+def _are_copies(held_out: Problem, training: Problem) -> bool:
+    """Whether most rows equal one that training has just once.
+
+    New rows may do so too if the columns have few values, but no more than 1 in e is expected to.
+    """
+
+    def hashes(problem: Problem) -> Iterator[int]:
+        for rows in in_blocks(np.arange(len(problem)), problem.x.shape[1]):
+            block = np.hstack([problem.x[rows], problem.y[rows]], dtype=np.float32)
+            yield from (hash(row.tobytes()) for row in block)
+
+    counts = Counter(hashes(training))
+    copies = sum(counts[each] == 1 for each in hashes(held_out))
+    return copies > len(held_out) / 2 + math.sqrt(len(held_out))
 
 
 def _folds(problem: Problem, parts: int, seed: int) -> list[Split]:

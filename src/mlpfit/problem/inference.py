@@ -53,6 +53,7 @@ _COUNTER_NAME = re.compile(
 )
 """Names of identifiers only if their column counts the rows without a break."""
 _SEASON = re.compile(r"\d\d(\d\d)[-/](\d\d)")
+_MONTH_AND_TWO_DIGITS = re.compile(r"(0[1-9]|1[0-2])/\d\d")
 _LEADING_ZERO = re.compile(r"0\d")
 _WHOLE = re.compile(r"[-+]?(0|[1-9]\d*)([.,]0*)?|-?\d\.\d+e\+\d+")
 _UNICODE, _WESTERN = ("ascii", "utf"), ("cp1252", "cp1254")
@@ -181,6 +182,7 @@ class Inference:
         if self._all_parsed(cells, DateCells(cells).as_days, "a date"):
             return "date"
         _refuse_units(cells)
+        _refuse_short_months(cells)
         return "category"
 
     def _all_parsed(self, cells: Cells, parsed: Doubles, what: str) -> bool:
@@ -296,6 +298,17 @@ def _refuse_units(cells: Cells) -> None:
             int(has_unit.argmax()),
             "a number with a unit, like the rest of its column. Move the unit to the header, "
             "or list the column in categorical. If the unit looks garbled, give encoding",
+        )
+
+
+def _refuse_short_months(cells: Cells) -> None:
+    """As categories, the months of 01/24 would lose their order, and a later one be unseen."""
+    are_months = all(_MONTH_AND_TWO_DIGITS.fullmatch(str(value)) for value in cells.values)
+    if are_months and len({value[:2] for value in cells.values}) >= FEW // 2:
+        raise cells.fault(
+            0,
+            "which may be a month with its year or with its day. Write it with a year of four "
+            "digits, or list the column in categorical",
         )
 
 

@@ -73,7 +73,11 @@ def summary_rows(table: Table, numbers: Mapping[str, Doubles]) -> list[int]:
     skipped |= table.columns.repeated
     others = (name for name in table.columns if name not in skipped)
     for name in islice(others, _COLUMNS_WITH_LABELS):
-        rows.update(_labelled(table.columns[name], columns))
+        cells = table.columns[name]
+        rows.update(_labelled(cells, columns))
+        if (order := _beside_their_groups(cells)) is not None:
+            in_order = [column[order] for column in columns]
+            rows.update(int(order[row]) for row in _labelled(cells[order], in_order))
     return sorted(rows)
 
 
@@ -84,14 +88,34 @@ def describe(table: Table, rows: Sequence[int], fate: str) -> list[str]:
     return [f"Rows that hold totals, averages or the like {fate}: {places}{more}."] if rows else []
 
 
+def _short_texts(cells: CellArray) -> set[str]:
+    if cells.dtype not in (object, TEXT):
+        return set()
+    return {cell for cell in cells if isinstance(cell, str) and len(cell) <= _LONGEST_LABEL}
+
+
+def _beside_their_groups(cells: CellArray) -> Indices | None:
+    """An order of the rows in which "North Total" follows those of "North", if there are such."""
+    texts = _short_texts(cells)
+    stems = {text: _LABEL.sub("", text).strip(" :-()") for text in texts if _LABEL.search(text)}
+    group_of = {text: stem for text, stem in stems.items() if stem and stem in texts}
+    if not group_of:
+        return None
+    groups = set(group_of.values())
+    keys = {
+        row: (group_of.get(cell, cell), cell in group_of)
+        for row, cell in enumerate(cells)
+        if isinstance(cell, str) and (cell in group_of or cell in groups)
+    }
+    return np.array(sorted(keys, key=keys.__getitem__))
+
+
 def _labelled(cells: CellArray, columns: Sequence[Doubles]) -> Iterator[int]:
     """The rows that `cells` calls summaries, if the numbers of most with that word bear it out.
 
     An empty cell is such a word too, but only for several sums.
     """
-    if cells.dtype not in (object, TEXT):
-        return
-    texts = {cell for cell in cells if isinstance(cell, str) and len(cell) <= _LONGEST_LABEL}
+    texts = _short_texts(cells)
     word_of = {text: found[0].lower() for text in texts if (found := _LABEL.search(text))}
     if not word_of and "" in texts:
         word_of = {"": _EMPTY}

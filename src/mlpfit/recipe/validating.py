@@ -33,6 +33,10 @@ _NOT_TESTED = (
     f"{_MAY_HAVE_SEEN}. So the scores are those of training rows, and there are no intervals. For "
     "both, give validation."
 )
+_REPEATS_TRAINING = (
+    "Most rows of validation are also in the table. So the scores are those of training rows, and "
+    "there are no intervals. For both, take those rows out of the table."
+)
 
 
 class _Plan(NamedTuple):
@@ -81,6 +85,8 @@ def fit_and_score(
     more_fits = len(folds) + bool(second)
     if may_have_seen:
         tell([_NOT_TESTED])
+    elif first.repeats_training:
+        tell([_REPEATS_TRAINING])
     else:
         notes += dividing.notes(problem, first.scored, more_fits, validating)
     if choices.timeout is not None:
@@ -106,7 +112,7 @@ def fit_and_score(
     of_trials, samples, rows = zip(*trials, strict=True)
     predictions = Predictions.joined(of_trials)
 
-    is_tested = bool(folds or len(first.held_out)) and not may_have_seen
+    is_tested = bool(folds or len(first.held_out)) and not (may_have_seen or first.repeats_training)
     are_own_rows = is_tested and read_validation is None
     unseen = _hash_of(first.held_out) if are_own_rows and not more_fits else ""
     return TableResult(
