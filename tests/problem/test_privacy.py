@@ -181,6 +181,7 @@ def test_a_column_with_few_values_keeps_none():
     rng = np.random.default_rng(0)
     table = {"a": rng.normal(size=40), "y": rng.normal(size=40), "tag": list("abcdefghij") * 4}
     table["bonus"] = [None] * 38 + [12345.0, 12347.0]
+    table["zeros"] = np.zeros(40)  # These are values, so they get no warning.
     with pytest.warns(UserWarning, match="no effect") as caught:
         net = fit_table(table, "y", **UNTRAINED | {"epochs": 5}).net
     assert len(caught) == 2
