@@ -145,7 +145,8 @@ def test_every_kind_of_frame_keeps_its_zone():
     paris = HOURS.tz_localize("UTC").tz_convert("Europe/Paris")
     y = np.sin(np.arange(60))
     objects = [moment.to_pydatetime().astimezone(ZoneInfo("Europe/Paris")) for moment in paris]
-    for table in pl.DataFrame({"a": objects, "y": y}), {"a": objects, "y": y}:
+    zoned = pl.Series(objects).dt.convert_time_zone("Europe/Paris")  # Older polars makes it UTC.
+    for table in pl.DataFrame({"a": zoned, "y": y}), {"a": objects, "y": y}:
         net = fit(table)
         for local in {"a": "2024-07-01 08:00"}, pd.DataFrame({"a": [datetime(2024, 7, 1, 8)]}):
             assert net.encode(local).flat[0] == np.float32(days(2024, 7, 1, 6))
