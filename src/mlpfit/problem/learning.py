@@ -83,7 +83,7 @@ class Encoder:
                     f"The net keeps no value of {name} that is in fewer than five training rows. "
                     f"Such values are in {lost:,} of {len(training):,}."
                 )
-            elif column.was_empty and not before.was_empty and np.isnan(places).all():
+            elif np.isnan(places).all() and not before.was_empty:
                 warnings.append(
                     f"Under five training rows have a value for {name}, so it has no effect."
                 )

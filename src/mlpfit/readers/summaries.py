@@ -74,10 +74,8 @@ def summary_rows(table: Table, numbers: Mapping[str, Doubles]) -> list[int]:
     others = (name for name in table.columns if name not in skipped)
     for name in islice(others, _COLUMNS_WITH_LABELS):
         cells = table.columns[name]
-        rows.update(_labelled(cells, columns))
-        if (order := _beside_their_groups(cells)) is not None:
-            in_order = [column[order] for column in columns]
-            rows.update(int(order[row]) for row in _labelled(cells[order], in_order))
+        if cells.dtype in (object, TEXT):
+            rows.update(_labelled(cells, columns))
     return sorted(rows)
 
 
@@ -88,19 +86,24 @@ def describe(table: Table, rows: Sequence[int], fate: str) -> list[str]:
     return [f"Rows that hold totals, averages or the like {fate}: {places}{more}."] if rows else []
 
 
-def _short_texts(cells: CellArray) -> set[str]:
-    if cells.dtype not in (object, TEXT):
-        return set()
-    return {cell for cell in cells if isinstance(cell, str) and len(cell) <= _LONGEST_LABEL}
-
-
-def _beside_their_groups(cells: CellArray) -> Indices | None:
-    """An order of the rows in which "North Total" follows those of "North", if there are such."""
-    texts = _short_texts(cells)
-    stems = {text: _LABEL.sub("", text).strip(" :-()") for text in texts if _LABEL.search(text)}
+def _labelled(cells: CellArray, columns: Sequence[Doubles]) -> Iterator[int]:
+    """The rows that `cells` calls summaries, with a word such as Total or else an empty cell."""
+    texts = {cell for cell in cells if isinstance(cell, str) and len(cell) <= _LONGEST_LABEL}
+    word_of = {text: found[0].lower() for text in texts if (found := _LABEL.search(text))}
+    stems = {text: _LABEL.sub("", text).strip(" :-()") for text in word_of}
     group_of = {text: stem for text, stem in stems.items() if stem and stem in texts}
-    if not group_of:
-        return None
+    if not word_of and "" in texts:
+        word_of = {"": _EMPTY}
+    if word_of:
+        yield from _borne_out(cells, word_of, columns)
+    if group_of:
+        order = _beside_their_groups(cells, group_of)
+        in_order = [column[order] for column in columns]
+        yield from (int(order[row]) for row in _borne_out(cells[order], word_of, in_order))
+
+
+def _beside_their_groups(cells: CellArray, group_of: Mapping[str, str]) -> Indices:
+    """The rows of these groups, in an order in which "North Total" follows those of "North"."""
     groups = set(group_of.values())
     keys = {
         row: (group_of.get(cell, cell), cell in group_of)
@@ -110,20 +113,16 @@ def _beside_their_groups(cells: CellArray) -> Indices | None:
     return np.array(sorted(keys, key=keys.__getitem__))
 
 
-def _labelled(cells: CellArray, columns: Sequence[Doubles]) -> Iterator[int]:
-    """The rows that `cells` calls summaries, if the numbers of most with that word bear it out.
+def _borne_out(
+    cells: CellArray, word_of: Mapping[str, str], columns: Sequence[Doubles]
+) -> Iterator[int]:
+    """The rows with a word of summary, if the numbers of most with that word bear it out.
 
-    An empty cell is such a word too, but only for several sums.
+    An empty cell counts only for several sums.
     """
-    texts = _short_texts(cells)
-    word_of = {text: found[0].lower() for text in texts if (found := _LABEL.search(text))}
-    if not word_of and "" in texts:
-        word_of = {"": _EMPTY}
-    if not word_of:
-        return
     words = np.array([word_of.get(cell, "") if isinstance(cell, str) else "" for cell in cells])
     is_data, length = words == "", len(cells)
-    for word in set(word_of.values()):
+    for word in set(words.tolist()) - {""}:
         rows = np.flatnonzero(words == word)
         # A summary is of all rows, or of those up to the next label or the next such label.
         groups = [(np.zeros_like(rows), np.full_like(rows, length))]
