@@ -18,6 +18,7 @@ from mlpfit.net.net import with_encoding
 from mlpfit.problem import dividing
 from mlpfit.problem.choices import ColumnChoices
 from mlpfit.problem.reading import read_problem
+from mlpfit.sklearn import MLPRegressor
 from mlpfit.tables.options import ReadOptions
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -124,6 +125,21 @@ def test_one_odd_row_after_another_is_told_once(net):
 def test_far_below_a_range_of_one_magnitude(value):
     with pytest.warns(UserWarning, match=r"'a' is far outside its range of 80000 to 1e\+06"):
         net_for({"a": [1e5, 9e5], "y": [0.5, 1.5]}).predict({"a": value})
+
+
+def test_a_repeated_sentinel_is_refused_at_prediction_unless_the_fit_said_what_it_is():
+    table = pd.DataFrame({"a": 20 + NOISE, "kind": ["p", "q"] * 30, "y": NOISE})
+    later = table.drop(columns="y").assign(a=np.r_[[-999] * 3, table.a[3:]])
+    quick = {"hidden": [], "epochs": 0}
+    with pytest.raises(InputError, match="Row 0, column 'a': 3 of 60 rows have -999"):
+        mlpfit.fit_table(table, "y", **quick).net.predict(later)
+    as_gaps = mlpfit.fit_table(table, "y", missing=[-999], **quick).net
+    assert as_gaps.encode(later)[0, 0] == pytest.approx(20, abs=1)
+    as_real = mlpfit.fit_table(table, "y", missing=[], **quick).net
+    estimator = MLPRegressor([2], epochs=1).fit(table.drop(columns="y"), table.y)
+    for predictor in as_real, estimator:
+        with pytest.warns(UserWarning, match="far outside"):
+            assert len(predictor.predict(later)) == 60
 
 
 def test_a_row_of_units_is_named(net, saved):

@@ -18,12 +18,12 @@ from mlpfit.encoding.part import Part
 from mlpfit.encoding.spelling import Spelling
 from mlpfit.readers import summaries
 from mlpfit.readers.sources import as_table
-from mlpfit.tables import numerals, ranges
+from mlpfit.tables import numerals, ranges, sentinels
 from mlpfit.tables.cells import GAP, GAPS_OR_CLASSES, Cells
 from mlpfit.tables.date_cells import DateCells
 from mlpfit.tables.labels import UNKNOWN, Labels
 from mlpfit.tables.notation import UNSETTLED, Notation
-from mlpfit.tables.options import Expected
+from mlpfit.tables.options import NO_SENTINELS, Expected
 from mlpfit.tables.table import Table
 
 KINDS = ("number", "boolean", "date", "category")
@@ -151,6 +151,18 @@ class Column(Part, frozen=True):
             return found or doubts.far_outside(cells, values, self.range, is_date=is_date)
         return found
 
+    def refuse_sentinels(self, table: Table, values: Doubles) -> None:
+        """Unless the caller has said, now or in the fit, that such values are real."""
+        are_real = NO_SENTINELS in (*self.missing, *(table.options.missing or ()))
+        if self.kind in ("number", "date") and not are_real:
+            sentinels.refuse(table, self.name, values, is_date=self.kind == "date")
+
+    def is_often_far(self, values: Doubles) -> bool:
+        """Whether several values are far outside a range, of a column that has an effect."""
+        if self.range is None or self.range[0] == self.range[1]:
+            return False
+        return bool(ranges.are_far(values, self.range).sum() >= sentinels.REPEATED)
+
     def _values(self, cells: Cells) -> Doubles:
         if self.kind == "boolean":
             return cells.booleans()
@@ -227,6 +239,10 @@ class Columns(Part, frozen=True):
         table = table.with_numbers_in(self.marks)
         values = self.read(table)
         found = self.doubts(table, values)
+        for column, own in self._each(values) if found else ():
+            # Without a notation, the net's fit never asked what such a value is.
+            if column.notation != UNSETTLED and column.is_often_far(own):
+                column.refuse_sentinels(table, own)
         if table.is_file:
             rows = summaries.summary_rows(table, self.of_kind("number", values))
             found += summaries.describe(table, rows, "get predictions too")

@@ -13,11 +13,14 @@ from mlpfit.encoding.encoding import Encoding
 from mlpfit.problem.inference import Inference
 from mlpfit.problem.problem import Problem
 from mlpfit.readers.sources import as_table
+from mlpfit.tables.options import ReadOptions
 from mlpfit.tables.table import CellArrays, Table
 
 _SMALL_CELLS, _MOST_COPIES = 2**18, 4
 _TRUTH_TABLE = 2**3
 """So few different rows may be a whole truth table, of which none can be spared."""
+_ALL_REAL = ReadOptions(missing=[])
+"""An estimator has no option to say what a value such as -999 is."""
 
 
 def is_raw_frame(X: TableLike) -> bool:
@@ -39,8 +42,8 @@ def is_raw_frame(X: TableLike) -> bool:
 def table_of(X: TableLike, names: Sequence[str]) -> Table:
     """A frame or an array, with its columns under these names."""
     if not hasattr(type(X), "columns"):
-        return as_table(dict(zip(names, np.asarray(X).T, strict=True)))
-    table = as_table(X)
+        return as_table(dict(zip(names, np.asarray(X).T, strict=True)), _ALL_REAL)
+    table = as_table(X, _ALL_REAL)
     arrays = list(table.columns.values())
     renamed = dict(zip(table.columns, names, strict=True))
     return replace(

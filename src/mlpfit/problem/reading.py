@@ -15,11 +15,12 @@ from mlpfit.encoding.columns import Column, Columns, Target, Targets
 from mlpfit.encoding.encoding import NO_ENCODING, Encoding, Side, by_names
 from mlpfit.encoding.records import Keys, Records
 from mlpfit.net.net import Net, encoding_of
-from mlpfit.problem import matching, roles, sentinels
+from mlpfit.problem import matching, roles
 from mlpfit.problem.choices import ColumnChoices
 from mlpfit.problem.inference import Inference
 from mlpfit.problem.problem import Problem
 from mlpfit.readers import summaries
+from mlpfit.tables import sentinels
 from mlpfit.tables.options import NO_SENTINELS, Expected, ReadOptions
 from mlpfit.tables.table import Table
 
@@ -252,8 +253,7 @@ def _refuse_sentinels(
     if NO_SENTINELS in (table.options.missing or ()):
         return
     for column, own in zip(source.columns, read, strict=True):
-        if column.kind in ("number", "date") and NO_SENTINELS not in column.missing:
-            sentinels.refuse(table, column.name, own, is_date=column.kind == "date")
+        column.refuse_sentinels(table, own)
     for target, own in zip(targets.targets, values.T, strict=True):
         if NO_SENTINELS in target.missing or any(isinstance(c, str) for c in target.classes):
             continue

@@ -25,7 +25,7 @@ _MOST_SENTINELS = 3
 """At each end."""
 _MOST_SETTINGS = 12
 """A column with no more distinct values may be an experiment's settings."""
-_REPEATED = 3
+REPEATED = 3
 
 # How far from the rest a sentinel lies, in widths of the rest.
 _APART, _FAR, _VERY_FAR = 1, 3, 10
@@ -45,7 +45,8 @@ def refuse(table: Table, name: str, values: Doubles, *, is_date: bool = False) -
             f"{table.where(int(is_found.argmax()))}, column {quote(name)}: {is_found.sum():,} of "
             f"{len(values):,} rows have {' and '.join(map(show, sorted(found)))}, far from all "
             "other values. If that stands for a gap, list it in missing. If it is real, give an "
-            "empty list for missing, or add empty text to yours."
+            "empty list for missing, or add empty text to yours. A net keeps the missing of its "
+            "fit."
         )
 
 
@@ -63,7 +64,7 @@ def _is_sentinel(value: float, count: int, rest: Doubles, *, is_date: bool) -> b
     """`rest` is the column's other distinct values, the nearest first."""
     # By way of the middle, as the other end may have a sentinel of its own.
     width = 2 * abs(rest[0] - np.median(rest))
-    size, is_repeated = abs(value), count >= _REPEATED
+    size, is_repeated = abs(value), count >= REPEATED
     is_only_negative, is_nines = value < 0 <= rest[0], _NINES.fullmatch(_as_text(size))
     is_no_refund = size > 100 or (is_repeated and len(rest) > _MOST_SETTINGS)
     if is_only_negative and is_nines and is_no_refund and not is_date:
