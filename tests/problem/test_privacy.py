@@ -2,13 +2,14 @@
 
 import hashlib
 import json
+import re
 
 import numpy as np
 import pandas as pd
 import pytest
 
 import mlpfit
-from helpers import close, javascript
+from helpers import DATA, close, javascript
 from mlpfit import fit_table
 
 SMALL = {"hidden": [16], "epochs": 60, "seed": 0}
@@ -47,6 +48,18 @@ def test_people_with_many_rows_are_recognised_and_the_others_are_all_alike(payro
     assert (alone == net.encode({"who": "a stranger", "note": "ok"})).all()
     levels = columns_of(net)["who"]["levels"]
     assert (len(levels), levels) == (30, sorted(levels))
+
+
+def test_a_fit_from_an_older_net_hashes_its_many_levels_and_computes_the_same():
+    old = mlpfit.load(DATA / "stored" / "levels-v2.json")
+    stored = json.loads((DATA / "stored" / "expected-levels-v2").read_text("utf-8"))
+    expected = stored["levels-v2.json"]
+    rows = [expected["x"][0] | {"shop": f"s{i}", "price": i} for i in range(1, 19)]
+    new = fit_table(rows, net=old, epochs=0, validation_split=0).net
+    assert '"s17"' in json.dumps(old.to_json())
+    assert not re.search(r'"s\d+"', json.dumps(new.to_json()))
+    rows += [rows[0] | {"shop": shop} for shop in ("s19", "s29", None)]
+    close(mlpfit.Net.from_json(new.to_json()).predict(rows), old.predict(rows), 1e-4)
 
 
 def test_a_rare_value_teaches_unseen_ones_nothing():

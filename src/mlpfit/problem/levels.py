@@ -91,6 +91,16 @@ def learn(column: Column, places: Doubles, training: Indices, outcomes: Outcomes
     return Learnt(replace(column, statistics=rounded), places, in_training)
 
 
+def with_hashes(column: Column) -> Column:
+    """A column of an older net, with the same inputs, but without the text of many levels."""
+    if column.hashed or len(column.levels) + len(column.rare) <= FEW_LEVELS:
+        return column
+    labels, first = tuple(hashes(column.levels + column.rare)), len(column.levels)
+    return replace(
+        column, levels=labels[:first], rare=labels[first:], hashed=True, open=bool(column.rare)
+    )
+
+
 def _effects(codes: Indices, y: Doubles, levels: int) -> Doubles:
     """The mean of centred `y` for each level, and a last row of 0.
 

@@ -12,6 +12,7 @@ from mlpfit.encoding.columns import Column, Columns, Targets
 from mlpfit.encoding.labels import places_by_number
 from mlpfit.encoding.records import Keys
 from mlpfit.net.net import Net, encoding_of, head_of
+from mlpfit.problem import levels
 from mlpfit.problem.inference import Inference
 from mlpfit.tables import ranges
 from mlpfit.tables.labels import label_key
@@ -46,7 +47,7 @@ def input_columns(net: Net, table: Table, names: Sequence[str]) -> Keys | Column
     return Columns(tuple(columns))
 
 
-def with_ranges_of(source: Columns, values: Sequence[Doubles], *, are_new: bool) -> Columns:
+def continued(source: Columns, values: Sequence[Doubles], *, are_new: bool) -> Columns:
     """The columns of a net that goes on to learn from `values`, which is what they read.
 
     New columns take their range from those. Others keep theirs, unless it would call them far.
@@ -57,7 +58,7 @@ def with_ranges_of(source: Columns, values: Sequence[Doubles], *, are_new: bool)
             column = replace(column, range=ranges.range_of(own))
         elif column.range and ranges.are_far(own, column.range).any():
             column = replace(column, range=ranges.range_of(np.append(own, column.range)))
-        columns.append(column)
+        columns.append(levels.with_hashes(column))
     return replace(source, columns=tuple(columns))
 
 

@@ -151,7 +151,7 @@ def _encoded(
         _refuse_sentinels(table, source, read, targets, values)
         inference.warnings += source.doubts(table, read)
         if not is_new:
-            source = matching.with_ranges_of(source, read, are_new=not has_names)
+            source = matching.continued(source, read, are_new=not has_names)
     return Problem(
         x=x,
         y=Expanding(lambda block: targets.expand(values[block]), rows, targets.width),
