@@ -39,7 +39,7 @@ test-native: $(VENV)/.group-test
 	$(BIN)/python -m pytest tests/kernel/native_builds.py tests/kernel/installs.py $(ARGS)
 
 test-libraries: $(VENV)/.group-libraries $(NPM_PACKAGES)
-	$(PYTEST) tests/libraries/with_*.py $(ARGS)
+	$(PYTEST) tests/formats/libraries/with_*.py $(ARGS)
 
 test-site: docs
 	$(BIN)/python -m pytest tests/manual/built_site.py $(ARGS)

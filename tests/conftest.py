@@ -24,9 +24,9 @@ import jax
 import pytest
 from hypothesis import settings
 
-from mlpfit.backend import graphs
-from mlpfit.data import placement
-from mlpfit.engine.engine import Engine
+from mlpfit.training import graphs
+from mlpfit.training.engine import Engine
+from mlpfit.training.feed import placement
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -45,7 +45,7 @@ jax.monitoring.register_event_duration_secs_listener(
 def compilations(monkeypatch):
     """Gains an entry whenever XLA compiles."""
     # Or earlier tests would decide when JAX forgets its traces, and compiles `jnp.asarray` again.
-    monkeypatch.setattr("mlpfit.backend.compiling._trace_numbers", itertools.count(1))
+    monkeypatch.setattr("mlpfit.training.compiling._trace_numbers", itertools.count(1))
     _compilations.clear()
     return _compilations
 

@@ -47,15 +47,15 @@ _ON_FIRST_USE = {
     "Model": "mlpfit.core.model",
     "Net": "mlpfit.net.net",
     "Status": "mlpfit.training.history",
-    "Sweep": "mlpfit.sweep.result",
-    "TableResult": "mlpfit.recipe.table_result",
+    "Sweep": "mlpfit.training.sweep.result",
+    "TableResult": "mlpfit.tabular.fitting.table_result",
     "Trainer": "mlpfit.training.trainer",
     "chain": "mlpfit.net.init",
-    "evaluate": "mlpfit.scoring.evaluate",
-    "fit_many": "mlpfit.sweep.fit_many",
+    "evaluate": "mlpfit.tabular.evaluate",
+    "fit_many": "mlpfit.training.sweep.fit_many",
     "fit_net": "mlpfit.training.fit_net",
-    "fit_table": "mlpfit.recipe.fit_table",
-    "from_superalgos": "mlpfit.training.from_superalgos",
+    "fit_table": "mlpfit.tabular.fitting.fit_table",
+    "from_superalgos": "mlpfit.formats.from_superalgos",
     "init": "mlpfit.net.init",
     "initializer": "mlpfit.net.initializers",
     "load": "mlpfit.formats.load",
@@ -66,20 +66,20 @@ if TYPE_CHECKING:
     from mlpfit import core
     from mlpfit.base.errors import DivergedError, InputError
     from mlpfit.core.model import Model
+    from mlpfit.formats.from_superalgos import from_superalgos
     from mlpfit.formats.load import load
     from mlpfit.net.dense import Dense
     from mlpfit.net.init import chain, init
     from mlpfit.net.initializers import Initializer, initializer
     from mlpfit.net.net import Net
     from mlpfit.net.polyak import polyak
-    from mlpfit.recipe.fit_table import fit_table
-    from mlpfit.recipe.table_result import TableResult
-    from mlpfit.scoring.evaluate import evaluate
-    from mlpfit.sweep.fit_many import fit_many
-    from mlpfit.sweep.result import Sweep
+    from mlpfit.tabular.evaluate import evaluate
+    from mlpfit.tabular.fitting.fit_table import fit_table
+    from mlpfit.tabular.fitting.table_result import TableResult
     from mlpfit.training.fit_net import fit_net
-    from mlpfit.training.from_superalgos import from_superalgos
     from mlpfit.training.history import History, Status
+    from mlpfit.training.sweep.fit_many import fit_many
+    from mlpfit.training.sweep.result import Sweep
     from mlpfit.training.trainer import Trainer
 else:
 

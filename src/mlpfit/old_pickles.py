@@ -5,9 +5,14 @@ Newer pickles name only public classes. Their state has the same layout, with a 
 """
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from importlib.machinery import ModuleSpec
 from pkgutil import resolve_name
 from types import ModuleType
+from typing import TYPE_CHECKING, cast
+
+if TYPE_CHECKING:
+    from importlib.abc import Loader
 
 
 class Record(Mapping[str, object]):
@@ -28,6 +33,7 @@ class Record(Mapping[str, object]):
 
 _RECORD = f"{__name__}:Record"
 MOVED = {
+    "mlpfit.formats.load": {"load": "mlpfit:load"},
     "mlpfit.net.arrays": {"Rule": _RECORD, "_is_finite": _RECORD},
     "mlpfit.net.columns": {"Target": _RECORD},
     "mlpfit.net.encoding": {"Targets": _RECORD},
@@ -38,25 +44,44 @@ MOVED = {
     "mlpfit.net.scaling": {"Scaling": _RECORD},
     "mlpfit.net.vocabulary": {"WithArguments": "mlpfit.base.vocabulary:WithArguments"},
     "mlpfit.training.fit_many": {"fit_many": "mlpfit:fit_many"},
+    "mlpfit.training.fit_net": {"fit_net": "mlpfit:fit_net"},
+    "mlpfit.training.from_superalgos": {"from_superalgos": "mlpfit:from_superalgos"},
     "mlpfit.training.fit_table": {"fit_table": "mlpfit:fit_table"},
     "mlpfit.training.recipe": {"Recipe": _RECORD},
     "mlpfit.training.standardizing": {"Standardizer": _RECORD},
     "mlpfit.training.sweep": {"Sweep": "mlpfit:Sweep", "Trial": _RECORD},
     "mlpfit.training.table_result": {"TableResult": "mlpfit:TableResult"},
 }
-"""For each module that is gone, what now stands for each name that a pickle may ask of it."""
+"""For each module of 0.1.0, what now stands for each name that a pickle may ask of it."""
 
 
-class _MovedModule(ModuleType):
-    """A stand-in for a module that is gone. It imports nothing until a name is asked for."""
+def old_names_of(module: str) -> Callable[[str], object]:
+    """The `__getattr__` of a module in `MOVED`. It imports nothing until a name is asked for."""
 
-    def __getattr__(self, name: str) -> object:
-        if name not in MOVED[self.__name__]:
-            raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
-        return resolve_name(MOVED[self.__name__][name])
+    def find(name: str) -> object:
+        if name not in MOVED[module]:
+            raise AttributeError(f"module {module!r} has no attribute {name!r}")
+        return resolve_name(MOVED[module][name])
+
+    return find
+
+
+class _StandIns:
+    """An import hook that makes up a module of `MOVED` when a pickle asks for it."""
+
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
+        return ModuleSpec(name, cast("Loader", self)) if name in MOVED else None
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module)["__getattr__"] = old_names_of(module.__name__)
 
 
 def install() -> None:
-    """Make the old modules importable. Python imports `mlpfit`, which calls this, before them."""
-    for name in MOVED:
-        sys.modules[name] = _MovedModule(name)
+    """Make the old modules importable. Python imports `mlpfit`, which calls this, before them.
+
+    The hook is asked last. So a real module of such a name wins, and must call `old_names_of`.
+    """
+    sys.meta_path.append(_StandIns())

@@ -16,7 +16,6 @@ from mlpfit.base.errors import InputError, quote, warn
 from mlpfit.base.extras import require
 from mlpfit.base.types import AnyArray, ArrayLike, Doubles, TableLike
 from mlpfit.core.optimizers import Optimizer
-from mlpfit.data import splits
 from mlpfit.encoding.blocks import Matrix, blocks_of
 from mlpfit.encoding.columns import Column, Columns, Target, Targets
 from mlpfit.encoding.encoding import Encoding
@@ -24,15 +23,16 @@ from mlpfit.encoding.stored import storable_labels
 from mlpfit.net.dense import Dense
 from mlpfit.net.head import Head
 from mlpfit.net.net import Net, encoding_of, predict_in_doubles
-from mlpfit.problem import dividing, features
-from mlpfit.problem.class_weights import ClassWeight
-from mlpfit.problem.problem import Problem
-from mlpfit.recipe import fitting
-from mlpfit.recipe.choices import TrainingChoices
-from mlpfit.recipe.net_fitter import BestSoFar
-from mlpfit.recipe.stream import Stream
-from mlpfit.tables.table import Table
+from mlpfit.tabular.columns import dividing, features
+from mlpfit.tabular.columns.class_weights import ClassWeight
+from mlpfit.tabular.columns.problem import Problem
+from mlpfit.tabular.fitting import fitting
+from mlpfit.tabular.fitting.choices import TrainingChoices
+from mlpfit.tabular.fitting.net_fitter import BestSoFar
+from mlpfit.tabular.fitting.stream import Stream
+from mlpfit.tabular.reading.table import Table
 from mlpfit.training import interrupts
+from mlpfit.training.feed import splits
 
 require("sklearn", extra="sklearn")
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin  # noqa: E402

@@ -23,11 +23,11 @@ from typing import TextIO
 
 ROOT = Path(__file__).resolve().parents[2]
 TESTS = [
-    "tests/backend/test_graphs.py",
-    "tests/data/test_resident.py",
-    "tests/data/test_timetable.py",
-    "tests/engine/test_accelerator.py",
-    "tests/sweep/test_vary_and_scale.py",
+    "tests/training/test_graphs.py",
+    "tests/training/feed/test_resident.py",
+    "tests/training/feed/test_timetable.py",
+    "tests/training/test_accelerator.py",
+    "tests/training/sweep/test_vary_and_scale.py",
 ]
 ROWS = "small 1024-nets tiny large-highest large-bfloat16 large-tf32 host-work sac wide"
 """The most telling come first, as time may run out before the last."""
@@ -44,7 +44,7 @@ from mlpfit import Trainer  # So that the trial's minute is not spent on a first
 # The library's trial has none of a real program's kinds of kernel, so a small fit follows it.
 TRIAL = """
 import jax, numpy as np, mlpfit
-from mlpfit.backend import graphs
+from mlpfit.training import graphs
 print("The library's trial:", graphs.failure_of_trial(jax.devices()[0]) or "passed")
 x = np.random.default_rng(0).normal(size=(4096, 16))
 history = mlpfit.Trainer(mlpfit.init([16, 64, 1], seed=0)).fit(x, x[:, 0], epochs=2, progress=False)

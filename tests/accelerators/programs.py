@@ -16,10 +16,10 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from accelerators import thunks
-from mlpfit.backend import graphs, settings
-from mlpfit.data import placement, resident
-from mlpfit.engine import programs
-from mlpfit.engine.programs import Kind, Programs
+from mlpfit.core import settings
+from mlpfit.training import graphs, programs
+from mlpfit.training.feed import placement, resident
+from mlpfit.training.programs import Kind, Programs
 
 
 class _CaughtError(Exception):

@@ -27,7 +27,7 @@ from benchmarks import (
     sweeping,
     tables,
 )
-from mlpfit.data import placement
+from mlpfit.training.feed import placement
 
 PARTS = (
     *(fitting, acting, agents, pendulum, sweeping),

@@ -111,7 +111,7 @@ def test_a_lone_hyphen_is_passed_on_as_the_table(line, monkeypatch, capsys):
 
     monkeypatch.setattr(tables, "as_table", refuse)
     monkeypatch.setattr(tables, "read_and_score", lambda net, *others: refuse(*others))
-    monkeypatch.setattr("mlpfit.recipe.fit_table.read_fit_and_score", refuse)
+    monkeypatch.setattr("mlpfit.tabular.fitting.fit_table.read_fit_and_score", refuse)
     assert call(line) == 1
     assert capsys.readouterr().err == "mlpfit: The table is -\n"
 

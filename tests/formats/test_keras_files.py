@@ -1,4 +1,4 @@
-"""What Keras and TensorFlow.js's converter wrote. `tests/libraries` has Keras itself."""
+"""What Keras and TensorFlow.js's converter wrote. `tests/formats/libraries` has Keras itself."""
 
 import io
 import json

@@ -11,7 +11,7 @@ from mlpfit.core.route import suits_kernel
 from mlpfit.kernel.layers import FusedLayer, fuse
 from mlpfit.net import graph
 from mlpfit.net.graph import Activation, Affine, Dropout, Fork, Join
-from mlpfit.sweep import ensemble
+from mlpfit.training.sweep import ensemble
 
 X, _ = regression(4)
 

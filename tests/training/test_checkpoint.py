@@ -8,8 +8,8 @@ import pytest
 import mlpfit
 from helpers import close, numbers, python, regression
 from mlpfit import Dense, InputError, Trainer, init
-from mlpfit.formats.checkpoint import VERSION
 from mlpfit.training import checkpoint
+from mlpfit.training.checkpoint_file import VERSION
 
 X, Y = regression(50)
 NET = init([3, Dense(8, "relu", dropout=0.3), 1], seed=0)

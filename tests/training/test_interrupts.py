@@ -8,8 +8,8 @@ import pytest
 
 from helpers import python, regression
 from mlpfit import Trainer, fit_many, fit_net, init
-from mlpfit.engine.engine import Engine
 from mlpfit.training import interrupts
+from mlpfit.training.engine import Engine
 
 NET = init([3, 5, 1], seed=0)
 X, Y = regression(50)

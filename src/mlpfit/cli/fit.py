@@ -100,7 +100,7 @@ def fit(
     sizes = None if hidden is None else parse_sizes(hidden, "hidden")
     by_class = _class_weight(class_weight)
     compile_cache.turn_on()
-    from mlpfit.recipe.fit_table import fit_table
+    from mlpfit.tabular.fitting.fit_table import fit_table
 
     result = None
     try:

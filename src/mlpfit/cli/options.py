@@ -8,7 +8,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from mlpfit.base.errors import InputError, quote
-from mlpfit.tables.options import ReadOptions
+from mlpfit.tabular.reading.options import ReadOptions
 
 Names = list[str] | None
 Sizes = Annotated[list[str] | None, Parameter(consume_multiple=True)]

@@ -12,7 +12,7 @@ from mlpfit.base.types import AnyArray
 from mlpfit.cli.streams import without_controls
 from mlpfit.formats.tfjs.folder import MODEL
 from mlpfit.formats.tfjs.metadata import files_beside
-from mlpfit.tables import numerals
+from mlpfit.tabular.reading import numerals
 
 _FORMULA = re.compile(
     r"\s*[-+=@\N{FULLWIDTH HYPHEN-MINUS}\N{FULLWIDTH PLUS SIGN}\N{FULLWIDTH EQUALS SIGN}"

@@ -16,15 +16,15 @@ from mlpfit.cli.options import AUTOMATIC, Names, Reading
 from mlpfit.cli.output import as_csv, check_destination, destination, files_of
 from mlpfit.formats.load import load
 from mlpfit.net.net import Net, encoding_of, head_of
-from mlpfit.problem import matching
-from mlpfit.problem.choices import ColumnChoices
-from mlpfit.readers.sources import as_table
-from mlpfit.scoring import scores
-from mlpfit.scoring.evaluate import read_and_score
-from mlpfit.tables import numerals
-from mlpfit.tables.cells import GAP, Cells
-from mlpfit.tables.options import Expected
-from mlpfit.tables.table import Table
+from mlpfit.tabular import scores
+from mlpfit.tabular.columns import matching
+from mlpfit.tabular.columns.choices import ColumnChoices
+from mlpfit.tabular.evaluate import read_and_score
+from mlpfit.tabular.reading import numerals
+from mlpfit.tabular.reading.cells import GAP, Cells
+from mlpfit.tabular.reading.options import Expected
+from mlpfit.tabular.reading.sources import as_table
+from mlpfit.tabular.reading.table import Table
 
 
 def predict(

@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
-from mlpfit.backend import settings
 from mlpfit.base import forks, nesting
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.exporting import exported_from
 from mlpfit.base.functions import blaming
 from mlpfit.base.types import ArrayLike, PyTree
+from mlpfit.core import settings
 from mlpfit.core.losses import Loss
 from mlpfit.core.model import apart_from_caller, let_flax_serialize, with_nets_as_models
 from mlpfit.core.objectives import Batch, ObjectiveFunction, batch_length

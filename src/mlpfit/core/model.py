@@ -11,15 +11,14 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 from msgspec.structs import asdict
 
-from mlpfit.backend import settings
-from mlpfit.backend.joining import MAX_FLAT_WEIGHTS, Joining
-from mlpfit.backend.orthogonal import orthonormal
-from mlpfit.backend.packing import Packed, pack
 from mlpfit.base import forks
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.exporting import exported_from
 from mlpfit.base.types import ArrayLike, MlpJson, PyTree, Shape
-from mlpfit.core import route
+from mlpfit.core import route, settings
+from mlpfit.core.joining import MAX_FLAT_WEIGHTS, Joining
+from mlpfit.core.orthogonal import orthonormal
+from mlpfit.core.packing import Packed, pack
 from mlpfit.encoding.scaling import Scaler, Scaling
 from mlpfit.net.dense import Dense
 from mlpfit.net.flax_params import flax_name, to_params

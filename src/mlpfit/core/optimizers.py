@@ -11,13 +11,13 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
-from mlpfit.backend.joining import Joining
 from mlpfit.base.checks import Check, below_one, flag, non_negative, positive, whole
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.functions import blaming, hashable
 from mlpfit.base.types import ArrayLike, PyTree
 from mlpfit.base.vocabulary import Spec, Vocabulary, name_of
 from mlpfit.core import optimizer_kinds
+from mlpfit.core.joining import Joining
 from mlpfit.net.regularization import EPSILON
 
 Transformation: TypeAlias = optax.GradientTransformation

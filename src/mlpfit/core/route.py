@@ -16,9 +16,9 @@ import jax.numpy as jnp
 from jax.extend.core import get_opaque_trace_state
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from mlpfit.backend.joining import MAX_FLAT_WEIGHTS
 from mlpfit.base.types import Shape
 from mlpfit.core.activations import activate
+from mlpfit.core.joining import MAX_FLAT_WEIGHTS
 from mlpfit.kernel import passes
 from mlpfit.kernel.choice import Kernel
 from mlpfit.kernel.layers import FusedLayer, Records, describe, fuse

@@ -6,7 +6,6 @@ from typing import Any, TypeAlias, TypeVar
 
 import jax
 
-from mlpfit.backend.settings import MATMUL_PRECISIONS
 from mlpfit.base.checks import (
     Check,
     choice,
@@ -36,6 +35,7 @@ from mlpfit.core.optimizers import (
     unless_traced,
 )
 from mlpfit.core.route import Route
+from mlpfit.core.settings import MATMUL_PRECISIONS
 
 Value = TypeVar("Value")
 OrByPart: TypeAlias = Value | Mapping[str, Value]

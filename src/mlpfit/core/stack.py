@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from mlpfit.backend.settings import MATMUL_PRECISIONS
 from mlpfit.core.activations import activate
+from mlpfit.core.settings import MATMUL_PRECISIONS
 from mlpfit.net import graph
 from mlpfit.net.dense import Dense
 from mlpfit.net.flax_params import flax_name

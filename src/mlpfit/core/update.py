@@ -16,14 +16,12 @@ import numpy as np
 import optax
 from jaxtyping import Array, Bool, Float, Int32, PRNGKeyArray, UInt32
 
-from mlpfit.backend.joining import MAX_FLAT_WEIGHTS
-from mlpfit.backend.packing import pack
-from mlpfit.backend.settings import MATMUL_PRECISIONS
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.exporting import exported_from
 from mlpfit.base.functions import blaming
 from mlpfit.base.types import PyTree
 from mlpfit.core import layer_options, optimizer_kinds, optimizers, parts
+from mlpfit.core.joining import MAX_FLAT_WEIGHTS
 from mlpfit.core.leaves import map_leaves
 from mlpfit.core.model import (
     has_models_to_join,
@@ -37,8 +35,10 @@ from mlpfit.core.model import (
 from mlpfit.core.objectives import Assessment, Batch, Objective, RowCount, StepStats, Tallies
 from mlpfit.core.optimizer_kinds import Iterate
 from mlpfit.core.optimizers import Scheduled, build, check_follows_rate
+from mlpfit.core.packing import pack
 from mlpfit.core.route import Route, opened
 from mlpfit.core.rule import UpdateRule, of_part
+from mlpfit.core.settings import MATMUL_PRECISIONS
 from mlpfit.core.units import RAW, InUnits, TreeUnits
 from mlpfit.net.polyak import between
 

@@ -16,15 +16,14 @@ from mlpfit.encoding import doubts
 from mlpfit.encoding.blocks import Expanding, check_size
 from mlpfit.encoding.part import Part
 from mlpfit.encoding.spelling import Spelling
-from mlpfit.readers import summaries
-from mlpfit.readers.sources import as_table
-from mlpfit.tables import numerals, ranges, sentinels
-from mlpfit.tables.cells import GAP, GAPS_OR_CLASSES, Cells
-from mlpfit.tables.date_cells import DateCells
-from mlpfit.tables.labels import UNKNOWN, Labels
-from mlpfit.tables.notation import UNSETTLED, Notation
-from mlpfit.tables.options import NO_SENTINELS, Expected
-from mlpfit.tables.table import Table
+from mlpfit.tabular.reading import numerals, ranges, sentinels, summaries
+from mlpfit.tabular.reading.cells import GAP, GAPS_OR_CLASSES, Cells
+from mlpfit.tabular.reading.date_cells import DateCells
+from mlpfit.tabular.reading.labels import UNKNOWN, Labels
+from mlpfit.tabular.reading.notation import UNSETTLED, Notation
+from mlpfit.tabular.reading.options import NO_SENTINELS, Expected
+from mlpfit.tabular.reading.sources import as_table
+from mlpfit.tabular.reading.table import Table
 
 KINDS = ("number", "boolean", "date", "category")
 Classes = tuple[tuple[Label, ...], ...]

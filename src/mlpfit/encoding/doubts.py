@@ -11,11 +11,11 @@ import numpy as np
 from mlpfit.base import errors
 from mlpfit.base.errors import quote
 from mlpfit.base.types import Doubles, Mask
-from mlpfit.tables import dates, ranges
-from mlpfit.tables.cells import Cells
-from mlpfit.tables.labels import UNKNOWN
-from mlpfit.tables.ranges import Range
-from mlpfit.tables.table import Table
+from mlpfit.tabular.reading import dates, ranges
+from mlpfit.tabular.reading.cells import Cells
+from mlpfit.tabular.reading.labels import UNKNOWN
+from mlpfit.tabular.reading.ranges import Range
+from mlpfit.tabular.reading.table import Table
 
 _MANY_ROWS = 10
 """In fewer rows, a column may by chance have nothing but gaps, or rare categories."""

@@ -15,7 +15,7 @@ from mlpfit.encoding.columns import Classes, Column, Columns, Targets
 from mlpfit.encoding.frames import NO_FRAME_NAMES, FrameNames
 from mlpfit.encoding.records import Keys
 from mlpfit.encoding.scaling import NO_UNITS, Scaling, Units
-from mlpfit.readers.sources import is_dict_rows, is_table
+from mlpfit.tabular.reading.sources import is_dict_rows, is_table
 
 Side = Keys | Columns | Targets
 """The names of a net's inputs, or of its outputs. Each can `encode` a table as those numbers."""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import DataLike
 from mlpfit.encoding.part import Part
-from mlpfit.readers.sources import is_labelled_row
+from mlpfit.tabular.reading.sources import is_labelled_row
 
 _LETTERS_COMPARED = 100
 """difflib is quadratic, so only the start of a long name is used to find the nearest."""

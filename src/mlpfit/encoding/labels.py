@@ -16,8 +16,8 @@ from mlpfit.encoding.blocks import MAX_CELLS
 from mlpfit.encoding.columns import Target, Targets
 from mlpfit.encoding.encoding import Encoding
 from mlpfit.encoding.records import Keys
-from mlpfit.readers.sources import as_table, is_table
-from mlpfit.tables import numerals
+from mlpfit.tabular.reading import numerals
+from mlpfit.tabular.reading.sources import as_table, is_table
 
 _BLOCK_CELLS = 2**16
 

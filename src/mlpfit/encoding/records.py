@@ -11,11 +11,11 @@ from mlpfit.base.types import DataLike, Doubles, TableLike
 from mlpfit.encoding import doubts, frames
 from mlpfit.encoding.part import Part
 from mlpfit.encoding.spelling import Spelling
-from mlpfit.readers import summaries
-from mlpfit.readers.sources import as_table, is_dict_rows, is_one_row
-from mlpfit.tables.cells import GAP
-from mlpfit.tables.options import Expected, ReadOptions
-from mlpfit.tables.table import Table
+from mlpfit.tabular.reading import summaries
+from mlpfit.tabular.reading.cells import GAP
+from mlpfit.tabular.reading.options import Expected, ReadOptions
+from mlpfit.tabular.reading.sources import as_table, is_dict_rows, is_one_row
+from mlpfit.tabular.reading.table import Table
 
 Records = Sequence[Mapping[str, DataLike]]
 _ROW_TYPES = (Mapping, list, tuple, np.ndarray)

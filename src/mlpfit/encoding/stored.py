@@ -18,10 +18,10 @@ from mlpfit.encoding.frames import NO_FRAME_NAMES, FrameNames
 from mlpfit.encoding.part import Part
 from mlpfit.encoding.records import Keys
 from mlpfit.encoding.scaling import NO_UNITS, Scaling, Units
-from mlpfit.tables.cells import GAPS_OR_CLASSES
-from mlpfit.tables.gaps import GAPS
-from mlpfit.tables.labels import label_key
-from mlpfit.tables.notation import UNSETTLED
+from mlpfit.tabular.reading.cells import GAPS_OR_CLASSES
+from mlpfit.tabular.reading.gaps import GAPS
+from mlpfit.tabular.reading.labels import label_key
+from mlpfit.tabular.reading.notation import UNSETTLED
 
 SECTIONS = ("inputs", "outputs", "scaling", "units", "frame")
 _LISTED: dict[type[Part], type[Part]] = {Columns: Column, Targets: Target, Errors: TargetErrors}

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from mlpfit.translation.cursor import Cursor
+from mlpfit.formats.cursor import Cursor
 
 
 def file_in(folder: Path, name: Cursor) -> Path:

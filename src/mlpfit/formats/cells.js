@@ -1,4 +1,4 @@
-// A table's cells, read as Python's `mlpfit.tables` reads a single row
+// A table's cells, read as Python's `mlpfit.tabular.reading` reads a single row
 
 const whole = (pattern) => new RegExp(`^(?:${pattern})$`);
 const NUMBERS = Object.entries(NET.syntax.numbers).map(([mark, pattern]) => [mark, whole(pattern)]);

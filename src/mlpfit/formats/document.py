@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from mlpfit.translation.cursor import Cursor
+from mlpfit.formats.cursor import Cursor
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,9 @@ from mlpfit.encoding.encoding import Encoding
 from mlpfit.encoding.records import Keys
 from mlpfit.net import graph, mlpjson
 from mlpfit.net.net import Net, encoding_of, errors_of, head_of
-from mlpfit.tables import dates, numerals
-from mlpfit.tables.gaps import GAPS
-from mlpfit.tables.labels import storable
+from mlpfit.tabular.reading import dates, numerals
+from mlpfit.tabular.reading.gaps import GAPS
+from mlpfit.tabular.reading.labels import storable
 
 _ACTIVATIONS = (
     *("relu", "relu6", "leaky_relu", "elu", "selu", "sigmoid", "hard_sigmoid", "tanh", "softplus"),

@@ -6,11 +6,11 @@ from mlpfit.base.exporting import exported_from
 from mlpfit.base.files import about, as_path, read_json
 from mlpfit.base.types import FilePath
 from mlpfit.formats import kinds, superalgos
+from mlpfit.formats.cursor import Cursor
 from mlpfit.formats.document import Document
 from mlpfit.formats.registry import FORMATS, BinaryReader, JsonReader
 from mlpfit.formats.tfjs.folder import MODEL
 from mlpfit.net.net import Net
-from mlpfit.translation.cursor import Cursor
 
 
 @exported_from("mlpfit")

@@ -7,9 +7,9 @@ from mlpfit.base.types import Json
 from mlpfit.encoding import stored
 from mlpfit.encoding.columns import Columns
 from mlpfit.encoding.scaling import Units
+from mlpfit.formats.cursor import Cursor
 from mlpfit.net import mlpjson
 from mlpfit.net.net import Net, encoding_of, with_encoding, without_scaling
-from mlpfit.translation.cursor import Cursor
 
 
 def taking_numbers(net: Net, taker: str) -> Net:

@@ -8,13 +8,13 @@ from mlpfit.base.checks import choice
 from mlpfit.base.errors import InputError, quote, warn
 from mlpfit.base.saving import write_atomically
 from mlpfit.formats import brainjs, c, javascript, kinds, superalgos
+from mlpfit.formats.cursor import Cursor
 from mlpfit.formats.document import Document
 from mlpfit.formats.onnx import writing as onnx_writing
 from mlpfit.formats.tfjs import reading as tfjs_reading
 from mlpfit.formats.tfjs import writing as tfjs_writing
 from mlpfit.net import mlpjson
 from mlpfit.net.net import Net, document_of, folded_for
-from mlpfit.translation.cursor import Cursor
 
 
 @dataclass(frozen=True)
@@ -59,15 +59,15 @@ def _write_mlpjson(net: Net, path: Path, *, plain: bool = False) -> None:
 
 # These three are imported when they are needed, so that a bot which loads JSON starts sooner.
 def _read_checkpoint(file: Path) -> Net:
-    from mlpfit.formats import checkpoint
+    from mlpfit.training import checkpoint_file
 
-    return checkpoint.read_net(file)
+    return checkpoint_file.read_net(file)
 
 
 def _read_keras(file: Path) -> Net:
-    from mlpfit.formats import keras
+    from mlpfit.formats.keras import files
 
-    return keras.read(file)
+    return files.read(file)
 
 
 def _read_onnx(file: Path) -> Net:

@@ -9,12 +9,12 @@ from mlpfit.base.types import Json
 from mlpfit.base.vocabulary import Spec
 from mlpfit.encoding.columns import Column, Columns, Target, Targets
 from mlpfit.encoding.encoding import Encoding
+from mlpfit.formats.cursor import Cursor
 from mlpfit.formats.document import Document
 from mlpfit.net.dense import Dense, layer_from_options
 from mlpfit.net.init import init
 from mlpfit.net.net import Net, encoding_of, with_encoding
-from mlpfit.tables.table import Table
-from mlpfit.translation.cursor import Cursor
+from mlpfit.tabular.reading.table import Table
 
 _WAY_TO_MODEL = {
     "machineLearningLibrary": "TensorFlow Library",

@@ -42,7 +42,7 @@ from mlpfit.net.forward import Forward, Values
 from mlpfit.net.head import Head
 from mlpfit.net.summary import Summary, summarize
 from mlpfit.net.weights import Norms, Weights, checked_weights
-from mlpfit.readers.sources import as_table, is_one_row, is_table
+from mlpfit.tabular.reading.sources import as_table, is_one_row, is_table
 
 if TYPE_CHECKING:
     import mlpfit
@@ -419,7 +419,7 @@ class Net:
         `trainable`. The module of a table's net takes the numbers that `encode` gives.
         """
         require_library("torch", "Net.to_torch")
-        from mlpfit.libraries.pytorch.writing import to_torch
+        from mlpfit.formats.pytorch.writing import to_torch
 
         return to_torch(self)
 
@@ -435,7 +435,7 @@ class Net:
                 links. Anything else is an `InputError`.
         """
         require_library("torch", "Net.from_torch")
-        from mlpfit.libraries.pytorch.reading import from_torch
+        from mlpfit.formats.pytorch.reading import from_torch
 
         return from_torch(module)
 
@@ -449,7 +449,7 @@ class Net:
         Args:
             model: A sequential or functional `keras.Model`.
         """
-        from mlpfit.libraries.keras import from_keras
+        from mlpfit.formats.keras.live import from_keras
 
         return from_keras(model)
 
@@ -464,7 +464,7 @@ class Net:
             estimator: A fitted `sklearn.neural_network` regressor or classifier, or a pipeline that
                 ends in one. The pipeline's scalers become the net's `scaling`.
         """
-        from mlpfit.libraries.scikit_learn import from_sklearn
+        from mlpfit.formats.scikit_learn import from_sklearn
 
         return from_sklearn(estimator)
 

@@ -1,4 +1,4 @@
-"""What a trainer keeps in a checkpoint. `mlpfit.formats.checkpoint` has the file itself."""
+"""What a trainer keeps in a checkpoint. `mlpfit.training.checkpoint_file` has the file itself."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from mlpfit.backend.packing import is_key
 from mlpfit.base.checks import count, optional
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.files import about, as_path
@@ -17,15 +16,15 @@ from mlpfit.base.types import AnyArray, FilePath, Json, PyTree
 from mlpfit.core.model import is_net
 from mlpfit.core.optimizer_kinds import Iterate, has_iterates
 from mlpfit.core.optimizers import RATE_KEYS
+from mlpfit.core.packing import is_key
 from mlpfit.core.parts import with_targets
 from mlpfit.core.rule import UpdateRule, holds_function
 from mlpfit.core.update import State, with_evaluation_weights
-from mlpfit.data.shuffling import Shuffler
-from mlpfit.formats import checkpoint as checkpoint_file
-from mlpfit.formats.checkpoint import Arrays
 from mlpfit.net import mlpjson
 from mlpfit.net.net import Net
-from mlpfit.training import trees
+from mlpfit.training import checkpoint_file, trees
+from mlpfit.training.checkpoint_file import Arrays
+from mlpfit.training.feed.shuffling import Shuffler
 from mlpfit.training.history import History
 from mlpfit.training.scaling import Measurement
 

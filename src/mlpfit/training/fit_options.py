@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from mlpfit.backend import settings
 from mlpfit.base.checks import Check, count, finite, flag, function, optional, positive, whole
+from mlpfit.core import settings
 from mlpfit.training.history import Status
 
 Callback = Callable[[Status], object]

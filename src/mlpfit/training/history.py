@@ -11,7 +11,7 @@ from mlpfit.base.checks import choice
 from mlpfit.base.errors import printable
 from mlpfit.base.exporting import exported_from
 from mlpfit.base.types import Doubles
-from mlpfit.display import plots
+from mlpfit.training import plots
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

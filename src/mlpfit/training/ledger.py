@@ -10,10 +10,10 @@ import numpy as np
 
 from mlpfit.base.types import Doubles, Indices, Mask
 from mlpfit.core.objectives import Objective, Tallies
-from mlpfit.data.feeds import Chunk
-from mlpfit.engine.tally import Tally
+from mlpfit.training.feed.feeds import Chunk
 from mlpfit.training.fit_options import FitOptions
 from mlpfit.training.history import History
+from mlpfit.training.tally import Tally
 
 
 class _Curves:

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from mlpfit.base.errors import InputError, warn
 from mlpfit.core.objectives import Objective
-from mlpfit.data.batching import Batching
-from mlpfit.data.datasets import Dataset
-from mlpfit.data.shuffling import Shuffler
-from mlpfit.data.validation import Division
+from mlpfit.training.feed.batching import Batching
+from mlpfit.training.feed.datasets import Dataset
+from mlpfit.training.feed.shuffling import Shuffler
+from mlpfit.training.feed.validation import Division
 from mlpfit.training.fit_options import FitOptions
 
 BATCH_SIZE = 256

@@ -5,10 +5,10 @@ from functools import partial
 
 import jax
 
-from mlpfit.backend.packing import have_same_structure
 from mlpfit.base.errors import InputError, quote, warn
 from mlpfit.base.types import AnyArray, PyTree
 from mlpfit.core import parts
+from mlpfit.core.packing import have_same_structure
 from mlpfit.core.rule import UpdateRule
 from mlpfit.encoding.scaling import NO_UNITS, Units
 from mlpfit.net.dense import Dense

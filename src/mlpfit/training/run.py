@@ -10,21 +10,21 @@ from typing import NamedTuple
 import numpy as np
 
 from mlpfit.base.types import Indices, Mask, PyTree
-from mlpfit.data import hosts
-from mlpfit.data.feeds import Chunk, Feed, overlap
-from mlpfit.data.placement import memory_advice
-from mlpfit.data.resident import Resident
-from mlpfit.data.timetable import Timetable
-from mlpfit.display.progress import Progress
-from mlpfit.engine.divergence import blamed_parts, finite_steps
-from mlpfit.engine.engine import Engine
-from mlpfit.engine.programs import ChunkResult, PackedState
-from mlpfit.engine.scoring import Scorer, Scoring
 from mlpfit.training import interrupts
+from mlpfit.training.divergence import blamed_parts, finite_steps
+from mlpfit.training.engine import Engine
+from mlpfit.training.feed import hosts
+from mlpfit.training.feed.feeds import Chunk, Feed, overlap
+from mlpfit.training.feed.placement import memory_advice
+from mlpfit.training.feed.resident import Resident
+from mlpfit.training.feed.timetable import Timetable
 from mlpfit.training.fit_options import FitOptions
 from mlpfit.training.history import Status, describe
 from mlpfit.training.ledger import Ledger
 from mlpfit.training.member import BATCH_SIZE, Member
+from mlpfit.training.programs import ChunkResult, PackedState
+from mlpfit.training.progress import Progress
+from mlpfit.training.scoring import Scorer, Scoring
 
 
 class _Started(NamedTuple):

@@ -9,9 +9,6 @@ from mlpfit.base.arrays import is_shards
 from mlpfit.base.errors import InputError, warn
 from mlpfit.base.types import DataLike, Json
 from mlpfit.base.vocabulary import Spec, spec_to_json
-from mlpfit.data.datasets import Dataset
-from mlpfit.data.fields import GivenField
-from mlpfit.data.placement import Placement
 from mlpfit.encoding.scaling import Scalers, Scaling, parse_scalers
 from mlpfit.encoding.spread import Spread
 from mlpfit.net.net import (
@@ -24,6 +21,9 @@ from mlpfit.net.net import (
     rescaled,
     with_encoding,
 )
+from mlpfit.training.feed.datasets import Dataset
+from mlpfit.training.feed.fields import GivenField
+from mlpfit.training.feed.placement import Placement
 
 JUDGED_ROWS = 4096
 SOME_SHARE = 0.1

@@ -9,7 +9,6 @@ import jax
 import numpy as np
 from typing_extensions import TypeVar
 
-from mlpfit.backend import settings
 from mlpfit.base import forks
 from mlpfit.base.checks import whole
 from mlpfit.base.errors import InputError
@@ -17,6 +16,7 @@ from mlpfit.base.exporting import exported_from
 from mlpfit.base.files import as_path
 from mlpfit.base.saving import write_atomically
 from mlpfit.base.types import ArrayLike, DataLike, FilePath, Floats, MlpJson, PyTree
+from mlpfit.core import settings
 from mlpfit.core.learning import Info
 from mlpfit.core.losses import Loss
 from mlpfit.core.model import Model, for_caller, let_flax_serialize, on_host
@@ -24,30 +24,29 @@ from mlpfit.core.objectives import ObjectiveFunction
 from mlpfit.core.optimizers import Optimizer, Schedule
 from mlpfit.core.rule import OrByPart, UpdateRule
 from mlpfit.core.update import searches_line
-from mlpfit.data import hosts
-from mlpfit.data.class_weights import ClassWeights, weigh_classes
-from mlpfit.data.datasets import Dataset
-from mlpfit.data.placement import Devices, cores, memory_advice, place
-from mlpfit.data.resident import Resident
-from mlpfit.data.schema import Given, Schema
-from mlpfit.data.shuffling import Shuffler
-from mlpfit.data.validation import Validation
 from mlpfit.encoding.scaling import Scalers
-from mlpfit.engine import predicting, stepping
-from mlpfit.engine.divergence import diverged
-from mlpfit.engine.engine import Engine, MemberStart
-from mlpfit.engine.programs import PackedState
-from mlpfit.engine.scoring import Scorer
 from mlpfit.formats.registry import warn_if_named_for_a_net
 from mlpfit.net.net import Net, encoding_of, with_encoding
 from mlpfit.net.summary import Summary
-from mlpfit.training import checkpoint, interrupts, replacing, scaling, trees
+from mlpfit.training import checkpoint, interrupts, predicting, replacing, scaling, stepping, trees
+from mlpfit.training.divergence import diverged
+from mlpfit.training.engine import Engine, MemberStart
 from mlpfit.training.exclusive import Exclusive
+from mlpfit.training.feed import hosts
+from mlpfit.training.feed.class_weights import ClassWeights, weigh_classes
+from mlpfit.training.feed.datasets import Dataset
+from mlpfit.training.feed.placement import Devices, cores, memory_advice, place
+from mlpfit.training.feed.resident import Resident
+from mlpfit.training.feed.schema import Given, Schema
+from mlpfit.training.feed.shuffling import Shuffler
+from mlpfit.training.feed.validation import Validation
 from mlpfit.training.fit_options import Callback, FitOptions, Logger
 from mlpfit.training.history import History
 from mlpfit.training.ledger import Ledger
 from mlpfit.training.member import Member
+from mlpfit.training.programs import PackedState
 from mlpfit.training.run import Run
+from mlpfit.training.scoring import Scorer
 from mlpfit.training.seeds import Streams
 
 Nets = TypeVar("Nets", default=Net)

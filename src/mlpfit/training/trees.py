@@ -15,9 +15,9 @@ from mlpfit.core.objectives import Objective
 from mlpfit.core.rule import UpdateRule
 from mlpfit.core.units import TreeUnits
 from mlpfit.encoding.encoding import NO_ENCODING, Encoding
-from mlpfit.engine.engine import MemberStart
 from mlpfit.net.flax_params import from_params
 from mlpfit.net.net import Net, encoding_of, with_trusted_weights
+from mlpfit.training.engine import MemberStart
 
 
 def as_nets(tree: PyTree) -> PyTree:

@@ -5,10 +5,10 @@ from pathlib import Path
 from mlpfit.base.saving import write_atomically
 from mlpfit.formats import names
 from mlpfit.formats.brainjs import feed_forward, neural_network
+from mlpfit.formats.cursor import Cursor
 from mlpfit.formats.document import Document
 from mlpfit.net import mlpjson
 from mlpfit.net.net import Net
-from mlpfit.translation.cursor import Cursor
 
 
 def is_brainjs(data: Cursor) -> bool:

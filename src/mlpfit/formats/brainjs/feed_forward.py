@@ -5,11 +5,11 @@ from typing import Any
 from mlpfit.base.checks import count, whole
 from mlpfit.base.errors import InputError, printable
 from mlpfit.base.types import Floats
+from mlpfit.formats.builder import Builder
+from mlpfit.formats.cursor import Cursor
 from mlpfit.net import graph
 from mlpfit.net.dense import Dense
 from mlpfit.net.net import Net
-from mlpfit.translation.builder import Builder
-from mlpfit.translation.cursor import Cursor
 
 _ACTIVATIONS = {"Sigmoid": "sigmoid", "Tanh": "tanh", "Relu": "relu", "LeakyRelu": "leaky_relu"}
 _LINKS: dict[str, tuple[str, ...]] = {

@@ -8,13 +8,13 @@ from mlpfit.base.errors import InputError, quote
 from mlpfit.base.vocabulary import Spec, name_of
 from mlpfit.encoding.encoding import Encoding
 from mlpfit.encoding.records import Keys
+from mlpfit.formats.builder import Builder
+from mlpfit.formats.cursor import Cursor
+from mlpfit.formats.scale import Scale
 from mlpfit.net import graph
 from mlpfit.net.activations import ACTIVATIONS
 from mlpfit.net.dense import Dense
 from mlpfit.net.net import Net, encoding_of, with_encoding
-from mlpfit.translation.builder import Builder
-from mlpfit.translation.cursor import Cursor
-from mlpfit.translation.scale import Scale
 
 _ACTIVATIONS = ("sigmoid", "tanh", "relu", "leaky_relu")
 _SLOPE = 0.01

@@ -13,9 +13,9 @@ from mlpfit.base.extras import require
 from mlpfit.base.files import check_weight_bytes, read_bytes
 from mlpfit.base.types import AnyArray, Shape
 from mlpfit.formats.beside import file_in
-from mlpfit.translation.cursor import Cursor
-from mlpfit.translation.flow import ordering
-from mlpfit.translation.flow.operations import ANY_ROWS
+from mlpfit.formats.cursor import Cursor
+from mlpfit.formats.flow import ordering
+from mlpfit.formats.flow.operations import ANY_ROWS
 
 # ONNX's numbers for the types of elements
 FLOAT32, _INT64, _BOOL = 1, 7, 9

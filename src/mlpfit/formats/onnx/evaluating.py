@@ -15,8 +15,8 @@ import numpy as np
 from mlpfit.base.errors import InputError, told
 from mlpfit.base.extras import require
 from mlpfit.base.types import AnyArray, Doubles, Shape
+from mlpfit.formats.flow.operations import ANY_ROWS
 from mlpfit.formats.onnx.calls import FLOAT32, HALF_TYPES, PRODUCTS, Call
-from mlpfit.translation.flow.operations import ANY_ROWS
 
 _MAX_VALUES = 2**30
 """That are computed in all."""

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from mlpfit.base.types import AnyArray
+from mlpfit.formats.flow.operations import Flow, Rows, Value, as_typed, erf
 from mlpfit.formats.onnx.calls import Call
-from mlpfit.translation.flow.operations import Flow, Rows, Value, as_typed, erf
 
 Operator = Callable[..., Value]
 Axes = Value | Sequence[int] | None

@@ -10,17 +10,17 @@ import numpy as np
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.files import parse_json
 from mlpfit.formats import names
+from mlpfit.formats.classes import with_classes
+from mlpfit.formats.comparing import check_same, trial_rows
+from mlpfit.formats.cursor import Cursor
+from mlpfit.formats.flow import ordering
+from mlpfit.formats.flow.chain import net_for
+from mlpfit.formats.flow.operations import ANY_ROWS, Flow, Rows, Value
 from mlpfit.formats.onnx.calls import FLOAT_TYPES, HALF_TYPES, PRODUCTS, WHOLE_TYPES, Call, Graph
 from mlpfit.formats.onnx.classifiers import scores_and_classes
 from mlpfit.formats.onnx.evaluating import Evaluation
 from mlpfit.formats.onnx.operators import OPERATORS, apply
 from mlpfit.net.net import Net
-from mlpfit.translation.classes import with_classes
-from mlpfit.translation.comparing import check_same, trial_rows
-from mlpfit.translation.cursor import Cursor
-from mlpfit.translation.flow import ordering
-from mlpfit.translation.flow.chain import net_for
-from mlpfit.translation.flow.operations import ANY_ROWS, Flow, Rows, Value
 
 _TAKING_SIZES = {("Gather", 0), ("Reshape", 1), ("Expand", 1), ("Shape", 0)}
 """Operators, each with the input at which it may use up a shape that has the number of rows."""

@@ -21,8 +21,8 @@ from mlpfit.base.saving import (
     write_atomically,
     write_in_order,
 )
+from mlpfit.formats.cursor import Cursor
 from mlpfit.formats.tfjs.tensors import Tensors
-from mlpfit.translation.cursor import Cursor
 
 MODEL, WEIGHTS = "model.json", "weights.bin"
 _SPARE = re.compile(r"weights-[0-9a-f]{32}\.bin")

@@ -9,12 +9,12 @@ import numpy as np
 
 from mlpfit.base.errors import InputError, printable, quote
 from mlpfit.base.types import Shape
+from mlpfit.formats.cursor import Cursor
+from mlpfit.formats.flow import ordering
+from mlpfit.formats.flow.chain import net_for
+from mlpfit.formats.flow.operations import ANY_ROWS, Flow, Value, erf, rsqrt
 from mlpfit.formats.tfjs.tensors import Tensors
 from mlpfit.net.net import Net
-from mlpfit.translation.cursor import Cursor
-from mlpfit.translation.flow import ordering
-from mlpfit.translation.flow.chain import net_for
-from mlpfit.translation.flow.operations import ANY_ROWS, Flow, Value, erf, rsqrt
 
 _FLOATS = ("DT_FLOAT", "DT_DOUBLE", 1, 2)
 _HALF = ("DT_HALF", 19)

@@ -14,10 +14,10 @@ from mlpfit.base.files import read_json
 from mlpfit.base.types import Doubles, Label
 from mlpfit.encoding.columns import Column, Columns, Target, Targets
 from mlpfit.encoding.stored import storable_labels
+from mlpfit.formats.builder import Builder
+from mlpfit.formats.cursor import Cursor
+from mlpfit.formats.scale import Scale
 from mlpfit.net.net import Net, encoding_of, with_encoding
-from mlpfit.translation.builder import Builder
-from mlpfit.translation.cursor import Cursor
-from mlpfit.translation.scale import Scale
 
 _OF_TEACHABLE_MACHINE = "metadata.json"
 

@@ -3,13 +3,13 @@
 import re
 
 from mlpfit.formats import names
+from mlpfit.formats.cursor import Cursor
 from mlpfit.formats.document import Document
+from mlpfit.formats.keras.layers import Source, translate
+from mlpfit.formats.keras.steps import steps_of
 from mlpfit.formats.tfjs import folder, metadata
 from mlpfit.formats.tfjs.tensors import Tensors
 from mlpfit.net.net import Net
-from mlpfit.translation.cursor import Cursor
-from mlpfit.translation.keras.layers import Source, translate
-from mlpfit.translation.keras.steps import steps_of
 
 
 def is_tfjs(data: Cursor) -> bool:

@@ -12,8 +12,8 @@ from mlpfit.base.errors import InputError, quote
 from mlpfit.base.files import check_weight_bytes
 from mlpfit.base.types import AnyArray, DType, Floats, Shape
 from mlpfit.formats.beside import file_in
-from mlpfit.translation.cursor import Cursor
-from mlpfit.translation.keras.steps import as_key
+from mlpfit.formats.cursor import Cursor
+from mlpfit.formats.keras.steps import as_key
 
 _STORED = {"float32": "<f4", "int32": "<i4", "float16": "<f2", "uint8": "u1", "uint16": "<u2"}
 

@@ -10,12 +10,12 @@ from pathlib import Path
 from mlpfit.base.errors import InputError, warn
 from mlpfit.base.types import Floats, Json
 from mlpfit.formats import names
+from mlpfit.formats.keras.options import as_loaded, roles_of, write_options
 from mlpfit.formats.tfjs import folder, metadata
 from mlpfit.net import graph
 from mlpfit.net.dense import Dense, layer_label, training_options
 from mlpfit.net.net import Net
 from mlpfit.net.weights import Weights
-from mlpfit.translation.keras.options import as_loaded, roles_of, write_options
 
 _LOADABLE = (
     *("relu", "relu6", "elu", "selu", "sigmoid", "hard_sigmoid", "tanh", "softplus", "softsign"),

@@ -1,1 +1,0 @@
-"""How the library meets JAX: the settings that it works under, and joining small arrays."""

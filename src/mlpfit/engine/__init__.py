@@ -1,1 +1,0 @@
-"""The compiled programs, and the state that they advance on the device."""

@@ -1,0 +1,262 @@
+"""Building a net from a model in which norms, activations, scalings and links each stand alone."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from mlpfit.base.errors import InputError, warn
+from mlpfit.base.types import AnyArray
+from mlpfit.base.vocabulary import Spec, name_of
+from mlpfit.encoding.encoding import Encoding
+from mlpfit.encoding.scaling import Scaling, Units
+from mlpfit.formats.scale import UNCHANGED, Scale
+from mlpfit.net import graph
+from mlpfit.net.dense import MAX_LAYERS, Dense, has_bound
+from mlpfit.net.net import Net, with_encoding
+from mlpfit.net.weights import Norms, NormWeights, Weights
+
+_MAX_INPUTS = 2**24
+MAX_WEIGHTS = 2**28
+"""As many as the largest file holds. A graph could use one matrix in any number of layers."""
+_MAX_IDENTITY_WEIGHTS = 2**24
+"""In all. A larger model may have as many as it has weights of its own."""
+_MAX_FOLDED_OFFSET = 32
+"""In units of an input's spread. Past it, folding would move the outputs' sixth digit."""
+_MAX_CLIP_OFFSET = 32
+"""Most clips shift the values there and back, which costs those near 0 the digits of the shift."""
+_MAX_IDENTITY_FOR_DROPOUT = 1024
+"""Units. A wider layer would cost more than the dropout is worth."""
+_COMMUTE_WITH_DROPOUT = ("relu", "leaky_relu")
+
+
+def check_inputs(inputs: int) -> None:
+    if inputs > _MAX_INPUTS:
+        raise InputError(f"The model has more than {_MAX_INPUTS:,} inputs.")
+
+
+def warn_left_out(place: str, reason: str = "a net cannot train with it") -> None:
+    """For a step that only training would feel."""
+    warn(f"{place} is left out, as {reason}. Predictions are the same.")
+
+
+@dataclass(frozen=True)
+class _Waiting:
+    """A norm that is to be the next layer's `pre_norm`."""
+
+    spec: Spec
+    weights: NormWeights
+    place: str
+
+
+class Builder:
+    """A net as it is built, one step at a time. `place` is what a message calls a step.
+
+    A step joins a layer beside it if it can, and else gets a frozen identity layer.
+    """
+
+    def __init__(self, inputs: int) -> None:
+        check_inputs(inputs)
+        self.width = inputs
+        self._layers: list[Dense] = []
+        self._weights: list[Weights] = []
+        self._all_weights = self._identity_weights = 0
+        self._is_open = False
+        """Whether the last layer may take further steps. Once it is linked to, it may not."""
+        self._pre_norm: _Waiting | None = None
+        self._scale, self._scale_place = UNCHANGED, ""
+        """What has still to be done to the values so far, after any waiting norm."""
+        self._is_at_inputs = True
+        self._scaling: Scaling | None = None
+
+    def add(self, layer: Dense, kernel: AnyArray, bias: AnyArray | None = None) -> None:
+        if len(self._layers) == MAX_LAYERS:
+            raise InputError(f"The model has more than {MAX_LAYERS} layers.")
+        self._all_weights += kernel.size
+        if self._all_weights > MAX_WEIGHTS:
+            raise InputError(f"The model has more than {MAX_WEIGHTS:,} weights.")
+        self._fold_scale_backwards()
+        norms: Norms = {}
+        if self._pre_norm is not None:
+            layer = replace(layer, pre_norm=self._pre_norm.spec)
+            norms["pre_norm"] = self._pre_norm.weights
+        self._layers.append(replace(layer, use_bias=bias is not None))
+        biases = np.zeros(layer.units) if bias is None else bias
+        self._weights.append(Weights.of(kernel, biases, norms))
+        if self._scale.changes_values:
+            self._refold(-1, *self._scale.before(kernel, biases))
+        self.width, self._is_open = layer.units, True
+        self._pre_norm, self._scale = None, UNCHANGED
+
+    def use_bias(self) -> None:
+        """Give the last layer a bias to train, though it may be zeros."""
+        self._layers[-1] = replace(self._layers[-1], use_bias=True)
+
+    def scale(self, scale: Scale, place: str) -> None:
+        """It is folded into weights. One of the inputs may stay apart, as the net's scaling."""
+        self._scale, self._scale_place = self._scale.then(scale), place
+        if not self._scale.is_finite:
+            raise InputError(f"{place} scales its values by numbers that are not finite.")
+
+    def normalize(self, spec: Spec, place: str, *, is_pre_norm: bool = False) -> None:
+        """A `scale` that follows becomes the norm's gain and offset.
+
+        `is_pre_norm` gives it to the next layer even where the last one could take it.
+        """
+        self._settle()
+        weights = NormWeights(np.ones(self.width, np.float32), np.zeros(self.width, np.float32))
+        last = self._linear_last
+        if is_pre_norm or last is None or last.dropout or last.norm:
+            self._pre_norm, self._is_open = _Waiting(spec, weights, place), False
+        else:
+            self._layers[-1] = replace(last, norm=spec)
+            self._set_norm(weights)
+
+    def activate(self, activation: Spec, place: str) -> None:
+        if activation == "linear":
+            return
+        self._settle()
+        last = self._linear_last
+        if last is None or (last.dropout and name_of(activation) not in _COMMUTE_WITH_DROPOUT):
+            self._add_identity(place)
+        self._layers[-1] = replace(self._layers[-1], activation=activation)
+
+    def clip(self, low: float, high: float, place: str) -> None:
+        """Either bound may be infinite."""
+        bounds = [bound for bound in (low, high) if np.isfinite(bound)]
+        if not low < high:
+            raise InputError(f"{place} clips its values from {low:g} to {high:g}.")
+        if not bounds:
+            return
+        if (low, high) == (0, 6):
+            self.activate("relu6", place)
+        elif self._is_at_inputs and abs(low + high) / 2 <= _MAX_CLIP_OFFSET:
+            self._clip_inputs(low, high, place)
+        elif max(map(abs, bounds)) > _MAX_CLIP_OFFSET:
+            raise InputError(
+                f"{place} clips its values from {low:g} to {high:g}, but a net's bounds must be "
+                f"within {_MAX_CLIP_OFFSET} of 0, or for its inputs lie evenly around 0."
+            )
+        elif len(bounds) == 2:
+            self.scale(Scale.from_range(low, high).then(Scale.of(5, -2.5)), place)
+            self.activate("hard_sigmoid", place)
+            self.scale(Scale.of(high - low, low), place)
+        else:
+            sign = 1 if np.isfinite(low) else -1
+            self.scale(Scale.of(sign, -sign * bounds[0]), place)
+            self.activate("relu", place)
+            self.scale(Scale.of(sign, bounds[0]), place)
+
+    def drop(self, rate: float, place: str) -> None:
+        if not rate:
+            return
+        if not self._is_open and self.width > _MAX_IDENTITY_FOR_DROPOUT:
+            warn_left_out(place, f"it would need a layer of {self.width:,} units to itself")
+            return
+        if not self._is_open:
+            self._add_identity(place)
+        earlier = self._layers[-1].dropout
+        self._layers[-1] = replace(self._layers[-1], dropout=earlier + rate - earlier * rate)
+
+    def fork(self) -> int:
+        """Mark the values so far, for `join`."""
+        self._settle()
+        self._is_open = False
+        return len(self._layers)
+
+    def join(self, fork: int, place: str) -> None:
+        """Go on with the sum of the values so far and those that were marked."""
+        self._settle()
+        if not self._is_open:
+            self._add_identity(place)
+        self._layers[-1] = replace(self._layers[-1], residual=len(self._layers) - fork)
+        self._is_open = False
+
+    def net(self, *, keeps_scaling: bool = False) -> Net:
+        """Unless it `keeps_scaling`, that of the inputs is folded in where this loses nothing."""
+        if not self._layers:
+            raise InputError("The model has no dense layer.")
+        self._settle()
+        encoding = Encoding(scaling=self._scaling)
+        if self._scaling and not keeps_scaling and self._can_fold(self._scaling):
+            self._refold(0, *Scale.of_scaling(self._scaling).before(*self._weights[0]))
+            encoding = Encoding(units=Units(self._scaling.as_units()))
+        return with_encoding(Net(self._layers, self._weights), encoding)
+
+    @property
+    def _linear_last(self) -> Dense | None:
+        """The last layer, if it is open and has no activation."""
+        is_linear = self._is_open and self._layers[-1].activation == "linear"
+        return self._layers[-1] if is_linear else None
+
+    def _settle(self) -> None:
+        """Give whatever waits for a next layer one of its own."""
+        self._fold_scale_backwards()
+        if self._pre_norm is not None:
+            self._add_identity(self._pre_norm.place)
+        elif self._scale.changes_values:
+            self._add_identity(self._scale_place)
+
+    def _fold_scale_backwards(self) -> None:
+        """Hand as much of the scale as can be to the layer, norm or inputs before it.
+
+        Every step but a scale begins with this, so from then on the values are not the inputs.
+        """
+        scale, last = self._scale, self._linear_last
+        was_at_inputs, self._is_at_inputs = self._is_at_inputs, False
+        if not scale.changes_values:
+            return
+        if was_at_inputs:
+            self._scaling, self._scale = scale.as_scaling(self.width)
+        elif self._pre_norm is not None:
+            weights, self._scale = scale.after_norm(self._pre_norm.spec, self._pre_norm.weights)
+            self._pre_norm = replace(self._pre_norm, weights=weights)
+        elif last is not None and last.norm:
+            weights, self._scale = scale.after_norm(last.norm, self._weights[-1].norms["norm"])
+            self._set_norm(weights)
+        elif last is not None:
+            self._refold(-1, *scale.after(*self._weights[-1]))
+            self._scale = UNCHANGED
+
+    def _clip_inputs(self, low: float, high: float, place: str) -> None:
+        middle = (low + high) / 2
+        scaling, rest = self._scale.then(Scale.of(1, -middle)).as_scaling(self.width)
+        reach = high - middle
+        self._scaling = Scaling(scaling.offset, scaling.scale, clip=reach)
+        self._is_at_inputs, self._scale = False, UNCHANGED
+        self.scale(Scale.of(1, rest.shift.clip(-reach, reach) + middle), place)
+
+    def _can_fold(self, scaling: Scaling) -> bool:
+        _, unfoldable = scaling.split()
+        offsets = np.abs(np.multiply(scaling.offset, scaling.scale))
+        return (
+            graph.starts_with_affine(self._layers)
+            and not (self._layers[0].kernel_constraint or self._layers[0].bias_constraint)
+            and not (scaling.clip or unfoldable.changed_inputs())
+            and offsets.max() <= _MAX_FOLDED_OFFSET
+        )
+
+    def _refold(self, i: int, kernel: AnyArray, bias: AnyArray) -> None:
+        """Give a layer weights that have absorbed a scale."""
+        layer = self._layers[i]
+        if has_bound(layer) or (layer.kernel_constraint and (kernel < 0).any()):
+            warn(
+                f"A scale is folded into layers[{i % len(self._layers)}], which loses its "
+                "constraint. Predictions are the same."
+            )
+            layer = replace(layer, kernel_constraint=None, bias_constraint=None)
+        self._layers[i] = replace(layer, use_bias=layer.use_bias or bool(bias.any()))
+        self._weights[i] = Weights.of(kernel, bias, self._weights[i].norms)
+
+    def _set_norm(self, weights: NormWeights) -> None:
+        last = self._weights[-1]
+        self._weights[-1] = Weights.of(*last, last.norms | {"norm": weights})
+
+    def _add_identity(self, place: str) -> None:
+        self._identity_weights += self.width**2
+        own_weights = self._all_weights + self.width**2 - self._identity_weights
+        if self._identity_weights > max(_MAX_IDENTITY_WEIGHTS, own_weights):
+            raise InputError(
+                f"{place} follows no linear layer, and is too wide to stand alone: that would take "
+                f"a layer of {self.width:,} by {self.width:,} weights."
+            )
+        self.add(Dense(self.width, trainable=False), np.eye(self.width, dtype=np.float32))

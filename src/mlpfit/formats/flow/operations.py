@@ -1,0 +1,356 @@
+"""Array operations that compute with constants, and note what is done to the inputs."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial, reduce
+from itertools import count
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mlpfit.base.checks import FLOAT32_MAX, below_one
+from mlpfit.base.errors import InputError, told
+from mlpfit.base.types import AnyArray, ArrayLike, Shape
+from mlpfit.base.vocabulary import Spec
+from mlpfit.formats.builder import MAX_WEIGHTS, check_inputs, warn_left_out
+from mlpfit.formats.flow import nodes
+from mlpfit.formats.flow.nodes import Node
+from mlpfit.formats.scale import Scale
+from mlpfit.net.activations import ACTIVATIONS, NORMS
+
+ANY_ROWS = 7919
+"""Stands for the rows of a batch where a graph leaves them open."""
+
+
+class Rows(NamedTuple):
+    """An array that is computed from the inputs."""
+
+    node: Node
+    shape: Shape
+    """As the model has it. A node's own values are always one flat row after another."""
+
+
+Value = Rows | AnyArray
+
+
+class Flow:
+    """The operations on one model's inputs, which have this shape."""
+
+    def __init__(self, shape: Shape) -> None:
+        if not shape or min(shape) < 1:
+            raise InputError(f"The input has shape {shape}, but a net takes rows of numbers.")
+        self._batch = shape[0] if len(shape) > 1 else 1
+        check_inputs(math.prod(shape) // self._batch)
+        self._place, self._numbers, self._constants_made = "The input", count(), 0
+        self.input = self._rows(nodes.Input(), [], shape)
+
+    @contextmanager
+    def at(self, place: str) -> Iterator[None]:
+        """A block that replays one of the model's calls, whose arguments may be anything."""
+        self._place = place
+        try:
+            with np.errstate(all="ignore"):
+                yield
+        except InputError:
+            raise
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+            raise InputError(
+                f"{place} has arguments that a net cannot take. {told(error)}"
+            ) from None
+
+    def fault(self, problem: str) -> InputError:
+        return InputError(f"{self._place} {problem}.")
+
+    def unknown(self) -> InputError:
+        return self.fault("is no operation of a dense net")
+
+    def mixes_rows(self) -> InputError:
+        return self.fault("works across a batch, but a net takes each row by itself")
+
+    def constant(self, value: Value | ArrayLike) -> AnyArray:
+        if isinstance(value, Rows):
+            raise self.fault("has values of the inputs where a net has constants")
+        return np.asarray(value)
+
+    def whole_numbers(self, value: Value | ArrayLike) -> tuple[int, ...]:
+        """A constant that is a shape, or some axes."""
+        return tuple(map(int, self.constant(value).ravel()))
+
+    def computed(self, function: Callable[..., Any], *constants: Value, size: int = 0) -> AnyArray:
+        """A function of constants. Its result is as large as they are together, or as `size`."""
+        arrays = list(map(self.constant, constants))
+        self._constants_made += size or sum(array.size for array in arrays)
+        if self._constants_made > MAX_WEIGHTS:
+            raise self.fault(f"takes the constants to be computed past {MAX_WEIGHTS:,} numbers")
+        return np.asarray(function(*arrays))
+
+    def product(self, x: Value, kernel: Value, *, trainable: bool = True) -> Value:
+        """`x @ kernel`."""
+        matrix, x = self.constant(kernel), self._flat(x)
+        if matrix.ndim == 1:
+            return self.reshape(self.product(x, matrix[:, None], trainable=trainable), x.shape[:-1])
+        if matrix.ndim != 2 or len(matrix) != x.node.width or not matrix.size:
+            raise self.fault(f"multiplies rows of {x.node.width} by weights of {matrix.shape}")
+        return self._rows(nodes.Product(matrix, trainable), [x], (*x.shape[:-1], matrix.shape[1]))
+
+    def add(self, a: Value, b: Value) -> Value:
+        if isinstance(a, Rows) and isinstance(b, Rows) and a.shape == b.shape:
+            earlier, later = sorted((a, b), key=_depth)
+            if earlier.node.depth < later.node.depth:
+                return self._rows(nodes.Link(), [later, earlier], a.shape)
+        x, shift = _rows_first(a, b)
+        if _is_with_constant(x, shift):
+            return self._scaled(x, shift, is_shift=True)
+        return self.each(np.add, a, b)
+
+    def total(self, *terms: Value) -> Value:
+        """The deepest comes first, so that each of the others can be a link."""
+        return reduce(self.add, sorted(terms, key=_depth, reverse=True))
+
+    def subtract(self, a: Value, b: Value) -> Value:
+        if isinstance(a, Rows) == isinstance(b, Rows):
+            return self.each(np.subtract, a, b)
+        return self.add(a, self.negate(b))
+
+    def multiply(self, a: Value, b: Value) -> Value:
+        x, gain = _rows_first(a, b)
+        if _is_with_constant(x, gain):
+            return self._scaled(x, gain, is_shift=False)
+        return self.each(np.multiply, a, b)
+
+    def divide(self, a: Value, b: Value) -> Value:
+        if isinstance(a, Rows) and not isinstance(b, Rows):
+            return self.multiply(a, self.computed(lambda divisor: 1 / divisor.astype(float), b))
+        return self.each(np.divide, a, b)
+
+    def negate(self, x: Value) -> Value:
+        return self.multiply(x, np.array(-1))
+
+    def maximum(self, a: Value, b: Value) -> Value:
+        x, bound = _rows_first(a, b)
+        return self.clip(x, bound, None) if _is_bound(x, bound) else self.each(np.maximum, a, b)
+
+    def minimum(self, a: Value, b: Value) -> Value:
+        x, bound = _rows_first(a, b)
+        return self.clip(x, None, bound) if _is_bound(x, bound) else self.each(np.minimum, a, b)
+
+    def clip(self, x: Value, low: Value | ArrayLike, high: Value | ArrayLike) -> Value:
+        """A bound may be None."""
+        if not isinstance(x, Rows):
+            x = x if low is None else self.each(np.maximum, x, self.constant(low))
+            return x if high is None else self.each(np.minimum, x, self.constant(high))
+        ends = [-math.inf, math.inf]
+        for i, bound in enumerate((low, high)):
+            if bound is None:
+                continue
+            number = _single(self.constant(bound))
+            if number.size != 1:
+                raise self.fault("has a bound of its own for each value, but a net has one for all")
+            is_far = abs(number.item()) >= FLOAT32_MAX
+            ends[i] = math.copysign(math.inf, number.item()) if is_far else number.item()
+        if isinstance(x.node.step, nodes.Clip):  # Many write it as a minimum of a maximum.
+            ends = nodes.Clip(*ends)(np.array([x.node.step.low, x.node.step.high])).tolist()
+            x = Rows(x.node.sources[0], x.shape)
+        return self._rows(nodes.Clip(*ends), [x], x.shape)
+
+    def activate(self, x: Value, activation: Spec) -> Value:
+        """For an activation that takes each value by itself."""
+        step = nodes.Activate(ACTIVATIONS.parse(activation, self._place))
+        return self._rows(step, [x], x.shape) if isinstance(x, Rows) else self.computed(step, x)
+
+    def leaky_relu(self, x: Value, slope: Value | ArrayLike) -> Value:
+        slopes = _single(self.constant(slope))
+        if slopes.size != 1:
+            raise self.fault("has a slope of its own for each value, but a net has one for all")
+        return self.activate(x, {"name": "leaky_relu", "alpha": as_typed(slopes.item())})
+
+    def elu(self, x: Value, alpha: float) -> Value:
+        if alpha != 1:
+            raise self.fault(f"has an alpha of {alpha:g}, but that of our elu is 1")
+        return self.activate(x, "elu")
+
+    def celu(self, x: Value, alpha: float) -> Value:
+        if alpha < 0:
+            raise self.fault(f"has an alpha of {alpha:g}, but that of a net's must be positive")
+        return self.sharpened(x, "elu", 1 / as_typed(alpha))
+
+    def sharpened(self, x: Value, activation: Spec, gain: float) -> Value:
+        """`activation(gain * x) / gain`."""
+        factor = np.array(gain)
+        return self.divide(self.activate(self.multiply(x, factor), activation), factor)
+
+    def hard_sigmoid(self, x: Value, slope: float, offset: float) -> Value:
+        """`clip(slope * x + offset, 0, 1)`."""
+        stretched = self.affine(x, np.array(5 * slope), np.array(5 * offset - 2.5))
+        return self.activate(stretched, "hard_sigmoid")
+
+    def softmax(self, x: Value, axis: int, name: str = "softmax") -> Value:
+        return self.activate(self._along_rows(x, [axis]), name)
+
+    def normalize(self, x: Value, name: str, epsilon: float, axes: Sequence[int]) -> Value:
+        x = self._along_rows(x, axes)
+        spec = NORMS.parse({"name": name, "epsilon": as_typed(epsilon)}, self._place)
+        return self._rows(nodes.Normalize(spec), [x], x.shape)
+
+    def batch_norm(
+        self,
+        x: Value,
+        mean: Value,
+        variance: Value,
+        epsilon: float,
+        gain: Value | None,
+        offset: Value | None,
+    ) -> Value:
+        """With running statistics along axis 1."""
+
+        def spread(numbers: Value) -> AnyArray:
+            return self.constant(numbers).reshape(-1, *[1] * (len(x.shape) - 2))
+
+        own = Scale.of(1 if gain is None else spread(gain), 0 if offset is None else spread(offset))
+        scale = Scale.of_batch_norm(spread(mean), spread(variance), as_typed(epsilon)).then(own)
+        return self.affine(x, scale.gain, scale.shift)
+
+    def affine(self, x: Value, gain: Value | None, shift: Value | None) -> Value:
+        x = x if gain is None else self.multiply(x, gain)
+        return x if shift is None else self.add(x, shift)
+
+    def drop(self, x: Value, rate: float) -> Value:
+        if not isinstance(x, Rows) or not rate:
+            return x
+        return self._rows(nodes.Drop(below_one(rate, f"{self._place}'s rate")), [x], x.shape)
+
+    def leave_out(self, x: Value) -> Value:
+        warn_left_out(self._place)
+        return x
+
+    def reshape(self, x: Value, sizes: Sequence[int]) -> Value:
+        """One of the sizes may be -1."""
+        if not isinstance(x, Rows):
+            return x.reshape(sizes)
+        return Rows(x.node, _stand_in(x.shape).reshape(sizes).shape)
+
+    def reshape_as(self, x: Value, function: Callable[[AnyArray], AnyArray]) -> Value:
+        """As a NumPy function would that changes only the shape of an array."""
+        return self.reshape(x, function(_stand_in(x.shape)).shape)
+
+    def each(self, function: Callable[..., AnyArray], *operands: Value) -> Value:
+        """A NumPy function that takes each value by itself, and broadcasts."""
+        shape = np.broadcast_shapes(*(operand.shape for operand in operands))
+        sources = [operand for operand in operands if isinstance(operand, Rows)]
+        if not sources:
+            return self.computed(function, *operands, size=math.prod(shape))
+        for source in sources:
+            if source.shape != shape and self._flat(source).shape[:-1] != shape[:-1]:
+                raise self.mixes_rows()
+        constants = (None if isinstance(o, Rows) else self._for_a_row(o, shape) for o in operands)
+        return self._rows(nodes.Term(function, tuple(constants)), sources, shape)
+
+    def reduce(
+        self, function: Callable[..., Any], x: Value, axes: Sequence[int], *, keeps_axes: bool
+    ) -> Value:
+        """`function` is one such as `np.mean`."""
+        if not isinstance(x, Rows):
+            return self.computed(partial(function, axis=tuple(axes), keepdims=keeps_axes), x)
+        x = self._along_rows(x, axes)
+        term = nodes.Term(lambda rows: function(rows, axis=-1, keepdims=True), (None,))
+        return self._rows(term, [x], x.shape[:-1] + (1,) * keeps_axes)
+
+    def _scaled(self, x: Value, constant: Value, *, is_shift: bool) -> Value:
+        assert isinstance(x, Rows)
+        shape = np.broadcast_shapes(x.shape, constant.shape)
+        numbers = self._for_a_row(self.constant(constant), shape)
+        scale = Scale.of(shift=numbers) if is_shift else Scale.of(gain=numbers)
+        if scale.changes_values:
+            return self._rows(scale, [x], shape)
+        if is_shift and isinstance(x.node.step, nodes.Product):
+            return self._rows(nodes.ZeroBias(), [x], shape)
+        return Rows(x.node, shape)
+
+    def _for_a_row(self, constant: AnyArray, shape: Shape) -> AnyArray:
+        """One number, or one for each value of a flat row."""
+        if np.broadcast_shapes(constant.shape, shape) != shape:
+            raise self.fault(f"has constants of shape {constant.shape} for values of {shape}")
+        constant = _single(constant)
+        if constant.size == 1:
+            return constant
+        if self._batch > 1:
+            spans_rows = constant.ndim == len(shape)
+            if shape[0] != self._batch or (spans_rows and (constant != constant[:1]).any()):
+                raise self.mixes_rows()
+            constant, shape = constant[0] if spans_rows else constant, shape[1:]
+        return self.computed(
+            lambda c: np.broadcast_to(c, shape).ravel(), constant, size=math.prod(shape)
+        )
+
+    def _flat(self, x: Value) -> Rows:
+        """The value, if its last axis has a whole row."""
+        if not isinstance(x, Rows):
+            raise self.fault("takes a constant where a net has values of its inputs")
+        if x.shape[-1:] != (x.node.width,):
+            first, *rest = x.shape or [1]
+            shape = ", ".join(map(str, ["rows" if first == self._batch else first, *rest]))
+            raise self.fault(f"takes values of shape ({shape}), but a net's rows are flat")
+        return x
+
+    def _along_rows(self, x: Value, axes: Sequence[int]) -> Rows:
+        x = self._flat(x)
+        sizes = [x.shape[axis] for axis in axes]
+        is_last = len(x.shape) - 1 in [axis % len(x.shape) for axis in axes]
+        if not is_last or math.prod(sizes) != x.node.width:
+            raise self.mixes_rows()
+        return x
+
+    def _rows(self, step: nodes.Step, sources: Sequence[Rows], shape: Shape) -> Rows:
+        width = math.prod(shape) // self._batch
+        depth = max((source.node.depth for source in sources), default=0)
+        depth += isinstance(step, nodes.Product)
+        own = tuple(source.node for source in sources)
+        return Rows(Node(step, own, width, self._place, next(self._numbers), depth), shape)
+
+
+def as_typed(number: float) -> float:
+    """A setting as a person wrote it: 0.01, and not the float32 that is nearest to that."""
+    if not abs(number) <= FLOAT32_MAX:
+        raise ValueError(f"{number} is not a finite setting")
+    return float(np.format_float_scientific(np.float32(number)))
+
+
+def erf(x: AnyArray) -> AnyArray:
+    from scipy import special  # Slower to import than all the rest of the package.
+
+    return special.erf(x)
+
+
+def rsqrt(x: AnyArray) -> AnyArray:
+    return 1 / np.sqrt(x)
+
+
+def _depth(value: Value) -> int:
+    return value.node.depth if isinstance(value, Rows) else -1
+
+
+def _single(constant: AnyArray) -> AnyArray:
+    """Just one of the numbers, if all are alike."""
+    is_uniform = constant.size and (constant == constant.flat[0]).all()
+    return np.asarray(constant.flat[0]) if is_uniform else constant
+
+
+def _rows_first(a: Value, b: Value) -> tuple[Value, Value]:
+    return (a, b) if isinstance(a, Rows) else (b, a)
+
+
+def _is_with_constant(x: Value, other: Value) -> bool:
+    """Whether `other` is a constant, which broadcasting `x` against adds no values to."""
+    if not isinstance(x, Rows) or isinstance(other, Rows):
+        return False
+    return math.prod(np.broadcast_shapes(x.shape, other.shape)) == math.prod(x.shape)
+
+
+def _is_bound(x: Value, bound: Value) -> bool:
+    return _is_with_constant(x, bound) and _single(np.asarray(bound)).size == 1
+
+
+def _stand_in(shape: Shape) -> AnyArray:
+    """An array that takes no memory, however it is reshaped."""
+    return np.empty(shape, dtype=[])

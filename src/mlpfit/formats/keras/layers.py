@@ -1,0 +1,308 @@
+"""From a Keras model's config and weights to a `Net`."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from mlpfit.base.arrays import MAX_RANK, as_array
+from mlpfit.base.checks import below_one, flag, non_negative, whole
+from mlpfit.base.errors import InputError, printable, quote, warn
+from mlpfit.base.types import AnyArray, Doubles, Floats, Shape
+from mlpfit.formats.builder import Builder, warn_left_out
+from mlpfit.formats.cursor import Cursor
+from mlpfit.formats.keras import activations
+from mlpfit.formats.keras.keys import check_keys
+from mlpfit.formats.keras.options import as_loaded, read_options, roles_of
+from mlpfit.formats.keras.steps import Step, steps_of
+from mlpfit.formats.scale import Scale
+from mlpfit.net.activations import NORMS
+from mlpfit.net.dense import layer_from_options
+
+_LEAST_DEVIATION = 1e-7
+"""What `Normalization` divides by at least: `keras.config.epsilon()`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source:
+    """A Keras model, from a file or alive."""
+
+    config: Cursor
+    take: Callable[[str, Shape], Floats]
+    """The weights under a key, which must have that shape."""
+    is_keras_3: bool
+    are_weights_named: bool = False
+    """Whether a key is like "my_layer/kernel", and not like "layers/dense/vars/0"."""
+    is_for_tfjs: bool = False
+    """Such a file means what TensorFlow.js makes of it."""
+    own_options: Cursor = field(default=Cursor(None))
+    """By a layer's name, the options that our writer could tell only in its note."""
+
+
+def translate(source: Source, first: Callable[[Builder], None] | None = None) -> Builder:
+    """A builder that has been given all the layers, after whatever `first` gives it."""
+    steps = check_supported(source.config)
+    reader = _Reader(source, _input_shape(source.config, steps))
+    if first:
+        first(reader.builder)
+    linked = {step.source for step in steps}
+    for step in steps:
+        _READERS[step.kind](reader, step)
+        if step.group in linked:
+            reader.fork(step)
+    return reader.builder
+
+
+def check_supported(model: Cursor) -> list[Step]:
+    """The model's steps, if a net has such layers. It needs no weights to tell."""
+    steps = steps_of(model)
+    for step in steps:
+        _check_step(step)
+    return steps
+
+
+class _Reader:
+    """Gives one layer after another to a builder."""
+
+    def __init__(self, source: Source, shape: Cursor) -> None:
+        self._source, self._given_shape = source, shape
+        self._unflattened: Shape | None = tuple(size.read(whole) for size in shape.items()[1:])
+        """The shape of a row, until it has been flattened."""
+        self.builder = Builder(math.prod(self._unflattened))
+        self._forks: dict[str | None, int] = {}
+        self._taken: dict[str, int] = {}
+
+    def fork(self, step: Step) -> None:
+        self._forks[step.group] = self.builder.fork()
+
+    def nothing(self, step: Step) -> None:
+        pass
+
+    def noise(self, step: Step) -> None:
+        if step.is_always_training:
+            raise InputError(f"{step.config.place} adds noise when it predicts too.")
+        warn_left_out(step.config.place)
+
+    def add(self, step: Step) -> None:
+        self._check_flat(step)
+        self.builder.join(self._forks[step.source], step.config.place)
+
+    def flatten(self, step: Step) -> None:
+        order = step.config.get("data_format")
+        if order.value in ("channels_first", "channelsFirst") and len(self._shape) > 1:
+            raise order.fault("which puts the inputs in another order")
+        self._unflattened = None
+
+    def reshape(self, step: Step) -> None:
+        target = step.config["target_shape"]
+        if _unwrapped(target).value not in ([-1], [self.builder.width]):
+            raise target.fault("but a net's rows are flat")
+        self._unflattened = None
+
+    def dense(self, step: Step) -> None:
+        self._check_flat(step)
+        config, options = step.config, read_options(step.config)
+        layer = layer_from_options(options, config.place)
+        found = []
+        shapes = (self.builder.width, layer.units), (layer.units,)
+        for role, shape in zip(roles_of(layer), shapes, strict=False):
+            stored = self._take(step, role, shape)
+            loaded = as_loaded(layer, role, stored) if self._source.is_for_tfjs else stored
+            found.append(loaded)
+            if loaded is not stored:
+                warn(
+                    f"{config.place} breaks its {role}_constraint, which is applied now, as "
+                    "TensorFlow.js does on loading."
+                )
+        ours = self._source.own_options.get(step.name)
+        options |= {key: option.value for key, option in ours.entries().items()}
+        self.builder.add(layer_from_options(options | {"units": layer.units}, ours.place), *found)
+        self._unflattened = None
+        self.activation(step)
+
+    def activation(self, step: Step) -> None:
+        place = step.config.place
+        if step.kind in activations.LAYERS:
+            spec = activations.of_layer(step.kind, step.config)
+        else:
+            spec = activations.of_option(step.config, self._on_users_own)
+        if spec in ("softmax", "log_softmax"):
+            self._check_flat(step)
+        if spec == "hard_sigmoid" and self._source.is_keras_3:
+            self.builder.scale(Scale.of(5 / 6), place)  # Its slope is 1/6 there, and ours is 1/5.
+        self.builder.activate(spec, place)
+
+    def dropout(self, step: Step) -> None:
+        rate = step.config["rate"].read(below_one)
+        if rate and step.is_always_training:
+            raise InputError(
+                f"{step.config.place} is called with training=True, so it drops values when it "
+                "predicts too."
+            )
+        self.builder.drop(rate, step.config.place)
+
+    def row_norm(self, step: Step) -> None:
+        self._check_flat(step)
+        config, shape = step.config, self._shape
+        axis = _unwrapped(config.get("axis", -1))
+        if axis.value not in activations.LAST_AXIS:
+            raise axis.fault("but a net normalizes each row by itself")
+        if config.get("rms_scaling", False).read(flag):
+            raise config["rms_scaling"].fault("which no norm of ours computes")
+        if step.kind == "RMSNormalization":
+            name, epsilon, own = "rms", 1e-6, Scale.of(self._take(step, "scale", shape))
+        else:
+            name, epsilon, own = "layer", 1e-3, self._gain_and_offset(step, shape)
+        given = {"name": name, "epsilon": config.get("epsilon", epsilon).value}
+        is_pre_norm = step.name.endswith("_pre_norm")
+        self.builder.normalize(
+            NORMS.parse(given, config.place), config.place, is_pre_norm=is_pre_norm
+        )
+        self.builder.scale(own, config.place)
+
+    def batch_norm(self, step: Step) -> None:
+        if step.is_always_training:
+            raise InputError(
+                f"{step.config.place} is called with training=True, so a row's outputs depend on "
+                "the others in its batch."
+            )
+        stored, spread = self._shapes_along(step.config.get("axis", -1))
+        own = self._gain_and_offset(step, stored)
+        mean, variance = (self._take(step, f"moving_{of}", stored) for of in ("mean", "variance"))
+        epsilon = step.config.get("epsilon", 1e-3).read(non_negative)
+        self._scale(Scale.of_batch_norm(mean, variance, epsilon).then(own), step, spread)
+
+    def normalization(self, step: Step) -> None:
+        config = step.config
+        stored, spread = self._shapes_along(config.get("axis", []))
+        if config.get("mean"):
+            mean, variance = (_numbers(config[key], stored) for key in ("mean", "variance"))
+        else:
+            mean, variance = (self._take(step, key, stored) for key in ("mean", "variance"))
+        if (variance < 0).any():
+            raise InputError(f"{config.place} has a variance below 0.")
+        deviation = np.maximum(np.sqrt(variance, dtype=float), _LEAST_DEVIATION)
+        is_inverse = config.get("invert", False).read(flag)
+        scale = Scale.of(deviation, mean) if is_inverse else Scale.standardizing(mean, deviation)
+        self._scale(scale, step, spread)
+
+    def rescaling(self, step: Step) -> None:
+        given = step.config["scale"], step.config.get("offset", 0)
+        self._scale(Scale.of(*(_numbers(each, self._shape) for each in given)), step, self._shape)
+
+    @property
+    def _shape(self) -> Shape:
+        return self._unflattened or (self.builder.width,)
+
+    def _check_flat(self, step: Step) -> None:
+        if len(self._shape) > 1:
+            raise self._given_shape.fault(
+                f"but a net takes flat rows, [null, inputs], and no Flatten comes before "
+                f"{quote(step.name)}"
+            )
+
+    def _take(self, step: Step, role: str, shape: Shape) -> Floats:
+        """A layer's weights must be taken in the order that Keras makes them."""
+        number = self._taken[step.group] = self._taken.get(step.group, -1) + 1
+        is_named = self._source.are_weights_named
+        key = f"{step.name}/{role}" if is_named else f"{step.group}/vars/{number}"
+        return self._source.take(key, shape)
+
+    def _gain_and_offset(self, step: Step, shape: Shape) -> Scale:
+        gain = self._take(step, "gamma", shape) if step.config.get("scale", True).read(flag) else 1
+        has_offset = step.config.get("center", True).read(flag)
+        return Scale.of(gain, self._take(step, "beta", shape) if has_offset else 0)
+
+    def _shapes_along(self, axis: Cursor) -> tuple[Shape, Shape]:
+        """The shape of statistics along these axes: as stored, and as they spread over a row."""
+        axis, rank = _unwrapped(axis), len(self._shape) + 1
+        listed = [each.value for each in (axis.items() if isinstance(axis.value, list) else [axis])]
+        if not all(type(each) is int and 0 < abs(each) < rank for each in listed):
+            raise axis.fault("which is not an axis of a row")
+        kept = {each % rank - 1 for each in listed}
+        stored = tuple(size for i, size in enumerate(self._shape) if i in kept)
+        return stored, tuple(size if i in kept else 1 for i, size in enumerate(self._shape))
+
+    def _scale(self, scale: Scale, step: Step, spread: Shape) -> None:
+        def flat(numbers: Doubles) -> Doubles:
+            if numbers.size == 1:
+                return numbers.reshape(())
+            return np.broadcast_to(numbers.reshape(spread), self._shape).ravel()
+
+        self.builder.scale(Scale(flat(scale.gain), flat(scale.shift)), step.config.place)
+
+    def _on_users_own(self, finding: str) -> None:
+        if not self._source.is_for_tfjs:
+            raise InputError(f"{finding}, and whose code a net cannot run.")
+        warn(f"{finding}. It is taken to be the usual one of that name.")
+
+
+_READERS: dict[str, Callable[[_Reader, Step], None]] = {
+    "InputLayer": _Reader.nothing,
+    "Dense": _Reader.dense,
+    "Dropout": _Reader.dropout,
+    **dict.fromkeys(("AlphaDropout", "GaussianDropout", "GaussianNoise"), _Reader.noise),
+    "Add": _Reader.add,
+    "Flatten": _Reader.flatten,
+    "Reshape": _Reader.reshape,
+    "Identity": _Reader.nothing,
+    "LayerNormalization": _Reader.row_norm,
+    "RMSNormalization": _Reader.row_norm,
+    "BatchNormalization": _Reader.batch_norm,
+    "Normalization": _Reader.normalization,
+    "Rescaling": _Reader.rescaling,
+    **dict.fromkeys(("Activation", *activations.LAYERS), _Reader.activation),
+}
+
+
+def _check_step(step: Step) -> None:
+    config = step.config
+    if step.kind not in _READERS:
+        raise InputError(
+            f"{config.place} is of class {printable(step.kind[:60])}, but a net has only "
+            f"{', '.join(_READERS)}."
+        )
+    check_keys(step.kind, config)
+    dtype = config.get("dtype", "float32")
+    if not isinstance(dtype.value, str):  # Keras 3 has a policy object in place of the name.
+        dtype = dtype["config"]["name"]
+    if dtype.value not in ("float32", "float64"):
+        raise dtype.fault("but a net computes in float32")
+
+
+def _input_shape(model: Cursor, steps: list[Step]) -> Cursor:
+    """With the batch's axis."""
+    first, config = steps[0].config, model["config"]
+    # Keras 2 gives a model that was built by its first call a shape only in these.
+    built = Cursor(None) if isinstance(config.value, list) else config.get("build_input_shape")
+    built = built or model.get("build_config").get("input_shape")
+    shape = first.get("batch_shape") or first.get("batch_input_shape") or built
+    if not shape:
+        raise InputError(
+            f"{first.place} has no batch_input_shape or batch_shape, so the model has not been "
+            "built. Give it an Input."
+        )
+    shape = _unwrapped(shape)
+    if not 2 <= len(shape.items()) <= MAX_RANK:
+        raise shape.fault("but a net takes flat rows, [null, inputs]")
+    return shape
+
+
+def _unwrapped(given: Cursor) -> Cursor:
+    """A tuple or an array, without the object that Keras may have put around it."""
+    if not isinstance(given.value, dict):
+        return given
+    inner = given.get("items") or given["config"]["value"]
+    return inner.called(given.place)
+
+
+def _numbers(given: Cursor, shape: Shape) -> AnyArray:
+    """One number, or an array of this shape."""
+    numbers = as_array(_unwrapped(given).value, given.place)
+    if numbers.size == 1:
+        return numbers.reshape(())
+    try:
+        return np.broadcast_to(numbers, (1, *shape))[0]
+    except ValueError:
+        raise given.fault(f"which does not fit the shape {shape}") from None

@@ -1,0 +1,240 @@
+"""PyTorch's functions on a `Flow`. Each takes the flow, and then PyTorch's own arguments."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from mlpfit.base.types import AnyArray
+from mlpfit.formats.flow.operations import Flow, Value, erf, rsqrt
+
+Function = Callable[..., Value]
+Axes = int | Sequence[int] | None
+Operand = Value | float
+_LEAST_SOFTPLUS_THRESHOLD = 14
+"""PyTorch gives x itself past the threshold. From here on, float32 cannot tell the difference."""
+
+RESHAPING = {
+    *("flatten", "ravel", "reshape", "reshape_as", "squeeze", "unflatten", "unsqueeze", "view"),
+    *("view_as", "atleast_1d", "atleast_2d"),
+}
+CONVERTING = {
+    *("as_tensor", "bfloat16", "clone", "contiguous", "cpu", "cuda", "data", "detach", "double"),
+    *("float", "half", "requires_grad", "tensor", "to", "type", "type_as"),
+}
+"""These leave values as they are, if they give floats."""
+
+
+def _linear(
+    flow: Flow, input: Value, weight: Value, bias: Value | None = None, trainable: bool = True
+) -> Value:
+    product = flow.product(input, flow.constant(weight).T, trainable=trainable)
+    return flow.affine(product, None, bias)
+
+
+def _batch_norm(
+    flow: Flow,
+    x: Value,
+    running_mean: Value,
+    running_var: Value,
+    weight: Value | None = None,
+    bias: Value | None = None,
+    training: bool = False,
+    momentum: float = 0,
+    eps: float = 1e-5,
+) -> Value:
+    if training:
+        raise flow.fault("uses the statistics of each batch, but a net takes each row by itself")
+    return flow.batch_norm(x, running_mean, running_var, eps, weight, bias)
+
+
+def _layer_norm(
+    flow: Flow,
+    x: Value,
+    normalized_shape: Sequence[int],
+    weight: Value | None = None,
+    bias: Value | None = None,
+    eps: float = 1e-5,
+) -> Value:
+    axes = range(-len(normalized_shape), 0)
+    return flow.affine(flow.normalize(x, "layer", eps, axes), weight, bias)
+
+
+def _rms_norm(
+    flow: Flow,
+    x: Value,
+    normalized_shape: Sequence[int],
+    weight: Value | None = None,
+    *,
+    eps: float,
+) -> Value:
+    axes = range(-len(normalized_shape), 0)
+    return flow.affine(flow.normalize(x, "rms", eps, axes), weight, None)
+
+
+def _dropout(
+    flow: Flow, x: Value, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> Value:
+    if training and p:
+        raise flow.fault("drops values in eval mode too, so its outputs are random")
+    return flow.drop(x, p)
+
+
+def _other_dropout(
+    flow: Flow, x: Value, p: float = 0.5, training: bool = False, inplace: bool = False
+) -> Value:
+    """A kind that a net cannot train with."""
+    _dropout(flow, x, p, training)
+    return flow.leave_out(x) if p else x
+
+
+def _random_relu(
+    flow: Flow,
+    x: Value,
+    lower: float = 1 / 8,
+    upper: float = 1 / 3,
+    training: bool = False,
+    inplace: bool = False,
+) -> Value:
+    if training:
+        raise flow.fault("has a random slope in eval mode too")
+    return flow.leaky_relu(x, (lower + upper) / 2)
+
+
+def _softplus(flow: Flow, x: Value, beta: float = 1, threshold: float = 20) -> Value:
+    if threshold < _LEAST_SOFTPLUS_THRESHOLD:
+        raise flow.fault(f"has a threshold of {threshold:g}, but our softplus has none")
+    return flow.sharpened(x, "softplus", beta)
+
+
+def _softmax(
+    name: str,
+    flow: Flow,
+    x: Value,
+    dim: int | None = None,
+    _stacklevel: int = 0,
+    dtype: None = None,
+) -> Value:
+    implicit = 0 if len(x.shape) in (0, 1, 3) else 1  # PyTorch's rule
+    return flow.softmax(x, implicit if dim is None else dim, name)
+
+
+def _reduce(
+    function: Callable[..., Any], flow: Flow, x: Value, dim: Axes = None, keepdim: bool = False
+) -> Value:
+    axes = range(len(x.shape)) if dim is None else np.ravel(dim).tolist()
+    return flow.reduce(function, x, axes, keeps_axes=keepdim)
+
+
+def _spread(
+    function: Callable[..., Any],
+    flow: Flow,
+    x: Value,
+    dim: Axes = None,
+    unbiased: bool = True,
+    keepdim: bool = False,
+    correction: int | None = None,
+) -> Value:
+    if isinstance(dim, bool):  # It is `unbiased`, and the spread is that of all values.
+        raise flow.mixes_rows()
+    lost = int(unbiased) if correction is None else correction
+    return _reduce(partial(function, ddof=lost), flow, x, dim, keepdim)
+
+
+def _add(flow: Flow, x: Operand, other: Operand, *, alpha: float = 1) -> Value:
+    return flow.add(_value(x), flow.multiply(_value(other), np.array(alpha)))
+
+
+def _extreme(method: Function, flow: Flow, x: Value, other: Value) -> Value:
+    if not hasattr(other, "shape"):  # It is an axis.
+        raise flow.unknown()
+    return method(flow, x, other)
+
+
+def _value(operand: Operand) -> Value:
+    return np.array(operand) if isinstance(operand, int | float) else operand
+
+
+def _binary(method: Function) -> Function:
+    return lambda flow, x, other: method(flow, _value(x), _value(other))
+
+
+def _reflected(method: Function) -> Function:
+    return lambda flow, x, other: method(flow, _value(other), _value(x))
+
+
+def _activation(name: str) -> Function:
+    return lambda flow, x, inplace=False: flow.activate(x, name)
+
+
+def _term(function: Callable[..., AnyArray]) -> Function:
+    return lambda flow, *operands: flow.each(function, *map(_value, operands))
+
+
+FUNCTIONS: dict[str, Function] = {
+    "linear": _linear,
+    **dict.fromkeys(("matmul", "mm"), lambda flow, x, kernel: flow.product(x, kernel)),
+    "addmm": lambda flow, bias, x, kernel: flow.add(flow.product(x, kernel), bias),
+    **dict.fromkeys(("add", "radd", "iadd"), _add),
+    **dict.fromkeys(("sub", "isub", "subtract"), _binary(Flow.subtract)),
+    **dict.fromkeys(("mul", "rmul", "imul", "multiply"), _binary(Flow.multiply)),
+    **dict.fromkeys(("div", "idiv", "truediv", "divide", "true_divide"), _binary(Flow.divide)),
+    "rsub": _reflected(Flow.subtract),
+    "rdiv": _reflected(Flow.divide),
+    "neg": Flow.negate,
+    **dict.fromkeys(("max", "maximum"), partial(_extreme, Flow.maximum)),
+    **dict.fromkeys(("min", "minimum"), partial(_extreme, Flow.minimum)),
+    **dict.fromkeys(("clamp", "clip"), lambda flow, x, min=None, max=None: flow.clip(x, min, max)),
+    "clamp_min": lambda flow, x, min: flow.clip(x, min, None),
+    "clamp_max": lambda flow, x, max: flow.clip(x, None, max),
+    "hardtanh": lambda flow, x, min_val=-1, max_val=1, inplace=False: flow.clip(
+        x, min_val, max_val
+    ),
+    "batch_norm": _batch_norm,
+    "layer_norm": _layer_norm,
+    "rms_norm": _rms_norm,
+    "dropout": _dropout,
+    **dict.fromkeys(("alpha_dropout", "feature_alpha_dropout", "dropout1d"), _other_dropout),
+    # Activations
+    **{
+        name: _activation(name)
+        for name in ("relu", "relu6", "selu", "sigmoid", "tanh", "softsign", "silu", "mish", "sin")
+    },
+    "leaky_relu": lambda flow, x, negative_slope=0.01, inplace=False: flow.leaky_relu(
+        x, negative_slope
+    ),
+    "rrelu": _random_relu,
+    "prelu": Flow.leaky_relu,
+    "elu": lambda flow, x, alpha=1, inplace=False: flow.elu(x, alpha),
+    "celu": lambda flow, x, alpha=1, inplace=False: flow.celu(x, alpha),
+    "gelu": lambda flow, x, approximate="none": flow.activate(
+        x, {"none": "gelu", "tanh": "gelu_new"}[approximate]
+    ),
+    "softplus": _softplus,
+    "log_sigmoid": lambda flow, x: _softplus(flow, x, beta=-1),
+    "hardsigmoid": lambda flow, x, inplace=False: flow.hard_sigmoid(x, 1 / 6, 0.5),
+    "softmax": partial(_softmax, "softmax"),
+    "log_softmax": partial(_softmax, "log_softmax"),
+    # The terms of activations and norms that are spelt out
+    "abs": _term(np.abs),
+    "erf": _term(erf),
+    "exp": _term(np.exp),
+    "ge": _term(np.greater_equal),
+    "gt": _term(np.greater),
+    "le": _term(np.less_equal),
+    "log": _term(np.log),
+    "log1p": _term(np.log1p),
+    "lt": _term(np.less),
+    "pow": _term(np.power),
+    "reciprocal": _term(lambda x: 1 / x),
+    "rsqrt": _term(rsqrt),
+    "sqrt": _term(np.sqrt),
+    "square": _term(np.square),
+    "where": _term(np.where),
+    "amax": partial(_reduce, np.max),
+    "mean": partial(_reduce, np.mean),
+    "sum": partial(_reduce, np.sum),
+    "std": partial(_spread, np.std),
+    "var": partial(_spread, np.var),
+}

@@ -1,1 +1,0 @@
-"""Training many nets in one call: `fit_many`, and the `Sweep` that it returns."""

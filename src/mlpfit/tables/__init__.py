@@ -1,1 +1,0 @@
-"""`Table`, and its cells as numbers, dates or labels."""

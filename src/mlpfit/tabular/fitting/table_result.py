@@ -1,0 +1,133 @@
+"""What `fit_table` returns."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+import numpy as np
+
+from mlpfit.base import text
+from mlpfit.base.checks import choice
+from mlpfit.base.errors import InputError, printable
+from mlpfit.base.exporting import exported_from
+from mlpfit.base.types import Doubles, Indices
+from mlpfit.encoding.columns import Targets
+from mlpfit.net.head import split_columns
+from mlpfit.net.net import Net
+from mlpfit.tabular import curves
+from mlpfit.tabular.importance import Sample, importance
+from mlpfit.tabular.scores import as_grid
+from mlpfit.training import plots
+from mlpfit.training.history import History
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+@exported_from("mlpfit")
+@dataclass(frozen=True, eq=False, repr=False)
+class TableResult:
+    """A net that has been fitted to a table, with its scores and what was decided on the way."""
+
+    net: Net
+    """The fitted net. It holds the encoding, so it predicts from tables."""
+    history: History
+    """The figures of the run. By default its losses are those of standardized targets."""
+    scores: dict[str, float]
+    """The net's scores on the held-out rows, or on the training rows if none can test it."""
+    task: str
+    """`"regression"` or `"classification"`."""
+    notes: list[str]
+    """What was decided about the table, in words."""
+    validation_rows: Indices
+    """The numbers of the table's rows that were held out and scored, in any fold."""
+    _targets: Targets = field(kw_only=True)
+    _predicted: Doubles = field(kw_only=True)
+    _actual: Doubles = field(kw_only=True)
+    _weights: Doubles = field(kw_only=True)
+    _folds: Indices = field(kw_only=True)
+    _samples: tuple[Sample, ...] = field(kw_only=True)
+    """A result of 0.1.0 has none."""
+    _is_held_out: bool = field(kw_only=True)
+    _is_from_best_epoch: bool = field(kw_only=True)
+
+    def importance(self) -> dict[str, float]:
+        """For each column, how much the error grows when it is shuffled. The largest comes first.
+
+        The error is the RMSE or the log loss, on up to 4,000 of the scored rows. For several
+        numeric targets it is the mean RMSE in deviations of each.
+        """
+        if not self._samples:
+            raise InputError("This result is from 0.1.0, which kept no rows to shuffle. Fit again.")
+        return importance(self._samples, self._targets)
+
+    def plot(
+        self, target: str | None = None, *, kind: str | None = None, ax: "Axes | None" = None
+    ) -> "Axes":
+        """Draw how the net does on the scored rows. It needs the extra `plot`.
+
+        Args:
+            target: The target to show, if there are several. By default it is the first.
+            kind: For numbers, `"parity"`: predicted against actual values. For classes,
+                `"confusion"`, `"roc"`, `"precision_recall"` or `"calibration"`. The default is the
+                first of each. `"importance"` suits both.
+            ax: The matplotlib axes to draw on. By default a new figure is made.
+        """
+        names, counts = self._targets.names, self._targets.class_counts
+        kinds = ["confusion", "roc", "precision_recall", "calibration"] if counts else ["parity"]
+        kind = kinds[0] if kind is None else choice(kind, "kind", [*kinds, "importance"])
+        i = 0 if target is None else names.index(choice(target, "target", names))
+        if kind == "importance":
+            error = "log loss" if counts else "RMSE"
+            return plots.bars(self.importance(), f"rise in {error} when shuffled", ax)
+        if not counts:
+            return plots.parity(self._actual[:, i], self._predicted[:, i], names[i], ax)
+        actual, chances = (split_columns(own, counts)[i] for own in (self._actual, self._predicted))
+        classes = self._targets.classes[i]
+        if kind == "confusion":
+            return plots.confusion(actual.argmax(1), chances.argmax(1), classes, names[i], ax)
+        positive = self._targets.positives[i]
+        rankings = curves.rankings(chances, actual, self._weights, self._folds, positive)
+        if not rankings:
+            raise InputError(f"The scored rows are all of one class, so they have no {kind} curve.")
+        labels = {c: f"{names[i]} = {classes[c]}" for c in rankings}
+        if kind == "roc":
+            each = {labels[c]: curves.roc(rankings[c]) for c in rankings}
+            return plots.shares(each, ("false positive rate", "true positive rate"), ax)
+        if kind == "precision_recall":
+            each = {labels[c]: curves.precision_recall(rankings[c]) for c in rankings}
+            return plots.shares(each, ("recall", "precision"), ax, has_diagonal=False)
+        each = {
+            labels[c]: curves.calibration(chances[:, c], actual[:, c] == 1, self._weights)
+            for c in rankings
+        }
+        return plots.shares(each, ("predicted share", "actual share"), ax, marker="o")
+
+    def __getstate__(self) -> dict[str, Any]:
+        samples = list(map(tuple, self._samples))
+        return {**vars(self), "_targets": msgspec.to_builtins(self._targets), "_samples": samples}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        as_in_0_1 = {
+            "_weights": np.ones(len(state["_actual"])),
+            "_folds": np.zeros(len(state["_actual"]), np.intp),
+            "_is_held_out": len(state["validation_rows"]) > 0,
+            "_is_from_best_epoch": True,
+        }
+        targets = msgspec.convert(state["_targets"], Targets)
+        samples = tuple(Sample(*fields) for fields in state.get("_samples", ()))
+        vars(self).update(as_in_0_1 | dict(state), _targets=targets, _samples=samples)
+
+    def __repr__(self) -> str:
+        return "\n".join([*map(printable, self._lines()), text.as_text(as_grid(self.scores))])
+
+    def _repr_html_(self) -> str:
+        return text.as_html(as_grid(self.scores), self._lines())
+
+    def _lines(self) -> list[str]:
+        history = self.history
+        which = "validation" if self._is_held_out else "training"
+        epoch = history.best_epoch if self._is_from_best_epoch else None
+        kept = f"epoch {epoch or history.epochs} of {history.epochs}"
+        scored = f"scored on {self.scores['rows']:,} {which} rows"
+        return [*self.notes, f"{self.net} from {kept}, {scored}."]

@@ -1,0 +1,178 @@
+"""Compiled code that is shared by what it computes, and of which only so much is kept.
+
+`jax.jit` finds code by the identity of a function, so it misses a change in the values that the
+function reads. It also keeps the code of every shape. On a CPU each of those holds dozens of memory
+maps, and Linux ends a process that has 65,530.
+"""
+
+import hashlib
+import random
+import threading
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Generic, NamedTuple, TypeVar
+from weakref import WeakSet
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Sharding
+
+from mlpfit.base.types import AnyArray, PyTree, TreeStructure
+from mlpfit.training.graphs import CompilerOptions
+
+Result = TypeVar("Result")
+MAX_SHAPES = 32
+"""The most sets of argument shapes for which one program keeps its code."""
+MAX_SPARE = 32
+"""The most compiled programs that are kept when nothing is left to call them, for a later one."""
+MAX_LINES = 100_000
+"""The most code that a process keeps, in lines of StableHLO. Its memory maps grow with those."""
+MAX_TRACES = 256
+"""How many programs are traced before JAX is made to forget its traces."""
+_CHARACTERS_A_LINE = 4096
+"""A large constant stands in one line, but counts as many for the memory that it takes."""
+_clock = count()
+_trace_numbers = count(1)
+_chance = random.Random(0)
+
+
+@dataclass(eq=False)
+class _Code:
+    """What XLA makes of one text. `compiled` is None before that, and once it has been dropped."""
+
+    key: Hashable
+    lines: int
+    compiled: jax.stages.Compiled | None = None
+    last_used: int = 0
+    callers: WeakSet[object] = field(default_factory=WeakSet)
+    compiling: threading.Lock = field(default_factory=threading.Lock)
+
+
+_kept: dict[Hashable, _Code] = {}
+_keeping = threading.RLock()
+
+
+class _Traced(NamedTuple):
+    """A program for one set of argument shapes."""
+
+    code: _Code
+    result_structure: TreeStructure
+
+
+class Program(Generic[Result]):
+    """A jitted function of trees of arrays. Any keywords that it is given are compiled in.
+
+    Each `Program` traces its function for itself, and compiles only a text that is new.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Result],
+        *,
+        sharding: Sharding | None = None,
+        options: CompilerOptions | None = None,
+        scope: Hashable = None,
+    ) -> None:
+        """`sharding` is that of the results. JAX reuses no trace from outside a `scope`."""
+        self._function, self._sharding, self._scope = function, sharding, scope
+        self._options = options or {}
+        self._by_shapes: dict[Hashable, _Traced] = {}
+        self._calling = threading.RLock()
+
+    def __call__(self, *arguments: PyTree, **static: Hashable) -> Result:
+        if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+            return self._function(*jax.tree.map(jnp.asarray, arguments), **static)
+        leaves, structure = jax.tree.flatten(arguments)
+        shapes = structure, *map(_outline, leaves), *static.items()
+        with self._calling:
+            traced = self._by_shapes.get(shapes)
+            compiled = traced.code.compiled if traced else None
+            if traced is None or compiled is None:
+                lowered, result_structure = self.lower(*arguments, **static)
+                settings = self._sharding, *self._options.items(), *map(_outline, leaves)
+                code, compiled = _compile(lowered, settings, caller=self)
+                if traced is None and len(self._by_shapes) >= MAX_SHAPES:
+                    # Not the oldest, or a cycle through one shape too many would always compile.
+                    _drop(self._by_shapes.pop(_chance.choice(list(self._by_shapes))).code)
+                traced = self._by_shapes[shapes] = _Traced(code, result_structure)
+            traced.code.last_used = next(_clock)
+            return jax.tree.unflatten(traced.result_structure, compiled(*leaves))
+
+    def lower(
+        self, *arguments: PyTree, **static: Hashable
+    ) -> tuple[jax.stages.Lowered, TreeStructure]:
+        """The function from the arguments' leaves to the result's, and the result's structure."""
+        if next(_trace_numbers) % MAX_TRACES == 0:
+            _forget_traces()
+        leaves, structure = jax.tree.flatten(arguments)
+
+        def flat(*leaves: jax.Array) -> list[jax.Array]:
+            result = self._function(*jax.tree.unflatten(structure, leaves), **static)
+            result_structures.append(jax.tree.structure(result))
+            return jax.tree.leaves(result)
+
+        flat.__name__ = self._function.__name__
+        # Unused arguments stay, or two texts could be equal though they read different ones.
+        jitted = jax.jit(
+            flat, out_shardings=self._sharding, keep_unused=True, compiler_options=self._options
+        )
+        result_structures: list[TreeStructure] = []
+        traces: list[jax.stages.Traced] = []
+        # JAX also remembers the functions that this one gives to `jit`, `scan` and their like, with
+        # the values that they read then. But it tells traces apart by the names of their axes.
+        axes = [(self._scope, 1)] if self._scope else []
+        jax.make_jaxpr(lambda: traces.append(jitted.trace(*leaves)), axis_env=axes)()
+        return traces[0].lower(), result_structures[0]
+
+
+def _forget_traces() -> None:
+    """JAX keeps a trace of `jnp.add` and its like for each scope and shape, and sets no limit."""
+    try:
+        # The first half of `jax.clear_caches`, which leaves the caller's jitted functions compiled.
+        from jax._src.util import clear_all_caches
+    except ImportError:
+        jax.clear_caches()
+    else:
+        clear_all_caches()
+
+
+def _outline(array: AnyArray) -> Hashable:
+    if isinstance(array, np.ndarray | np.generic):
+        return array.shape, array.dtype
+    return array.shape, array.dtype, array.sharding
+
+
+def _compile(
+    lowered: jax.stages.Lowered, settings: Hashable, caller: object
+) -> tuple[_Code, jax.stages.Compiled]:
+    """`settings` are all that the code depends on, beside the text."""
+    text = lowered.as_text()
+    # A callback's function is not in the text, and nor are constants if JAX passes them apart.
+    hoists_constants = jax.config.values.get("jax_use_simplified_jaxpr_constants")
+    is_whole = "callback" not in text and not hoists_constants
+    key = hashlib.sha256(text.encode()).digest() if is_whole else object(), settings
+    with _keeping:
+        lines = text.count("\n") + len(text) // _CHARACTERS_A_LINE
+        code = _kept.setdefault(key, _Code(key, lines))
+        code.last_used = next(_clock)
+        code.callers.add(caller)
+        spare = [each for each in _kept.values() if not each.callers]
+        for each in sorted(spare, key=lambda each: -each.last_used)[MAX_SPARE:]:
+            _drop(each)
+        while len(_kept) > 1 and sum(each.lines for each in _kept.values()) > MAX_LINES:
+            _drop(min(_kept.values(), key=lambda each: each.last_used))
+    with code.compiling:
+        compiled = code.compiled or lowered.compile()
+        with _keeping:
+            if _kept.get(key) is code:  # Another thread may have dropped it meanwhile.
+                code.compiled = compiled
+    return code, compiled
+
+
+def _drop(code: _Code) -> None:
+    with _keeping:
+        code.compiled = None
+        if _kept.get(code.key) is code:
+            del _kept[code.key]

@@ -1,1 +1,0 @@
-"""From other tools' layers and graphs to a `Net`, wherever they were read from."""
