@@ -13,16 +13,16 @@ import numpy as np
 
 from mlpfit.base.types import AnyArray
 from mlpfit.formats.flow.operations import Flow, Rows, Value, as_typed, erf
-from mlpfit.formats.onnx.calls import Call
+from mlpfit.formats.onnx.graph import OnnxCall
 
 Operator = Callable[..., Value]
 Axes = Value | Sequence[int] | None
-"""An attribute in older opsets, and an input in newer ones."""
+"""Axes are an attribute in older opsets, and an input in newer ones."""
 _SELU = 1.6732632423543772, 1.0507009873554805
 _IS_TRAINING = "is in training mode. Export the model again after calling eval()"
 
 
-def apply(flow: Flow, call: Call, operands: Sequence[Value | None]) -> Value:
+def apply(flow: Flow, call: OnnxCall, operands: Sequence[Value | None]) -> Value:
     """The value of a call, by the rules of its opset."""
     operator = OPERATORS[call.operator]
     match call.operator:
@@ -172,7 +172,7 @@ def _concat(flow: Flow, *parts: Value, axis: int) -> Value:
 
 
 def _gather(flow: Flow, x: Value, places: Value, *, axis: int = 0) -> Value:
-    """Only of a shape's sizes."""
+    """Only for picking sizes out of a shape."""
     if isinstance(x, Rows) or x.ndim != 1:
         raise flow.unknown()
     return flow.computed(np.take, x, places)
