@@ -1,13 +1,19 @@
-"""PyTorch's functions on a `Flow`. Each takes the flow, and then PyTorch's own arguments."""
+"""PyTorch's functions on a `Flow`.
+
+Each in the table takes the flow, and then PyTorch's own arguments.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 
 from mlpfit.base.types import AnyArray
+from mlpfit.formats.flow import ordering
 from mlpfit.formats.flow.operations import Flow, Value, erf, rsqrt
+from mlpfit.formats.pytorch.recording import OVERWRITING, TorchCall, Traced
 
 Function = Callable[..., Value]
 Axes = int | Sequence[int] | None
@@ -15,15 +21,75 @@ Operand = Value | float
 _LEAST_SOFTPLUS_THRESHOLD = 14
 """PyTorch gives x itself past the threshold. From here on, float32 cannot tell the difference."""
 
-RESHAPING = {
+_RESHAPING = {
     *("flatten", "ravel", "reshape", "reshape_as", "squeeze", "unflatten", "unsqueeze", "view"),
     *("view_as", "atleast_1d", "atleast_2d"),
 }
-CONVERTING = {
+_CONVERTING = {
     *("as_tensor", "bfloat16", "clone", "contiguous", "cpu", "cuda", "data", "detach", "double"),
     *("float", "half", "requires_grad", "tensor", "to", "type", "type_as"),
 }
-"""These leave values as they are, if they give floats."""
+"""These functions leave values as they are, if they give floats."""
+
+
+def replay(module: torch.nn.Module, calls: list[TorchCall], output: int) -> Value:
+    """The value of the call with the number `output`, from the calls that it needs."""
+    flow = Flow(calls[0].shape)
+    values: dict[int, Value] = {0: flow.input}
+    # A module that is frozen throughout was frozen to predict, and not to say what to train.
+    is_partly_frozen = any(parameter.requires_grad for parameter in module.parameters())
+
+    def operand(given: Any) -> Any:
+        if isinstance(given, Traced):
+            return values[given.number]
+        return to_numpy(given) if isinstance(given, torch.Tensor) else given
+
+    sources = {number: call.sources for number, call in enumerate(calls)}
+    for number in sorted({*ordering.needed_for(output, sources)} - {0}):
+        call = calls[number]
+        with flow.at(call.place):
+            keywords = {key: operand(given) for key, given in call.keywords.items()}
+            if call.name == "linear" and is_partly_frozen:
+                weight = call.keywords["weight"] if "weight" in call.keywords else call.arguments[1]
+                is_frozen = isinstance(weight, torch.nn.Parameter) and not weight.requires_grad
+                keywords["trainable"] = not is_frozen
+            values[number] = _apply(flow, call, list(map(operand, call.arguments)), keywords)
+    return values[output]
+
+
+def _apply(flow: Flow, call: TorchCall, arguments: list[Any], keywords: dict[str, Any]) -> Value:
+    if call.name == OVERWRITING:
+        raise flow.fault("changes values in place that are then read through another tensor")
+    if "input" in keywords:
+        arguments.insert(0, keywords.pop("input"))
+    given = (*arguments, *keywords.values())
+    if call.name == "view" and any(isinstance(each, torch.dtype) for each in given):
+        raise flow.fault("reads the bits of its values as another dtype")
+    is_converted = call.name in _CONVERTING and call.dtype.is_floating_point
+    if is_converted or call.name in _RESHAPING or _only_adds_or_drops_axes(call, arguments):
+        return flow.reshape(arguments[0], call.shape)
+    if call.name not in _FUNCTIONS:
+        raise flow.unknown()
+    if call.name == "rms_norm":
+        eps = arguments.pop() if len(arguments) == 4 else keywords.get("eps")
+        computed_in = torch.promote_types(call.dtype, torch.float32)
+        keywords["eps"] = torch.finfo(computed_in).eps if eps is None else eps
+    return _FUNCTIONS[call.name](flow, *arguments, **keywords)
+
+
+def _only_adds_or_drops_axes(call: TorchCall, arguments: list[Any]) -> bool:
+    """Whether the call is indexing that keeps every value, as `y[:, 0]` does for one output."""
+    if call.name != "getitem":
+        return False
+    x, index = arguments
+    parts = index if isinstance(index, tuple) else (index,)
+    is_basic = all(part is None or part is ... or type(part) in (int, slice) for part in parts)
+    return is_basic and torch.Size(x.shape).numel() == torch.Size(call.shape).numel()
+
+
+def to_numpy(tensor: torch.Tensor) -> AnyArray:
+    is_half = tensor.is_floating_point() and tensor.itemsize < 4
+    return (tensor.float() if is_half else tensor).numpy(force=True)
 
 
 def _linear(
@@ -84,7 +150,7 @@ def _dropout(
 def _other_dropout(
     flow: Flow, x: Value, p: float = 0.5, training: bool = False, inplace: bool = False
 ) -> Value:
-    """A kind that a net cannot train with."""
+    """A kind of dropout that a net cannot train with."""
     _dropout(flow, x, p, training)
     return flow.leave_out(x) if p else x
 
@@ -147,7 +213,7 @@ def _add(flow: Flow, x: Operand, other: Operand, *, alpha: float = 1) -> Value:
 
 
 def _extreme(method: Function, flow: Flow, x: Value, other: Value) -> Value:
-    if not hasattr(other, "shape"):  # It is an axis.
+    if not hasattr(other, "shape"):  # Then `other` is an axis.
         raise flow.unknown()
     return method(flow, x, other)
 
@@ -172,7 +238,7 @@ def _term(function: Callable[..., AnyArray]) -> Function:
     return lambda flow, *operands: flow.each(function, *map(_value, operands))
 
 
-FUNCTIONS: dict[str, Function] = {
+_FUNCTIONS: dict[str, Function] = {
     "linear": _linear,
     **dict.fromkeys(("matmul", "mm"), lambda flow, x, kernel: flow.product(x, kernel)),
     "addmm": lambda flow, bias, x, kernel: flow.add(flow.product(x, kernel), bias),
