@@ -1,6 +1,7 @@
-"""A model's folder, in which `model.json` and the weights that it names always belong together."""
+"""A model's folder: `model.json`, and the weights that it names, which always belong together."""
 
 import errno
+import math
 import os
 import re
 import shutil
@@ -11,8 +12,12 @@ from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 
-from mlpfit.base.errors import InputError
-from mlpfit.base.files import read_json
+import numpy as np
+
+from mlpfit.base.arrays import MAX_RANK, checked
+from mlpfit.base.checks import choice, count, finite
+from mlpfit.base.errors import InputError, quote
+from mlpfit.base.files import check_weight_bytes, read_json
 from mlpfit.base.saving import (
     DRAFT,
     NAME_IN_DRAFT,
@@ -21,14 +26,96 @@ from mlpfit.base.saving import (
     write_atomically,
     write_in_order,
 )
+from mlpfit.base.types import DType, Floats, Shape
+from mlpfit.formats.beside import file_in
 from mlpfit.formats.cursor import Cursor
-from mlpfit.formats.tfjs.tensors import Tensors
+from mlpfit.formats.keras.steps import as_key
 
 MODEL, WEIGHTS = "model.json", "weights.bin"
 _SPARE = re.compile(r"weights-[0-9a-f]{32}\.bin")
 """The name of a copy of the old weights, which stands in while `weights.bin` is replaced."""
 _NAMING_WEIGHTS = re.compile(rb'("paths"\s*:\s*\[[^\]]*?"(?:\./)?)weights\.bin"')
-_has_turn = ContextVar("has_turn", default=False)
+_holds_lock = ContextVar("holds_lock", default=False)
+
+_STORED = {"float32": "<f4", "int32": "<i4", "float16": "<f2", "uint8": "u1", "uint16": "<u2"}
+
+
+class Tensors:
+    """A model's weights by name. Each can be taken once, so that what is left over shows."""
+
+    def __init__(self, manifest: Cursor, folder: Path) -> None:
+        self._left: dict[str, Floats] = {}
+        self._by_ending: dict[str, list[str]] = {}
+        self._folder = folder
+        self._bytes = 0
+        for group in manifest.items():
+            for name, tensor in self._read_group(group):
+                name = as_key(name) or name
+                if name in self._left:
+                    raise InputError(f"{manifest.place} lists {quote(name)} twice.")
+                self._left[name] = tensor
+                # Keras 3 puts the model's name in front: sequential/dense/kernel.
+                self._by_ending.setdefault("/".join(name.split("/")[-2:]), []).append(name)
+
+    @property
+    def are_from_keras_file(self) -> bool:
+        """Whether the tensors are named by their place in a `.keras` file, not by their layer."""
+        return any(map(as_key, self._left))
+
+    def take(self, name: str, shape: Shape | None = None) -> Floats:
+        matches = [name] if name in self._left else self._by_ending.get(name, [])
+        if name.endswith(("/mean", "/variance")) and not matches:  # Keras 2 leaves their layer out.
+            matches = [name.rpartition("/")[2]]
+        if len(matches) != 1 or matches[0] not in self._left:
+            raise InputError(f"weightsManifest must list {quote(name)} once, for one layer.")
+        tensor = self._left.pop(matches[0])
+        if shape is not None and tensor.shape != shape:
+            raise InputError(f"{quote(name)} has shape {tensor.shape}, but its layer is {shape}.")
+        return tensor
+
+    def check_all_taken(self) -> None:
+        # A `Normalization` also stores the number of rows that it has seen.
+        left = [name for name in self._left if name.rpartition("/")[2] != "count"]
+        if left:
+            raise InputError(f"The weights {quote(left)} belong to no dense layer.")
+
+    def _read_group(self, group: Cursor) -> Iterator[tuple[str, Floats]]:
+        entries = [(entry, *_layout(entry)) for entry in group["weights"].items()]
+        files = [file_in(self._folder, path) for path in group["paths"].items()]
+        wanted = sum(math.prod(shape) * dtype.itemsize for _, shape, dtype in entries)
+        found = sum(file.stat().st_size for file in files)
+        if found != wanted:
+            raise InputError(
+                f"The files {quote(group['paths'].value)} hold {found:,} bytes, but the weights "
+                f"that {group.place} lists take {quote(wanted)}."
+            )
+        self._bytes += wanted
+        check_weight_bytes(self._bytes)
+        content = b"".join(file.read_bytes() for file in files)
+        if len(content) != found:
+            raise InputError(f"The files {quote(group['paths'].value)} changed as they were read.")
+        start = 0
+        for entry, shape, dtype in entries:
+            values = np.frombuffer(content, dtype, math.prod(shape), start)
+            start += values.nbytes
+            if entry.get("group").value == "optimizer":
+                continue
+            name = entry["name"].text().removesuffix(":0")
+            if dtype.kind == "u":
+                scale, least = (entry["quantization"][key].read(finite) for key in ("scale", "min"))
+                values = values.astype(float) * scale + least
+            yield name, checked(values.reshape(shape), quote(name))
+
+
+def _layout(entry: Cursor) -> tuple[Shape, DType]:
+    """The shape of a tensor in the manifest, and the type that it is stored in."""
+    sizes = entry["shape"].items()
+    shape = tuple(size.read(count) for size in sizes[:MAX_RANK])
+    is_sound = shape == (0,) or all(0 < size < 2**31 for size in shape)
+    if len(sizes) > MAX_RANK or not is_sound:
+        raise entry["shape"].fault("which is not the shape of a weight")
+    stored = (entry.get("quantization") or entry)["dtype"]
+    return shape, np.dtype(_STORED[choice(stored.value, stored.place, _STORED)])
 
 
 def read(file: Path) -> tuple[Cursor, Tensors]:
@@ -54,14 +141,14 @@ def write(folder: Path, model: bytes, weights: bytes) -> None:
     if folder.is_symlink() and not folder.exists():
         folder = Path(os.path.realpath(folder))
     if not os.path.lexists(folder):
-        with _turn_at(folder.parent):
+        with _locking(folder.parent):
             if not os.path.lexists(folder):  # Another save may have come first.
                 _create(folder, model, weights)
                 return
     if not folder.is_dir():
         problem = "A TensorFlow.js model is a folder, but something else has this name"
         raise FileExistsError(errno.EEXIST, problem, str(folder))
-    with _turn_at(folder):
+    with _locking(folder):
         try:
             _replace(folder, model, weights)
         finally:
@@ -72,7 +159,7 @@ def _create(folder: Path, model: bytes, weights: bytes) -> None:
     """Fill the folder under another name, so that it appears whole."""
     draft = folder.with_name(f".{folder.name[:NAME_IN_DRAFT]}.mlpfit.tmp")
     try:
-        shutil.rmtree(draft, ignore_errors=True)  # That of a save that was killed
+        shutil.rmtree(draft, ignore_errors=True)  # A killed save may have left one.
         draft.mkdir()
         write_atomically(draft / WEIGHTS, weights)
         write_atomically(draft / MODEL, model)
@@ -109,29 +196,23 @@ def _remove_leftovers(folder: Path) -> None:
         model = content_of(folder / MODEL) or b""
         for file in folder.iterdir():
             is_unused_spare = _SPARE.fullmatch(file.name) and file.name.encode() not in model
-            if is_unused_spare or _is_our_draft(file.name):
+            # A draft of any other file may belong to another net that is being saved here.
+            target = draft["target"] if (draft := DRAFT.fullmatch(file.name)) else ""
+            if is_unused_spare or target in (MODEL, WEIGHTS) or _SPARE.fullmatch(target):
                 file.unlink()
 
 
-def _is_our_draft(name: str) -> bool:
-    """Other nets may be being saved in the same folder."""
-    draft = DRAFT.fullmatch(name)
-    if draft is None:
-        return False
-    return draft["target"] in (MODEL, WEIGHTS) or _SPARE.fullmatch(draft["target"]) is not None
-
-
 @contextmanager
-def _turn_at(folder: Path) -> Iterator[None]:
-    """Wait until no other save is at work in `folder`. Locking the folder itself leaves no file."""
+def _locking(folder: Path) -> Iterator[None]:
+    """Wait until no other save is at work in `folder`. A lock on a folder leaves no file."""
     # Windows cannot lock a folder, and a save in a signal's handler would wait for itself.
-    if sys.platform == "win32" or _has_turn.get():
+    if sys.platform == "win32" or _holds_lock.get():
         yield
         return
     import fcntl
 
     with ExitStack() as held:
-        held.callback(_has_turn.reset, _has_turn.set(True))
+        held.callback(_holds_lock.reset, _holds_lock.set(True))
         with suppress(OSError):  # Some network file systems have no locks.
             descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
             held.callback(os.close, descriptor)

@@ -13,12 +13,12 @@ from mlpfit.formats.cursor import Cursor
 from mlpfit.formats.flow import ordering
 from mlpfit.formats.flow.chain import net_for
 from mlpfit.formats.flow.operations import ANY_ROWS, Flow, Value, erf, rsqrt
-from mlpfit.formats.tfjs.tensors import Tensors
+from mlpfit.formats.tfjs.folder import Tensors
 from mlpfit.net.net import Net
 
 _FLOATS = ("DT_FLOAT", "DT_DOUBLE", 1, 2)
 _HALF = ("DT_HALF", 19)
-"""TensorFlow.js computes it as float32."""
+"""TensorFlow.js computes in float32 where a node has this type."""
 _ACTIVATIONS = ("Relu", "Relu6", "Elu", "Selu", "Sigmoid", "Tanh", "Softplus", "Softsign", "Sin")
 _TERMS: dict[str, Callable[..., Any]] = {
     "Abs": np.abs,
@@ -69,7 +69,7 @@ _ATTRIBUTES = {
     "Reshape": ("Tshape",),
     **dict.fromkeys(_REDUCTIONS, ("keep_dims", "Tidx")),
 }
-"""Those that are read, or that change no prediction, beside the type `T` that any node may have."""
+"""The attributes that are read or change no prediction, beside the type `T` of any node."""
 
 
 def read(data: Cursor, tensors: Tensors) -> Net:
@@ -97,7 +97,7 @@ def read(data: Cursor, tensors: Tensors) -> Net:
             elif name not in values:
                 if not operands:
                     raise flow.unknown()
-                values[name] = _replay(flow, operation, attributes, *operands)
+                values[name] = _apply(flow, operation, attributes, *operands)
             _check_attributes(flow, operation, attributes)
     return net_for(values[output])
 
@@ -112,7 +112,7 @@ def _check_attributes(flow: Flow, operation: str, attributes: Cursor) -> None:
         raise flow.fault(f"computes in {quote(dtype.value)}, but a net computes in floats")
 
 
-def _replay(flow: Flow, operation: str, attributes: Cursor, x: Value, *rest: Value) -> Value:
+def _apply(flow: Flow, operation: str, attributes: Cursor, x: Value, *rest: Value) -> Value:
     def setting(name: str, kind: str, default: object) -> Any:
         given = attributes.get(name)
         return (given[kind] if given and kind == "f" else given.get(kind, default)).value
@@ -161,7 +161,7 @@ def _replay(flow: Flow, operation: str, attributes: Cursor, x: Value, *rest: Val
 
 
 def _sources(node: Cursor) -> list[str]:
-    """A name that starts with ^ only says what must run first."""
+    """The nodes whose values a node reads. A name after ^ only says what must run first."""
     names = (source.text() for source in node.get("input").items())
     return [name.removesuffix(":0") for name in names if not name.startswith("^")]
 
@@ -192,6 +192,6 @@ def _input_shape(node: Cursor) -> Shape:
 
 
 def _decoded(name: Cursor) -> str:
-    """Converters have written bytes in base 64, and as a list of numbers."""
+    """The text of an attribute, which converters write in base 64 or as a list of bytes."""
     is_listed = isinstance(name.value, list)
     return (bytes(name.value) if is_listed else base64.b64decode(name.text())).decode()

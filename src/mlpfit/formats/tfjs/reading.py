@@ -8,7 +8,7 @@ from mlpfit.formats.document import Document
 from mlpfit.formats.keras.layers import Source, translate
 from mlpfit.formats.keras.steps import steps_of
 from mlpfit.formats.tfjs import folder, metadata
-from mlpfit.formats.tfjs.tensors import Tensors
+from mlpfit.formats.tfjs.folder import Tensors
 from mlpfit.net.net import Net
 
 
