@@ -1,4 +1,4 @@
-// A table's cells, read as Python's `mlpfit.tabular.reading` reads a single row
+// A table's cells. They are read by the rules that mlpfit has in Python for a single row.
 
 const whole = (pattern) => new RegExp(`^(?:${pattern})$`);
 const NUMBERS = Object.entries(NET.syntax.numbers).map(([mark, pattern]) => [mark, whole(pattern)]);
@@ -8,6 +8,7 @@ const CLOCK = whole(NET.syntax.clock);
 const MONTHS = NET.syntax.months.map((names) => names.split(" "));
 const DAY = 864e5;
 
+// The row's cell in a column, or null if it is missing.
 function cellOf(row, column) {
   const { name, missing = [] } = column;
   const fold = (key) => key.normalize("NFKC").toLowerCase().replace(/[\s_]/g, "");
@@ -15,14 +16,15 @@ function cellOf(row, column) {
   if (keys.length !== 1) throw new Error(`A row needs one ${JSON.stringify(name)}. For a gap, give null.`);
   const cell = typeof row[keys[0]] === "string" ? row[keys[0]].trim() : row[keys[0]];
   if (cell === null || cell === undefined || Number.isNaN(cell)) return null;
-  const isLikeGap = typeof cell === "string" && NET.syntax.gaps.includes(cell.toLowerCase());
-  const isGap = isLikeGap && !(column.levels && placeIn(column, cell) >= 0);
+  const looksMissing = typeof cell === "string" && NET.syntax.gaps.includes(cell.toLowerCase());
+  const isMissing = looksMissing && !(column.levels && placeIn(column, cell) >= 0);
   const value = (text) => numeralOf(text)?.value ?? NaN;
   const own = missing.length ? (numeralOf(cell, column.notation?.decimal)?.value ?? null) : null;
-  const stands = (gap) => gap.toLowerCase() === String(cell).toLowerCase() || [value(gap), Math.fround(value(gap))].includes(own);
-  return isGap || missing.some((gap) => stands(gap.trim())) ? null : cell;
+  const matches = (sentinel) => sentinel.toLowerCase() === String(cell).toLowerCase() || [value(sentinel), Math.fround(value(sentinel))].includes(own);
+  return isMissing || missing.some((sentinel) => matches(sentinel.trim())) ? null : cell;
 }
 
+// The net's inputs for one cell.
 function encode(column, cell) {
   const { name, kind = "number", fill, levels = [], statistics = [], periods = [] } = column;
   if (kind === "category") {
@@ -37,7 +39,7 @@ function encode(column, cell) {
   try {
     if (cell !== null) read = READERS[kind](cell, column, refuse);
   } catch (error) {
-    // A column that was empty in training has no effect, and nothing showed what it was for.
+    // A column that was empty in training has no effect, and no known kind, so any cell will do.
     const wasEmpty = fill === 0 && !column.flag && column.range?.every((end) => end === 0);
     if (!wasEmpty) throw error;
   }
@@ -67,7 +69,8 @@ function asNumber(cell, { notation = {}, range = [0, 0] }, refuse) {
   return value;
 }
 
-// `{ value, unit }` or undefined. The `decimal` mark decides only where both give a number.
+// A cell as `{ value, unit }`, or undefined if it is no number.
+// The `decimal` mark decides only where a point and a comma would each give a number.
 function numeralOf(cell, decimal = ".") {
   if (typeof cell !== "string") return typeof cell === "object" ? undefined : { value: Number(cell), unit: "" };
   const text = cell.normalize("NFKC").replace("\u2212", "-");
@@ -94,7 +97,7 @@ function asDays(cell, { notation = {}, missing = [] }, refuse) {
   const duration = notation.unit && durationOf(String(cell));
   if (duration && duration.unit === notation.unit) return duration.value / 86400;
   const { days, offset } = writtenDate(cell, notation, refuse) ?? refuse("a Date, or text such as 2024-12-31");
-  if (missing.some((gap) => writtenDate(gap.trim(), notation, () => {})?.days === Math.floor(days))) return null;
+  if (missing.some((sentinel) => writtenDate(sentinel.trim(), notation, () => {})?.days === Math.floor(days))) return null;
   const { zone } = notation;
   if (zone === "" && offset) refuse("without a zone, as the times of training were");
   if (offset !== undefined || !zone) return days;
@@ -105,7 +108,7 @@ function asDays(cell, { notation = {}, missing = [] }, refuse) {
   return days - (fits(before) || !fits(after) ? before : after);
 }
 
-// `{ days, offset }` or undefined. With an offset, the days are in UTC.
+// A cell as `{ days, offset }`, or undefined if it is no date. With an offset, the days are in UTC.
 function writtenDate(cell, { order, century = 1969 }, refuse) {
   if (cell instanceof Date) return Number.isNaN(+cell) ? undefined : { days: cell / DAY, offset: 0 };
   const text = String(cell).toLowerCase();
@@ -144,7 +147,7 @@ function atTime(day, text = "") {
   return { days: day + (3600 * hour + 60 * minutes + +seconds) / 86400 - (offset ?? 0), offset };
 }
 
-// In days, from text such as +02:00 or UTC.
+// A time zone's offset in days, from text such as +02:00 or UTC.
 function offsetOf(text) {
   const [, sign = "+", hours = 0, minutes = 0] = /([-+])(\d\d):?(\d\d)?/.exec(text) ?? [];
   return +`${sign}${60 * hours + +minutes}` / 1440;
@@ -158,7 +161,7 @@ function offsetIn(zone, days) {
 
 // Categories
 
-// A cell's place among the levels and the rare ones, or -1.
+// A cell's place among a column's levels and then its rare labels, or -1.
 function placeIn(column, cell) {
   const { name, levels = [], rare = [], hashed, notation = {} } = column;
   if (Number.isInteger(cell) && !Number.isSafeInteger(cell)) throw fault(JSON.stringify(name), cell, "text or a BigInt, which keep all digits");

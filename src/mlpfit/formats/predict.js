@@ -8,10 +8,10 @@ const STEPS = NET.operations.map((step) =>
 export const inputs = NET.inputs?.names ?? COLUMNS?.map((column) => column.name) ?? null;
 /** The names of the targets or keys that it predicts, or null. */
 export const outputs = NET.outputs?.names ?? NET.outputs?.targets.map((t) => t.name) ?? null;
-/** A classifier's labels, or one list of them a target if there are several, or null. */
+/** A classifier's labels, or null. Several targets give a list of labels for each. */
 export const classes = NET.classes.length > 1 ? NET.classes : (NET.classes[0] ?? null);
 const POSITIVES = NET.classes.map((labels, i) => (labels.length === 2 && !NET.isMultilabel ? labels[NET.positives[i]] : null));
-/** Of two classes, the one that a threshold is about, or one a target if there are several, or null. */
+/** The one of two classes that a threshold is about, or null. Several targets give a list of those. */
 export const positive = POSITIVES.length > 1 ? POSITIVES : (POSITIVES[0] ?? null);
 
 /** A row gives an array of outputs, and a list of rows a list of those.
@@ -27,7 +27,7 @@ export const predictLabels = overRows((row, { threshold }) => {
   const picks = probabilities(row).map((p, i) => NET.classes[i][pick(p, NET.positives[i], threshold)]);
   return picks.length > 1 ? picks : picks[0];
 });
-/** `[low, high]`, each like `predict`'s answer, for a share `{ level }` of actual values. */
+/** `[low, high]`, each like `predict`'s answer. A share `{ level }` of actual values lies between. */
 export const predictInterval = overRows((row, { level = 0.9 }) => {
   if (!NET.errors) throw new Error("This net has no held-out errors to give intervals from.");
   if (!(level > 0 && level < 1)) throw fault("level", level, "between 0 and 1");
@@ -172,12 +172,12 @@ function numbersOf(given) {
   });
 }
 
-// An absent key is 0, unless the row has a near spelling of it. Python has the same rules.
+// An absent key is 0, unless the row has a near spelling of it. mlpfit has the same rules in Python.
 function valuesOf(row) {
   const absent = inputs.filter((name) => !Object.hasOwn(row, name));
   const unknown = absent.length ? Object.keys(row).filter((key) => !KEYS.has(key)) : [];
   const byFolded = new Map(unknown.map((key) => [folded(key), key]));
-  // A row that lacks more names picks from a long list, as of words, where every letter counts.
+  // A row that lacks more keys is sparse, as counts of words are, and there a near spelling is another key.
   const mayBeTypos = absent.length <= 8 ? unknown : [];
   for (const name of unknown.length ? absent : []) {
     const isNear = (key) => isTypo(folded(key), KEYS.get(name)) && subscripts(key) === subscripts(name);
@@ -189,7 +189,7 @@ function valuesOf(row) {
   return inputs.map((name) => (Object.hasOwn(row, name) ? row[name] : 0));
 }
 
-// Separators between digits stay, and so does a minus sign.
+// A key in lower case and without separators. Those between digits stay, and so does a minus sign.
 function folded(key) {
   const separators = /(?!^-\d)(?:(?<!\d)[\s_.-]|[\s_.-](?!\d))/g;
   return key.normalize("NFKC").toLowerCase().replace(separators, "").replace(/[\s-]/g, "_") || key;
