@@ -15,7 +15,7 @@ import pandas as pd
 import mlpfit
 import mlpfit.sklearn
 from helpers import classification, regression
-from mlpfit.cli.app import app
+from mlpfit.cli.commands import app
 from mlpfit.cli.main import main
 
 MODULES = [mlpfit, mlpfit.core, mlpfit.sklearn]

@@ -10,8 +10,7 @@ import pytest
 
 import mlpfit
 from helpers import DATA, close, python, run, shop
-from mlpfit.cli import compile_cache
-from mlpfit.cli.main import main
+from mlpfit.cli import compile_cache, main
 
 FIT = "fit shop.csv --target price --out net.json --seed 0 --hidden 16 --epochs 60"
 
@@ -23,7 +22,7 @@ def command(tmp_path, monkeypatch, capsys):
     pd.DataFrame(shop(400)).to_csv("shop.csv", index=False, sep=";", decimal=",")
 
     def call(line, status=0):
-        assert main(line.split()) == status
+        assert main.run(line.split()) == status
         return capsys.readouterr()
 
     return call
@@ -107,9 +106,9 @@ def test_only_fit_loads_jax(command):
     command(FIT)
     code = """
         import sys
-        from mlpfit.cli.main import main
+        from mlpfit.cli.main import run
         for line in sys.argv[1:]:
-            assert main(line.split()) == 0
+            assert run(line.split()) == 0
         print("jax" in sys.modules)
     """
     lines = ["--help", "fit --help", "summary net.json", "convert net.json net.js", "init 2 1"]

@@ -5,18 +5,17 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
-import jax
 import numpy as np
 import pytest
 
 import mlpfit
 from helpers import run
-from mlpfit.cli import compile_cache, nets, streams
-from mlpfit.cli.main import main
+from mlpfit.cli import compile_cache, console, main
 
 USUAL = {
     signal.SIGINT: signal.default_int_handler,
@@ -27,9 +26,10 @@ FIT = "fit t.csv --target y -o net.json --hidden 8 --seed 0"
 
 
 @pytest.fixture(autouse=True)
-def usual_handler():
+def usual_handler(monkeypatch):
     """A shell starts a job in the background with the signal ignored, and nohup ignores another."""
     before = {number: signal.signal(number, handler) for number, handler in USUAL.items()}
+    monkeypatch.setattr(sys, "unraisablehook", sys.unraisablehook)
     yield
     for number, handler in before.items():
         signal.signal(number, handler)
@@ -41,6 +41,25 @@ def table(tmp_path, monkeypatch):
     monkeypatch.setattr(compile_cache, "turn_on", lambda: None)
     x, z = np.random.default_rng(0).uniform(100, 200, (2, 600))
     np.savetxt("t.csv", np.c_[x, z, x * z], delimiter=",", header="x,z,y", comments="")
+
+
+@pytest.fixture
+def command(monkeypatch):
+    """Runs a line as the process would, but in this one, and gives its exit status."""
+
+    def call(line):
+        monkeypatch.setattr(sys, "argv", ["mlpfit", *line.split()])
+        monkeypatch.setattr(os, "_exit", sys.exit)
+        try:
+            with pytest.raises(SystemExit) as ending:
+                main.main()
+        finally:
+            for number in USUAL:
+                signal.signal(number, signal.SIG_IGN)
+            console.signals_received.clear()  # Which ends the repeats
+        return ending.value.code
+
+    return call
 
 
 def press():
@@ -83,35 +102,28 @@ def turned_into_another_error():
         turned_into_another_error,
     ],
 )
-def test_nothing_is_written_after_ctrl_c(moment, tmp_path, monkeypatch, capsys):
-    def press_and_draw(*arguments, draw=nets.draw, **options):
+def test_nothing_is_written_after_ctrl_c(moment, command, tmp_path, monkeypatch, capsys):
+    def press_and_draw(*arguments, draw=mlpfit.init, **options):
         moment()
         return draw(*arguments, **options)
 
-    hooks = sys.gettrace(), sys.unraisablehook
-    monkeypatch.setattr(nets, "draw", press_and_draw)
-    assert main(["init", "2", "1", "--out", str(tmp_path / "net.json")]) == 130
+    monkeypatch.setattr(mlpfit, "init", press_and_draw)
+    assert command(f"init 2 1 --out {tmp_path}/net.json") == 130
     assert capsys.readouterr() == ("", "mlpfit: Interrupted.\n")
     assert not list(tmp_path.iterdir())
-    assert (sys.gettrace(), sys.unraisablehook) == hooks
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
-@pytest.mark.parametrize("presses", [1, 3])
-def test_a_call_of_jax_is_left_to_finish_unless_ctrl_c_is_pressed_again(presses, monkeypatch):
-    found = []
+@pytest.mark.parametrize("moment", [in_a_garbage_collection, in_a_finalizer, under_a_bare_except])
+def test_a_ctrl_c_that_was_dropped_still_stops_long_work(moment, command, monkeypatch):
+    def press_and_work(*arguments, **options):
+        moment()
+        for _ in range(3000):
+            time.sleep(0.01)
+        finished.append(True)
 
-    def traced():
-        for number in range(presses):
-            press()
-            found.append(number)
-
-    def draw_after_jax(*arguments, draw=nets.draw, **options):
-        jax.eval_shape(traced)
-        return draw(*arguments, **options)
-
-    monkeypatch.setattr(nets, "draw", draw_after_jax)
-    assert (main(["init", "2", "1"]), found) == (130, [0])
+    finished = []
+    monkeypatch.setattr(mlpfit, "init", press_and_work)
+    assert (command("init 2 1"), finished) == (130, [])
 
 
 def test_ctrl_c_in_a_garbage_collection_while_jax_is_imported(tmp_path, monkeypatch):
@@ -124,28 +136,28 @@ def test_ctrl_c_in_a_garbage_collection_while_jax_is_imported(tmp_path, monkeypa
                 signal.raise_signal(signal.SIGINT)
         signal.signal(signal.SIGINT, signal.default_int_handler)
         gc.callbacks.append(press)
-        sys.exit(main("fit table.csv --target y --out net.json".split()))
+        main()
     """
     monkeypatch.chdir(tmp_path)
-    Path("table.csv").write_text("x,y\n" + "".join(f"{i / 3},{i / 7}\n" for i in range(40)))
+    Path("t.csv").write_text("x,y\n" + "".join(f"{i / 3},{i / 7}\n" for i in range(40)))
     Path("net.json").write_text("old")
-    done = run(sys.executable, "-c", code, status=130)
+    done = run(sys.executable, "-c", code, *FIT.split(), status=130)
     assert (done.stderr, Path("net.json").read_text()) == ("mlpfit: Interrupted.\n", "old")
 
 
 @pytest.mark.parametrize("moment", [press, turned_into_another_error])
 def test_a_fit_that_is_cut_short_leaves_its_best_net_under_another_name(
-    moment, table, monkeypatch, capsys
+    moment, command, table, monkeypatch, capsys
 ):
-    def tell_and_press(line, tell=streams.tell):
+    def tell_and_press(line, tell=console.tell):
         tell(line)
         if "epoch 30" in line.lower():
             moment()
 
-    monkeypatch.setattr(streams, "tell", tell_and_press)
+    monkeypatch.setattr(console, "tell", tell_and_press)
     for name in "net.json", "net.interrupted.json":
         Path(name).write_text("old")
-    assert main(["fit", "t.csv", "--target=y", "-o", "net.json", "--epochs=200", "--log"]) == 130
+    assert command("fit t.csv --target=y -o net.json --epochs=200 --log") == 130
     assert "The best net so far is in net.interrupted-2.json." in capsys.readouterr().err
     assert Path("net.json").read_text() == Path("net.interrupted.json").read_text() == "old"
     assert mlpfit.evaluate(mlpfit.load("net.interrupted-2.json"), "t.csv")["r2"] > 0.9
@@ -156,14 +168,14 @@ def test_a_fit_that_is_cut_short_leaves_its_best_net_under_another_name(
     ("owner", "function", "call", "saves"),
     [
         (Path, "unlink", 1, False),
-        (streams, "tell", 25, True),
+        (console, "tell", 25, True),
         (os, "fsync", 2, True),
         (os, "replace", 1, True),
     ],
     ids=["trying the folder", "training", "writing", "replacing"],
 )
 def test_other_signals_do_what_ctrl_c_does_however_often_they_come(
-    number, status, owner, function, call, saves, table, monkeypatch
+    number, status, owner, function, call, saves, command, table, monkeypatch
 ):
     real, calls = getattr(owner, function), count(1)
 
@@ -174,24 +186,22 @@ def test_other_signals_do_what_ctrl_c_does_however_often_they_come(
         return real(*arguments, **options)
 
     monkeypatch.setattr(owner, function, signal_from_then_on)
-    assert main(f"{FIT} --epochs 30 --log".split()) == status
+    assert command(f"{FIT} --epochs 30 --log") == status
     assert sorted(path.name for path in Path().iterdir()) == (
         ["net.interrupted.json", "t.csv"] if saves else ["t.csv"]
     )
     assert not saves or mlpfit.evaluate(mlpfit.load("net.interrupted.json"), "t.csv")["r2"] > 0.9
-    assert signal.getsignal(number) is signal.SIG_DFL
 
 
-def test_an_ignored_signal_stays_ignored(tmp_path, monkeypatch):
-    def hang_up_and_draw(*arguments, draw=nets.draw, **options):
+def test_an_ignored_signal_stays_ignored(command, tmp_path, monkeypatch):
+    def hang_up_and_draw(*arguments, draw=mlpfit.init, **options):
         signal.raise_signal(signal.SIGHUP)
         return draw(*arguments, **options)
 
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    monkeypatch.setattr(nets, "draw", hang_up_and_draw)
-    assert main(["init", "2", "1", "--out", str(tmp_path / "net.json")]) == 0
+    monkeypatch.setattr(mlpfit, "init", hang_up_and_draw)
+    assert command(f"init 2 1 --out {tmp_path}/net.json") == 0
     assert mlpfit.load(tmp_path / "net.json").sizes == [2, 1]
-    assert signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
 
 
 @pytest.mark.slow
@@ -201,15 +211,16 @@ def test_an_ignored_signal_stays_ignored(tmp_path, monkeypatch):
 )
 def test_a_terminal_that_closes_under_the_progress_bar(handler, status, saved, table):
     code = f"""if True:
-        import fcntl, os, signal, sys, termios
+        import fcntl, os, signal, termios
         from mlpfit.cli.main import main
         signal.signal(signal.SIGHUP, signal.{handler})
         os.setsid()
         fcntl.ioctl(2, termios.TIOCSCTTY, 0)
-        sys.exit(main("{FIT} --epochs 1000000 --timeout {600 if status else 10}".split()))
+        main()
     """
+    line = f"{FIT} --epochs 1000000 --timeout {600 if status else 10}"
     ours, its = os.openpty()
-    command, env = [sys.executable, "-c", code], os.environ | {"TERM": "xterm"}
+    command, env = [sys.executable, "-c", code, *line.split()], os.environ | {"TERM": "xterm"}
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=its, env=env) as process:
         try:
             os.close(its)

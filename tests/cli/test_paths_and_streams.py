@@ -6,6 +6,7 @@ import gzip
 import io
 import json
 import os
+import subprocess
 import sys
 import warnings
 from pathlib import Path
@@ -14,8 +15,7 @@ import pytest
 
 import mlpfit
 from helpers import run
-from mlpfit.cli import compile_cache, tables
-from mlpfit.cli.main import main
+from mlpfit.cli import compile_cache, main
 
 NET = mlpfit.init([1, 1], seed=0, inputs=["a"], outputs=["цена"])
 READING = [
@@ -47,7 +47,7 @@ def files(tmp_path, monkeypatch):
 
 
 def call(line, path=None):
-    return main([word.format(path) for word in line.split()])
+    return main.run([word.format(path) for word in line.split()])
 
 
 @pytest.mark.parametrize("line", [*READING, *WRITING, "convert net.json {} --to tfjs"])
@@ -105,34 +105,32 @@ def test_convert_does_not_write_over_any_file_of_its_source(source, out, capsys)
 @pytest.mark.parametrize(
     "line", ["predict net.json -", "evaluate net.json - --json", "fit --target a - -o out.json"]
 )
-def test_a_lone_hyphen_is_passed_on_as_the_table(line, monkeypatch, capsys):
-    def refuse(table, *options):
-        raise mlpfit.InputError(f"The table is {table}")
-
-    monkeypatch.setattr(tables, "as_table", refuse)
-    monkeypatch.setattr(tables, "read_and_score", lambda net, *others: refuse(*others))
-    monkeypatch.setattr("mlpfit.tabular.fitting.fit_table.read_fit_and_score", refuse)
+def test_a_lone_hyphen_is_standard_input(line, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"")))
     assert call(line) == 1
-    assert capsys.readouterr().err == "mlpfit: The table is -\n"
+    assert capsys.readouterr().err == "mlpfit: Standard input: The file is empty.\n"
 
 
 @pytest.mark.parametrize("line", PRINTING)
-def test_output_that_cannot_be_written(line, monkeypatch, capsys):
+def test_output_that_cannot_be_written(line):
+    def outcome(stdout):
+        command = [sys.executable, "-m", "mlpfit", *line.split()]
+        done = subprocess.run(command, stdout=stdout, stderr=subprocess.PIPE, check=False)
+        return done.returncode, done.stderr
+
     reader, writer = os.pipe()
     os.close(reader)
     with open(writer, "w") as closed_pipe, open("table.csv") as read_only:
-        monkeypatch.setattr(sys, "stdout", closed_pipe)
-        assert (call(line), capsys.readouterr().err) == (141, "")
-        with open(read_only.fileno(), "w", closefd=False) as unwritable:
-            monkeypatch.setattr(sys, "stdout", unwritable)
-            assert (call(line), capsys.readouterr().err) == (1, "mlpfit: Bad file descriptor.\n")
+        assert outcome(closed_pipe) == (141, b"")
+        assert outcome(read_only) == (1, b"mlpfit: Bad file descriptor.\n")
 
 
 def test_streams_that_the_shell_has_closed():
-    command = '"$0" -m mlpfit init 1 1 -o out.json <&- >&- 2>&- && "$0" -m mlpfit init 1 1 >&-'
-    done = run("sh", "-c", command, sys.executable, status=1)
-    assert done.stderr == "mlpfit: Bad file descriptor.\n"
+    run("sh", "-c", '"$0" -m mlpfit init 1 1 -o out.json <&- >&- 2>&-', sys.executable)
     assert mlpfit.load("out.json").sizes == [1, 1]
+    done = run("sh", "-c", '"$0" -m mlpfit init 1 1 >&-', sys.executable, status=1)
+    assert done.stderr == "mlpfit: Bad file descriptor.\n"
+    assert run("sh", "-c", '"$0" -m mlpfit init x 2>&-', sys.executable, status=1).stdout == ""
 
 
 @pytest.mark.parametrize("line", ["summary net.json", "predict net.json table.csv"])
@@ -168,7 +166,7 @@ def test_a_warning_is_one_plain_line_on_standard_error(monkeypatch, capsys):
 
 def test_predictions_are_gzipped_if_their_name_says_so():
     for name in "out.csv", "out.csv.gz":
-        assert main(["predict", "net.json", "table.csv", "-o", name]) == 0
+        assert main.run(["predict", "net.json", "table.csv", "-o", name]) == 0
     assert gzip.decompress(Path("out.csv.gz").read_bytes()) == Path("out.csv").read_bytes()
 
 
@@ -176,5 +174,5 @@ def test_predictions_are_gzipped_if_their_name_says_so():
 @pytest.mark.parametrize("out", ["model/weights.bin", "model/model.json"])
 def test_predict_does_not_write_over_any_file_of_its_net(net, out, capsys):
     NET.save("model", format="tfjs")
-    assert main(["predict", net, "table.csv", "-o", out]) == 1
+    assert main.run(["predict", net, "table.csv", "-o", out]) == 1
     assert "is also being read" in capsys.readouterr().err

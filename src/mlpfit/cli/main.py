@@ -3,48 +3,60 @@
 This module imports little, as Ctrl-C gives a traceback until `main` has begun.
 """
 
+import io
+import os
 import signal
 import sys
 import warnings
 from collections.abc import Sequence
+from typing import NoReturn
 
 from mlpfit.base.errors import DivergedError, InputError
-from mlpfit.cli import ctrl_c, streams
+from mlpfit.cli import console
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    """The exit status: 2 for a faulty command line, 128 + n for signal n, 1 for other failures."""
+def main() -> NoReturn:
+    """Run the process's command line, and end the process. Signal n gives the status 128 + n."""
+    console.handle_signals()
+    # A stream that the shell has closed is None. Results must then fail to be written, and
+    # messages must go nowhere, where `print` would put them among the results.
+    sys.stdout = sys.stdout or os.fdopen(os.open(os.devnull, os.O_RDONLY), "w")
+    sys.stderr = sys.stderr or io.StringIO()
     try:
-        with ctrl_c.always_stopping(), warnings.catch_warnings():
-            streams.prepare()
-            warnings.showwarning = _show_warning
-            return _run(arguments)
-    except BrokenPipeError:  # The reader, such as `head`, has had enough.
-        return 141
-    except KeyboardInterrupt as error:
-        number = error.number if isinstance(error, ctrl_c.Stopped) else signal.SIGINT
-        return _fail("Interrupted.", 128 + number)
-    except Exception as error:
-        return _fail(_in_words(error), 1)
-    finally:
-        streams.drop_unwritable()
+        with console.interrupts(allowed=True):
+            status = run(sys.argv[1:])
+    except KeyboardInterrupt:
+        status = _fail("Interrupted.", 128 + next(iter(console.signals_received), signal.SIGINT))
+    # Python's own shutdown would try again to write to a closed pipe, and complain. After a signal
+    # it could also crash, as XLA may still be compiling in another thread.
+    os._exit(status)
 
 
-def _run(arguments: Sequence[str] | None) -> int:
-    from cyclopts import CycloptsError
+def run(arguments: Sequence[str]) -> int:
+    """The exit status: 2 for a faulty command line, 141 for a closed pipe, 1 for other failures."""
+    with console.interrupts(allowed=False):  # An import may turn one into another error.
+        from cyclopts import CycloptsError
 
-    from mlpfit.cli.app import app
+        from mlpfit.cli.commands import app
 
+    for stream in sys.stdout, sys.stderr:
+        if isinstance(stream, io.TextIOWrapper):
+            if not stream.isatty():  # A pipe or a file gets the same bytes on any system.
+                stream.reconfigure(encoding="utf-8", newline="\n")
+            stream.reconfigure(errors="backslashreplace")
     try:
-        app(arguments)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: console.tell(f"mlpfit: warning: {message}")
+            app(arguments)
+        sys.stdout.flush()
     except CycloptsError as error:
         return _fail(f"{error} See mlpfit --help.", 2)
-    sys.stdout.flush()
+    except BrokenPipeError:  # The reader, such as `head`, has had enough.
+        return 141
+    except Exception as error:
+        console.stop_if_signalled()
+        return _fail(_in_words(error), 1)
     return 0
-
-
-def _show_warning(message: Warning | str, *place: object, **more: object) -> None:
-    streams.tell(f"mlpfit: warning: {message}")
 
 
 def _in_words(error: Exception) -> str:
@@ -61,5 +73,5 @@ def _in_words(error: Exception) -> str:
 
 
 def _fail(message: str, status: int) -> int:
-    streams.tell(f"mlpfit: {message}")
+    console.tell(f"mlpfit: {message}")
     return status

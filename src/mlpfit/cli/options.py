@@ -1,17 +1,13 @@
 """Options that several commands share."""
 
-import re
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated
 
 from cyclopts import Parameter
 
-from mlpfit.base.errors import InputError, quote
 from mlpfit.tabular.reading.options import ReadOptions
 
 Names = list[str] | None
-Sizes = Annotated[list[str] | None, Parameter(consume_multiple=True)]
 
 
 @Parameter(name="*", group="Reading the table (worked out unless given)")
@@ -25,11 +21,3 @@ class Reading(ReadOptions):
 
 
 AUTOMATIC = Reading()
-
-
-def parse_sizes(given: Sequence[str], option: str) -> list[int]:
-    """From `4 64 2`, `4,64,2` or `4-64-2`."""
-    text = " ".join(given)
-    if not re.fullmatch(r"(\d{1,12}([-, ]+\d{1,12})*)?", text):
-        raise InputError(f"{option} is {quote(text)}, but must be whole numbers such as 64,64.")
-    return [int(size) for size in re.findall(r"\d+", text)]

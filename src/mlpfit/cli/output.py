@@ -9,7 +9,7 @@ from pathlib import Path
 from mlpfit.base.errors import InputError
 from mlpfit.base.files import STANDARD_INPUT
 from mlpfit.base.types import AnyArray
-from mlpfit.cli.streams import without_controls
+from mlpfit.cli.console import without_controls
 from mlpfit.formats.tfjs.folder import MODEL
 from mlpfit.formats.tfjs.metadata import files_beside
 from mlpfit.tabular.reading import numerals

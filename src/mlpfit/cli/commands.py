@@ -1,0 +1,256 @@
+"""The commands, with their options and their help."""
+
+import re
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from itertools import count
+from json import dumps
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import App, Parameter
+
+import mlpfit
+from mlpfit.base.errors import InputError, printable, quote, told
+from mlpfit.base.saving import check_writable, descriptor_of
+from mlpfit.base.text import as_text
+from mlpfit.cli import compile_cache, console, tables
+from mlpfit.cli.options import AUTOMATIC, Names, Reading
+from mlpfit.cli.output import check_destination, destination, document_at, files_of
+from mlpfit.formats.registry import format_for
+from mlpfit.net.net import Net
+
+app = App(
+    "mlpfit",
+    help="Train dense networks on tables, and keep them as plain JSON.",
+    version=mlpfit.__version__,
+    default_parameter=Parameter(negative=(), show_default=False),
+    result_action="return_value",
+    exit_on_error=False,
+    print_error=False,
+    suppress_keyboard_interrupt=False,
+)
+_STDOUT = 1
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class FitFlags:
+    """The options that `fit` hands to `fit_table`, which checks them and has their defaults."""
+
+    target: Names = None
+    """The column to predict. Repeat it for several."""
+    net: Path | None = None
+    """A net to continue from, or a Superalgos tree to build."""
+    seed: int | None = None
+    """The same seed gives the same net."""
+    task: str | None = None
+    """regression or classification. By default the target decides."""
+    positive: str | None = None
+    """Of two classes, the one that scores and thresholds are about. By default the rarer."""
+    inputs: Names = None
+    """A column to learn from. Repeat it for more. By default all."""
+    ignore: Names = None
+    """A column to leave out. Repeat it for more."""
+    categorical: Names = None
+    """A column to read as categories. Repeat it for more."""
+    hidden: Annotated[list[str] | None, Parameter(consume_multiple=True)] = None
+    """The sizes of the hidden layers. By default, the mean of several nets."""
+    epochs: int | None = None
+    """The number of passes over the rows."""
+    batch_size: int | None = None
+    """The rows in one update."""
+    lr: float | None = None
+    """The learning rate."""
+    optimizer: str | None = None
+    """A name such as adam, in place of the default recipe."""
+    loss: str | None = None
+    """A name such as mae or huber."""
+    dropout: float | None = None
+    """The share of hidden units that training drops. By default it is chosen."""
+    weight_decay: float | None = None
+    """How fast weights shrink. By default it is chosen."""
+    weight: str | None = None
+    """A column that says how much each row counts."""
+    class_weight: list[str] | None = None
+    """balanced, or a label and its weight such as fraud=10. Repeat it for more."""
+    validation_split: float | None = None
+    """The share of rows held out. By default 0.1."""
+    folds: int | None = None
+    """Train on all rows, and score by so many more fits that each hold some out."""
+    validation: Path | None = None
+    """Another table to score on."""
+    group: str | None = None
+    """A column whose groups, such as firms, are held out whole for the scores."""
+    time: str | None = None
+    """A column of dates or numbers. The latest rows are held out for the scores."""
+    patience: int | None = None
+    """Stop after this many epochs without a better validation loss."""
+    timeout: float | None = None
+    """Stop after about this many seconds."""
+
+
+_NO_FLAGS = FitFlags()
+
+
+@app.command(sort_key=0)
+def init(
+    *sizes: str,
+    out: Annotated[Path | None, Parameter(alias="-o")] = None,
+    seed: int | None = None,
+    activation: str = "relu",
+    output_activation: str = "linear",
+) -> None:
+    """Make a net with fresh weights.
+
+    Args:
+        sizes: The number of inputs, then the units of each layer, such as 4 64 64 2.
+        out: The file to write. By default, standard output.
+        seed: The same seed gives the same weights.
+        activation: Of the hidden layers. By default relu.
+        output_activation: Of the last layer. By default linear.
+    """
+    numbers = _sizes(sizes, "sizes")
+    inputs, units = numbers[:1], numbers[1:]  # Either may be empty, which `mlpfit.init` refuses.
+    hidden = [mlpfit.Dense(size, activation) for size in units[:-1]]
+    last = [mlpfit.Dense(size, output_activation) for size in units[-1:]]
+    net = mlpfit.init([*inputs, *hidden, *last], seed=seed)
+    console.stop_if_signalled()
+    if out is None:
+        print(dumps(net.to_json()))
+    else:
+        net.save(destination(out))
+
+
+@app.command(sort_key=1)
+def fit(
+    table: Path,
+    /,
+    *,
+    out: Annotated[Path, Parameter(alias="-o")],
+    flags: FitFlags = _NO_FLAGS,
+    log: bool | None = None,
+    importance: bool = False,
+    json: bool = False,
+    reading: Reading = AUTOMATIC,
+) -> None:
+    """Fit a net to a table, save it, and show its scores on held-out rows.
+
+    Args:
+        table: A CSV, TSV, xlsx, JSON Lines or Parquet file, or - for standard input. Text may be
+            packed as .gz, .bz2, .xz or .zip.
+        out: The MlpJson file to write, or - for standard output.
+        log: Write a line for each epoch to standard error.
+        importance: Also show how much the error grows when each column is shuffled.
+        json: Give the scores as JSON.
+    """
+    out = destination(out)
+    check_destination(out, table, *([flags.validation] if flags.validation else []))
+    if out.is_dir() or format_for(out) in ("onnx", "c"):
+        raise InputError(f"fit writes an MlpJson file, which {out} cannot be. Convert it after.")
+    check_writable(out)
+    options = {name: value for name, value in asdict(flags).items() if value is not None}
+    if flags.hidden is not None:
+        options["hidden"] = _sizes(flags.hidden, "hidden")
+    if flags.class_weight is not None:
+        options["class_weight"] = _class_weight(flags.class_weight)
+    with console.interrupts(allowed=False):  # JAX's C++ may abort the process if its start fails.
+        compile_cache.turn_on()
+        from mlpfit import fit_table
+
+    result = None
+    try:
+        result = fit_table(table, log=console.tell if log else False, **options, **asdict(reading))
+        console.stop_if_signalled()
+        result.net.save(out)
+    except BaseException as error:
+        best = result.net if result else getattr(error, "partial", None)
+        if best is not None and (console.signals_received or isinstance(error, MemoryError)):
+            with console.interrupts(allowed=False):
+                _save_beside(out, best)
+        raise
+    shown = dumps(result.scores) if json else repr(result)
+    if importance and json:
+        shown = dumps({**result.scores, "importance": result.importance()})
+    elif importance:
+        shown += "\n\n" + as_text([("", "importance"), *result.importance().items()])
+    print(shown, file=sys.stderr if descriptor_of(out) == _STDOUT else sys.stdout)
+
+
+def _sizes(given: Sequence[str], option: str) -> list[int]:
+    """From `4 64 2`, `4,64,2` or `4-64-2`."""
+    text = " ".join(given)
+    if not re.fullmatch(r"(\d{1,12}([-, ]+\d{1,12})*)?", text):
+        raise InputError(f"{option} is {quote(text)}, but must be whole numbers such as 64,64.")
+    return [int(size) for size in re.findall(r"\d+", text)]
+
+
+def _class_weight(given: list[str]) -> str | dict[str, float]:
+    if len(given) == 1 and "=" not in given[0]:
+        return given[0]
+    weights = {}
+    for entry in given:
+        label, _, weight = entry.rpartition("=")
+        try:
+            weights[label] = float(weight)
+        except ValueError:
+            raise InputError(
+                f"class-weight has {quote(entry)}. Give balanced alone, or each such as fraud=10."
+            ) from None
+    return weights
+
+
+def _save_beside(out: Path, net: Net) -> None:
+    """Save under a name that no file has. For a pipe or a device, use the working folder."""
+    if descriptor_of(out) is not None or (out.exists() and not out.is_file()):
+        out = Path("net.json")
+    endings = (".interrupted" if n == 1 else f".interrupted-{n}" for n in count(1))
+    paths = (out.with_name(f"{out.stem}{ending}{out.suffix}") for ending in endings)
+    path = next(path for path in paths if not path.exists())
+    try:
+        net.save(path)
+    except OSError as error:
+        console.tell(f"mlpfit: The best net so far could not be saved. {told(error)}")
+    else:
+        console.tell(f"mlpfit: The best net so far is in {printable(str(path))}.")
+
+
+app.command(tables.predict, sort_key=2)
+app.command(tables.evaluate, sort_key=3)
+
+
+@app.command(sort_key=4)
+def summary(net: Path, /) -> None:
+    """Show a net's layers, inputs and outputs.
+
+    Args:
+        net: A net in any format that can be read.
+    """
+    print(mlpfit.load(net).summary())
+
+
+@app.command(sort_key=5)
+def convert(
+    source: Path,
+    out: Path,
+    /,
+    *,
+    format: Annotated[str | None, Parameter(alias="--to")] = None,
+    plain: bool = False,
+) -> None:
+    """Write a net in another format.
+
+    Args:
+        source: MlpJson, ONNX, a .keras file, a checkpoint, a TensorFlow.js model, a brain.js
+            network or a Superalgos tree.
+        out: The file to write, - for standard output, or for tfjs the folder.
+        format: mlpjson, tfjs, brainjs, onnx, js or c. By default mlpjson, unless OUT ends in
+            .onnx, .js, .mjs or .h.
+        plain: Refuse a net that readers of plain MlpJson cannot run.
+    """
+    out = destination(out)
+    check_destination(document_at(out), *files_of(source))
+    net = mlpfit.load(source)
+    console.stop_if_signalled()
+    net.save(out, format=format, plain=plain)
