@@ -9,6 +9,7 @@ from datetime import UTC, date, datetime, time, timedelta, timezone
 import numpy as np
 import pytest
 
+import mlpfit
 from helpers import python
 from mlpfit.tabular.reading import dates
 
@@ -198,12 +199,13 @@ def test_the_locale_changes_nothing():
     assert np.isnan(days("31 Dez 2024")).all()
 
 
-def test_dict_rows_need_no_pandas():
+def test_dict_rows_need_no_pandas(tmp_path):
+    table = {"sold": [date(2024, 1, 1 + i) for i in range(20)], "y": np.sin(np.arange(20))}
+    mlpfit.fit_table(table, "y", hidden=[], epochs=0).net.save(tmp_path / "net.json")
     code = """
         import sys
         sys.modules["pandas"] = sys.modules["dateutil"] = None
-        from mlpfit.tabular.reading.sources import as_table
-        from mlpfit.tabular.reading.date_cells import DateCells
-        print(DateCells(as_table([{"sold": "31 Dec 2024"}])["sold"]).as_days[0])
+        import mlpfit
+        print(mlpfit.load(sys.argv[1]).encode([{"sold": "31 Dec 2024"}])[0, 0])
     """
-    assert float(python(code)) == NEW_YEARS_EVE
+    assert float(python(code, tmp_path / "net.json")) == NEW_YEARS_EVE
