@@ -16,7 +16,7 @@ USUAL_CENTURY = 1969
 SEVERAL_ZONES = "several"
 _EPOCH = datetime(1970, 1, 1)
 _DAY = timedelta(days=1)
-_SECONDS_A_DAY = _DAY.total_seconds()
+SECONDS_A_DAY = _DAY.total_seconds()
 _LEAST_UNUSED_YEARS = 10
 _OPEN_YEARS = range(33, 55)
 """Two-digit years around these are as likely to be of births as of loans that fall due."""
@@ -82,12 +82,12 @@ class Written(NamedTuple):
     zone: str = ""
 
     def days(self, order: str, century: int = USUAL_CENTURY) -> float:
-        """Since 1970, or NaN if that order gives no date. A form with just one order keeps it."""
+        """Days since 1970, or NaN if that order gives no date. A form with one order keeps it."""
         day = _day(self.fields, self._order(order), century)
-        return (day * _SECONDS_A_DAY + round(self.seconds, 6)) / _SECONDS_A_DAY
+        return (day * SECONDS_A_DAY + round(self.seconds, 6)) / SECONDS_A_DAY
 
     def year(self, order: str) -> str:
-        """As it is written, or nothing if the form has no such order."""
+        """The year as it is written, or empty text if the form has no such order."""
         return dict(zip(self._order(order), self.fields, strict=False)).get("y", "")
 
     def _order(self, order: str) -> str:
@@ -123,7 +123,7 @@ def _shared(fields: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def parse(value: object) -> Written | None:
-    """Text, a `date`, a `datetime` or a period's start. A time alone is on the first day."""
+    """Read text, a `date`, a `datetime` or a period's start. A time alone is on 1970-01-01."""
     if isinstance(value, str):
         return _from_text(value)
     if isinstance(value, time):
@@ -148,22 +148,22 @@ def is_date(value: object) -> bool:
     return written is not None and any(not math.isnan(written.days(o)) for o in written.orders)
 
 
-def as_text(count: float) -> str:
-    """Days since 1970 as a message shows them: the date, or for the first day the time."""
-    moment = _moment(count)
-    return f"{moment:%H:%M}" if 0 < count < 1 else moment.date().isoformat()
+def as_text(days: float) -> str:
+    """Days since 1970 as a message shows them: the date, or on 1970-01-01 the time."""
+    moment = _moment(days)
+    return f"{moment:%H:%M}" if 0 < days < 1 else moment.date().isoformat()
 
 
 def century_around(year: float) -> int:
-    """The start of a hundred years with that one near their middle."""
+    """The first of the hundred years that have this year near their middle."""
     return min(max(5 * round(year / 5) - 50, 1), 9900)
 
 
 def century_of(short_years: Iterable[int]) -> int | None:
     """The start of the hundred years that keep two-digit ones together, if only one start can."""
     years = sorted(set(short_years))
-    gaps = zip(years, [*years[1:], years[0] + 100], strict=True)
-    last, first = max(gaps, key=lambda gap: gap[1] - gap[0])
+    neighbours = zip(years, [*years[1:], years[0] + 100], strict=True)
+    last, first = max(neighbours, key=lambda pair: pair[1] - pair[0])
     middle = ((first + last + 100) // 2) % 100
     if first - last < _LEAST_UNUSED_YEARS or middle in _OPEN_YEARS:
         return None
@@ -171,22 +171,22 @@ def century_of(short_years: Iterable[int]) -> int | None:
 
 
 def zone_named(name: str) -> tzinfo | None:
-    """That of a name such as Europe/Paris, or of an offset such as +02:00."""
+    """The zone with a name such as Europe/Paris, or an offset such as +02:00, if known."""
     with suppress(KeyError, ValueError, OSError):
         is_offset = name == "UTC" or name.startswith(("+", "-"))
         return _zone_of_offset(name) if is_offset else ZoneInfo(name)
     return None
 
 
-def in_utc(count: float, zone: tzinfo) -> float:
-    """Days on the clocks of that zone, as days in UTC. A repeated hour is its first."""
-    offset = zone.utcoffset(_moment(count)) or timedelta(0)
-    return (round(count * _SECONDS_A_DAY, 6) - offset.total_seconds()) / _SECONDS_A_DAY
+def in_utc(days: float, zone: tzinfo) -> float:
+    """Days on the clocks of that zone, as days in UTC. An hour that repeats is the earlier."""
+    offset = zone.utcoffset(_moment(days)) or timedelta(0)
+    return (round(days * SECONDS_A_DAY, 6) - offset.total_seconds()) / SECONDS_A_DAY
 
 
-def _moment(count: float) -> datetime:
+def _moment(days: float) -> datetime:
     first, last = ((end - _EPOCH).days for end in (datetime.min, datetime.max))
-    return _EPOCH + timedelta(seconds=round(min(max(count, first), last) * _SECONDS_A_DAY))
+    return _EPOCH + timedelta(seconds=round(min(max(days, first), last) * SECONDS_A_DAY))
 
 
 def _zone_of_offset(text: str) -> tzinfo:

@@ -36,7 +36,7 @@ class _Sheet(NamedTuple):
     cells: CellArray
     formulas: list[_Place]
     errors: list[_Place]
-    """The cells with a value such as #DIV/0!. They read as gaps."""
+    """The cells with a value such as #DIV/0!. They read as missing."""
 
 
 def read_excel(path: Path, options: ReadOptions, expected: Expected) -> Table:
@@ -52,16 +52,21 @@ def read_excel(path: Path, options: ReadOptions, expected: Expected) -> Table:
             if any(has_names(row, expected.names) for row in sheet.cells[:ROWS_LOOKED_AT])
         ] or list(sheets)
         name = max(suitable, key=lambda name: np.count_nonzero(sheets[name].cells != ""))
-        merged = list(_merged_rows(book[name]))
+        merged = _merged_ranges(book[name])
     sheet = sheets[name]
     if sheet.formulas:  # openpyxl gives either the formulas or their values.
         with _opened(path, computed=True) as book:
             _fill_in_values(sheet, book[name])
             if all(sheet.cells[place] == 0 for place in sheet.formulas) and _awaits_computing(path):
                 sheet.cells[tuple(zip(*sheet.formulas, strict=True))] = UNCOMPUTED
-    _fill_down(sheet.cells, merged)
 
+    # A cell that is merged down over rows of data is the value of each, but only the first has it.
     height, width = sheet.cells.shape
+    is_data = (sheet.cells != "").any(axis=1)
+    for (first, column), end in merged:
+        if first < height and column < width:
+            sheet.cells[first:end, column][is_data[first:end]] = sheet.cells[first, column]
+
     grid = Grid(
         cells=sheet.cells, widths=np.full(height, width), lines=np.arange(1, height + 1), unit="row"
     )
@@ -75,9 +80,11 @@ def read_excel(path: Path, options: ReadOptions, expected: Expected) -> Table:
     if len(sheets) > 1:
         choice += f" of {quote(list(sheets))}"
     if sheet.errors:
+        row, column = min(sheet.errors)
+        letters = require("openpyxl.utils", extra="table").get_column_letter(column + 1)
         table.warnings.append(
             f"{source}: Errors such as #DIV/0! are read as gaps, {len(sheet.errors):,} in all. The "
-            f"first is in {_address(min(sheet.errors))}."
+            f"first is in cell {letters}{row + 1}."
         )
     return replace(table, layout=f"{choice}, {table.layout}")
 
@@ -164,21 +171,15 @@ def _fill_in_values(sheet: _Sheet, page: _Worksheet) -> None:
             sheet.errors.append(place)
 
 
-def _merged_rows(page: _Worksheet) -> Iterator[tuple[_Place, int]]:
+def _merged_ranges(page: _Worksheet) -> list[tuple[_Place, int]]:
     """The first cell of each merged range, and the row after its last."""
     column_number = require("openpyxl.utils", extra="table").column_index_from_string
     # openpyxl tells of these only if it holds the whole workbook in memory.
     with page._get_source() as source:  # noqa: SLF001
-        for letters, first, last in _MERGED.findall(source.read()):
-            yield (int(first) - 1, column_number(letters.decode()) - 1), int(last)
-
-
-def _fill_down(cells: CellArray, merged: list[tuple[_Place, int]]) -> None:
-    """A cell that is merged down over rows of data is the value of each. Only the first has it."""
-    is_data = (cells != "").any(axis=1)
-    for (first, column), end in merged:
-        if first < len(cells) and column < cells.shape[1]:
-            cells[first:end, column][is_data[first:end]] = cells[first, column]
+        return [
+            ((int(first) - 1, column_number(letters.decode()) - 1), int(last))
+            for letters, first, last in _MERGED.findall(source.read())
+        ]
 
 
 def _awaits_computing(path: Path) -> bool:
@@ -191,8 +192,3 @@ def _has_header(sheet: _Sheet, table: Table) -> bool:
     """Whether one of the first rows names nearly all of the table's columns."""
     rows = ({str(cell).strip() for cell in row} for row in sheet.cells[:ROWS_LOOKED_AT])
     return any(len(row.intersection(table.columns)) > 0.8 * len(table.columns) for row in rows)
-
-
-def _address(place: _Place) -> str:
-    letters = require("openpyxl.utils", extra="table").get_column_letter(place[1] + 1)
-    return f"cell {letters}{place[0] + 1}"

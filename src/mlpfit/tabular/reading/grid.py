@@ -1,33 +1,35 @@
-"""Finding the table in a grid of cells, among titles, empty rows and columns, and totals."""
+"""Finding the table in a grid of cells: its header, among titles and empty rows and columns."""
 
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import product
+from typing import Literal, TypeAlias
 
 import numpy as np
 
 from mlpfit.base.errors import InputError
 from mlpfit.base.types import Indices, Mask
-from mlpfit.tabular.reading import numerals
+from mlpfit.tabular.reading import dates, numerals, summaries
 from mlpfit.tabular.reading.cells import NOT_COMPUTED, UNCOMPUTED, CellArray
 from mlpfit.tabular.reading.gaps import Gaps
-from mlpfit.tabular.reading.header import Verdict, judge
 from mlpfit.tabular.reading.options import Expected, ReadOptions
-from mlpfit.tabular.reading.table import CellArrays, Table, fold_name, locator
-from mlpfit.tabular.reading.texts import TEXT
+from mlpfit.tabular.reading.table import TEXT, CellArrays, Table, fold_name, locator
+
+_Verdict: TypeAlias = Literal["names", "data", "either"]
+"""What a row is taken for."""
 
 ROWS_LOOKED_AT = 200
 """A file's layout is judged by so many of its first rows."""
-_TOTALS_LABEL = re.compile(r"(grand |sub)?(totals?|sum):?", re.IGNORECASE)
-_TOTALS_TOLERANCE = 1e-3
-"""Relative. The cells may have been rounded after they were added up."""
-_FEWEST_SUMMED = 2
-"""A row of totals has at least so many rows above it."""
 _NUMBERED = re.compile(r"column\d+")
 """The folded name of a column in a file that has no header."""
+_FEWEST_NUMBERED = 3
+"""A row that counts 0, 1, 2 is a header. A mere 0, 1 may well be data."""
+_FEWEST_COMPARED, _FEWEST_ROWS = 10, 3
+"""Above fewer numbers in all, or in one column, a row may well stand out by chance."""
+_SHARE_OF_FRACTIONS = 0.75
+"""Whole numbers stand out above numbers of which this share have a fraction."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -48,12 +50,15 @@ class Grid:
         """Which cells hold more than white space."""
         if self.cells.dtype == TEXT:
             return (self.cells != "") & ~np.strings.isspace(self.cells)
-        flat = np.fromiter(map(_is_filled, self.cells.flat), bool, self.cells.size)
-        return flat.reshape(self.cells.shape)
+        flat = (not isinstance(cell, str) or bool(cell.strip()) for cell in self.cells.flat)
+        return np.fromiter(flat, bool, self.cells.size).reshape(self.cells.shape)
 
     def contents(self, row: int) -> CellArray:
         """The filled cells of a row."""
         return self.cells[row, self.filled[row]]
+
+    def has_numbers(self, row: int) -> bool:
+        return any(map(numerals.is_number, self.contents(row)))
 
 
 def find_table(grid: Grid, source: str, options: ReadOptions, expected: Expected) -> Table:
@@ -63,11 +68,23 @@ def find_table(grid: Grid, source: str, options: ReadOptions, expected: Expected
         raise InputError("The file is empty.")
     place = locator(source, grid.unit, grid.lines)
     warnings: list[str] = []
+    header = None
     if options.header is None:
         header = _find_header(grid, rows[:ROWS_LOOKED_AT], options, expected.names)
-        warnings += _data_above(grid, header or 0, place)
-    else:
-        header = _given_header(grid, rows, options.header)
+        if header is not None:
+            is_half_full = 2 * grid.filled[:header].sum(axis=1) > grid.filled[header].sum()
+            lost = next(filter(grid.has_numbers, np.flatnonzero(is_half_full).tolist()), None)
+            if lost is not None:
+                warnings.append(
+                    f"{place(lost)} has numbers, but is left out with all else above the header "
+                    f"on {grid.unit} {grid.lines[header]}."
+                )
+    elif options.header:  # 0 says that there is none.
+        if options.header not in grid.lines[rows]:
+            raise InputError(
+                f"header is {options.header}, but no row with any cells starts on that line."
+            )
+        header = int(np.flatnonzero(grid.lines == options.header)[0])
 
     if header is None:
         first = start = rows[0]
@@ -78,29 +95,37 @@ def find_table(grid: Grid, source: str, options: ReadOptions, expected: Expected
         layout = f"header on {grid.unit} {grid.lines[header]}"
     _check_widths(grid, rows, first)
     columns = np.flatnonzero(grid.filled[first:].any(axis=0))
-    has_totals = _ends_in_totals(grid.cells, rows, columns)
+    has_totals = summaries.ends_in_totals(grid.cells, rows, columns)
     if has_totals:
         layout += f", totals on {grid.unit} {grid.lines[rows[-1]]} left out"
         warnings.append(f"{place(rows[-1])} holds totals, so it is left out.")
         rows = rows[:-1]
-    if header is None and _skips_columns(grid, columns):
+    left = columns[0] if grid.unit == "row" else 0  # A sheet's table may start anywhere.
+    if header is None and columns[-1] + 1 - left > len(columns):
         warnings.append(
             f"{source} has no header, and its empty columns are not counted: the last of "
             f"{columns[-1] + 1} is called 'column {len(columns)}'."
         )
 
-    # Empty cells are a row of gaps, so that predictions line up with the file. A blank line is
-    # one only if there is a single column, and a spreadsheet may pad its end with either.
+    # A row of empty cells is kept, so that predictions line up with the file. A blank line is
+    # such a row only if there is a single column. A spreadsheet may pad its end with either.
     numbers, end = np.arange(len(grid.cells)), rows[-1] + 1 if len(rows) else start
     has_cells = grid.widths >= min(2, len(columns))
     is_among = (numbers < end) & (has_cells | (len(columns) == 1))
     is_last = (numbers >= end) & has_cells & expected.has_blank_rows & (not has_totals)
     filled, rows = rows, np.union1d(rows, numbers[(numbers >= start) & (is_among | is_last)])
 
+    names = [f"column {number}" for number in range(1, len(columns) + 1)]
+    if header is not None:
+        for i, cell in enumerate(grid.cells[header, columns]):
+            if cell == UNCOMPUTED:
+                raise InputError(f"The name of column {i + 1} {NOT_COMPUTED}")
+            if grid.filled[header, columns[i]]:
+                names[i] = str(cell)
     is_one_run = len(rows) and rows[-1] - rows[0] < len(rows)
     chosen = slice(rows[0], rows[-1] + 1) if is_one_run else rows  # A slice copies nothing.
     return Table(
-        CellArrays(_column_names(grid, header, columns), lambda i: grid.cells[chosen, columns[i]]),
+        CellArrays(names, lambda i: grid.cells[chosen, columns[i]]),
         len(rows),
         options,
         locator(source, grid.unit, grid.lines[rows]),
@@ -111,105 +136,9 @@ def find_table(grid: Grid, source: str, options: ReadOptions, expected: Expected
 
 
 def has_names(cells: CellArray, names: Sequence[str]) -> bool:
-    """Whether a row has all of these. No file spells out a name such as `column 2`."""
+    """Whether a row has all of these names. No file spells out a name such as `column 2`."""
     wanted = {name for name in map(fold_name, names) if not _NUMBERED.fullmatch(name)}
     return bool(wanted) and wanted <= {fold_name(str(cell)) for cell in cells}
-
-
-def _given_header(grid: Grid, rows: Indices, line: int) -> int | None:
-    """The one of `rows` that starts on that line. Line 0 says that there is no header."""
-    if line == 0:
-        return None
-    if line not in grid.lines[rows]:
-        raise InputError(f"header is {line}, but no row with any cells starts on that line.")
-    return int(np.flatnonzero(grid.lines == line)[0])
-
-
-def _find_header(
-    grid: Grid, rows: Indices, options: ReadOptions, expected: Sequence[str]
-) -> int | None:
-    """The one of `rows` that has the names, if any does."""
-    gaps = Gaps().adding(options.missing)
-    row, verdict = _first_row(grid, rows, gaps)
-    if has_names(grid.contents(row), expected):
-        return row
-    for i, other in enumerate(rows.tolist()):
-        is_half_full = 2 * grid.filled[other].sum() > grid.filled[row].sum()
-        if is_half_full and has_names(grid.contents(other), expected):
-            if judge(grid.cells[other], grid.cells[rows[i + 1 :]], gaps) is not Verdict.DATA:
-                return other
-            break
-    if verdict is not Verdict.EITHER:
-        return row if verdict is Verdict.NAMES else None
-    if expected:  # Names that it lacks, such as `column 2`, say that it is no header.
-        return None
-    raise InputError(
-        f"{grid.unit.capitalize()} {grid.lines[row]} may be the header or data. Give "
-        f"{grid.lines[row]} for header if it has names, and otherwise 0."
-    )
-
-
-def _first_row(grid: Grid, rows: Indices, gaps: Gaps) -> tuple[int, Verdict]:
-    """The row that the table starts with, and what it is.
-
-    Titles and notes fill few cells, so the header is the first full row, or names just above it.
-    """
-    counts = grid.filled[rows].sum(axis=1)
-    later = slice(len(rows) // 2, None)  # This half is clear of titles.
-    is_full = counts >= np.median(counts[later])
-    if any(map(numerals.is_number, grid.contents(rows[-1]))):
-        # Spaces may split a title into more cells than a row has. Above numbers, names stand out.
-        is_full &= counts <= grid.widths[rows[later]].max()
-    full = int(np.argmax(is_full))
-    verdict = judge(grid.cells[rows[full]], grid.cells[rows[full + 1 :]], gaps)
-    if verdict is Verdict.NAMES and _is_text(grid, rows[full]):
-        return int(rows[full]), verdict
-    # A header need not be full: a saved frame has no name for its index. The rows between it and
-    # the first full one are then data with gaps.
-    for above in reversed(range(full)):
-        is_half_full = 2 * counts[above] >= counts[full]
-        if is_half_full:
-            found = judge(grid.cells[rows[above]], grid.cells[rows[full:]], gaps)
-            if found is Verdict.NAMES:
-                while (
-                    above and counts[above - 1] >= counts[above] and _is_text(grid, rows[above - 1])
-                ):
-                    above -= 1  # That was a row of units, below the names.
-                return int(rows[above]), found
-    return int(rows[full]), verdict
-
-
-def _is_text(grid: Grid, row: int) -> bool:
-    return not any(map(numerals.is_number, grid.contents(row)))
-
-
-def _data_above(grid: Grid, header: int, place: Callable[[int], str]) -> Iterator[str]:
-    is_half_full = 2 * grid.filled[:header].sum(axis=1) > grid.filled[header].sum()
-    for above in np.flatnonzero(is_half_full).tolist():
-        if not _is_text(grid, above):
-            yield (
-                f"{place(above)} has numbers, but is left out with all else above the header on "
-                f"{grid.unit} {grid.lines[header]}."
-            )
-            return
-
-
-def _skips_columns(grid: Grid, columns: Indices) -> bool:
-    """Whether an empty column stands before a filled one. A sheet's table may start anywhere."""
-    start = columns[0] if grid.unit == "row" else 0
-    return bool(columns[-1] + 1 - start > len(columns))
-
-
-def _column_names(grid: Grid, header: int | None, columns: Indices) -> list[str]:
-    names = []
-    for number, column in enumerate(columns, start=1):
-        if header is not None and grid.cells[header, column] == UNCOMPUTED:
-            raise InputError(f"The name of column {number} {NOT_COMPUTED}")
-        if header is not None and grid.filled[header, column]:
-            names.append(str(grid.cells[header, column]))
-        else:
-            names.append(f"column {number}")
-    return names
 
 
 def _check_widths(grid: Grid, rows: Indices, first: int) -> None:
@@ -227,36 +156,122 @@ def _check_widths(grid: Grid, rows: Indices, first: int) -> None:
         )
 
 
-def _ends_in_totals(cells: CellArray, rows: Indices, columns: Indices) -> bool:
-    """Whether the last of `rows` holds totals.
+def _find_header(
+    grid: Grid, rows: Indices, options: ReadOptions, expected: Sequence[str]
+) -> int | None:
+    """The one of `rows` that has the names, if any does."""
+    gaps = Gaps().adding(options.missing)
+    row, verdict = _first_row(grid, rows, gaps)
+    if has_names(grid.contents(row), expected):
+        return row
+    for i, other in enumerate(rows.tolist()):
+        is_half_full = 2 * grid.filled[other].sum() > grid.filled[row].sum()
+        if is_half_full and has_names(grid.contents(other), expected):
+            if _judge(grid.cells[other], grid.cells[rows[i + 1 :]], gaps) != "data":
+                return other
+            break
+    if verdict != "either":
+        return row if verdict == "names" else None
+    if expected:  # The row lacks the expected names, such as `column 2`, so it is no header.
+        return None
+    raise InputError(
+        f"{grid.unit.capitalize()} {grid.lines[row]} may be the header or data. Give "
+        f"{grid.lines[row]} for header if it has names, and otherwise 0."
+    )
 
-    The label is not enough, as a firm may be called Total: the row must stand out, or add up.
+
+def _first_row(grid: Grid, rows: Indices, gaps: Gaps) -> tuple[int, _Verdict]:
+    """The row that the table starts with, and what it is.
+
+    Titles and notes fill few cells, so the header is the first full row, or names just above it.
     """
-    if len(rows) <= _FEWEST_SUMMED:
-        return False
-    label, *totals = cells[rows[-1], columns]
-    if not (isinstance(label, str) and _TOTALS_LABEL.fullmatch(label.strip())):
-        return False
-    above_label = cells[rows[:-1], columns[0]]
-    if label in above_label:
-        return False
-    stands_out = numerals.is_number(above_label[-1]) or any(
-        total in ("", UNCOMPUTED) and total not in cells[rows[:-1], column]
-        for total, column in zip(totals, columns[1:], strict=True)
-    )
-    return stands_out or any(
-        _adds_up(cells[rows, column], mark) for column, mark in product(columns[1:], numerals.MARKS)
-    )
+    counts = grid.filled[rows].sum(axis=1)
+    later = slice(len(rows) // 2, None)  # This half is clear of titles.
+    is_full = counts >= np.median(counts[later])
+    if grid.has_numbers(rows[-1]):
+        # Spaces may split a title into more cells than a row has. Above numbers, names stand out.
+        is_full &= counts <= grid.widths[rows[later]].max()
+    full = int(np.argmax(is_full))
+    verdict = _judge(grid.cells[rows[full]], grid.cells[rows[full + 1 :]], gaps)
+    if verdict == "names" and not grid.has_numbers(rows[full]):
+        return int(rows[full]), verdict
+    # A header need not be full: a saved frame has no name for its index. The rows between it and
+    # the first full one are then data with missing cells.
+    for above in reversed(range(full)):
+        if 2 * counts[above] < counts[full]:
+            continue
+        if _judge(grid.cells[rows[above]], grid.cells[rows[full:]], gaps) == "names":
+            while above and counts[above - 1] >= counts[above]:
+                if grid.has_numbers(rows[above - 1]):
+                    break
+                above -= 1  # That was a row of units, below the names.
+            return int(rows[above]), "names"
+    return int(rows[full]), verdict
 
 
-def _adds_up(column: CellArray, decimal: str) -> bool:
-    """Whether the last cell is the sum of the numbers above it."""
-    *parts, total = (numerals.parse(str(cell).strip(), decimal) for cell in column)
-    if total is None:
-        return False
-    summed = sum(part.value for part in parts if part)
-    return math.isclose(summed, total.value, rel_tol=_TOTALS_TOLERANCE)
+def _judge(row: CellArray, below: CellArray, gaps: Gaps) -> _Verdict:
+    """Whether `row` names the columns of `below`, which is `(rows, columns)`."""
+    numbers: list[tuple[object, list[object]]] = []  # Each number of the row, and the cells below
+    labels_recur = []
+    has_date = False
+    for given, column in zip(row, below.T, strict=True):
+        cell = gaps.clean(given)
+        if cell is None:
+            continue
+        values = [value for value in map(gaps.clean, column) if value is not None]
+        kind = _kind(cell)
+        if kind == "number":
+            numbers.append((cell, values))
+            continue
+        kinds = list(map(_kind, values))
+        are_numbers, are_dates = (2 * kinds.count(each) > len(kinds) for each in ("number", "date"))
+        if are_numbers or are_dates != (kind == "date"):
+            return "names"
+        if kind == "date":
+            has_date = True
+        else:
+            labels_recur.append(cell in values)
+
+    if not numbers and not has_date:
+        # Files that were joined end to end repeat their header, but far less often than a label.
+        is_repeated = (below == row).all(axis=1).sum() == (below == row).sum(axis=0).max(initial=0)
+        is_data = bool(labels_recur) and all(labels_recur) and not is_repeated
+        return "either" if is_data else "names"
+    if any(labels_recur):
+        return "data"
+    counts_from_0 = all(str(cell) == str(i) for i, (cell, _) in enumerate(numbers))
+    if counts_from_0 and len(numbers) >= _FEWEST_NUMBERED:  # A saved frame that had no names
+        return "names"
+    own = np.array([_value(cell) for cell, _ in numbers])
+    columns = [list(map(_value, values)) for _, values in numbers]
+    standing_out = sum(map(_stands_out, own, columns))
+    if labels_recur:  # The labels say nothing, as in `Ann,23,170` or `country,2023,2024`.
+        return "names" if 2 * standing_out > len(numbers) else "either"
+
+    # The row has no label. It may still be names, such as wavelengths or `0,1` above measurements.
+    others = np.array([value for column in columns for value in column])
+    if len(others) < _FEWEST_COMPARED or min(map(len, columns)) < _FEWEST_ROWS:
+        return "data"
+    counts_up = len(own) > 1 and (own[1:] > own[:-1]).all() and (own == np.rint(own)).all()
+    is_above_fractions = counts_up and (others != np.rint(others)).mean() > _SHARE_OF_FRACTIONS
+    return "either" if is_above_fractions or standing_out == len(numbers) else "data"
 
 
-def _is_filled(cell: object) -> bool:
-    return not isinstance(cell, str) or bool(cell.strip())
+def _kind(cell: object) -> str:
+    if numerals.is_number(cell):
+        return "number"
+    return "date" if dates.is_date(cell) else "label"
+
+
+def _value(cell: object) -> float:
+    numeral = numerals.from_cell_with_either_mark(cell)
+    return numeral.value if numeral else math.nan
+
+
+def _stands_out(number: float, below: list[float]) -> bool:
+    """Whether the number is further from those below it than they are from each other."""
+    others = list(filter(math.isfinite, below))
+    if not others:
+        return True
+    low, high = min(others), max(others)
+    return not low - (high - low) <= number <= high + (high - low)

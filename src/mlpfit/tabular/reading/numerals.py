@@ -59,11 +59,6 @@ class Numeral(NamedTuple):
     """A currency, "%", a kind of duration, or nothing."""
 
 
-def _plain_pattern(decimal: str) -> re.Pattern[str]:
-    """A number as a program writes it, which `float` can read."""
-    return re.compile(rf"-?\d+(?:[{decimal}]\d+)?{_EXPONENT}|[-+]?inf(?:inity)?", re.IGNORECASE)
-
-
 def _formatted_pattern(decimal: str, thousands: str) -> re.Pattern[str]:
     """A number with grouped digits, a unit on either side, and a sign in any of three places."""
     between_groups = f"[{thousands} '\N{RIGHT SINGLE QUOTATION MARK}]"
@@ -73,7 +68,11 @@ def _formatted_pattern(decimal: str, thousands: str) -> re.Pattern[str]:
     return re.compile(rf"([-+(]?) ?({_CURRENCY}|) ?([-+(]?)({digits}) ?({_CURRENCY}|%|)([-)]?)")
 
 
-_PLAIN = {mark: _plain_pattern(mark) for mark in MARKS}
+_PLAIN = {
+    mark: re.compile(rf"-?\d+(?:[{mark}]\d+)?{_EXPONENT}|[-+]?inf(?:inity)?", re.IGNORECASE)
+    for mark in MARKS
+}
+"""A number as a program writes it, which `float` can read."""
 FORMATTED = {".": _formatted_pattern(".", ","), ",": _formatted_pattern(",", ".")}
 
 
@@ -92,7 +91,12 @@ def parse(text: str, decimal: str) -> Numeral | None:
     if sign is None or (prefix and suffix):
         return None
     ungrouped = re.sub(rf"[^\deE+\-{decimal}]", "", digits).replace(",", ".")
-    value = _from_percent(ungrouped) if suffix == "%" else float(ungrouped)
+    if suffix != "%":
+        value = float(ungrouped)
+    elif "e" in ungrouped.lower():
+        value = float(ungrouped) / 100
+    else:  # A spreadsheet shows 0.07 as 7%. Moving the point in the text keeps the very same float.
+        value = float(ungrouped + "e-2")
     return Numeral(sign * value, prefix or suffix)
 
 
@@ -107,19 +111,12 @@ def _duration(text: str) -> Numeral | None:
     return None
 
 
-def _from_percent(digits: str) -> float:
-    if "e" in digits.lower():
-        return float(digits) / 100
-    # A spreadsheet shows 0.07 as 7%. Moving the point in the text keeps the very same float.
-    return float(digits + "e-2")
-
-
 def has_mark(text: str) -> bool:
     return "." in text or "," in text
 
 
 def shown_mark(texts: Iterable[str]) -> str | None:
-    """The usual mark of the first texts that are a number under only one. The point wins a tie."""
+    """The commoner mark among the first texts that only one mark can read. A point wins a tie."""
     found = []
     for text in filter(has_mark, texts):
         possible = [mark for mark in MARKS if parse(text, mark)]
@@ -158,7 +155,7 @@ def number_key(cell: object, decimal: str) -> str | None:
 
 
 def unit_of(cell: object) -> str | None:
-    """The word in 5 kg, or nothing for <0.1. None unless the cell is an amount of such a kind."""
+    """The word in 5 kg, empty text for <0.1, or None for a cell that is neither kind of amount."""
     match = _WITH_UNIT.fullmatch(cell) if isinstance(cell, str) else None
     if match is None:
         return None
@@ -185,3 +182,8 @@ def from_cell(cell: object, decimal: str) -> Numeral | None:
     if hasattr(cell, "__float__"):
         return Numeral(float(cell), "")
     return None
+
+
+def from_cell_with_either_mark(cell: object) -> Numeral | None:
+    """For a cell whose column has not settled its decimal mark. The point is tried first."""
+    return from_cell(cell, ".") or from_cell(cell, ",")

@@ -3,19 +3,22 @@
 Small whole numbers often add up by accident. So each match is weighed by how likely it was to come
 about by chance: its rounding, over the spread of its column. With a label such as Total, a rough
 match is enough.
+
+`ends_in_totals` finds the plainest case, which is dropped as a file is read. `summary_rows` finds
+all others, which a fit leaves out and a prediction keeps.
 """
 
 import math
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from itertools import islice
+from itertools import islice, product
 
 import numpy as np
 
 from mlpfit.base.types import Doubles, Indices, Mask
-from mlpfit.tabular.reading.cells import CellArray
-from mlpfit.tabular.reading.table import Table
-from mlpfit.tabular.reading.texts import TEXT
+from mlpfit.tabular.reading import numerals
+from mlpfit.tabular.reading.cells import UNCOMPUTED, CellArray
+from mlpfit.tabular.reading.table import TEXT, Table
 
 _FEWEST_SUMMED = 3
 _LAST_ROWS = 8
@@ -32,17 +35,18 @@ _CHANCE = 1e-3
 _CHANCE_OF_ALL = 1e-6
 """Such rows are summaries if all of them together were less likely than this."""
 _CHANCE_OF_LAST = 2e-4
-"""The same for the last rows of a table, where there are few to try."""
+"""That bound for the first and the last rows of a table, where there are few to try."""
 _CHANCE_OF_SMALL_SUM = 0.01
-"""A sum of numbers of both signs passes near their own size again and again."""
+"""The least chance of a sum that is no larger than its parts. With both signs, that is common."""
 
+_TOTAL = re.compile(r"(grand |sub)?(totals?|sum):?", re.IGNORECASE)
 _LABEL = re.compile(
     r"\b((sub-?|grand )?total[es]?|totaal|sum|summe|(zwischen|gesamt)summe|gesamt|overall"
     r"|average|avg|mean|moyenne|mittelwert|promedio)\b",
     re.IGNORECASE,
 )
 _UNMISTAKABLE = ("subtotal", "sub-total", "grand total", "zwischensumme")
-"""These need no proof, as their rows may have been sorted away from their group."""
+"""These labels need no proof, as their rows may have been sorted away from their group."""
 _EMPTY = "an empty cell"
 _LONGEST_LABEL = 60
 _LABELLED_TOLERANCE = 5e-3
@@ -60,8 +64,34 @@ _STATISTICS: tuple[_Statistic, ...] = (
 )
 
 
+def ends_in_totals(cells: CellArray, rows: Indices, columns: Indices) -> bool:
+    """Whether the last of these rows of a file's cells is labelled Total, and holds totals.
+
+    The label is not enough, as a firm may be called Total: the row must stand out, or add up.
+    """
+    if len(rows[:-1]) < 2:  # There is nothing to add up.
+        return False
+    label, *totals = cells[rows[-1], columns]
+    if not (isinstance(label, str) and _TOTAL.fullmatch(label.strip())):
+        return False
+    above_label = cells[rows[:-1], columns[0]]
+    if label in above_label:
+        return False
+    if numerals.is_number(above_label[-1]) or any(
+        total in ("", UNCOMPUTED) and total not in cells[rows[:-1], column]
+        for total, column in zip(totals, columns[1:], strict=True)
+    ):
+        return True
+    for column, mark in product(columns[1:], numerals.MARKS):
+        *parts, last = (numerals.parse(str(cell).strip(), mark) for cell in cells[rows, column])
+        summed = sum(part.value for part in parts if part)
+        if last and math.isclose(summed, last.value, rel_tol=_SUM_TOLERANCE):
+            return True
+    return False
+
+
 def summary_rows(table: Table, numbers: Mapping[str, Doubles]) -> list[int]:
-    """The rows that sum up others, going by these columns' `numbers`. A word among them is NaN."""
+    """The rows that sum up others, going by these columns. A cell that is no number is NaN."""
     columns = list(numbers.values())
     if table.length <= _FEWEST_SUMMED or not columns:
         return []
@@ -97,28 +127,24 @@ def _labelled(cells: CellArray, columns: Sequence[Doubles]) -> Iterator[int]:
     if word_of:
         yield from _borne_out(cells, word_of, columns)
     if group_of:
-        order = _beside_their_groups(cells, group_of)
+        # Sorting may have parted "North Total" from the rows of "North", so put it after them.
+        groups = set(group_of.values())
+        keys = {
+            row: (group_of.get(cell, cell), cell in group_of)
+            for row, cell in enumerate(cells)
+            if isinstance(cell, str) and (cell in group_of or cell in groups)
+        }
+        order = np.array(sorted(keys, key=keys.__getitem__))
         in_order = [column[order] for column in columns]
         yield from (int(order[row]) for row in _borne_out(cells[order], word_of, in_order))
-
-
-def _beside_their_groups(cells: CellArray, group_of: Mapping[str, str]) -> Indices:
-    """The rows of these groups, in an order in which "North Total" follows those of "North"."""
-    groups = set(group_of.values())
-    keys = {
-        row: (group_of.get(cell, cell), cell in group_of)
-        for row, cell in enumerate(cells)
-        if isinstance(cell, str) and (cell in group_of or cell in groups)
-    }
-    return np.array(sorted(keys, key=keys.__getitem__))
 
 
 def _borne_out(
     cells: CellArray, word_of: Mapping[str, str], columns: Sequence[Doubles]
 ) -> Iterator[int]:
-    """The rows with a word of summary, if the numbers of most with that word bear it out.
+    """The rows with a word such as Total, if most rows with that word have a summary's numbers.
 
-    An empty cell counts only for several sums.
+    An empty cell counts as such a word only if several rows with one are sums.
     """
     words = np.array([word_of.get(cell, "") if isinstance(cell, str) else "" for cell in cells])
     is_data, length = words == "", len(cells)
@@ -133,7 +159,8 @@ def _borne_out(
         if word in _UNMISTAKABLE:
             yield from rows.tolist()
         fewest = _FEWEST_SUMMED if word == _EMPTY else 1
-        evidence = proven if len(rows) < _FEWEST_SUMMED else proven[1:]  # Few are of all rows.
+        # A table has only one or two summaries of all its rows under one word.
+        evidence = proven if len(rows) < _FEWEST_SUMMED else proven[1:]
         if np.sum(evidence, axis=1).max() >= max(fewest, len(rows) / 2):
             yield from rows[np.any(possible, axis=0)].tolist()
 
@@ -212,7 +239,7 @@ def _near_running_sums(columns: Sequence[Doubles]) -> list[int]:
 def _chance_of_sum(columns: Sequence[Doubles], row: int, others: slice) -> float:
     """How likely a row was to be the sum of the others by accident, or 1 if it is not.
 
-    Half of the numbers that are no averages are enough, as such a row may also hold rates.
+    Of its numbers that are not their column's mean, half must be sums. The rest may be rates.
     """
     chance = 1.0
     lead = 0
@@ -230,7 +257,7 @@ def _chance_of_sum(columns: Sequence[Doubles], row: int, others: slice) -> float
 
 
 def _is_repeated(columns: Sequence[Doubles], row: int) -> bool:
-    """Whether a row of data has the same numbers. Near the end, so may a grand total."""
+    """Whether another row has the same numbers. Later rows near the end may be grand totals."""
     is_same = np.arange(len(columns[0])) < max(row, len(columns[0]) - _LAST_ROWS)
     is_same[row] = False
     for column in columns:
@@ -243,14 +270,14 @@ def _last_block(columns: Sequence[Doubles], sums: Collection[int]) -> list[int]:
     """The rows with numbers in a block at the end that sums up the rows above it."""
     length = len(columns[0])
     last = range(max(_FEWEST_SUMMED, length - _LAST_ROWS), length)
-    rows = [row for row in last if _has_numbers(columns, row)]
+    rows = [row for row in last if not all(math.isnan(column[row]) for column in columns)]
     for i, first in enumerate(rows):
         data, later = slice(first), rows[i + 1 :]
         start = _CHANCE_OF_ALL if first in sums else _chance_of_summary(columns, first, data)
         if start == 1:
             continue
         chances = [start, *(_chance_of_summary(columns, row, data) for row in later)]
-        # A row may be a statistic that is not tried, but then the others must leave no doubt.
+        # A row may be a statistic that is not tried, but then the other rows must be certain.
         if math.prod(chances) < (_CHANCE_OF_ALL if 1 in chances else _CHANCE_OF_LAST):
             return [first, *later]
     return []
@@ -265,6 +292,7 @@ def _chance_of_summary(columns: Sequence[Doubles], row: int, others: slice) -> f
 
 
 def _chance_of(statistic: _Statistic, columns: Sequence[Doubles], row: int, others: slice) -> float:
+    """How likely a row was to be that statistic of the others by accident, or 1 if it is not."""
     chance = 1.0
     for value, parts in _beside(columns, row, others):
         tolerance = float(_rounding(value))
@@ -275,10 +303,6 @@ def _chance_of(statistic: _Statistic, columns: Sequence[Doubles], row: int, othe
         if spread > 2 * tolerance:
             chance *= max(share_alike, 2 * tolerance / spread)
     return chance
-
-
-def _has_numbers(columns: Sequence[Doubles], row: int) -> bool:
-    return any(not math.isnan(column[row]) for column in columns)
 
 
 def _beside(columns: Sequence[Doubles], row: int, others: slice) -> Iterator[tuple[float, Doubles]]:

@@ -1,6 +1,7 @@
 """`Table`: named columns of equal length, wherever they came from."""
 
 import difflib
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -14,14 +15,18 @@ import numpy as np
 from mlpfit.base.errors import InputError, printable, quote
 from mlpfit.base.files import STANDARD_INPUT
 from mlpfit.base.types import Indices
-from mlpfit.tabular.reading import numerals, texts
+from mlpfit.tabular.reading import numerals
 from mlpfit.tabular.reading.cells import CellArray, Cells, Context
 from mlpfit.tabular.reading.gaps import Gaps
 from mlpfit.tabular.reading.options import ReadOptions
 
+TEXT = np.dtypes.StringDType()
+"""The type of a delimited file's cells. Python's own strings take several times the memory."""
+_PLAIN = re.compile(r"-?(?:0|[1-9][0-9]{0,14})(?:\.[0-9]+)?(?:[eE][-+]?[0-9]{1,2})?")
+"""A number that a float says just as well: no leading zero, and no more whole digits than fit."""
 _USUAL_GAPS = Gaps()
 _TEXTS_LOOKED_AT = 1000
-"""So many distinct texts of a column are enough to tell that it holds numbers."""
+"""So many texts of a column are enough to tell that it holds numbers, and their decimal mark."""
 _NAMES_LISTED = 20
 """How many of a table's columns a message names."""
 _LETTERS_COMPARED = 100
@@ -44,8 +49,10 @@ def file_name(path: Path) -> str:
     return "Standard input" if path == STANDARD_INPUT else printable(path.name)
 
 
-def _by_index(row: int) -> str:
-    return f"Row {row}"
+def as_objects(column: CellArray) -> CellArray:
+    """A column of `TEXT` as Python's strings. Cells with the same text share one."""
+    shared: dict[str, str] = {}
+    return np.fromiter((shared.setdefault(text, text) for text in column), object, len(column))
 
 
 class CellArrays(Mapping[str, CellArray]):
@@ -75,6 +82,7 @@ class CellArrays(Mapping[str, CellArray]):
         return len(self._places)
 
     def changed(self, change: Callable[[CellArray], CellArray]) -> "CellArrays":
+        """These columns, each passed through `change` when it is first read."""
         names = list(self)
         arrays = CellArrays(names, lambda place: change(self[names[place]]))
         arrays.repeated = self.repeated
@@ -88,7 +96,7 @@ class Table:
     columns: CellArrays
     length: int
     options: ReadOptions
-    where: Callable[[int], str] = _by_index
+    where: Callable[[int], str] = "Row {}".format
     """How a message names a row."""
     categorical: frozenset[str] = frozenset()
     """The columns that a frame declares to be categories."""
@@ -97,18 +105,18 @@ class Table:
     absent: Mapping[str, int] = field(default_factory=dict)
     """For each key that some dict rows lack, the first such row."""
     blank_rows: Sequence[int] = ()
-    """Those of a delimited file or a sheet that have only empty cells."""
+    """The rows of a delimited file or a sheet that have only empty cells."""
     is_file: bool = False
     encoding: str | None = None
-    """That of a text file."""
+    """None unless the table is from a text file."""
     separator: str | None = None
-    """That of a delimited file."""
+    """None unless the table is from a delimited file."""
     layout: str = ""
     """Where the table was found in a delimited file or a workbook, in words."""
     in_use: Mapping[str, str | None] | None = None
     """The columns that may be used as numbers, if not all, each with its decimal mark if known."""
     warnings: list[str] = field(default_factory=list)
-    """What was left out."""
+    """What the reader left out or guessed. Whoever uses the table issues them."""
     _cells: dict[str, Cells] = field(default_factory=dict, init=False)
 
     @property
@@ -147,7 +155,7 @@ class Table:
         return matches[0] if matches else None
 
     def name_of(self, name: str) -> str:
-        """The same, for a column that must be there."""
+        """As `find`, but a column that is not there is an error."""
         found = self.find(name)
         if found is None:
             raise self._no_such_column(name)
@@ -156,17 +164,29 @@ class Table:
     def __getitem__(self, name: str) -> Cells:
         found = self.name_of(name)
         if found not in self._cells:
-            zone = self.zones.get(found, "")
-            self._cells[found] = Cells(found, self._array(found), self._gaps, self._context, zone)
+            array, zone = self.columns[found], self.zones.get(found, "")
+            if array.dtype == TEXT:
+                numbers = self._as_plain_numbers(array) if found in (self.in_use or ()) else None
+                array = as_objects(array) if numbers is None else numbers
+            self._cells[found] = Cells(found, array, self._gaps, self._context, zone)
         return self._cells[found]
 
-    def _array(self, name: str) -> CellArray:
-        array, numbers = self.columns[name], None
-        if array.dtype != texts.TEXT:
-            return array
-        if name in (self.in_use or ()):
-            numbers = texts.as_plain_numbers(array, self._gaps, self._context)
-        return texts.as_objects(array) if numbers is None else numbers
+    def _as_plain_numbers(self, column: CellArray) -> CellArray | None:
+        """A column of `TEXT` as floats, if each cell is missing or a plain number."""
+        if self.options.decimal == ",":
+            return None
+        is_plain = np.fromiter(map(bool, map(_PLAIN.fullmatch, column)), bool, len(column))
+        if not is_plain.any():
+            return None
+        if any(self._gaps.clean(text) is not None for text in set(column[~is_plain])):
+            return None
+        texts = column[is_plain]
+        with_points = texts[np.strings.find(texts, ".") >= 0][:_TEXTS_LOOKED_AT]
+        if len(with_points) and not (self.options.decimal or numerals.shown_mark(with_points)):
+            return None
+        numbers = np.full(len(column), np.nan)
+        numbers[is_plain] = texts.astype(float)
+        return numbers
 
     def _no_such_column(self, name: str) -> InputError:
         nearest = difflib.get_close_matches(name[:_LETTERS_COMPARED], self.columns, n=1)
@@ -190,6 +210,7 @@ class Table:
     @cached_property
     def _marks_in_use(self) -> Callable[[], list[str]]:
         in_use = dict.fromkeys(self.columns) if self.in_use is None else self.in_use
+        # This holds no reference to the table, whose cells would then wait for the collector.
         return cache(partial(_shown_marks, self.columns, in_use, self._gaps))
 
     @cached_property
@@ -215,7 +236,7 @@ def _shown_marks(columns: CellArrays, known: Mapping[str, str | None], gaps: Gap
     """The mark that each column of nothing but numbers shows, unless it is the one `known`."""
     marks = []
     for name in known.keys() - columns.repeated:
-        if columns[name].dtype in (object, texts.TEXT):
+        if columns[name].dtype in (object, TEXT):
             first = list(islice(_distinct_texts(columns[name], gaps), _TEXTS_LOOKED_AT))
             mark = numerals.shown_mark(first) if all(map(numerals.is_number, first)) else None
             if mark and mark != known[name]:
@@ -224,7 +245,7 @@ def _shown_marks(columns: CellArrays, known: Mapping[str, str | None], gaps: Gap
 
 
 def _distinct_texts(array: CellArray, gaps: Gaps) -> Iterator[str]:
-    """Those that are not gaps. Lazy, as only the first are wanted."""
+    """The distinct texts that are not missing. Lazy, as only the first are wanted."""
     seen = set()
     for cell in array:
         if isinstance(cell, str):

@@ -8,7 +8,7 @@ import pytest
 from mlpfit import InputError
 from mlpfit.tabular.columns.choices import ColumnChoices
 from mlpfit.tabular.columns.reading import read_problem
-from mlpfit.tabular.reading import texts
+from mlpfit.tabular.reading import delimited
 from mlpfit.tabular.reading.options import ReadOptions
 
 
@@ -53,7 +53,7 @@ def test_both_ways_agree(cells, other, tmp_path, monkeypatch):
         for choices in ({"target": "y"}, {"target": "a"}, {"target": "y", "categorical": "a"})
     ]
     small = [read(tmp_path / "t.csv", *case) for case in cases]
-    monkeypatch.setattr(texts, "MANY_CELLS", 0)
+    monkeypatch.setattr(delimited, "MANY_CELLS", 0)
     assert [read(tmp_path / "t.csv", *case) for case in cases] == small
 
 
@@ -63,7 +63,7 @@ def test_plain_numbers_never_become_pythons_strings(tmp_path, monkeypatch):
     np.savetxt(
         tmp_path / "t.csv", x, "%.5f", ",", header=",".join("abcdefghijklmnopqrsy"), comments=""
     )
-    monkeypatch.setattr(texts, "MANY_CELLS", 0)
+    monkeypatch.setattr(delimited, "MANY_CELLS", 0)
     options = ReadOptions(encoding="utf-8")
     tracemalloc.start()
     problem = read_problem(tmp_path / "t.csv", options, ColumnChoices(target="y"), None)
