@@ -245,7 +245,11 @@ def test_new_pickles_name_only_what_is_public_and_open_whole(file):
 def test_every_entry_of_the_map_is_there_for_a_stored_pickle():
     named = set().union(*(names_of_ours(path.read_bytes()) for path in STORED))
     mapped = {(module, name) for module, names in old_pickles.MOVED.items() for name in names}
-    assert mapped - named == {("mlpfit.net.errors", "DivergedError")}
+    unsampled = {
+        ("mlpfit.net.errors", "DivergedError"),
+        ("mlpfit.encoding.scaling", "InputScaling"),
+    }
+    assert mapped - named == unsampled
 
 
 @pytest.mark.parametrize("name", ["regressor", "sweep", "table-result"])

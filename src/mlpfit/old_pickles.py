@@ -33,6 +33,11 @@ class Record(Mapping[str, object]):
 
 _RECORD = f"{__name__}:Record"
 MOVED = {
+    "mlpfit.encoding": {},
+    "mlpfit.encoding.scaling": {
+        "InputScaling": "mlpfit.net.affine:InputScaling",
+        "Scaling": "mlpfit.net.affine:Scaling",
+    },
     "mlpfit.formats.load": {"load": "mlpfit:load"},
     "mlpfit.net.arrays": {"Rule": _RECORD, "_is_finite": _RECORD},
     "mlpfit.net.columns": {"Target": _RECORD},
@@ -70,7 +75,7 @@ class _StandIns:
     """An import hook that makes up a module of `MOVED` when a pickle asks for it."""
 
     def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
-        return ModuleSpec(name, cast("Loader", self)) if name in MOVED else None
+        return ModuleSpec(name, cast("Loader", self), is_package=True) if name in MOVED else None
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None

@@ -12,18 +12,26 @@ from scipy import sparse
 
 from mlpfit.base import rules
 from mlpfit.base.arrays import as_array, checked
+from mlpfit.base.blocks import Matrix, blocks_of
 from mlpfit.base.errors import InputError, quote, warn
 from mlpfit.base.extras import require
 from mlpfit.base.types import AnyArray, ArrayLike, Doubles, TableLike
 from mlpfit.core.optimizers import Optimizer
-from mlpfit.encoding.blocks import Matrix, blocks_of
-from mlpfit.encoding.columns import Column, Columns, Target, Targets
-from mlpfit.encoding.encoding import Encoding
-from mlpfit.encoding.stored import storable_labels
 from mlpfit.net.dense import Dense
 from mlpfit.net.head import Head
-from mlpfit.net.net import Net, encoding_of, predict_in_doubles
-from mlpfit.tabular.columns import dividing, features
+from mlpfit.net.names import (
+    Columns,
+    Encoding,
+    Names,
+    Target,
+    Targets,
+    numbered_targets,
+    of_table,
+    plain_inputs,
+    storable_labels,
+)
+from mlpfit.net.net import Net
+from mlpfit.tabular.columns import dividing, encoder, features
 from mlpfit.tabular.columns.class_weights import ClassWeight
 from mlpfit.tabular.columns.problem import Problem
 from mlpfit.tabular.fitting import fitting
@@ -163,8 +171,8 @@ class _MLP(BaseEstimator):  # type: ignore[misc]
         return list(map(str, getattr(self, "feature_names_in_", numbered)))
 
     def _learnt_columns(self) -> Columns | None:
-        inputs = encoding_of(self.net_).inputs
-        return inputs if isinstance(inputs, Columns) and not features.are_bare(inputs) else None
+        inputs = of_table(self.net_._encoding.inputs)
+        return inputs if inputs and not features.are_bare(inputs) else None
 
     def _y(self, y: ArrayLike, X: TableLike, *, numeric: bool) -> AnyArray:
         if y is None:
@@ -186,9 +194,9 @@ class _MLP(BaseEstimator):  # type: ignore[misc]
         reset: bool,
     ) -> Problem:
         """`targets` describe `y`, and `named` are those that `net_` is told of."""
-        inputs = None if reset else encoding_of(self.net_).inputs
+        inputs = None if reset else self.net_._encoding.inputs
         if reset and hasattr(self, "feature_names_in_") and not isinstance(x, Table):
-            inputs = Columns(tuple(map(Column, self._names())))
+            inputs = plain_inputs(self._names(), "table")
         weights = None if sample_weight is None else _weights(sample_weight, len(y))
         return features.problem_of(x, y, weights, targets, Encoding(inputs, named))
 
@@ -211,8 +219,8 @@ class _MLP(BaseEstimator):  # type: ignore[misc]
         x, columns = self._x(X, reset=False), self._learnt_columns()
         if isinstance(x, Table):
             assert columns is not None
-            x = columns.inputs_of(x)
-        return np.concatenate([predict_in_doubles(self.net_, block) for block in blocks_of(x)])
+            x = encoder.inputs_of(columns, x)
+        return np.concatenate([self.net_._predict_in_doubles(block) for block in blocks_of(x)])
 
     def _seed(self) -> int:
         if isinstance(self.random_state, Integral):
@@ -282,7 +290,7 @@ class MLPRegressor(RegressorMixin, _MLP):  # type: ignore[misc]
         y = y.reshape(len(y), -1)
         if not reset and y.shape[1] != self.net_.sizes[-1]:
             raise InputError(f"y has {y.shape[1]} columns, but had {self.net_.sizes[-1]} before.")
-        targets = Targets(tuple(Target(str(i)) for i in range(y.shape[1])))
+        targets = Names(tuple(Target(str(i)) for i in range(y.shape[1])))
         return self._problem(x, y, sample_weight, targets, named=None, reset=reset)
 
 
@@ -366,7 +374,7 @@ class MLPClassifier(ClassifierMixin, _MLP):  # type: ignore[misc]
         """The probability of each class, or with several labels that of each one being 1."""
         logits, is_multilabel = self._outputs(X), self._is_multilabel()
         counts = (2,) * len(self.classes_) if is_multilabel else (len(self.classes_),)
-        chances = Head.of(self.net_.layers, Targets.numbered(counts)).class_probabilities(logits)
+        chances = Head.of(self.net_.layers, numbered_targets(counts)).class_probabilities(logits)
         return chances[:, 1::2] if is_multilabel else chances
 
     def __sklearn_tags__(self) -> Any:
@@ -375,7 +383,7 @@ class MLPClassifier(ClassifierMixin, _MLP):  # type: ignore[misc]
         return tags
 
     def _is_multilabel(self) -> bool:
-        return len(encoding_of(self.net_).classes) > 1
+        return len(self.net_._encoding.classes) > 1
 
     def _choices(self, seed: int | None) -> TrainingChoices:
         return replace(super()._choices(seed), class_weight=self.class_weight)
@@ -403,16 +411,16 @@ class MLPClassifier(ClassifierMixin, _MLP):  # type: ignore[misc]
                 raise InputError(
                     f"y has {len(labels)} labels, but there are {len(classes)} classes."
                 )
-            targets = named = Targets.numbered((2,) * len(labels))
-            hot = targets.expand(y > 0)
+            targets = named = numbered_targets((2,) * len(labels))
+            hot = encoder.expand_targets(targets, y > 0)
         else:
             y = column_or_1d(y, warn=True)
             labels = unique_labels(y if classes is None else classes)
             hot = _one_hot(y, labels)
-            targets = Targets((Target("target", tuple(labels.tolist())),))
+            targets = Names((Target("target", tuple(labels.tolist())),))
             # Labels that a file cannot hold stay in `classes_` alone.
             storable = storable_labels(labels.tolist())
-            named = Targets((Target("target", storable),)) if storable else None
+            named = Names((Target("target", storable),)) if storable else None
         self.classes_: NDArray[Any] = labels
         return self._problem(x, hot, sample_weight, targets, named=named, reset=reset)
 

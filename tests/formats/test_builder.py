@@ -6,8 +6,8 @@ import pytest
 import mlpfit
 from helpers import close, regression
 from mlpfit import Dense, InputError
-from mlpfit.formats.builder import Builder
-from mlpfit.formats.scale import Scale
+from mlpfit.formats.builder import Builder, batch_norm, standardizing
+from mlpfit.net.affine import Scaling
 
 X = regression(20)[0].astype(float)
 BOUNDS = [(-1, 1), (0, 6), (0.25, 2), (0, np.inf), (-0.5, np.inf), (-np.inf, 0.75)]
@@ -23,7 +23,7 @@ def take_a_step(builder, x, forks, rng):
         case 2 | 3:
             gain = rng.choice([-2, 0, 0.5, 1, 1.5], rng.choice([1, 3])).squeeze()
             shift = rng.normal(size=rng.choice([1, 3])).squeeze() * rng.integers(2)
-            builder.scale(Scale.of(gain, shift), "")
+            builder.scale(Scaling(scale=gain, shift=shift), "")
             return x * gain + shift
         case 4:
             name = rng.choice(["layer", "rms"])
@@ -60,7 +60,7 @@ def test_a_folded_scaling_is_still_trained_in_its_own_units():
     x, y = regression(64)
     start, raw = mlpfit.init([3, 4, 1], seed=0), 1000 * x + 5000
     builder = Builder(3)
-    builder.scale(Scale.standardizing(5000, 1000), "")
+    builder.scale(standardizing(5000, 1000), "")
     for layer, weights in zip(start.layers, start.weights, strict=True):
         builder.add(layer, *weights)
     folded, plain = mlpfit.Trainer(builder.net(), lr=0.01), mlpfit.Trainer(start, lr=0.01)
@@ -73,7 +73,7 @@ def test_a_folded_scaling_is_still_trained_in_its_own_units():
 def test_a_constraint_does_not_outlive_its_weights():
     builder = Builder(3)
     builder.add(Dense(3, kernel_constraint="unit_norm"), np.eye(3))
-    builder.scale(Scale.of(5), "")
+    builder.scale(Scaling(scale=5), "")
     with pytest.warns(UserWarning, match=r"layers\[0\], which loses its constraint"):
         assert builder.net().layers == (Dense(3, use_bias=False),)
 
@@ -81,7 +81,7 @@ def test_a_constraint_does_not_outlive_its_weights():
 def test_weights_that_are_still_not_negative_keep_that_constraint():
     builder = Builder(3)
     builder.add(Dense(3, kernel_constraint="non_neg"), np.eye(3))
-    builder.scale(Scale.of(5), "")
+    builder.scale(Scaling(scale=5), "")
     assert builder.net().layers[0].kernel_constraint == "non_neg"
 
 
@@ -110,15 +110,15 @@ def test_wide_dropout_on_the_inputs_gets_no_layer():
 
 def test_a_variance_below_zero_is_blamed_on_its_layer():
     with pytest.raises(InputError, match="Layer 'n' scales its values by numbers that are not"):
-        Builder(1).scale(Scale.of_batch_norm(np.zeros(1), -np.ones(1), 1e-3), "Layer 'n'")
+        Builder(1).scale(batch_norm(np.zeros(1), -np.ones(1), 1e-3), "Layer 'n'")
 
 
 def test_folding_makes_no_copy_in_float64():
     kernel, builder = np.ones((1000, 1000), np.float32), Builder(1000)
     tracemalloc.start()
-    builder.scale(Scale.of(np.full(1000, 2), 1), "")
+    builder.scale(Scaling(scale=np.full(1000, 2), shift=1), "")
     builder.add(Dense(1000), kernel)
-    builder.scale(Scale.of(np.full(1000, 3), 1), "")
+    builder.scale(Scaling(scale=np.full(1000, 3), shift=1), "")
     builder.net()
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()

@@ -10,10 +10,10 @@ import mlpfit.sklearn
 from manual.pages import DOCS
 from mlpfit.core.metrics import METRICS
 from mlpfit.core.optimizers import OPTIMIZERS
-from mlpfit.encoding.scaling import SCALERS
 from mlpfit.net.activations import ACTIVATIONS, NORMS
 from mlpfit.net.initializers import INITIALIZERS
 from mlpfit.net.regularization import CONSTRAINTS, REGULARIZERS
+from mlpfit.training.scaling import SCALERS
 
 TOP_LEVEL = {
     name: getattr(module, name)

@@ -11,8 +11,7 @@ from sklearn.neural_network import MLPClassifier
 import mlpfit
 from helpers import classification, numbers, random_net
 from mlpfit import Dense, InputError, Net, Trainer
-from mlpfit.encoding.labels import read
-from mlpfit.net.net import encoding_of
+from mlpfit.training.feed.labels import read
 
 pytestmark = pytest.mark.filterwarnings(
     "error::UserWarning", "ignore::sklearn.exceptions.ConvergenceWarning"
@@ -155,7 +154,7 @@ def test_class_weight_needs_one_class_a_row():
 
 
 def test_many_labels_are_not_copied():
-    encoding, y = encoding_of(with_classes([1, 2, 3])), np.arange(2**22) % 3 + 1
+    encoding, y = with_classes([1, 2, 3])._encoding, np.arange(2**22) % 3 + 1
     tracemalloc.start()
     places = read(encoding, y, "y", outputs=3, takes_indices=True)
     _, peak = tracemalloc.get_traced_memory()

@@ -1,4 +1,4 @@
-"""Names for the kinds of value that pass between rooms.
+"""Names for the kinds of value that pass between packages.
 
 Most of those that describe a caller's argument stand for `Any`. Python's types cannot say "any
 array" or "any pytree", so these tell a reader what is meant, and a check at the edge holds to it.
@@ -46,5 +46,5 @@ FilePath = str | os.PathLike[str]
 """A path, as text or as a `pathlib.Path`."""
 Label = str | int | float | bool
 """A category of a column, or a class."""
-Names = str | Sequence[str]
+ColumnNames = str | Sequence[str]
 """The name of a column, or of several."""

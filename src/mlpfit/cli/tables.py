@@ -15,9 +15,10 @@ from mlpfit.base.types import AnyArray, DataLike
 from mlpfit.cli.options import AUTOMATIC, Names, Reading
 from mlpfit.cli.output import as_csv, check_destination, destination, files_of
 from mlpfit.formats.load import load
-from mlpfit.net.net import Net, encoding_of, head_of
+from mlpfit.net.names import firm
+from mlpfit.net.net import Net
 from mlpfit.tabular import scores
-from mlpfit.tabular.columns import matching
+from mlpfit.tabular.columns import encoder, matching
 from mlpfit.tabular.columns.choices import ColumnChoices
 from mlpfit.tabular.evaluate import read_and_score
 from mlpfit.tabular.reading import numerals
@@ -61,9 +62,9 @@ def predict(
             raise InputError(f"predict writes CSV, which {out} would not be taken for.")
         check_writable(out)
     fitted = load(net)
-    source = encoding_of(fitted).inputs
+    source = firm(fitted._encoding.inputs)
     named = [*(fitted.inputs or ()), *(keep or ()), *(ignore or ())]
-    rows = as_table(table, reading, source.expected if source else Expected(named))
+    rows = as_table(table, reading, encoder.expected_for(source) if source else Expected(named))
     kept = [rows[name] for name in keep or ()]
     skipped = set(map(rows.name_of, [*(keep or ()), *(ignore or ())]))
     x = rows if source else _in_order(fitted, rows, skipped)
@@ -111,7 +112,7 @@ def evaluate(
 def _in_order(net: Net, table: Table, skipped: set[str]) -> DataLike:
     """The inputs of a net that has no names for them."""
     names = [name for name in table.columns if name not in skipped]
-    x = matching.input_columns(net, table, names).encode(table, "table")
+    x = encoder.encode(matching.input_columns(net, table, names), table)
     if any(numerals.parse(name, ".") for name in names):
         warn("The header has numbers. If it is data, give --header 0.")
     return x
@@ -129,7 +130,7 @@ def _answers(
     net: Net, x: DataLike, threshold: float | None, interval: float | None, *, proba: bool
 ) -> list[tuple[str, AnyArray]]:
     """The columns of the output, each with its name."""
-    head = head_of(net)
+    head = net._head
     names = net.outputs or [f"output {i + 1}" for i in range(head.outputs)]
     gives_labels = head.is_exclusive or threshold is not None
     if gives_labels and not (head.is_exclusive or head.link == "sigmoid"):

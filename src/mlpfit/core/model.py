@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
-from msgspec.structs import asdict
 
 from mlpfit.base import forks
 from mlpfit.base.errors import InputError, quote
@@ -19,12 +18,13 @@ from mlpfit.core import route, settings
 from mlpfit.core.joining import MAX_FLAT_WEIGHTS, Joining
 from mlpfit.core.orthogonal import orthonormal
 from mlpfit.core.packing import Packed, pack
-from mlpfit.encoding.scaling import Scaler, Scaling
+from mlpfit.net.affine import Float32Scaling, Scaling
 from mlpfit.net.dense import Dense
 from mlpfit.net.flax_params import flax_name, to_params
+from mlpfit.net.folding import float32_scaling
 from mlpfit.net.head import Outputs
 from mlpfit.net.init import draw_weights
-from mlpfit.net.net import Net, encoding_of, scaler_of
+from mlpfit.net.net import Net
 
 if TYPE_CHECKING:
     from mlpfit.core.stack import Stack
@@ -53,7 +53,7 @@ class Model:
     _precision: str = field(default="highest", metadata={"static": True})
     _fixed_scaling: Scaling | None = field(default=None, metadata={"static": True})
     """The scaling of a model that a caller holds, where no optimizer of theirs can move it."""
-    _scaler: Scaler | None = None
+    _scaler: Float32Scaling | None = None
     """The scaling of a model inside an update, where a new one must not compile anything."""
     _dropout: dict[int, Array | float] | None = None
     """Likewise inside an update, the rate of each layer with dropout, in place of its own."""
@@ -104,7 +104,7 @@ class Model:
 
     def __getstate__(self) -> dict[str, Any]:
         scaling = self._fixed_scaling  # As plain data, so that a pickle names nothing private.
-        return vars(self) | {"_fixed_scaling": scaling and asdict(scaling)}
+        return vars(self) | {"_fixed_scaling": scaling and scaling.to_json()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -172,13 +172,13 @@ def on_host(net: Net) -> Model:
 
 def for_objective(net: Net) -> Model:
     """`on_host`, but taking raw inputs."""
-    return replace(on_host(net), _scaler=scaler_of(net, "An objective"))
+    return replace(on_host(net), _scaler=float32_scaling(net, "An objective"))
 
 
 def for_caller(net: Net) -> Model:
     """`on_host`, but taking raw inputs, and with only weights as leaves."""
-    scaler_of(net, "A Model")  # It raises for a scaling that float32 cannot apply.
-    return replace(on_host(net), _fixed_scaling=encoding_of(net).scaling)
+    float32_scaling(net, "A Model")  # It raises for a scaling that float32 cannot apply.
+    return replace(on_host(net), _fixed_scaling=net._encoding.scaling)
 
 
 def with_scaling_of(model: Model, other: Model) -> Model:
@@ -189,11 +189,11 @@ def without_scaler(model: Model) -> Model:
     return replace(model, _fixed_scaling=None, _scaler=None)
 
 
-def _scaler_in(model: Model) -> Scaler | None:
-    return Scaler.of(model._fixed_scaling) if model._fixed_scaling else model._scaler
+def _scaler_in(model: Model) -> Float32Scaling | None:
+    return model._fixed_scaling.in_float32() if model._fixed_scaling else model._scaler
 
 
-def scale_inputs(scaler: Scaler, x: Float[Array, "*batch in"]) -> Float[Array, "*batch in"]:
+def scale_inputs(scaler: Float32Scaling, x: Float[Array, "*batch in"]) -> Float[Array, "*batch in"]:
     offset, remainder, scale = (jnp.broadcast_to(vector, x.shape) for vector in scaler[:3])
     scaled = (x - offset - remainder) * scale
     if scaler.clip is None:
@@ -252,7 +252,7 @@ def with_nets_as_models(context: PyTree) -> PyTree:
 
     def convert(node: PyTree) -> PyTree:
         if is_model(node) and node._fixed_scaling:
-            return replace(node, _fixed_scaling=None, _scaler=Scaler.of(node._fixed_scaling))
+            return replace(node, _fixed_scaling=None, _scaler=node._fixed_scaling.in_float32())
         if is_model(node) or not is_net(node):
             return node
         return for_objective(as_net(node))

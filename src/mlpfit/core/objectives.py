@@ -5,7 +5,7 @@ other module tests their types.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 import jax
@@ -23,9 +23,8 @@ from mlpfit.core import leaves, losses
 from mlpfit.core.losses import BINARY, CATEGORICAL, SPARSE, Loss
 from mlpfit.core.metrics import Metric, Scored, check_key
 from mlpfit.core.model import Model, outputs
-from mlpfit.encoding.columns import Targets
-from mlpfit.encoding.scaling import CountScaling, TargetScaling
 from mlpfit.net.head import Head, Outputs
+from mlpfit.net.names import numbered_targets
 
 Batch = Mapping[str, AnyArray]
 """Fields by name, each with a first axis of rows."""
@@ -45,6 +44,17 @@ OF_UPDATE = ("grad_norm", "lr")
 """Figures of the update itself, which can be named as metrics beside any objective."""
 _TAME = 1e15
 """An input of this size can be squared in float32."""
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class RawTargets:
+    """The way back from standardized targets: `y * deviation + mean`, each of them `(out,)`."""
+
+    mean: AnyArray
+    deviation: AnyArray
+    has_softplus: bool = field(metadata={"static": True})
+    """Whether the outputs then go into a softplus, as those for counts do."""
 
 
 class StepStats(NamedTuple):
@@ -109,7 +119,7 @@ class Objective(Protocol):
 class Supervised:
     """A loss between one model's outputs and their targets, with metrics of the same.
 
-    Only the table recipe gives it a context: the `TargetScaling` that `y` has been through. Then
+    Only the table recipe gives it a context: the `RawTargets` of a standardized `y`. Then
     metrics, and losses that are no distances, see raw units.
     """
 
@@ -138,7 +148,7 @@ class Supervised:
         self,
         models: Model,
         batch: Batch,
-        context: TargetScaling | None,
+        context: RawTargets | None,
         key: PRNGKeyArray,
         rows: RowCount,
         deviation: Array | None = None,
@@ -229,7 +239,7 @@ class Supervised:
     ) -> tuple[Scored, Array]:
         """The outputs that are trained beside targets of the same shape, and the residuals."""
         y = batch["y"].astype(jnp.float32)
-        head = Head.of(model.layers, Targets.numbered(self.class_counts, self.positives))
+        head = Head.of(model.layers, numbered_targets(self.class_counts, self.positives))
         if "action" in batch:
             chosen = _one_hot(batch["action"], head.outputs)
             out = jax.tree.map(lambda values: (chosen * values).sum(-1, keepdims=True), out)
@@ -367,12 +377,12 @@ def batch_length(batch: Batch, prefix: str = "") -> int:
     if not batch:
         raise InputError("The batch has no fields.")
     first = next(iter(batch))
-    for name, field in batch.items():
-        if not field.shape:
+    for name, values in batch.items():
+        if not values.shape:
             raise InputError(f"{prefix}{name} is a single value, but must have one entry a row.")
-        if field.shape[0] != batch[first].shape[0]:
+        if values.shape[0] != batch[first].shape[0]:
             raise InputError(
-                f"{prefix}{name} has {field.shape[0]} rows, but {prefix}{first} has "
+                f"{prefix}{name} has {values.shape[0]} rows, but {prefix}{first} has "
                 f"{batch[first].shape[0]}."
             )
     if not batch[first].shape[0]:
@@ -399,12 +409,11 @@ def _shielded_outputs(model: Model, x: Array, key: PRNGKeyArray, mask: Array) ->
     )
 
 
-def _unscaled(batch: Scored, scaling: TargetScaling) -> Scored:
-    for_rows = TargetScaling(scaling.mean[None], scaling.deviation[None])
-    values = for_rows.undo(batch.out.values)
-    if isinstance(scaling, CountScaling):
-        values = jax.nn.softplus(values)
-    return batch._replace(y=for_rows.undo(batch.y), out=Outputs(values))
+def _unscaled(batch: Scored, raw: RawTargets) -> Scored:
+    y, values = (
+        each * raw.deviation[None] + raw.mean[None] for each in (batch.y, batch.out.values)
+    )
+    return batch._replace(y=y, out=Outputs(jax.nn.softplus(values) if raw.has_softplus else values))
 
 
 def _keys(tree: PyTree) -> list[object]:

@@ -17,7 +17,7 @@ import numpy as np
 
 from mlpfit.base.types import AnyArray, PyTree
 from mlpfit.core.model import Model, map_models, models_in
-from mlpfit.encoding.scaling import NO_UNITS, Scaling, Units
+from mlpfit.net.affine import NO_UNITS, Scaling, Units
 from mlpfit.net.flax_params import Params, flax_name
 
 

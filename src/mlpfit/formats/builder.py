@@ -4,15 +4,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from mlpfit.base.arrays import cast
 from mlpfit.base.errors import InputError, warn
-from mlpfit.base.types import AnyArray
+from mlpfit.base.rules import FLOAT32
+from mlpfit.base.types import AnyArray, ArrayLike
 from mlpfit.base.vocabulary import Spec, name_of
-from mlpfit.encoding.encoding import Encoding
-from mlpfit.encoding.scaling import Scaling, Units
-from mlpfit.formats.scale import UNCHANGED, Scale
 from mlpfit.net import graph
+from mlpfit.net.affine import UNSCALED, Scaling, Units, fold
 from mlpfit.net.dense import MAX_LAYERS, Dense, has_bound
-from mlpfit.net.net import Net, with_encoding
+from mlpfit.net.names import Encoding
+from mlpfit.net.net import Net
 from mlpfit.net.weights import Norms, NormWeights, Weights
 
 _MAX_INPUTS = 2**24
@@ -39,6 +40,47 @@ def warn_left_out(place: str, reason: str = "a net cannot train with it") -> Non
     warn(f"{place} is left out, as {reason}. Predictions are the same.")
 
 
+# An imported scaling is a scale and a shift, with no offset, as a graph's own steps are. What
+# overflows in it is refused by `Builder.scale`, with its place.
+
+
+@np.errstate(all="ignore")
+def standardizing(mean: ArrayLike, deviation: ArrayLike) -> Scaling:
+    scale = 1 / np.asarray(deviation, float)
+    return Scaling(scale=scale, shift=-scale * mean)
+
+
+@np.errstate(all="ignore")
+def batch_norm(mean: AnyArray, variance: AnyArray, epsilon: float) -> Scaling:
+    """Without the norm's own gain and offset."""
+    return standardizing(mean, np.sqrt(variance.astype(float) + epsilon))
+
+
+def from_range(low: ArrayLike, high: ArrayLike) -> Scaling:
+    """From that range to 0 to 1. A range of no length gives 0."""
+    length = np.subtract(high, low)
+    return standardizing(low, np.where(length == 0, np.inf, length))
+
+
+@np.errstate(all="ignore")
+def _of_inputs(scaling: Scaling, inputs: int) -> tuple[Scaling, Scaling]:
+    """An imported scaling as a net's, and the rest: the shift of an input whose scale is 0."""
+    scale, shift = np.broadcast_to(scaling.scale, inputs), np.broadcast_to(scaling.shift, inputs)
+    offset = -shift / scale + 0.0
+    has_offset = np.isfinite(offset)
+    rest = Scaling(shift=np.where(has_offset, 0, shift))
+    return Scaling(np.where(has_offset, offset, 0), scale), rest
+
+
+@np.errstate(all="ignore")
+def _fold_into_norm(scaling: Scaling, spec: Spec, norm: NormWeights) -> tuple[NormWeights, Scaling]:
+    """The weights of a norm that also scales its outputs, and the shift that an RMS norm cannot."""
+    gain = cast(norm.gain * scaling.scale, FLOAT32)
+    if name_of(spec) == "rms":
+        return NormWeights(gain, norm.offset), Scaling(shift=scaling.shift)
+    return NormWeights(gain, cast(scaling(norm.offset), FLOAT32)), UNSCALED
+
+
 @dataclass(frozen=True)
 class _Waiting:
     """A norm that is to be the next layer's `pre_norm`."""
@@ -63,7 +105,7 @@ class Builder:
         self._is_open = False
         """Whether the last layer may take further steps. Once it is linked to, it may not."""
         self._pre_norm: _Waiting | None = None
-        self._scale, self._scale_place = UNCHANGED, ""
+        self._scale, self._scale_place = UNSCALED, ""
         """What has still to be done to the values so far, after any waiting norm."""
         self._is_at_inputs = True
         self._scaling: Scaling | None = None
@@ -82,16 +124,16 @@ class Builder:
         self._layers.append(replace(layer, use_bias=bias is not None))
         biases = np.zeros(layer.units) if bias is None else bias
         self._weights.append(Weights.of(kernel, biases, norms))
-        if self._scale.changes_values:
-            self._refold(-1, *self._scale.before(kernel, biases))
+        if self._scale.are_changed.any():
+            self._refold(-1, *fold(kernel, biases, before=self._scale))
         self.width, self._is_open = layer.units, True
-        self._pre_norm, self._scale = None, UNCHANGED
+        self._pre_norm, self._scale = None, UNSCALED
 
     def use_bias(self) -> None:
         """Give the last layer a bias to train, though it may be zeros."""
         self._layers[-1] = replace(self._layers[-1], use_bias=True)
 
-    def scale(self, scale: Scale, place: str) -> None:
+    def scale(self, scale: Scaling, place: str) -> None:
         """It is folded into weights. One of the inputs may stay apart, as the net's scaling."""
         self._scale, self._scale_place = self._scale.then(scale), place
         if not self._scale.is_finite:
@@ -137,14 +179,14 @@ class Builder:
                 f"within {_MAX_CLIP_OFFSET} of 0, or for its inputs lie evenly around 0."
             )
         elif len(bounds) == 2:
-            self.scale(Scale.from_range(low, high).then(Scale.of(5, -2.5)), place)
+            self.scale(from_range(low, high).then(Scaling(scale=5, shift=-2.5)), place)
             self.activate("hard_sigmoid", place)
-            self.scale(Scale.of(high - low, low), place)
+            self.scale(Scaling(scale=high - low, shift=low), place)
         else:
             sign = 1 if np.isfinite(low) else -1
-            self.scale(Scale.of(sign, -sign * bounds[0]), place)
+            self.scale(Scaling(scale=sign, shift=-sign * bounds[0]), place)
             self.activate("relu", place)
-            self.scale(Scale.of(sign, bounds[0]), place)
+            self.scale(Scaling(scale=sign, shift=bounds[0]), place)
 
     def drop(self, rate: float, place: str) -> None:
         if not rate:
@@ -178,9 +220,9 @@ class Builder:
         self._settle()
         encoding = Encoding(scaling=self._scaling)
         if self._scaling and not keeps_scaling and self._can_fold(self._scaling):
-            self._refold(0, *Scale.of_scaling(self._scaling).before(*self._weights[0]))
+            self._refold(0, *fold(*self._weights[0], before=self._scaling))
             encoding = Encoding(units=Units(self._scaling.as_units()))
-        return with_encoding(Net(self._layers, self._weights), encoding)
+        return Net(self._layers, self._weights)._replace(encoding=encoding)
 
     @property
     def _linear_last(self) -> Dense | None:
@@ -193,7 +235,7 @@ class Builder:
         self._fold_scale_backwards()
         if self._pre_norm is not None:
             self._add_identity(self._pre_norm.place)
-        elif self._scale.changes_values:
+        elif self._scale.are_changed.any():
             self._add_identity(self._scale_place)
 
     def _fold_scale_backwards(self) -> None:
@@ -203,27 +245,31 @@ class Builder:
         """
         scale, last = self._scale, self._linear_last
         was_at_inputs, self._is_at_inputs = self._is_at_inputs, False
-        if not scale.changes_values:
+        if not scale.are_changed.any():
             return
         if was_at_inputs:
-            self._scaling, self._scale = scale.as_scaling(self.width)
+            self._scaling, self._scale = _of_inputs(scale, self.width)
         elif self._pre_norm is not None:
-            weights, self._scale = scale.after_norm(self._pre_norm.spec, self._pre_norm.weights)
+            weights, self._scale = _fold_into_norm(
+                scale, self._pre_norm.spec, self._pre_norm.weights
+            )
             self._pre_norm = replace(self._pre_norm, weights=weights)
         elif last is not None and last.norm:
-            weights, self._scale = scale.after_norm(last.norm, self._weights[-1].norms["norm"])
+            weights, self._scale = _fold_into_norm(
+                scale, last.norm, self._weights[-1].norms["norm"]
+            )
             self._set_norm(weights)
         elif last is not None:
-            self._refold(-1, *scale.after(*self._weights[-1]))
-            self._scale = UNCHANGED
+            self._refold(-1, *fold(*self._weights[-1], after=scale))
+            self._scale = UNSCALED
 
     def _clip_inputs(self, low: float, high: float, place: str) -> None:
         middle = (low + high) / 2
-        scaling, rest = self._scale.then(Scale.of(1, -middle)).as_scaling(self.width)
+        scaling, rest = _of_inputs(self._scale.then(Scaling(shift=-middle)), self.width)
         reach = high - middle
         self._scaling = Scaling(scaling.offset, scaling.scale, clip=reach)
-        self._is_at_inputs, self._scale = False, UNCHANGED
-        self.scale(Scale.of(1, rest.shift.clip(-reach, reach) + middle), place)
+        self._is_at_inputs, self._scale = False, UNSCALED
+        self.scale(Scaling(scale=1, shift=rest.shift.clip(-reach, reach) + middle), place)
 
     def _can_fold(self, scaling: Scaling) -> bool:
         _, unfoldable = scaling.split()
@@ -231,7 +277,7 @@ class Builder:
         return (
             graph.starts_with_affine(self._layers)
             and not (self._layers[0].kernel_constraint or self._layers[0].bias_constraint)
-            and not (scaling.clip or unfoldable.changed_inputs())
+            and not (scaling.clip or unfoldable.are_changed.any())
             and offsets.max() <= _MAX_FOLDED_OFFSET
         )
 

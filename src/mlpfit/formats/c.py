@@ -10,10 +10,10 @@ import numpy as np
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.saving import write_atomically
 from mlpfit.base.types import AnyArray, ArrayLike
-from mlpfit.encoding.columns import Targets
-from mlpfit.encoding.scaling import Scaler
 from mlpfit.net import graph
-from mlpfit.net.net import Net, encoding_of, keeping_usable_scaling, scaler_of
+from mlpfit.net.affine import Float32Scaling
+from mlpfit.net.folding import float32_scaling, keeping_usable_scaling
+from mlpfit.net.net import Net
 
 # Each is written so that NaN goes through it, and does not turn into a plausible number.
 _SOFTPLUS = "((v < 0.0f ? 0.0f : v) + log1pf(expf(-fabsf(v))))"
@@ -119,7 +119,7 @@ class _Function:
         self._x, self._width = "in", net.sizes[0]
         """The array that has the values so far, and their number."""
         self._forked: dict[int, str] = {}
-        scaler = scaler_of(net, "A C header")
+        scaler = float32_scaling(net, "A C header")
         if scaler is not None:
             self._scale(scaler)
         for operation in graph.lower(net.layers):
@@ -149,7 +149,7 @@ class _Function:
             case _:
                 raise graph.refusal(operation, self._net.layers, "our C header")
 
-    def _scale(self, scaler: Scaler) -> None:
+    def _scale(self, scaler: Float32Scaling) -> None:
         offset = self._constant("offset", scaler.offset)
         remainder = self._constant("offset_remainder", scaler.remainder)
         self._map(
@@ -227,11 +227,9 @@ def _literal(number: ArrayLike) -> str:
 
 
 def _name_functions(net: Net, name: str) -> Iterator[str]:
-    encoding = encoding_of(net)
-    inputs, outputs = encoding.names
-    if encoding.inputs is not None:
-        inputs = encoding.inputs.input_names
-    if isinstance(encoding.outputs, Targets) and encoding.classes:
+    encoding = net._encoding
+    inputs, outputs = encoding.input_names, encoding.output_names
+    if encoding.classes:
         labels = (str(label) for own in encoding.classes for label in own)
         outputs = tuple(labels)[-net.sizes[-1] :]  # A lone output is the second class's.
     for side, names in ("input", inputs), ("output", outputs):

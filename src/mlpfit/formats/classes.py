@@ -4,10 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from mlpfit.base.errors import quote, warn
-from mlpfit.encoding.columns import Target, Targets
-from mlpfit.encoding.encoding import UNNAMED_TARGET
-from mlpfit.encoding.stored import storable_labels
-from mlpfit.net.net import Net, encoding_of, with_encoding
+from mlpfit.net.names import UNNAMED_TARGET, Names, Target, storable_labels
+from mlpfit.net.net import Net
 
 
 def with_classes(net: Net, classes: Sequence[object]) -> Net:
@@ -19,5 +17,5 @@ def with_classes(net: Net, classes: Sequence[object]) -> Net:
             "them 0, 1, 2 and so on, in that order."
         )
         labels = tuple(range(len(classes)))
-    targets = Targets((Target(UNNAMED_TARGET, labels),))
-    return with_encoding(net, replace(encoding_of(net), outputs=targets))
+    targets = Names((Target(UNNAMED_TARGET, labels),))
+    return net._replace(encoding=replace(net._encoding, outputs=targets))

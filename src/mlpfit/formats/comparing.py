@@ -5,7 +5,7 @@ import numpy as np
 from mlpfit.base.checks import FLOAT32_MAX
 from mlpfit.base.errors import InputError
 from mlpfit.base.types import AnyArray, Doubles
-from mlpfit.net.net import Net, encoding_of, predict_in_doubles
+from mlpfit.net.net import Net
 
 _TOLERANCE, _COARSE_TOLERANCE = 1e-4, 2e-2
 """Shares of the outputs' size."""
@@ -27,7 +27,7 @@ def trial_rows(net: Net) -> Doubles:
     rows = np.clip(_MOST_VALUES // max(net.sizes), _LEAST_ROWS, _MOST_ROWS)
     x = np.random.default_rng(0).standard_normal((rows, net.sizes[0]))
     x *= np.resize(_SIZES, (rows, 1))
-    encoding = encoding_of(net)
+    encoding = net._encoding
     units = encoding.scaling.as_units() if encoding.scaling else encoding.units.inputs
     if units is not None:
         x = units.offset + x / units.scale
@@ -49,7 +49,7 @@ def check_same(
     `called` is what a message calls the original, and `causes` says why the two might differ. It
     `is_coarse` if it computes in 16 bits, or in TF32.
     """
-    wanted = predict_in_doubles(net, x)
+    wanted = net._predict_in_doubles(x)
     if found.size != wanted.size:
         raise InputError(
             f"{called} gives an array of shape {found.shape} for {len(x)} rows, but its layers "
@@ -73,7 +73,7 @@ def _rounding(net: Net, x: Doubles, exact: Doubles) -> Doubles:
     The original may also round its inputs as it scales them, which tells where they are far from 0.
     """
     nudges = np.random.default_rng(0).choice([-_FLOAT32_STEP, _FLOAT32_STEP], x.shape)
-    moved = abs(net.predict(x) - exact) + abs(predict_in_doubles(net, x * (1 + nudges)) - exact)
+    moved = abs(net.predict(x) - exact) + abs(net._predict_in_doubles(x * (1 + nudges)) - exact)
     return np.where(np.isnan(moved), np.inf, moved).max(0)  # A NaN is float32's overflow.
 
 

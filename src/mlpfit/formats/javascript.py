@@ -9,12 +9,9 @@ from pathlib import Path
 
 from mlpfit.base.saving import write_atomically
 from mlpfit.base.types import Json
-from mlpfit.encoding import stored
-from mlpfit.encoding.columns import Column, Columns
-from mlpfit.encoding.encoding import Encoding
-from mlpfit.encoding.records import Keys
 from mlpfit.net import graph, mlpjson
-from mlpfit.net.net import Net, encoding_of, errors_of, head_of
+from mlpfit.net.names import Columns, Encoding, firm, plain_inputs
+from mlpfit.net.net import Net
 from mlpfit.tabular.reading import dates, numerals
 from mlpfit.tabular.reading.gaps import GAPS
 from mlpfit.tabular.reading.labels import storable
@@ -42,16 +39,18 @@ _HEADING = """\
 
 
 def write(net: Net, path: Path) -> None:
-    head, encoding, errors = head_of(net), encoding_of(net), errors_of(net)
+    head, encoding, errors = net._head, net._encoding, net._errors
     data: dict[str, Json] = {
-        **stored.encode(Encoding(_named_inputs(encoding), encoding.outputs, encoding.scaling)),
+        **mlpjson.encode_encoding(
+            Encoding(_named_inputs(encoding), firm(encoding.outputs), encoding.scaling)
+        ),
         "sizes": net.sizes,
         "operations": [_encode(operation, net) for operation in graph.lower(net.layers)],
         "classes": [list(map(storable, labels)) for labels in head.classes],
         "positives": head.positives,
         "conversion": head.conversion,
         "isMultilabel": head.is_multilabel,
-        "errors": errors and stored.plain(errors).get("outputs"),
+        "errors": errors and mlpjson.plain_json(errors).get("outputs"),
     }
     files = ["predict.js"]
     if columns := data.get("inputs", {}).get("columns"):
@@ -65,10 +64,10 @@ def write(net: Net, path: Path) -> None:
     write_atomically(path, f"{_HEADING}const NET = JSON.parse({literal});\n\n{runtime}".encode())
 
 
-def _named_inputs(encoding: Encoding) -> Keys | Columns | None:
+def _named_inputs(encoding: Encoding) -> Columns | None:
     """The names of a frame serve as columns of numbers, as they do for dict rows in Python."""
-    if encoding.inputs is None and encoding.frame.inputs:
-        return Columns(tuple(map(Column, encoding.frame.inputs)))
+    if encoding.inputs and encoding.inputs.origin == "frame":
+        return plain_inputs(encoding.inputs.names, "table")
     return encoding.inputs
 
 

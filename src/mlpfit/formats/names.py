@@ -4,18 +4,17 @@ from dataclasses import replace
 
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import Json
-from mlpfit.encoding import stored
-from mlpfit.encoding.columns import Columns
-from mlpfit.encoding.scaling import Units
 from mlpfit.formats.cursor import Cursor
 from mlpfit.net import mlpjson
-from mlpfit.net.net import Net, encoding_of, with_encoding, without_scaling
+from mlpfit.net.affine import Units
+from mlpfit.net.folding import without_scaling
+from mlpfit.net.net import Net
 
 
 def taking_numbers(net: Net, taker: str) -> Net:
     """The net with its scaling folded in. One whose columns need encoding is refused."""
-    inputs = encoding_of(net).inputs
-    for column in inputs.columns if isinstance(inputs, Columns) else ():
+    inputs = net._encoding.inputs
+    for column in inputs.columns if inputs else ():
         if column.kind in ("category", "date") or column.flag:
             what = "has a flag for gaps" if column.flag else f"is a {column.kind}"
             raise InputError(
@@ -27,17 +26,17 @@ def taking_numbers(net: Net, taker: str) -> Net:
 
 def note(net: Net, layer_options: dict[str, Json] | None = None) -> dict[str, Json]:
     """`{"mlpfit": ...}`, or nothing if there is nothing to say."""
-    encoding = replace(encoding_of(net), scaling=None)  # The format itself has applied that.
-    ours = stored.encode(encoding)
+    encoding = replace(net._encoding, scaling=None)  # The format itself has applied that.
+    ours = mlpjson.encode_encoding(encoding)
     if layer_options:
         ours["layers"] = layer_options
-    return {"mlpfit": {"version": stored.version_for(encoding), **ours}} if ours else {}
+    return {"mlpfit": {"version": mlpjson.version_for(encoding), **ours}} if ours else {}
 
 
 def with_note(net: Net, holder: Cursor) -> Net:
     """The net keeps any scaling that the format itself has given it."""
     if not holder.get("mlpfit"):
         return net
-    own, noted = encoding_of(net), stored.decode(mlpjson.our_section(holder.value))
+    own, noted = net._encoding, mlpjson.decode_encoding(mlpjson.our_section(holder.value))
     units = Units(own.units.inputs or noted.units.inputs, noted.units.outputs)
-    return with_encoding(net, replace(noted, scaling=own.scaling or noted.scaling, units=units))
+    return net._replace(encoding=replace(noted, scaling=own.scaling or noted.scaling, units=units))

@@ -14,7 +14,8 @@ from mlpfit.formats.onnx import writing as onnx_writing
 from mlpfit.formats.tfjs import reading as tfjs_reading
 from mlpfit.formats.tfjs import writing as tfjs_writing
 from mlpfit.net import mlpjson
-from mlpfit.net.net import Net, document_of, folded_for
+from mlpfit.net.folding import folded_for
+from mlpfit.net.net import Net
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ def _read_mlpjson(document: Document) -> Net:
 
 
 def _write_mlpjson(net: Net, path: Path, *, plain: bool = False) -> None:
-    write_atomically(path, mlpjson.to_bytes(document_of(net, plain=plain)) + b"\n")
+    write_atomically(path, mlpjson.to_bytes(mlpjson.encode(net, plain=plain)) + b"\n")
 
 
 # These three are imported when they are needed, so that a bot which loads JSON starts sooner.

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from mlpfit.base.errors import InputError, printable, quote, told
-from mlpfit.encoding.frames import FrameNames
-from mlpfit.formats.builder import Builder
+from mlpfit.formats.builder import Builder, standardizing
 from mlpfit.formats.classes import with_classes
 from mlpfit.formats.comparing import check_same, trial_rows
-from mlpfit.formats.scale import Scale
+from mlpfit.net.affine import Scaling
 from mlpfit.net.dense import Dense
-from mlpfit.net.net import Net, encoding_of, with_encoding
+from mlpfit.net.names import plain_inputs
+from mlpfit.net.net import Net
 
 _MLPS = ("MLPClassifier", "MLPRegressor")
 _SCALERS = ("StandardScaler", "MinMaxScaler", "MaxAbsScaler", "RobustScaler")
@@ -47,8 +47,8 @@ def from_sklearn(estimator: Any) -> Net:
     net = builder.net(keeps_scaling=True)
 
     first = scalers[0][1] if scalers else mlp
-    columns = FrameNames(tuple(map(str, getattr(first, "feature_names_in_", ()))))
-    net = with_encoding(net, replace(encoding_of(net), frame=columns))
+    if columns := list(map(str, getattr(first, "feature_names_in_", ()))):
+        net = net._replace(encoding=replace(net._encoding, inputs=plain_inputs(columns, "frame")))
     is_classifier = _kind(mlp) == "MLPClassifier"
     is_binary = is_classifier and net.sizes[-1] == 1
     if is_binary and len(mlp.classes_) != 2:
@@ -101,13 +101,13 @@ def _check(place: str, step: object, kinds: tuple[str, ...], *, fitted: str) -> 
 def _scale(builder: Builder, scaler: Any, place: str) -> None:
     kind = _kind(scaler)
     if kind == "MinMaxScaler":
-        builder.scale(Scale.of(scaler.scale_, scaler.min_), place)
+        builder.scale(Scaling(scale=scaler.scale_, shift=scaler.min_), place)
     else:
         centre = getattr(scaler, "center_", None)
         if kind == "StandardScaler" and scaler.with_mean:
             centre = scaler.mean_
         spread = 1 if scaler.scale_ is None else scaler.scale_
-        builder.scale(Scale.standardizing(0 if centre is None else centre, spread), place)
+        builder.scale(standardizing(0 if centre is None else centre, spread), place)
     if getattr(scaler, "clip", False):
         low, high = getattr(scaler, "feature_range", (-1, 1))
         builder.clip(low, high, place)

@@ -7,13 +7,12 @@ from mlpfit.base.errors import InputError, printable, quote, warn
 from mlpfit.base.files import parse_json
 from mlpfit.base.types import Json
 from mlpfit.base.vocabulary import Spec
-from mlpfit.encoding.columns import Column, Columns, Target, Targets
-from mlpfit.encoding.encoding import Encoding
 from mlpfit.formats.cursor import Cursor
 from mlpfit.formats.document import Document
 from mlpfit.net.dense import Dense, layer_from_options
 from mlpfit.net.init import init
-from mlpfit.net.net import Net, encoding_of, with_encoding
+from mlpfit.net.names import Encoding, plain_inputs, plain_outputs
+from mlpfit.net.net import Net
 from mlpfit.tabular.reading.table import Table
 
 _WAY_TO_MODEL = {
@@ -49,8 +48,8 @@ class Setup:
     def net_for(self, table: Table) -> Net:
         """The net, left to read columns by their order if none is named by a formula."""
         is_named = any(map(table.find, self.net.inputs or ()))
-        inputs = encoding_of(self.net).inputs if is_named else None
-        return with_encoding(self.net, Encoding(inputs))
+        inputs = self.net._encoding.inputs if is_named else None
+        return self.net._replace(encoding=Encoding(inputs))
 
 
 def is_superalgos(data: Cursor) -> bool:
@@ -82,15 +81,15 @@ def read_tree(data: Cursor, *, seed: int | None, name: str | None = None) -> Set
     labelled = stack.get("outputLayer").get("outputLabels").get("dataLabels").items()
     inputs, labels = _formulas(features, "featureFormula"), _formulas(labelled, "labelFormula")
     encoding = Encoding(
-        Columns(tuple(map(Column, inputs))) if inputs else None,
-        Targets(tuple(map(Target, labels))) if len(labels) == net.sizes[-1] else None,
+        plain_inputs(inputs, "table") if inputs else None,
+        plain_outputs(labels, "table") if len(labels) == net.sizes[-1] else None,
     )
     scalers = [_scaler(feature.get("featurePreprocessing")) for feature in features]
     compiling, fitting = model["compile"], model.get("fitDataset")
     optimizer, lr = _optimizer(compiling["optimizer"])
     batching = fitting.get("datasetArgs")
     return Setup(
-        net=with_encoding(net, encoding),
+        net=net._replace(encoding=encoding),
         labels=labels,
         optimizer=optimizer,
         lr=lr,

@@ -11,8 +11,8 @@ import numpy as np
 from mlpfit.base.arrays import read_only
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import AnyArray, Floats, PyTree
-from mlpfit.encoding.scaling import Scaling
 from mlpfit.net import graph
+from mlpfit.net.affine import Scaling
 from mlpfit.net.dense import NORM_OPTIONS, Dense, plain_layer
 from mlpfit.net.weights import NormWeights, Weights
 
@@ -56,7 +56,7 @@ def from_params(params: Params, layers: int) -> tuple[Weights, ...]:
 
 
 def scaling_of(model: object) -> Scaling | None:
-    """That of a `Model`, which this room cannot import."""
+    """That of a `Model`, which this package cannot import."""
     return getattr(model, "_fixed_scaling", None)
 
 

@@ -11,11 +11,10 @@ from numpy.typing import NDArray
 from mlpfit.base.checks import proportion
 from mlpfit.base.errors import InputError
 from mlpfit.base.types import AnyArray
-from mlpfit.encoding.columns import Classes, Targets
-from mlpfit.encoding.records import Keys
 from mlpfit.net import graph
 from mlpfit.net.activations import activate_in_numpy
 from mlpfit.net.dense import Dense
+from mlpfit.net.names import Classes, Targets, firm
 
 Link = Literal["sigmoid", "softmax"]
 """What turns logits into probabilities: each by itself, or the classes of a target together."""
@@ -48,15 +47,16 @@ class Head:
     """For each target, the place of the class that a threshold is about."""
 
     @classmethod
-    def of(cls, layers: Sequence[Dense], names: Keys | Targets | None = None) -> "Head":
+    def of(cls, layers: Sequence[Dense], names: Targets | None = None) -> "Head":
         """The head of these layers, whose outputs may have `names`."""
         outputs, activation = layers[-1].units, graph.last_activation(layers)
         link = _LINK_OF_ACTIVATION.get(activation)
-        classes = names.classes if isinstance(names, Targets) else ()
+        names = firm(names)
+        classes = names.classes if names else ()
         is_exclusive = bool(classes)
         if link is None and not classes:
             return cls(outputs, activation, link=None, classes=(), is_exclusive=False)
-        positives = names.positives if isinstance(names, Targets) and classes else (1,)
+        positives = names.positives if names and classes else (1,)
         labels = names.names if names and names.names else tuple(range(outputs))
         link = "sigmoid" if outputs == 1 else link or "softmax"
         classes = classes or ((0, 1) if outputs == 1 else labels,)

@@ -10,12 +10,11 @@ from mlpfit.base.checks import count, names, optional, whole
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.exporting import exported_from
 from mlpfit.base.vocabulary import Spec
-from mlpfit.encoding.encoding import Encoding
-from mlpfit.encoding.records import Keys
 from mlpfit.net import graph, surgery
 from mlpfit.net.dense import Dense, layer_from_options, plain_layer
 from mlpfit.net.initializers import NumPySource, Source, draw
-from mlpfit.net.net import Net, contents_of, encoding_of, net_of, with_encoding
+from mlpfit.net.names import Encoding, plain_inputs, plain_outputs
+from mlpfit.net.net import Net
 from mlpfit.net.weights import Weights, fresh_norms
 
 MAX_WEIGHTS = 2**30
@@ -62,10 +61,10 @@ def init(
         raise InputError(f"sizes call for {quote(size)} weights; the limit is {MAX_WEIGHTS}.")
     source = NumPySource(optional(count)(seed, "seed"))
     encoding = Encoding(
-        None if inputs is None else Keys(names(inputs, "inputs")),
-        None if outputs is None else Keys(names(outputs, "outputs")),
+        None if inputs is None else plain_inputs(names(inputs, "inputs"), "keys"),
+        None if outputs is None else plain_outputs(names(outputs, "outputs"), "keys"),
     )
-    return with_encoding(Net(layers, list(draw_weights(width, layers, source))), encoding)
+    return Net(layers, list(draw_weights(width, layers, source)))._replace(encoding=encoding)
 
 
 @exported_from("mlpfit")
@@ -91,20 +90,15 @@ def chain(*nets: Net) -> Net:
             raise InputError(
                 f"nets[{i}] is {quote(net)}, but must be a Net, as in chain(trunk, head)."
             )
-    contents = contents_of(nets[0])
+    chained = nets[0]
     for i, (before, after) in enumerate(pairwise(nets)):
         if before.sizes[-1] != after.sizes[0]:
             raise InputError(
                 f"nets[{i}] has {before.sizes[-1]} outputs, so nets[{i + 1}] must have as many "
                 f"inputs, but it has {after.sizes[0]}."
             )
-        given, taken = encoding_of(before).output_names, encoding_of(after).input_names
-        if len(given) == len(taken) and given != taken:
-            after = net_of(
-                surgery.with_inputs_in_order(contents_of(after), given, f"nets[{i + 1}]")
-            )
-        contents = surgery.joined(contents, contents_of(after.folded()))
-    return net_of(contents)
+        chained = surgery.joined(chained, after, f"nets[{i + 1}]")
+    return chained
 
 
 def draw_weights(inputs: int, layers: tuple[Dense, ...], source: Source) -> Iterator[Weights]:

@@ -1,24 +1,29 @@
-"""MlpJson, both ways. This is the one place that knows the stored layout of weights."""
+"""MlpJson, both ways. This is the one place that knows how a net is stored.
 
+Keys that are not ours are kept in a net's `_foreign`: as JSON text, so that it is immutable, of one
+object for the top of the file and one for each layer.
+"""
+
+import codecs
 import json
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, TypeVar
 
+import msgspec
 import numpy as np
 import orjson
 
 from mlpfit.base.arrays import as_floats
-from mlpfit.base.checks import as_int_if_whole, choice, json_value, whole
+from mlpfit.base.checks import as_int_if_whole, choice, json_value, keywords, whole
 from mlpfit.base.errors import InputError, quote, warn
 from mlpfit.base.types import Floats, Json, MlpJson
 from mlpfit.base.vocabulary import name_of
-from mlpfit.encoding import stored
-from mlpfit.encoding.encoding import Encoding
-from mlpfit.encoding.errors import Errors
 from mlpfit.net import graph
 from mlpfit.net.activations import NORMS
+from mlpfit.net.affine import NO_UNITS, Scaling, Units
 from mlpfit.net.dense import (
     MAX_LAYERS,
     NORM_OPTIONS,
@@ -29,6 +34,22 @@ from mlpfit.net.dense import (
     plain_layer,
     training_options,
 )
+from mlpfit.net.intervals import Errors, TargetErrors
+from mlpfit.net.names import (
+    KINDS,
+    UNSETTLED,
+    Column,
+    Columns,
+    Encoding,
+    Names,
+    Target,
+    Targets,
+    are_distinct,
+    of_table,
+    plain_inputs,
+    plain_outputs,
+)
+from mlpfit.net.net import Net
 from mlpfit.net.weights import Norms, NormWeights, Weights
 
 VERSION = 3
@@ -44,16 +65,17 @@ _TOP_KEYS = ("sizes", "layers", "dense", "mlpfit")
 # is rounded twice, by way of a double, as JavaScript and Python both do.
 _ROUNDED_TWICE = np.uint32(0x15AE43FD).view(np.float32)
 
+_SIDES = ("inputs", "outputs")
+_ENCODING_KEYS = (*_SIDES, "scaling", "units", "frame")
+_MISSING_TO_VERSION_1 = frozenset({"-", "missing", "nil", "none"})
+"""Categories that a reader of version 1 takes for missing values."""
+_MISSING_TO_VERSION_2 = frozenset(
+    {"", "#n/a", "--", "-nan", ".", "<na>", "?", "\\n", "n.a."}
+    | {"n/a", "na", "nan", "nat", "null", "\N{EN DASH}", "\N{EM DASH}"}
+)
+"""Categories and classes that a reader of version 2 takes for missing values."""
 
-class Contents(NamedTuple):
-    """All that a document says of a net."""
-
-    layers: tuple[Dense, ...]
-    weights: tuple[Weights, ...]
-    encoding: Encoding
-    foreign: str
-    """Other people's keys, as JSON text of one object for the top and one for each layer."""
-    errors: Errors | None = None
+Stored = TypeVar("Stored", Column, Target, TargetErrors)
 
 
 def is_mlpjson(data: MlpJson) -> bool:
@@ -63,7 +85,7 @@ def is_mlpjson(data: MlpJson) -> bool:
     return isinstance(first, Mapping) and isinstance(first.get("w"), list)
 
 
-def decode(data: object) -> Contents:
+def decode(data: object) -> Net:
     if not isinstance(data, Mapping):
         raise InputError(f"MlpJson is an object with 'sizes' and 'layers', not {quote(data)}.")
     ours = our_section(data)
@@ -90,7 +112,7 @@ def decode(data: object) -> Contents:
         weights.append(Weights.of(w.reshape(n_out, n_in).T, b, own_norms))
         foreign.append(_foreign_keys(entry, ("w", "b", *_ENTRY_OPTIONS), f"{place}."))
         _warn_of_stray_norms(entry, place)
-    encoding = stored.decode(ours)
+    encoding = decode_encoding(ours)
     if form == "layers" and (encoding.scaling or any(norms)):
         effect = "scaling changes the inputs" if encoding.scaling else "norms changes the outputs"
         raise InputError(
@@ -101,14 +123,19 @@ def decode(data: object) -> Contents:
     errors = None
     if "errors" in ours:
         place = "mlpfit.errors"
-        errors = stored.read_part(json_value(ours["errors"], place), Errors, place)
+        found = _object(json_value(ours["errors"], place), place, ("outputs", "unseen"))
+        errors = Errors(
+            _structs(found.get("outputs", []), TargetErrors, f"{place}.outputs"),
+            _typed(found.get("unseen", ""), str, f"{place}.unseen"),
+        )
         errors.check(sizes[-1])
-    return Contents(tuple(layers), tuple(weights), encoding, others, errors)
+    return Net(layers, weights)._replace(encoding=encoding, foreign=others, errors=errors)
 
 
-def encode(contents: Contents, *, plain: bool = False) -> dict[str, Json]:
+def encode(net: Net, *, plain: bool = False) -> dict[str, Json]:
     """The document, with NumPy vectors for its weights. It is plain if the net allows that."""
-    layers, weights, encoding, foreign, errors = contents
+    layers, weights, encoding = net.layers, net.weights, net._encoding
+    foreign, errors = net._foreign, net._errors
     obstacle = _obstacle_to_plain(layers, encoding)
     if plain and obstacle:
         raise InputError(f"Plain MlpJson has relu layers and a linear last one, but {obstacle}.")
@@ -121,19 +148,18 @@ def encode(contents: Contents, *, plain: bool = False) -> dict[str, Json]:
         given = _ENTRY_OPTIONS | function_options(layer)
         function = {key: given[key] for key in _ENTRY_OPTIONS} if form == "dense" else {}
         entries.append({**function, **stored_weights(pair), **others})
-    sizes = [len(weights[0].kernel), *(layer.units for layer in layers)]
-    data: dict[str, Json] = {"sizes": sizes, form: entries}
+    data: dict[str, Json] = {"sizes": net.sizes, form: entries}
 
     options = [training_options(layer) for layer in layers]
     ours = {"layers": options} if any(options) else {}
     if any(own.norms for own in weights):
         ours["norms"] = list(map(_stored_norms, layers, weights))
-    ours |= stored.encode(encoding)
+    ours |= encode_encoding(encoding)
     if errors is not None:
-        ours["errors"] = stored.plain(errors)
+        ours["errors"] = plain_json(errors)
     if ours or form == "dense":
         of_layers = 2 if graph.needs_version_2(layers) else 1
-        version = max(of_layers, stored.version_for(encoding), errors.version if errors else 1)
+        version = max(of_layers, version_for(encoding), errors.version if errors else 1)
         data["mlpfit"] = {"version": version, **ours}
     return data | foreign_at_top
 
@@ -205,7 +231,7 @@ def our_section(data: MlpJson) -> Mapping[str, Json]:
             f"mlpfit.version is {quote(ours['version'])}, but this release reads up to version "
             f"{VERSION}. Upgrade mlpfit."
         )
-    known = ("version", "layers", "norms", *stored.SECTIONS, "errors")
+    known = ("version", "layers", "norms", *_ENCODING_KEYS, "errors")
     for key in ours:
         if key not in known:
             raise InputError(f"mlpfit has the key {quote(key)}, but only has {', '.join(known)}.")
@@ -335,3 +361,189 @@ def _foreign_keys(entry: Mapping[str, Json], ours: tuple[str, ...], prefix: str)
         for key, value in entry.items()
         if key not in ours
     }
+
+
+# The encoding, as it stands under "mlpfit". Other formats carry it too, as a note.
+
+
+def plain_json(value: object) -> Json:
+    """Structs and tuples in JSON's own types."""
+    return json.loads(json.dumps(msgspec.to_builtins(value)))
+
+
+def encode_encoding(encoding: Encoding) -> dict[str, Json]:
+    ours: dict[str, Json] = {}
+    frame = {}
+    for key, side, listed in (
+        ("inputs", encoding.inputs, "columns"),
+        ("outputs", encoding.outputs, "targets"),
+    ):
+        if side is None:
+            continue
+        if side.origin == "frame":
+            frame[key] = list(side.names)
+        elif side.origin == "keys":
+            ours[key] = {"names": list(side.names)}
+        else:
+            of_file = {"encoding": side.encoding} if side.encoding else {}
+            ours[key] = {listed: plain_json(side.columns), **of_file}
+    if encoding.scaling:
+        ours["scaling"] = encoding.scaling.to_json()
+    if encoding.units != NO_UNITS:
+        ours["units"] = {key: own.to_json() for key, own in encoding.units._asdict().items() if own}
+    return ours | {"frame": frame} if frame else ours
+
+
+def version_for(encoding: Encoding) -> int:
+    """The first version of MlpJson that has a place for all of the encoding."""
+    inputs, outputs = of_table(encoding.inputs), of_table(encoding.outputs)
+    columns, targets = inputs.columns if inputs else (), outputs.columns if outputs else ()
+    levels = {str(level).lower() for column in columns for level in column.levels + column.rare}
+    classes = {str(label).lower() for target in targets for label in target.classes}
+    if (
+        (inputs and inputs.encoding)
+        or any(column.hashed or column.open or column.notation != UNSETTLED for column in columns)
+        or any(column.kind == "category" and not column.levels for column in columns)
+        or any(target.positive is not None or target.notation != UNSETTLED for target in targets)
+        or (levels | classes) & _MISSING_TO_VERSION_2
+    ):
+        return 3
+    if (
+        any(column.range or column.statistics for column in columns)
+        or levels & _MISSING_TO_VERSION_1
+        or any(side and side.origin == "frame" for side in (encoding.inputs, encoding.outputs))
+        or encoding.units != NO_UNITS
+        or encoding.clips
+    ):
+        return 2
+    return 1
+
+
+def decode_encoding(ours: Mapping[str, Json]) -> Encoding:
+    given = {key: json_value(ours[key], f"mlpfit.{key}") for key in _ENCODING_KEYS if key in ours}
+
+    def lists(key: str, listed: str) -> bool:
+        return isinstance(given.get(key), dict) and listed in given[key]
+
+    def keys(key: str) -> tuple[str, ...]:
+        found = _object(given[key], f"mlpfit.{key}", ["names"], required=["names"])
+        return _typed(found["names"], tuple[str, ...], f"mlpfit.{key}.names")
+
+    frame = {
+        key: _typed(names, tuple[str, ...], f"mlpfit.frame.{key}")
+        for key, names in _object(given.get("frame", {}), "mlpfit.frame", _SIDES).items()
+    }
+    inputs = plain_inputs(frame["inputs"], "frame") if frame.get("inputs") else None
+    if lists("inputs", "columns"):
+        found = _object(given["inputs"], "mlpfit.inputs", ["columns", "encoding"])
+        inputs = Names(
+            _structs(found["columns"], Column, "mlpfit.inputs.columns"),
+            encoding=_typed(found.get("encoding"), str | None, "mlpfit.inputs.encoding"),
+        )
+        _check_columns(inputs)
+    elif "inputs" in given:
+        inputs = plain_inputs(keys("inputs"), "keys")
+
+    outputs = plain_outputs(frame["outputs"], "frame") if frame.get("outputs") else None
+    if lists("outputs", "targets"):
+        found = _object(given["outputs"], "mlpfit.outputs", ["targets"])
+        outputs = Names(_structs(found["targets"], Target, "mlpfit.outputs.targets"))
+        _check_targets(outputs)
+    elif "outputs" in given:
+        outputs = plain_outputs(keys("outputs"), "keys")
+
+    units = {
+        key: _scaling(data, f"mlpfit.units.{key}")
+        for key, data in _object(given.get("units", {}), "mlpfit.units", _SIDES).items()
+        if data is not None
+    }
+    scaling = _scaling(given["scaling"], "mlpfit.scaling") if "scaling" in given else None
+    return Encoding(inputs, outputs, scaling, Units(**units))
+
+
+def _scaling(data: Json, place: str) -> Scaling:
+    found = _object(data, place, ["offset", "scale", "clip"], required=["offset", "scale"])
+    return Scaling(
+        _typed(found["offset"], tuple[float, ...], f"{place}.offset"),
+        _typed(found["scale"], tuple[float, ...], f"{place}.scale"),
+        _typed(found.get("clip"), float | None, f"{place}.clip"),
+    )
+
+
+def _structs(data: Json, kind: type[Stored], place: str) -> tuple[Stored, ...]:
+    structs = []
+    for i, entry in enumerate(_typed(data, list, place)):
+        fields = _object(entry, f"{place}[{i}]", kind.__struct_fields__)
+        if "kind" in fields:
+            fields["kind"] = choice(fields["kind"], f"{place}[{i}].kind", KINDS)
+        structs.append(_typed(fields, kind, f"{place}[{i}]"))
+    return tuple(structs)
+
+
+def _object(
+    data: Json, place: str, keys: Sequence[str], required: Sequence[str] = ()
+) -> dict[str, Json]:
+    """An object with only these keys, which may be spelt in any of the ways that options may."""
+    found = keywords(_typed(data, dict, place), place, keys)
+    for key in required:
+        if key not in found:
+            raise InputError(f"{place} is {quote(found)}. Object missing required field {key}.")
+    return found
+
+
+def _typed(data: Json, kind: Any, place: str) -> Any:
+    """msgspec checks the type. Its error gains the place in the whole file, and what is there."""
+    try:
+        return msgspec.convert(data, kind)
+    except msgspec.ValidationError as error:
+        wanted, _, path = str(error).removesuffix("`").partition(" - at `$")
+        for key, index in re.findall(r"\.(\w+)|\[(\d+)\]", path):
+            data = data[key] if key else data[int(index)]
+        raise InputError(f"{place}{path} is {quote(data)}. {wanted.replace('`', '')}.") from None
+    except UnicodeError:  # msgspec tried text that is not Unicode for a number.
+        raise InputError(f"{place} is {quote(data)}, which has text for a number.") from None
+
+
+def _check_columns(inputs: Columns) -> None:
+    try:
+        codecs.lookup(inputs.encoding or "utf-8")
+    except (LookupError, ValueError):
+        raise InputError(
+            f"mlpfit.inputs.encoding is {quote(inputs.encoding)}, which is unknown."
+        ) from None
+    for i, column in enumerate(inputs.columns):
+        levels_fit = bool(column.levels or column.statistics) == (column.kind == "category")
+        periods_fit = not column.periods or column.kind == "date"
+        if not (levels_fit and periods_fit):
+            raise InputError(
+                f"The column {quote(column.name)} is of kind {column.kind}, but levels go with a "
+                "category, which needs them, and periods with a date."
+            )
+        if column.range and (column.range[0] > column.range[1] or column.kind == "category"):
+            raise InputError(
+                f"mlpfit.inputs.columns[{i}].range is {quote(list(column.range))}, but must be the "
+                "least and then the greatest value of a column that is not a category."
+            )
+        if not are_distinct(column.levels + column.rare):
+            raise InputError(f"mlpfit.inputs.columns[{i}].levels lists a label twice.")
+        wanted = len(column.levels) + len(column.rare) + 1
+        lengths = set(map(len, column.statistics))
+        if (column.rare or lengths) and lengths != {wanted}:
+            raise InputError(
+                f"mlpfit.inputs.columns[{i}].statistics must be those of a category, and each "
+                f"have {wanted} numbers: for its levels, its rare ones, and all else."
+            )
+
+
+def _check_targets(outputs: Targets) -> None:
+    for i, target in enumerate(outputs.columns):
+        if not are_distinct(target.classes):
+            raise InputError(f"mlpfit.outputs.targets[{i}].classes lists a label twice.")
+        is_one_of_two = len(target.classes) == 2 and target.positive in target.classes
+        if target.positive is not None and not is_one_of_two:
+            raise InputError(
+                f"mlpfit.outputs.targets[{i}].positive is {quote(target.positive)}, but must be "
+                "one of its two classes."
+            )
+    if len(outputs.classes) not in (0, len(outputs.columns)):
+        raise InputError("mlpfit.outputs has targets with classes and without, but must not.")

@@ -13,16 +13,10 @@ from mlpfit.base.checks import proportion
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.exporting import exported_from
 from mlpfit.base.types import AnyArray, PyTree
-from mlpfit.encoding.scaling import NO_UNITS
 from mlpfit.net import flax_params
-from mlpfit.net.net import (
-    Net,
-    check_same_norms,
-    encoding_of,
-    matched_to,
-    with_encoding,
-    with_trusted_weights,
-)
+from mlpfit.net.affine import NO_UNITS
+from mlpfit.net.net import Net
+from mlpfit.net.surgery import check_same_norms, matched_to
 from mlpfit.net.weights import map_weights
 
 Tree = TypeVar("Tree")
@@ -72,7 +66,7 @@ def between(target: AnyArray, online: AnyArray, tau: float | AnyArray) -> AnyArr
 
 def _mix_nets(target: Net, online: Net, tau: float, place: str) -> Net:
     online = matched_to(online, target, f"online{place}")
-    if encoding_of(target).scaling != encoding_of(online).scaling:
+    if target._encoding.scaling != online._encoding.scaling:
         raise _scaled_differently(place)
     check_same_norms(target, online, (f"target{place}", f"online{place}"))
 
@@ -80,12 +74,12 @@ def _mix_nets(target: Net, online: Net, tau: float, place: str) -> Net:
         return read_only(between(old, new, tau))
 
     weights = tuple(map(partial(map_weights, mix), target.weights, online.weights))
-    mixed = with_trusted_weights(target, weights)
-    ours = encoding_of(target).for_weights_of(encoding_of(online))
-    if ours.units == NO_UNITS != encoding_of(online).units:
-        ours = ours.with_numbers_of(encoding_of(online))
-    if ours is not encoding_of(target):
-        mixed = with_encoding(mixed, ours)
+    mixed = target._with_trusted_weights(weights)
+    ours = target._encoding.for_weights_of(online._encoding)
+    if ours.units == NO_UNITS != online._encoding.units:
+        ours = ours.with_numbers_of(online._encoding)
+    if ours is not target._encoding:
+        mixed = mixed._replace(encoding=ours)
     if all(layer.use_bias for layer in target.layers):
         return mixed
     return target.with_weights(mixed)  # This refuses a bias that `online` has brought in.

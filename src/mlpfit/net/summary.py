@@ -4,10 +4,9 @@ from collections.abc import Sequence
 
 from mlpfit.base import text
 from mlpfit.base.errors import printable
-from mlpfit.encoding.columns import Column, Columns, Target, Targets
-from mlpfit.encoding.encoding import Encoding, Side
 from mlpfit.net import graph
 from mlpfit.net.dense import Dense, keyword_options
+from mlpfit.net.names import Column, Encoding, Target, firm
 
 _MOST_NAMES = 12
 
@@ -50,24 +49,17 @@ def summarize(inputs: int, layers: tuple[Dense, ...], encoding: Encoding) -> Sum
 
 def _describe(encoding: Encoding) -> list[str]:
     lines = []
-    if encoding.inputs:
-        lines.append(f"inputs: {_listed(_describe_side(encoding.inputs))}")
-    if encoding.outputs:
-        lines.append(f"outputs: {_listed(_describe_side(encoding.outputs))}")
+    if inputs := firm(encoding.inputs):
+        lines.append(f"inputs: {_listed(list(map(_describe_column, inputs.columns)))}")
+    if outputs := firm(encoding.outputs):
+        lines.append(f"outputs: {_listed(list(map(_describe_target, outputs.columns)))}")
     if encoding.scaling:
-        scaled = [encoding.input_name(i) for i in encoding.scaling.changed_inputs()]
+        changed = enumerate(encoding.scaling.are_changed)
+        scaled = [encoding.input_name(i) for i, is_changed in changed if is_changed]
         lines.append(f"scaled before the first layer: {_listed(scaled) or 'none yet'}")
         if encoding.clips:
             lines.append(f"then clipped to at most {encoding.scaling.clip:g} either way")
     return lines
-
-
-def _describe_side(side: Side) -> list[str]:
-    if isinstance(side, Columns):
-        return [_describe_column(column) for column in side.columns]
-    if isinstance(side, Targets):
-        return [_describe_target(target) for target in side.targets]
-    return [printable(name) for name in side.names]
 
 
 def _describe_column(column: Column) -> str:

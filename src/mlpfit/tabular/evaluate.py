@@ -4,9 +4,9 @@ import numpy as np
 
 from mlpfit.base.errors import InputError, quote, warn
 from mlpfit.base.exporting import exported_from
-from mlpfit.base.types import Names, TableLike
-from mlpfit.encoding.columns import Target, Targets
-from mlpfit.net.net import Net, head_of
+from mlpfit.base.types import ColumnNames, TableLike
+from mlpfit.net.names import Names, Target
+from mlpfit.net.net import Net
 from mlpfit.tabular.columns.choices import ColumnChoices
 from mlpfit.tabular.columns.reading import read_problem
 from mlpfit.tabular.reading.options import ReadOptions
@@ -17,17 +17,17 @@ from mlpfit.tabular.scores import Predictions
 def evaluate(
     net: Net,
     table: TableLike,
-    target: Names | None = None,
+    target: ColumnNames | None = None,
     *,
     weight: str | None = None,
-    ignore: Names = (),
+    ignore: ColumnNames = (),
     sep: str | None = None,
     decimal: str | None = None,
     header: int | None = None,
     encoding: str | None = None,
     sheet: str | None = None,
     dayfirst: bool | None = None,
-    missing: Names | None = None,
+    missing: ColumnNames | None = None,
 ) -> dict[str, float]:
     """Score a net on any table, as `fit_table` does on its held-out rows.
 
@@ -73,12 +73,12 @@ def read_and_score(
     found = Predictions.of(net, problem, guess_from=problem)
     scores = found.scores(problem.targets)
     are_labels = not problem.targets.classes and np.isin(found.actual, (0, 1)).all()
-    if head_of(net).is_multilabel and are_labels:
+    if net._head.is_multilabel and are_labels:
         # Each label is also scored as a target with the classes 0 and 1.
         predicted, actual, guessed = (
             np.stack([1 - ones, ones], -1).reshape(len(ones), -1) for ones in found[:3]
         )
         as_classes = found._replace(predicted=predicted, actual=actual, guessed=guessed)
-        targets = Targets(tuple(Target(name, (0, 1)) for name in problem.targets.names))
+        targets = Names(tuple(Target(name, (0, 1)) for name in problem.targets.names))
         scores |= as_classes.scores(targets)
     return scores

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from mlpfit.base.types import Doubles, Floats
-from mlpfit.encoding.columns import Columns, Targets
-from mlpfit.encoding.scaling import scaled_inputs
-from mlpfit.net.net import Net, encoding_of, varying_inputs
+from mlpfit.net.affine import scaled_inputs
+from mlpfit.net.names import Targets, firm
+from mlpfit.net.net import Net
 from mlpfit.tabular import scores
 from mlpfit.tabular.columns.problem import Problem
 
@@ -59,16 +59,14 @@ def importance(samples: Sequence[Sample], targets: Targets) -> dict[str, float]:
 
 def _shuffler(sample: Sample, shuffles: int) -> Callable[[str, int], Floats]:
     """A function that gives the net's outputs when a column is put in one of so many orders."""
-    x = scaled_inputs(sample.x, encoding_of(sample.net).scaling, "x", None)
-    run, places = varying_inputs(sample.net, x), _places(sample.net)
+    x = scaled_inputs(sample.x, sample.net._encoding.scaling, "x", None)
+    run, places = sample.net._forward.varying(sample.net.weights, x), _places(sample.net)
     orders = [np.random.default_rng(seed).permutation(len(x)) for seed in range(shuffles)]
     return lambda name, i: run(places[name], x[orders[i], places[name]])
 
 
 def _places(net: Net) -> dict[str, slice]:
     """The inputs of each column. Those with no names go by their numbers."""
-    inputs = encoding_of(net).inputs
-    if isinstance(inputs, Columns):
-        return dict(zip(inputs.names, inputs.places, strict=True))
-    names = inputs.names if inputs else map(str, range(net.sizes[0]))
-    return {name: slice(i, i + 1) for i, name in enumerate(names)}
+    if inputs := firm(net._encoding.inputs):
+        return dict(zip(inputs.names, inputs.slices, strict=True))
+    return {str(i): slice(i, i + 1) for i in range(net.sizes[0])}

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mlpfit.base.blocks import blocks_of, mean_of
 from mlpfit.base.text import Grid
 from mlpfit.base.types import Doubles, Floats, Indices
-from mlpfit.encoding.blocks import blocks_of, mean_of
-from mlpfit.encoding.columns import Targets
 from mlpfit.net.head import Head, split_columns
+from mlpfit.net.names import Targets
 from mlpfit.net.net import Net
 from mlpfit.tabular import curves
 from mlpfit.tabular.columns.problem import Problem

@@ -18,7 +18,7 @@ from mlpfit.base.errors import InputError, quote
 from mlpfit.base.files import parse_json
 from mlpfit.base.types import AnyArray, Json
 from mlpfit.net import mlpjson
-from mlpfit.net.net import Net, document_of
+from mlpfit.net.net import Net
 
 VERSION = 3
 """The newest that is read. A checkpoint is written as the oldest that can hold it."""
@@ -37,7 +37,7 @@ def to_bytes(description: dict[str, Json], arrays: Arrays) -> bytes:
 
 def store(leaves: Sequence[Leaf], arrays: Arrays) -> list[dict[str, Json] | None]:
     """Move the leaves' numbers into `arrays`, and give what is left of each net's MlpJson."""
-    documents = [document_of(leaf) if isinstance(leaf, Net) else None for leaf in leaves]
+    documents = [mlpjson.encode(leaf) if isinstance(leaf, Net) else None for leaf in leaves]
     for i, (leaf, document) in enumerate(zip(leaves, documents, strict=True)):
         if document is None:
             arrays[f"net/{i}"] = np.asarray(leaf)

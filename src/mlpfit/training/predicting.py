@@ -9,9 +9,8 @@ from mlpfit.base.arrays import is_shards
 from mlpfit.base.rules import FINITE, FLOAT32
 from mlpfit.base.types import DataLike, Floats
 from mlpfit.core import settings
-from mlpfit.encoding.frames import is_row, one_of_each_type
-from mlpfit.net.net import Net, encoding_of
-from mlpfit.tabular.reading.sources import is_table
+from mlpfit.net.net import Net
+from mlpfit.net.rows import has_names
 from mlpfit.training.engine import Engine
 from mlpfit.training.feed.batching import Batching
 from mlpfit.training.feed.datasets import Dataset
@@ -31,8 +30,7 @@ _SMALL_BLOCK_ROWS = 2**14
 
 def predict(engine: Engine, net: Net, x: DataLike) -> Floats:
     """What `net.predict` gives, where `net` is the engine's model as it is now."""
-    has_names = any(is_table(part) or is_row(part) for part in (x, *one_of_each_type(x)))
-    if forks.has_inherited_jax() or has_names:
+    if forks.has_inherited_jax() or has_names(x):
         return net.predict(x)
     with settings.for_running():
         return _predict_array(engine, net, x)
@@ -52,7 +50,7 @@ def _predict_array(engine: Engine, net: Net, x: DataLike) -> Floats:
         return net.predict(x)
     if not sharded:
         given = GivenField.of(x.reshape(rows, inputs), "x", placement, sharded=False)
-    field = given.taken_in(Intake(FINITE, encoding_of(net).scaling), (inputs,))
+    field = given.taken_in(Intake(FINITE, net._encoding.scaling), (inputs,))
     with memory_advice():
         return _in_blocks(engine, field, net.sizes, placement).reshape(*leading_axes, outputs)
 

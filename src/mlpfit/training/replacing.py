@@ -10,10 +10,11 @@ from mlpfit.base.types import AnyArray, PyTree
 from mlpfit.core import parts
 from mlpfit.core.packing import have_same_structure
 from mlpfit.core.rule import UpdateRule
-from mlpfit.encoding.scaling import NO_UNITS, Units
+from mlpfit.net.affine import NO_UNITS, Units
 from mlpfit.net.dense import Dense
 from mlpfit.net.graph import starts_with_affine
-from mlpfit.net.net import Net, encoding_of, matched_to, with_encoding, with_trusted_weights
+from mlpfit.net.net import Net
+from mlpfit.net.surgery import matched_to
 from mlpfit.training import trees
 
 Leaf = Net | AnyArray
@@ -47,8 +48,8 @@ def _taking_over(path: Path, old: Leaf, new: Leaf) -> Leaf:
     if not isinstance(old, Net) or not isinstance(new, Net):
         return new
     new = matched_to(new, old, f"net{jax.tree_util.keystr(path)}")
-    theirs = encoding_of(new)
-    ours = encoding_of(old).for_weights_of(theirs)
+    theirs = new._encoding
+    ours = old._encoding.for_weights_of(theirs)
     if theirs.units == NO_UNITS and theirs.scaling is None:
         # Raw weights, such as a `Model`'s. No one rate suits them, so the old units carry on.
         inputs = ours.units.inputs
@@ -64,20 +65,20 @@ def _taking_over(path: Path, old: Leaf, new: Leaf) -> Leaf:
         theirs = replace(theirs, units=Units(inputs, ours.units.outputs))
     elif theirs.units == NO_UNITS and theirs.scaling == ours.scaling:
         theirs = replace(theirs, units=ours.units)
-    return with_encoding(with_trusted_weights(old, new.weights), ours.with_numbers_of(theirs))
+    return old._with_trusted_weights(new.weights)._replace(encoding=ours.with_numbers_of(theirs))
 
 
 def _following(part: str, target: Leaf, online: Leaf) -> Leaf:
     if target is online or not isinstance(target, Net) or not isinstance(online, Net):
         return target
-    if encoding_of(target).scaling and not encoding_of(online).scaling:
+    if target._encoding.scaling and not online._encoding.scaling:
         raise InputError(
             f"net[{parts.target_of(part)!r}] scales its inputs, but net[{part!r}] does not, so "
             "their weights cannot be mixed. Scale both, or leave the target out to get a new copy."
         )
     target = matched_to(target, online, f"net[{parts.target_of(part)!r}]")
-    theirs = encoding_of(online)
-    return with_encoding(target, encoding_of(target).for_weights_of(theirs).with_numbers_of(theirs))
+    theirs = online._encoding
+    return target._replace(encoding=target._encoding.for_weights_of(theirs).with_numbers_of(theirs))
 
 
 def _check_alike(model: PyTree, given: PyTree, name: str, model_name: str) -> None:

@@ -1,26 +1,22 @@
-"""The option `scale` of `Trainer.fit`: what it makes of a new net, and of one that has learnt."""
+"""The option `scale`: measuring the inputs, and what that makes of a new net or a trained one."""
 
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from mlpfit.base import rules
 from mlpfit.base.arrays import is_shards
-from mlpfit.base.errors import InputError, warn
-from mlpfit.base.types import DataLike, Json
-from mlpfit.base.vocabulary import Spec, spec_to_json
-from mlpfit.encoding.scaling import Scalers, Scaling, parse_scalers
-from mlpfit.encoding.spread import Spread
-from mlpfit.net.net import (
-    Net,
-    apply_layers,
-    can_be_rescaled,
-    encoding_of,
-    has_moved_biases,
-    head_of,
-    rescaled,
-    with_encoding,
-)
+from mlpfit.base.blocks import Matrix, blocks_of
+from mlpfit.base.checks import finite
+from mlpfit.base.errors import InputError, quote, warn
+from mlpfit.base.types import DataLike, Doubles, Json
+from mlpfit.base.vocabulary import Spec, Vocabulary, spec_to_json
+from mlpfit.net.affine import Scaling, reciprocal
+from mlpfit.net.folding import can_be_rescaled, rescaled
+from mlpfit.net.initializers import constant_of
+from mlpfit.net.net import Net
 from mlpfit.training.feed.datasets import Dataset
 from mlpfit.training.feed.fields import GivenField
 from mlpfit.training.feed.placement import Placement
@@ -30,6 +26,82 @@ SOME_SHARE = 0.1
 """A net that explains more of the targets' variance has something to lose."""
 _GREAT_SHARE = 0.9
 """One that was just drawn does not explain so much by luck."""
+
+
+Scalers = Spec | Sequence[Spec | None]
+"""The option `scale`: one scaler for all inputs, or one or None for each."""
+
+
+class Spread(NamedTuple):
+    """The mean, standard deviation and range of each column."""
+
+    mean: Doubles
+    deviation: Doubles
+    """Exactly 0 for a column that never varies."""
+    low: Doubles
+    high: Doubles
+
+    @classmethod
+    def measure(cls, blocks: Callable[[], Iterable[Doubles]]) -> "Spread":
+        """`blocks()` gives the rows in pieces, so that a file is never in memory whole."""
+        rows, sums, lows, highs = 0, [], [], []
+        for block in blocks():
+            rows += len(block)
+            sums.append(block.sum(0, np.float64))
+            lows.append(block.min(0))
+            highs.append(block.max(0))
+        mean = np.sum(sums, 0) / rows
+        low, high = np.min(lows, 0), np.max(highs, 0)
+        squares = sum(np.square(block - mean).sum(0) for block in blocks())
+        return cls(mean, np.where(low < high, np.sqrt(squares / rows), 0), low, high)
+
+    @classmethod
+    def of_rows(cls, values: Matrix) -> "Spread":
+        return cls.measure(lambda: blocks_of(values))
+
+    def of_column(self, index: int) -> "Spread":
+        return Spread(*(figures[index] for figures in self))
+
+
+def parse_scalers(scalers: Scalers, width: int) -> tuple[Spec | None, ...]:
+    """The scaler of each input."""
+    each = [scalers] * width if isinstance(scalers, str | Mapping) else scalers
+    if not isinstance(each, list | tuple) or len(each) != width:
+        raise InputError(
+            f"scale is {quote(scalers)}, but must be 'standard', 'min_max', or a list with one "
+            f"of them or None for each of the {width} inputs."
+        )
+    return tuple(None if scaler is None else SCALERS.parse(scaler, "scale") for scaler in each)
+
+
+def standard(spread: Spread) -> tuple[Doubles, Doubles]:
+    """The offset and scale that give a mean of 0 and a deviation of 1."""
+    return spread.mean, reciprocal(spread.deviation)
+
+
+def min_max(
+    spread: Spread, *, minimum: float = 0.0, maximum: float = 1.0
+) -> tuple[Doubles, Doubles]:
+    """The offset and scale that give this range."""
+    if minimum >= maximum:
+        raise InputError(f"scale.minimum is {minimum}, but must be below maximum, {maximum}.")
+    span = (spread.high - spread.low) / (maximum - minimum)
+    return spread.low - minimum * span, reciprocal(span)
+
+
+SCALERS = Vocabulary(
+    {"standard": standard, "min_max": min_max}, checks={"minimum": finite, "maximum": finite}
+)
+
+
+def learn_scaling(scalers: Scalers, spread: Spread) -> Scaling:
+    """What the caller's choice of scalers makes of inputs with this spread."""
+    width = len(spread.mean)
+    offset, scale = np.zeros(width), np.ones(width)
+    for i, scaler in enumerate(parse_scalers(scalers, width)):
+        if scaler is not None:
+            offset[i], scale[i] = SCALERS.bind(scaler)(spread.of_column(i))
+    return Scaling(offset, scale)
 
 
 @dataclass(frozen=True)
@@ -47,15 +119,15 @@ class Measurement:
         if not counting.any():
             raise InputError("scale has no rows to measure, as all have a weight of 0.")
         spread = Spread.measure(lambda: given.chosen_rows(counting))
-        return cls(scalers, Scaling.learn(scalers, spread))
+        return cls(scalers, learn_scaling(scalers, spread))
 
     def to_json(self) -> dict[str, Json]:
         scalers = list(map(spec_to_json, self.scalers))
-        return {"scalers": scalers, "offset": self.scaling.offset, "scale": self.scaling.scale}
+        return {"scalers": scalers, **self.scaling.to_json()}
 
     @classmethod
     def from_json(cls, stored: dict[str, Json]) -> "Measurement":
-        scaling = Scaling.of(stored["offset"], stored["scale"])
+        scaling = Scaling(stored["offset"], stored["scale"])
         return cls(parse_scalers(stored["scalers"], len(scaling.offset)), scaling)
 
 
@@ -66,7 +138,7 @@ def scaled(
 
     `earlier` is what this trainer last applied, and `updates` the number that it has made.
     """
-    encoding = encoding_of(net)
+    encoding = net._encoding
     if encoding.scaling == asked.scaling or asked == earlier:
         return net
     if encoding.scaling is not None:
@@ -91,7 +163,16 @@ def scaled(
             "scale changes what this net computes. It has been trained, but does not predict these "
             "targets from the raw inputs, so its weights are taken to be for scaled ones."
         )
-    return with_encoding(net, replace(encoding, scaling=asked.scaling))
+    return net._replace(encoding=replace(encoding, scaling=asked.scaling))
+
+
+def has_moved_biases(net: Net) -> bool:
+    """Whether any bias has left the value that it starts with. Of random ones, nothing is known."""
+    starts = (constant_of(layer.bias_initializer) for layer in net.layers)
+    return any(
+        layer.use_bias and start is not None and (bias != np.float32(start)).any()
+        for layer, start, (_, bias) in zip(net.layers, starts, net.weights, strict=True)
+    )
 
 
 def _with_same_function(net: Net, scaling: Scaling) -> Net:
@@ -106,9 +187,9 @@ def _with_same_function(net: Net, scaling: Scaling) -> Net:
 def _share_explained(net: Net, training: Dataset) -> float:
     rows = np.flatnonzero(training.counting())
     rows = np.asarray(training.pick(rows[:: len(rows) // JUDGED_ROWS + 1]).rows)
-    fields, head = training.fields, head_of(net)
+    fields, head = training.fields, net._head
     with np.errstate(all="ignore"):  # A new net may overflow on raw inputs.
-        out, y = apply_layers(net, fields["x"].rows(rows)), fields["y"].rows(rows)
+        out, y = net._forward.run(net.weights, fields["x"].rows(rows)), fields["y"].rows(rows)
         has_indices = y.dtype.kind == "i"
         if "action" in fields:
             out = np.take_along_axis(out, fields["action"].rows(rows)[:, None], axis=1)

@@ -24,9 +24,8 @@ from mlpfit.core.objectives import ObjectiveFunction
 from mlpfit.core.optimizers import Optimizer, Schedule
 from mlpfit.core.rule import OrByPart, UpdateRule
 from mlpfit.core.update import searches_line
-from mlpfit.encoding.scaling import Scalers
 from mlpfit.formats.registry import warn_if_named_for_a_net
-from mlpfit.net.net import Net, encoding_of, with_encoding
+from mlpfit.net.net import Net
 from mlpfit.net.summary import Summary
 from mlpfit.training import checkpoint, interrupts, predicting, replacing, scaling, stepping, trees
 from mlpfit.training.divergence import diverged
@@ -46,6 +45,7 @@ from mlpfit.training.ledger import Ledger
 from mlpfit.training.member import Member
 from mlpfit.training.programs import PackedState
 from mlpfit.training.run import Run
+from mlpfit.training.scaling import Scalers
 from mlpfit.training.scoring import Scorer
 from mlpfit.training.seeds import Streams
 
@@ -584,7 +584,7 @@ class Trainer(Generic[Nets]):
         """Take on the names or the scaling that a fit has learnt."""
         if schema is not self._schema:
             self._schema = schema
-            self._nets = with_encoding(self._nets, schema.encoding)
+            self._nets = self._nets._replace(encoding=schema.encoding)
             self._snapshot = None, None
 
     def _scaled(
@@ -600,12 +600,12 @@ class Trainer(Generic[Nets]):
         (split,) = validation.splits_of(len(data.rows))
         training = Dataset(weigh_classes(schema, data.fields, class_weight), split.training)
         asked = scaling.Measurement.of(scale, given["x"], training, schema.placement)
-        net = with_encoding(self._only_net("fit"), schema.encoding)
+        net = self._only_net("fit")._replace(encoding=schema.encoding)
         new = scaling.scaled(net, asked, self._measured, training, updates=self.updates)
         if new is net:
             return _Start(schema, self._measured)
         rescaled = None if new.weights is net.weights else new
-        return _Start(schema.with_encoding(encoding_of(new)), asked, rescaled)
+        return _Start(schema.with_encoding(new._encoding), asked, rescaled)
 
     def _run(self, run: Run, start: _Start) -> None:
         old_state, old_schema, old_measured = self._engine.state, self._schema, self._measured

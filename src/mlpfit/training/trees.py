@@ -14,9 +14,9 @@ from mlpfit.core.model import NetLike, as_net, for_objective, is_model, is_net, 
 from mlpfit.core.objectives import Objective
 from mlpfit.core.rule import UpdateRule
 from mlpfit.core.units import TreeUnits
-from mlpfit.encoding.encoding import NO_ENCODING, Encoding
 from mlpfit.net.flax_params import from_params
-from mlpfit.net.net import Net, encoding_of, with_trusted_weights
+from mlpfit.net.names import NO_ENCODING, Encoding
+from mlpfit.net.net import Net
 from mlpfit.training.engine import MemberStart
 
 
@@ -70,20 +70,20 @@ def map_nets(function: Callable[[Net], PyTree], nets: PyTree) -> PyTree:
 
 def encoding_of_tree(nets: PyTree) -> Encoding:
     """Only a lone net's encoding applies to a trainer's data."""
-    return encoding_of(nets) if isinstance(nets, Net) else NO_ENCODING
+    return nets._encoding if isinstance(nets, Net) else NO_ENCODING
 
 
 def has_scaling(nets: PyTree) -> bool:
-    return any(encoding_of(net).scaling for net in _nets_in(nets))
+    return any(net._encoding.scaling for net in _nets_in(nets))
 
 
 def have_same_units(one: PyTree, other: PyTree) -> bool:
     pairs = zip(_nets_in(one), _nets_in(other), strict=True)
-    return all(encoding_of(ours).units == encoding_of(theirs).units for ours, theirs in pairs)
+    return all(ours._encoding.units == theirs._encoding.units for ours, theirs in pairs)
 
 
 def units_of_tree(nets: PyTree) -> TreeUnits:
-    return TreeUnits.of([encoding_of(net).units for net in _nets_in(nets)])
+    return TreeUnits.of([net._encoding.units for net in _nets_in(nets)])
 
 
 def start_of(nets: PyTree, rule: UpdateRule, key_data: AnyArray) -> MemberStart:
@@ -93,7 +93,9 @@ def start_of(nets: PyTree, rule: UpdateRule, key_data: AnyArray) -> MemberStart:
 def snapshot(nets: PyTree, models: PyTree) -> PyTree:
     """`nets` with the numbers of `models`. On a CPU nothing is copied."""
     if isinstance(nets, Net):
-        return with_trusted_weights(nets, from_params(models.params, len(nets.layers)))
+        # An editor finds from this annotation that `Trainer.net` is a `Net`.
+        net: Net = nets._with_trusted_weights(from_params(models.params, len(nets.layers)))
+        return net
 
     def of_leaf(model: PyTree, given: Net | AnyArray) -> PyTree:
         if isinstance(given, Net):

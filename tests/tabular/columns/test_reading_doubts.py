@@ -13,9 +13,8 @@ from sklearn import datasets
 import mlpfit
 from helpers import close, javascript, shop
 from mlpfit import InputError
-from mlpfit.net.net import with_encoding
 from mlpfit.sklearn import MLPRegressor
-from mlpfit.tabular.columns import dividing
+from mlpfit.tabular.columns import dividing, encoder
 from mlpfit.tabular.columns.choices import ColumnChoices
 from mlpfit.tabular.columns.reading import read_problem
 from mlpfit.tabular.reading.options import ReadOptions
@@ -37,7 +36,7 @@ def net_for(table, target="y"):
     whole = problem(table, target)
     found = dividing.divide(whole, splits.none(len(whole)), seed=0).training
     start = mlpfit.init([found.x.whole().shape[1], found.y.whole().shape[1]], seed=0)
-    return with_encoding(start, found.encoding)
+    return start._replace(encoding=found.encoding)
 
 
 def test_an_ambiguous_number_among_labels_is_a_label():
@@ -385,7 +384,7 @@ def test_real_tables_give_no_warning():
         held_out = frame.iloc[::4]
         found = problem(frame.drop(held_out.index), target)
         assert found.warnings == []
-        assert len(found.encoding.inputs.encode(held_out, "x")) == len(held_out)
+        assert len(encoder.encode(found.encoding.inputs, held_out)) == len(held_out)
 
 
 # Labels and identifiers

@@ -11,7 +11,7 @@ from sklearn import datasets, metrics
 import mlpfit
 from helpers import close, numbers, random_net, shop
 from mlpfit import InputError, fit_table
-from mlpfit.encoding import blocks
+from mlpfit.base import blocks
 
 ROWS = shop(400)
 FRAME = pd.DataFrame(ROWS)

@@ -7,7 +7,6 @@ import pytest
 import mlpfit
 from helpers import classification, close, random_net, regression, shop
 from mlpfit import Dense, InputError, Trainer, fit_many
-from mlpfit.net.net import encoding_of, with_encoding
 
 X, Y = regression(70)
 
@@ -55,7 +54,7 @@ def test_an_ensemble_of_a_tables_sigmoids_gives_their_mean_probability(outputs):
     table = pd.DataFrame(shop(60))
     fitted = mlpfit.fit_table(table, "lift", seed=0, hidden=[], epochs=1).net
     layers = [fitted.sizes[0], Dense(outputs, "sigmoid")]
-    nets = [with_encoding(random_net(layers, seed), encoding_of(fitted)) for seed in range(3)]
+    nets = [random_net(layers, seed)._replace(encoding=fitted._encoding) for seed in range(3)]
     many = fit_many(nets, table, table, epochs=0)
     close(many.ensemble().predict(table), many.predict(table).mean(0))
     second = many.predict(table).mean(0)

@@ -6,15 +6,14 @@ from mlpfit.base.arrays import as_floats
 from mlpfit.base.checks import choice, count, finite, proportion, whole
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.vocabulary import Spec, name_of
-from mlpfit.encoding.encoding import Encoding
-from mlpfit.encoding.records import Keys
 from mlpfit.formats.builder import Builder
 from mlpfit.formats.cursor import Cursor
-from mlpfit.formats.scale import Scale
 from mlpfit.net import graph
 from mlpfit.net.activations import ACTIVATIONS
+from mlpfit.net.affine import Scaling
 from mlpfit.net.dense import Dense
-from mlpfit.net.net import Net, encoding_of, with_encoding
+from mlpfit.net.names import Encoding, plain_inputs, plain_outputs
+from mlpfit.net.net import Net
 
 _ACTIVATIONS = ("sigmoid", "tanh", "relu", "leaky_relu")
 _SLOPE = 0.01
@@ -30,8 +29,7 @@ def read(data: Cursor) -> Net:
     for units, layer in zip(sizes[1:], layers[1:], strict=True):
         matrix = layer["weights"].floats(units, builder.width)
         builder.add(Dense(units, activation), matrix.T, layer["biases"].floats(units))
-    keys = _keys(data.get("inputLookup")), _keys(data.get("outputLookup"))
-    return with_encoding(builder.net(), Encoding(*keys))
+    return _named(builder.net(), _keys(data.get("inputLookup")), _keys(data.get("outputLookup")))
 
 
 def read_version_1(data: Cursor) -> Net:
@@ -49,14 +47,21 @@ def read_version_1(data: Cursor) -> Net:
         builder.add(
             Dense(len(own)), as_floats(matrix, layer.place).T, as_floats(biases, layer.place)
         )
-        builder.scale(Scale.of(gain), layer.place)
+        builder.scale(Scaling(scale=gain), layer.place)
         builder.activate(activation, layer.place)
 
-    def keys(names: list[str], flag: str) -> Keys | None:
-        return Keys(tuple(names)) if data.get(flag).value or not _is_numbered(names) else None
+    def keys(names: list[str], flag: str) -> list[str] | None:
+        return names if data.get(flag).value or not _is_numbered(names) else None
 
-    encoding = Encoding(keys(nodes[0], "inputLookup"), keys(nodes[-1], "outputLookup"))
-    return with_encoding(builder.net(), encoding)
+    return _named(builder.net(), keys(nodes[0], "inputLookup"), keys(nodes[-1], "outputLookup"))
+
+
+def _named(net: Net, inputs: list[str] | None, outputs: list[str] | None) -> Net:
+    encoding = Encoding(
+        None if inputs is None else plain_inputs(inputs, "keys"),
+        None if outputs is None else plain_outputs(outputs, "keys"),
+    )
+    return net._replace(encoding=encoding)
 
 
 def fits(net: Net) -> bool:
@@ -73,10 +78,10 @@ def encode(net: Net) -> dict[str, Any]:
         "sizes": net.sizes,
         "layers": [{"weights": [], "biases": []}, *layers],
     }
-    encoding = encoding_of(net)
+    encoding = net._encoding
     for side, names in ("input", encoding.inputs), ("output", encoding.outputs):
         # A table's columns get no lookup: brain.js would take an absent one for 0.
-        lookup = {key: i for i, key in enumerate(names.names)} if isinstance(names, Keys) else None
+        lookup = names.place_of if names and names.origin == "keys" else None
         data[f"{side}Lookup"] = lookup
         data[f"{side}LookupLength"] = len(lookup or ())
     shared = net.layers[0].activation
@@ -102,13 +107,13 @@ def _slope(activation: Spec) -> float:
     return ACTIVATIONS.arguments(activation).get("alpha", _SLOPE)
 
 
-def _keys(lookup: Cursor) -> Keys | None:
+def _keys(lookup: Cursor) -> list[str] | None:
     if not lookup:
         return None
     columns = {key: column.read(count) for key, column in lookup.entries().items()}
     if sorted(columns.values()) != list(range(len(columns))):
         raise lookup.fault("but must give each key its own column, from 0 up")
-    return Keys(tuple(sorted(columns, key=columns.__getitem__)))
+    return sorted(columns, key=columns.__getitem__)
 
 
 def _node_names(layer: Cursor, size: int) -> list[str]:

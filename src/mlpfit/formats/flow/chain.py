@@ -9,7 +9,7 @@ from mlpfit.formats.flow import nodes
 from mlpfit.formats.flow.formulas import recognize
 from mlpfit.formats.flow.nodes import Node, Step
 from mlpfit.formats.flow.operations import Rows, Value
-from mlpfit.formats.scale import Scale
+from mlpfit.net.affine import Scaling
 from mlpfit.net.dense import Dense
 from mlpfit.net.net import Net
 
@@ -56,7 +56,7 @@ def _build(builder: Builder, step: Step, place: str) -> None:
             builder.clip(low, high, place)
         case nodes.Drop(rate):
             builder.drop(rate, place)
-        case Scale():
+        case Scaling():
             builder.scale(step, place)
 
 

@@ -13,8 +13,8 @@ import numpy as np
 from mlpfit.base.types import AnyArray, Doubles
 from mlpfit.formats.flow.nodes import Activate, Node, Normalize, Step
 from mlpfit.formats.flow.operations import as_typed
-from mlpfit.formats.scale import Scale
 from mlpfit.net.activations import ACTIVATIONS, NORMS
+from mlpfit.net.affine import Scaling
 
 Function = Callable[[Doubles], Doubles]
 _TOLERANCE = 2e-6
@@ -46,7 +46,7 @@ def recognize(start: Node, formula: Sequence[Node]) -> list[Step] | None:
         results = [(x, own(x)) for x in probes]
         for step, scale in _guesses(own, start.width):
             if scale.is_finite and all(_agree(y, scale, step(x), x) for x, y in results):
-                return [Scale.of(gain), step, scale]
+                return [Scaling(scale=gain), step, scale]
     return None
 
 
@@ -56,7 +56,7 @@ def _inner_gains(start: Node, formula: Sequence[Node]) -> list[float]:
     The logarithm of a sigmoid is a softplus in a mirror.
     """
     first_steps = (node.step for node in formula if node.sources == (start,))
-    gains = (step.gain for step in first_steps if isinstance(step, Scale))
+    gains = (step.scale for step in first_steps if isinstance(step, Scaling))
     return list(dict.fromkeys([1, -1, *(gain.item() for gain in gains if gain.size == 1)]))
 
 
@@ -70,7 +70,7 @@ def _probes(width: int) -> Iterator[Doubles]:
     yield np.resize(_VALUES, (-(-len(_VALUES) // width), width))
 
 
-def _guesses(function: Function, width: int) -> Iterator[tuple[Activate | Normalize, Scale]]:
+def _guesses(function: Function, width: int) -> Iterator[tuple[Activate | Normalize, Scaling]]:
     """What the function would be, with its settings, if it were each of ours."""
     zero, one, minus_one = (function(np.full((1, width), float(x)))[0] for x in (0, 1, -1))
     for name in ACTIVATIONS.functions:
@@ -81,13 +81,13 @@ def _guesses(function: Function, width: int) -> Iterator[tuple[Activate | Normal
             gain = one[0] / step(np.ones((1, width)))[0, 0]
             # Its next step may well be a half, and that should leave exactly 1.
             is_round = abs(gain - gain.round(2)) <= _TOLERANCE * abs(gain)
-            yield step, Scale.of(gain.round(2) if is_round else gain)
+            yield step, Scaling(scale=gain.round(2) if is_round else gain)
     for name in NORMS.functions:
         with suppress(ValueError):
             yield _norm_like(function, name, zero)
 
 
-def _norm_like(function: Function, name: str, offset: Doubles) -> tuple[Normalize, Scale]:
+def _norm_like(function: Function, name: str, offset: Doubles) -> tuple[Normalize, Scaling]:
     """A norm gives its offset for zeros, and its gain for a row so large that epsilon is lost."""
     signs = np.resize([1.0, -1.0], (1, len(offset)))
     row = signs - signs.mean() if name == "layer" else signs
@@ -97,12 +97,14 @@ def _norm_like(function: Function, name: str, offset: Doubles) -> tuple[Normaliz
     i = np.argmax(abs(gain))
     shrunk = (function(small * row) - offset)[0, i] / (gain[i] * row[0, i])
     spec = {"name": name, "epsilon": as_typed(small**2 * (1 / shrunk**2 - 1))}
-    return Normalize(NORMS.parse(spec, "norm")), Scale.of(gain.astype(np.float32), offset)
+    return Normalize(NORMS.parse(spec, "norm")), Scaling(
+        scale=gain.astype(np.float32), shift=offset
+    )
 
 
-def _agree(found: Doubles, scale: Scale, unscaled: Doubles, x: Doubles) -> bool:
+def _agree(found: Doubles, scale: Scaling, unscaled: Doubles, x: Doubles) -> bool:
     wanted = scale(unscaled)
-    is_close = abs(found - wanted) <= _TOLERANCE * (abs(scale.gain) + abs(wanted))
+    is_close = abs(found - wanted) <= _TOLERANCE * (abs(scale.scale) + abs(wanted))
     # A plain spelling, such as log(1 + exp(x)), overflows where ours does not.
     is_far = abs(x).max(-1, keepdims=True) > _NEAR
     return bool((is_close | (is_far & ~np.isfinite(found))).all())

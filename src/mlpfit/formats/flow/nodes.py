@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from mlpfit.base.types import AnyArray, Doubles
 from mlpfit.base.vocabulary import Spec
-from mlpfit.formats.scale import Scale
 from mlpfit.net.activations import ACTIVATIONS, NORMS
+from mlpfit.net.affine import Scaling
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Input:
 
 @dataclass(frozen=True, eq=False)
 class Product:
-    """`x @ kernel`. Its bias is a `Scale` that follows."""
+    """`x @ kernel`. Its bias is a `Scaling` that follows."""
 
     kernel: AnyArray
     trainable: bool
@@ -83,7 +83,7 @@ class Term:
         return self.function(*(next(given) if each is None else each for each in self.operands))
 
 
-Step = Input | Product | ZeroBias | Link | Drop | Activate | Normalize | Clip | Scale | Term
+Step = Input | Product | ZeroBias | Link | Drop | Activate | Normalize | Clip | Scaling | Term
 
 
 @dataclass(frozen=True, eq=False, repr=False)

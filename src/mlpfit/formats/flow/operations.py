@@ -13,11 +13,11 @@ from mlpfit.base.checks import FLOAT32_MAX, below_one
 from mlpfit.base.errors import InputError, told
 from mlpfit.base.types import AnyArray, ArrayLike, Shape
 from mlpfit.base.vocabulary import Spec
-from mlpfit.formats.builder import MAX_WEIGHTS, check_inputs, warn_left_out
+from mlpfit.formats.builder import MAX_WEIGHTS, batch_norm, check_inputs, warn_left_out
 from mlpfit.formats.flow import nodes
 from mlpfit.formats.flow.nodes import Node
-from mlpfit.formats.scale import Scale
 from mlpfit.net.activations import ACTIVATIONS, NORMS
+from mlpfit.net.affine import Scaling
 
 ANY_ROWS = 7919
 """Stands for the rows of a batch where a graph leaves them open."""
@@ -207,9 +207,11 @@ class Flow:
         def spread(numbers: Value) -> AnyArray:
             return self.constant(numbers).reshape(-1, *[1] * (len(x.shape) - 2))
 
-        own = Scale.of(1 if gain is None else spread(gain), 0 if offset is None else spread(offset))
-        scale = Scale.of_batch_norm(spread(mean), spread(variance), as_typed(epsilon)).then(own)
-        return self.affine(x, scale.gain, scale.shift)
+        own = Scaling(
+            scale=1 if gain is None else spread(gain), shift=0 if offset is None else spread(offset)
+        )
+        scale = batch_norm(spread(mean), spread(variance), as_typed(epsilon)).then(own)
+        return self.affine(x, scale.scale, scale.shift)
 
     def affine(self, x: Value, gain: Value | None, shift: Value | None) -> Value:
         x = x if gain is None else self.multiply(x, gain)
@@ -260,8 +262,8 @@ class Flow:
         assert isinstance(x, Rows)
         shape = np.broadcast_shapes(x.shape, constant.shape)
         numbers = self._for_a_row(self.constant(constant), shape)
-        scale = Scale.of(shift=numbers) if is_shift else Scale.of(gain=numbers)
-        if scale.changes_values:
+        scale = Scaling(shift=numbers) if is_shift else Scaling(scale=numbers)
+        if scale.are_changed.any():
             return self._rows(scale, [x], shape)
         if is_shift and isinstance(x.node.step, nodes.Product):
             return self._rows(nodes.ZeroBias(), [x], shape)

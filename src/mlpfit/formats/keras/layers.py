@@ -10,14 +10,14 @@ from mlpfit.base.arrays import MAX_RANK, as_array
 from mlpfit.base.checks import below_one, flag, non_negative, whole
 from mlpfit.base.errors import InputError, printable, quote, warn
 from mlpfit.base.types import AnyArray, Doubles, Floats, Shape
-from mlpfit.formats.builder import Builder, warn_left_out
+from mlpfit.formats.builder import Builder, batch_norm, standardizing, warn_left_out
 from mlpfit.formats.cursor import Cursor
 from mlpfit.formats.keras import activations
 from mlpfit.formats.keras.keys import check_keys
 from mlpfit.formats.keras.options import as_loaded, read_options, roles_of
 from mlpfit.formats.keras.steps import Step, steps_of
-from mlpfit.formats.scale import Scale
 from mlpfit.net.activations import NORMS
+from mlpfit.net.affine import Scaling
 from mlpfit.net.dense import layer_from_options
 
 _LEAST_DEVIATION = 1e-7
@@ -130,7 +130,8 @@ class _Reader:
         if spec in ("softmax", "log_softmax"):
             self._check_flat(step)
         if spec == "hard_sigmoid" and self._source.is_keras_3:
-            self.builder.scale(Scale.of(5 / 6), place)  # Its slope is 1/6 there, and ours is 1/5.
+            # Its slope is 1/6 there, and ours is 1/5.
+            self.builder.scale(Scaling(scale=5 / 6), place)
         self.builder.activate(spec, place)
 
     def dropout(self, step: Step) -> None:
@@ -151,7 +152,7 @@ class _Reader:
         if config.get("rms_scaling", False).read(flag):
             raise config["rms_scaling"].fault("which no norm of ours computes")
         if step.kind == "RMSNormalization":
-            name, epsilon, own = "rms", 1e-6, Scale.of(self._take(step, "scale", shape))
+            name, epsilon, own = "rms", 1e-6, Scaling(scale=self._take(step, "scale", shape))
         else:
             name, epsilon, own = "layer", 1e-3, self._gain_and_offset(step, shape)
         given = {"name": name, "epsilon": config.get("epsilon", epsilon).value}
@@ -171,7 +172,7 @@ class _Reader:
         own = self._gain_and_offset(step, stored)
         mean, variance = (self._take(step, f"moving_{of}", stored) for of in ("mean", "variance"))
         epsilon = step.config.get("epsilon", 1e-3).read(non_negative)
-        self._scale(Scale.of_batch_norm(mean, variance, epsilon).then(own), step, spread)
+        self._scale(batch_norm(mean, variance, epsilon).then(own), step, spread)
 
     def normalization(self, step: Step) -> None:
         config = step.config
@@ -184,12 +185,15 @@ class _Reader:
             raise InputError(f"{config.place} has a variance below 0.")
         deviation = np.maximum(np.sqrt(variance, dtype=float), _LEAST_DEVIATION)
         is_inverse = config.get("invert", False).read(flag)
-        scale = Scale.of(deviation, mean) if is_inverse else Scale.standardizing(mean, deviation)
+        scale = (
+            Scaling(scale=deviation, shift=mean) if is_inverse else standardizing(mean, deviation)
+        )
         self._scale(scale, step, spread)
 
     def rescaling(self, step: Step) -> None:
         given = step.config["scale"], step.config.get("offset", 0)
-        self._scale(Scale.of(*(_numbers(each, self._shape) for each in given)), step, self._shape)
+        scale, shift = (_numbers(each, self._shape) for each in given)
+        self._scale(Scaling(scale=scale, shift=shift), step, self._shape)
 
     @property
     def _shape(self) -> Shape:
@@ -209,10 +213,10 @@ class _Reader:
         key = f"{step.name}/{role}" if is_named else f"{step.group}/vars/{number}"
         return self._source.take(key, shape)
 
-    def _gain_and_offset(self, step: Step, shape: Shape) -> Scale:
+    def _gain_and_offset(self, step: Step, shape: Shape) -> Scaling:
         gain = self._take(step, "gamma", shape) if step.config.get("scale", True).read(flag) else 1
         has_offset = step.config.get("center", True).read(flag)
-        return Scale.of(gain, self._take(step, "beta", shape) if has_offset else 0)
+        return Scaling(scale=gain, shift=self._take(step, "beta", shape) if has_offset else 0)
 
     def _shapes_along(self, axis: Cursor) -> tuple[Shape, Shape]:
         """The shape of statistics along these axes: as stored, and as they spread over a row."""
@@ -224,13 +228,15 @@ class _Reader:
         stored = tuple(size for i, size in enumerate(self._shape) if i in kept)
         return stored, tuple(size if i in kept else 1 for i, size in enumerate(self._shape))
 
-    def _scale(self, scale: Scale, step: Step, spread: Shape) -> None:
+    def _scale(self, scale: Scaling, step: Step, spread: Shape) -> None:
         def flat(numbers: Doubles) -> Doubles:
             if numbers.size == 1:
                 return numbers.reshape(())
             return np.broadcast_to(numbers.reshape(spread), self._shape).ravel()
 
-        self.builder.scale(Scale(flat(scale.gain), flat(scale.shift)), step.config.place)
+        self.builder.scale(
+            Scaling(scale=flat(scale.scale), shift=flat(scale.shift)), step.config.place
+        )
 
     def _on_users_own(self, finding: str) -> None:
         if not self._source.is_for_tfjs:

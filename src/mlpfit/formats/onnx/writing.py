@@ -11,10 +11,11 @@ import numpy as np
 from mlpfit.base.extras import require
 from mlpfit.base.saving import write_atomically
 from mlpfit.base.types import ArrayLike
-from mlpfit.encoding.scaling import Scaler
 from mlpfit.formats import names
 from mlpfit.net import graph
-from mlpfit.net.net import Net, folded_in_place, scaler_of
+from mlpfit.net.affine import Float32Scaling
+from mlpfit.net.folding import float32_scaling, folded_in_place
+from mlpfit.net.net import Net
 from mlpfit.net.weights import NormWeights
 
 _OPSET, _IR_VERSION = 17, 8
@@ -38,7 +39,7 @@ _SPELT_OUT = ("relu6", "swish", "mish", "gelu", "gelu_new")
 
 def write(net: Net, path: Path) -> None:
     net = folded_in_place(net)
-    scaler = scaler_of(net, "ONNX")
+    scaler = float32_scaling(net, "ONNX")
     onnx = require("onnx", extra="onnx")
     nodes = _Nodes(onnx)
     _add_layers(nodes, net, "input" if scaler is None else _scale(nodes, scaler, "input"))
@@ -79,7 +80,7 @@ class _Nodes:
         return name
 
 
-def _scale(node: _Nodes, scaler: Scaler, x: str) -> str:
+def _scale(node: _Nodes, scaler: Float32Scaling, x: str) -> str:
     x = node("Mul", node("Sub", node("Sub", x, scaler.offset), scaler.remainder), scaler.scale)
     return x if scaler.clip is None else node("Clip", x, -scaler.clip, scaler.clip)
 

@@ -7,9 +7,10 @@ import torch
 from torch import fx, nn
 
 from mlpfit.base.types import AnyArray
-from mlpfit.encoding.scaling import Scaler
 from mlpfit.net import graph
-from mlpfit.net.net import Net, keeping_usable_scaling, scaler_of
+from mlpfit.net.affine import Float32Scaling
+from mlpfit.net.folding import float32_scaling, keeping_usable_scaling
+from mlpfit.net.net import Net
 
 _ACTIVATIONS: dict[str, Callable[..., nn.Module]] = {
     "relu": nn.ReLU,
@@ -33,7 +34,7 @@ _ACTIVATIONS: dict[str, Callable[..., nn.Module]] = {
 def to_torch(net: Net) -> nn.Module:
     net = keeping_usable_scaling(net)
     program = _Program(net)
-    scaler = scaler_of(net, "A PyTorch module")
+    scaler = float32_scaling(net, "A PyTorch module")
     if scaler is not None:
         program.scale(scaler)
     for operation in graph.lower(net.layers, training=True):
@@ -57,7 +58,7 @@ class _Program:
         self._graph.output(self._x)
         return fx.GraphModule(self._parts, self._graph, class_name="Net")
 
-    def scale(self, scaler: Scaler) -> None:
+    def scale(self, scaler: Float32Scaling) -> None:
         steps = ("offset", operator.sub), ("remainder", operator.sub), ("scale", operator.mul)
         for name, function in steps:
             self._parts.register_buffer(name, torch.tensor(getattr(scaler, name)))

@@ -12,12 +12,11 @@ from mlpfit.base.checks import choice, finite, flag
 from mlpfit.base.errors import InputError, printable, quote, warn
 from mlpfit.base.files import read_json
 from mlpfit.base.types import Doubles, Label
-from mlpfit.encoding.columns import Column, Columns, Target, Targets
-from mlpfit.encoding.stored import storable_labels
-from mlpfit.formats.builder import Builder
+from mlpfit.formats.builder import Builder, from_range
 from mlpfit.formats.cursor import Cursor
-from mlpfit.formats.scale import Scale
-from mlpfit.net.net import Net, encoding_of, with_encoding
+from mlpfit.net.affine import Scaling
+from mlpfit.net.names import Column, Columns, Names, Target, Targets, storable_labels
+from mlpfit.net.net import Net
 
 _OF_TEACHABLE_MACHINE = "metadata.json"
 
@@ -50,16 +49,16 @@ class Metadata:
     def scale_inputs(self, builder: Builder) -> None:
         if self.inputs:
             low, high = self._ranges(self.inputs, builder.width, "inputs")
-            builder.scale(Scale.from_range(low, high), self.file)
+            builder.scale(from_range(low, high), self.file)
 
     def finish(self, builder: Builder) -> Net:
         """The net, with the outputs in their own units, and with names."""
         if self.outputs:
             low, high = self._ranges(self.outputs, builder.width, "outputs")
-            builder.scale(Scale.of(high - low, low), self.file)
+            builder.scale(Scaling(scale=high - low, shift=low), self.file)
         net = builder.net()
-        named = replace(encoding_of(net), inputs=self._columns(), outputs=self._targets())
-        return with_encoding(net, named)
+        named = replace(net._encoding, inputs=self._columns(), outputs=self._targets())
+        return net._replace(encoding=named)
 
     def _ranges(self, fields: tuple[_Field, ...], width: int, side: str) -> tuple[Doubles, Doubles]:
         counts = [width if field.is_array else len(field.labels) or 1 for field in fields]
@@ -72,7 +71,7 @@ class Metadata:
     def _columns(self) -> Columns | None:
         if not self._are_named(self.inputs):
             return None
-        return Columns(
+        return Names(
             tuple(
                 Column(field.name, "category" if field.labels else "number", levels=field.labels)
                 for field in self.inputs
@@ -85,7 +84,7 @@ class Metadata:
         if len({bool(field.labels) for field in self.outputs}) > 1:
             warn(f"{self.file} has both numbers and labels as outputs, so the net names neither.")
             return None
-        return Targets(tuple(Target(field.name, field.labels) for field in self.outputs))
+        return Names(tuple(Target(field.name, field.labels) for field in self.outputs))
 
     def _are_named(self, fields: tuple[_Field, ...]) -> bool:
         for field in fields:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from mlpfit.base.errors import InputError
-from mlpfit.base.types import Names, TableLike
+from mlpfit.base.types import ColumnNames, TableLike
 from mlpfit.tabular.columns.positive import Positive
 from mlpfit.training.feed.splits import Folds
 
@@ -12,12 +12,12 @@ from mlpfit.training.feed.splits import Folds
 class ColumnChoices:
     """The options of `fit_table` that say what each column is for."""
 
-    target: Names | None = None
+    target: ColumnNames | None = None
     task: str | None = None
     positive: Positive | None = None
-    inputs: Names | None = None
-    ignore: Names = ()
-    categorical: Names = ()
+    inputs: ColumnNames | None = None
+    ignore: ColumnNames = ()
+    categorical: ColumnNames = ()
     weight: str | None = None
     group: str | None = None
     time: str | None = None

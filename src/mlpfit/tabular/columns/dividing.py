@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mlpfit.base.blocks import blocks_of, in_blocks
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import Mask, Rows
-from mlpfit.encoding.blocks import blocks_of, in_blocks
 from mlpfit.tabular.columns.choices import ValidationChoices
 from mlpfit.tabular.columns.learning import Encoder
 from mlpfit.tabular.columns.problem import Problem

@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 from scipy import sparse
 
+from mlpfit.base.blocks import Expanding, Matrix
 from mlpfit.base.types import AnyArray, Doubles, Indices, TableLike
-from mlpfit.encoding.blocks import Expanding, Matrix
-from mlpfit.encoding.columns import Column, Columns, Targets
-from mlpfit.encoding.encoding import Encoding
+from mlpfit.net.names import Column, Columns, Encoding, Targets, of_table
+from mlpfit.tabular.columns import encoder
 from mlpfit.tabular.columns.inference import Inference
 from mlpfit.tabular.columns.problem import Problem
 from mlpfit.tabular.reading.options import ReadOptions
@@ -77,14 +77,14 @@ def problem_of(
     """`known` has the names for the net. A table's columns are inferred, unless it has those."""
     readings, rows, warnings = None, np.arange(len(y)), []
     if isinstance(x, Table):
-        if isinstance(known.inputs, Columns):
-            x = known.inputs.inputs_of(x)
+        if learnt := of_table(known.inputs):
+            x = encoder.inputs_of(learnt, x)
         else:
             inference = Inference(x, categorical=())
             columns = inference.inputs(list(x.columns), are_chosen=True)
-            readings, known = columns.read(x), replace(known, inputs=columns)
+            readings, known = encoder.read_inputs(columns, x), replace(known, inputs=columns)
             warnings = [*x.warnings, *inference.warnings]
-            x = columns.expanding(readings, rows)
+            x = encoder.expanding(columns, readings, rows)
     problem = Problem(
         x=x,
         y=y,

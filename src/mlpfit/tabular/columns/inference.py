@@ -11,12 +11,11 @@ from msgspec.structs import replace
 
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import Doubles, Label
-from mlpfit.encoding.columns import Column, Columns, Target, Targets
+from mlpfit.net.names import UNSETTLED, Column, Columns, Names, Notation, Target, Targets, label_key
+from mlpfit.tabular.columns import encoder
 from mlpfit.tabular.reading import dates, numerals
 from mlpfit.tabular.reading.cells import Cells
 from mlpfit.tabular.reading.date_cells import DateCells
-from mlpfit.tabular.reading.labels import label_key
-from mlpfit.tabular.reading.notation import UNSETTLED, Notation
 from mlpfit.tabular.reading.numerals import EXACT_INTEGERS
 from mlpfit.tabular.reading.table import Table
 
@@ -96,7 +95,7 @@ class Inference:
         # A Western file that needed the option would be misjudged again.
         is_western = encoding in _WESTERN and not self.table.options.encoding
         is_usual = is_western or encoding.startswith(_UNICODE)
-        return Columns(tuple(columns), None if is_usual else encoding)
+        return Names(tuple(columns), encoding=None if is_usual else encoding)
 
     def targets(self, names: list[str], task: str | None) -> Targets:
         """Those columns as outputs, all numbers or all classes. Without `task`, cells decide."""
@@ -108,12 +107,12 @@ class Inference:
         if is_regression:
             notations = (self.table[name].number_notation() for name in names)
             each = zip(names, notations, strict=True)
-            return Targets(tuple(Target(name, (), self._missing, own) for name, own in each))
+            return Names(tuple(Target(name, (), self._missing, own) for name, own in each))
         targets = []
         for cells in columns:
             classes = self._classes(cells)
             targets.append(Target(cells.name, classes, self._missing, _notation_of(cells, classes)))
-        return Targets(tuple(targets))
+        return Names(tuple(targets))
 
     @property
     def _missing(self) -> tuple[str, ...]:
@@ -158,7 +157,7 @@ class Inference:
         if kind != "boolean":
             notation = DateCells(cells).notation() if kind == "date" else cells.number_notation()
         column = Column(cells.name, kind, fill=0.0, notation=notation)
-        is_gap = np.isnan(column.read(cells))
+        is_gap = np.isnan(encoder.read_column(column, cells))
         if is_gap.all():
             return Column(cells.name, kind, fill=0.0, range=(0.0, 0.0))
         return replace(column, flag=bool(is_gap.any()))

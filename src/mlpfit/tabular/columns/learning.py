@@ -5,11 +5,11 @@ import dataclasses
 import numpy as np
 from msgspec.structs import replace
 
+from mlpfit.base.blocks import Expanding, check_size
 from mlpfit.base.errors import quote
 from mlpfit.base.types import Doubles, Indices
-from mlpfit.encoding.blocks import Expanding, check_size
-from mlpfit.encoding.columns import Column, Columns
-from mlpfit.tabular.columns import levels
+from mlpfit.net.names import Column
+from mlpfit.tabular.columns import encoder, levels
 from mlpfit.tabular.columns.problem import Problem
 from mlpfit.tabular.reading.labels import UNKNOWN
 from mlpfit.tabular.reading.ranges import range_of
@@ -29,7 +29,7 @@ class Encoder:
 
     def __init__(self, training: Problem, seed: int) -> None:
         provisional, readings = training.encoding.inputs, training.readings
-        assert isinstance(provisional, Columns)
+        assert provisional is not None
         assert readings is not None
         has_many_levels = any(len(c.levels) > levels.FEW_LEVELS for c in provisional.columns)
         outcomes = _outcomes(training, seed) if has_many_levels else _NO_OUTCOMES
@@ -40,14 +40,18 @@ class Encoder:
             else _of_numbers(column, values, training.rows)
             for column, values in zip(provisional.columns, readings, strict=True)
         ]
-        self._columns = replace(provisional, columns=tuple(one.column for one in self._each))
+        self._columns = dataclasses.replace(
+            provisional, columns=tuple(one.column for one in self._each)
+        )
         check_size(training.table_length, inputs=self._columns.width)
 
     def encoded(self, problem: Problem) -> Problem:
         """Any rows of the table, as a fitted net will read them."""
         return dataclasses.replace(
             problem,
-            x=self._columns.expanding([learnt.places for learnt in self._each], problem.rows),
+            x=encoder.expanding(
+                self._columns, [learnt.places for learnt in self._each], problem.rows
+            ),
             encoding=dataclasses.replace(problem.encoding, inputs=self._columns),
             readings=None,
         )
@@ -57,7 +61,7 @@ class Encoder:
         encoded = self.encoded(training)
         stand_ins = [
             (place.start + len(learnt.column.levels) + 1, learnt.means_in_training)
-            for learnt, place in zip(self._each, self._columns.places, strict=True)
+            for learnt, place in zip(self._each, self._columns.slices, strict=True)
             if learnt.means_in_training is not None
         ]
 

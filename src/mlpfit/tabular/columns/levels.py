@@ -10,7 +10,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from mlpfit.base.types import Doubles, Indices
-from mlpfit.encoding.columns import Column
+from mlpfit.net.names import Column
 from mlpfit.tabular.reading.labels import UNKNOWN, hashes, storable
 
 FEW_LEVELS = 16

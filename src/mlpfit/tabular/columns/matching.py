@@ -7,30 +7,27 @@ from msgspec.structs import replace
 
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import Doubles, Label
-from mlpfit.encoding import frames
-from mlpfit.encoding.columns import Column, Columns, Targets
-from mlpfit.encoding.labels import places_by_number
-from mlpfit.encoding.records import Keys
-from mlpfit.net.net import Net, encoding_of, head_of
+from mlpfit.net import rows
+from mlpfit.net.names import Column, Columns, Names, Targets, firm, label_key, places_by_number
+from mlpfit.net.net import Net
 from mlpfit.tabular.columns import levels
 from mlpfit.tabular.columns.inference import Inference
 from mlpfit.tabular.reading import ranges
-from mlpfit.tabular.reading.labels import label_key
 from mlpfit.tabular.reading.table import Table
 
 
-def input_columns(net: Net, table: Table, names: Sequence[str]) -> Keys | Columns:
+def input_columns(net: Net, table: Table, names: Sequence[str]) -> Columns:
     """The net's own, or if it has none the columns of `names`, as numbers.
 
     A net that was trained on a frame takes that frame's, unless the table has no names either.
     """
-    own, from_frame = encoding_of(net).inputs, encoding_of(net).frame.inputs
-    if own is not None:
+    if own := firm(net._encoding.inputs):
         return own
-    has_names = not ("no header" in table.layout or frames.is_numbering(list(table.columns)))
+    from_frame = net._encoding.input_names
+    has_names = not ("no header" in table.layout or rows.is_numbering(list(table.columns)))
     if from_frame and (has_names or set(from_frame) <= set(names)):
         found = list(map(table.name_of, from_frame))
-        frames.require(names, found, "Without its targets and ignored columns, the table")
+        rows.require_names(names, found, "Without its targets and ignored columns, the table")
         names = found
     if len(names) != net.sizes[0]:
         raise InputError(
@@ -44,7 +41,7 @@ def input_columns(net: Net, table: Table, names: Sequence[str]) -> Keys | Column
             columns.append(Column(cells.name, "boolean"))
         else:
             columns.append(Column(cells.name, notation=cells.number_notation()))
-    return Columns(tuple(columns))
+    return Names(tuple(columns))
 
 
 def continued(source: Columns, values: Sequence[Doubles], *, are_new: bool) -> Columns:
@@ -59,18 +56,18 @@ def continued(source: Columns, values: Sequence[Doubles], *, are_new: bool) -> C
         elif column.range and ranges.are_far(own, column.range).any():
             column = replace(column, range=ranges.range_of(np.append(own, column.range)))
         columns.append(levels.with_hashes(column))
-    return replace(source, columns=tuple(columns))
+    return Names(tuple(columns), encoding=source.encoding)
 
 
 def target_columns(
     net: Net, inference: Inference, names: Sequence[str], task: str | None
 ) -> Targets:
     """The net's own, or if it has none the columns of `names`, read to suit its last layer."""
-    encoding = encoding_of(net)
+    encoding = net._encoding
     if encoding.has_unnamed_target and len(names) == 1:
         encoding = encoding.with_target_named(names[0])
     own, width = encoding.outputs, net.sizes[-1]
-    if isinstance(own, Targets):
+    if own and own.origin == "table":
         if names and set(names) != set(map(inference.table.find, own.names)):
             raise InputError(
                 f"target is {quote(list(names))}, but the net's is {quote(list(own.names))}. "
@@ -79,7 +76,7 @@ def target_columns(
         if task not in (None, "classification" if own.classes else "regression"):
             raise InputError(f"task is {task!r}, but the net was fitted for the other one.")
         return own
-    own_names = encoding.frame.outputs if own is None else own.names
+    own_names = own.names if own else ()
     # Targets that share no name with the outputs are the caller's own choice for them.
     if own_names and (not names or set(names) & set(map(inference.table.find, own_names))):
         found = list(map(inference.table.name_of, own_names))
@@ -91,7 +88,7 @@ def target_columns(
         names = found
     if not names:
         raise InputError("The net does not name its outputs, so give target.")
-    is_binary = width == 1 and bool(head_of(net).classes)
+    is_binary = width == 1 and bool(net._head.classes)
     if task is None and width != len(names):
         task = "classification"
     elif task is None and not is_binary:
@@ -103,8 +100,8 @@ def target_columns(
     if is_binary and targets.class_counts == (2,):
         return targets
     if task == "classification" and len(names) == 1:
-        known = _classes_of_outputs(targets.targets[0].classes, own_names, width)
-        targets = Targets((replace(targets.targets[0], classes=known),))
+        known = _classes_of_outputs(targets.columns[0].classes, own_names, width)
+        targets = Names((replace(targets.columns[0], classes=known),))
     if targets.width != width:
         raise InputError(
             f"The net has {width} outputs, but {quote(list(names))} needs {targets.width}: one for "

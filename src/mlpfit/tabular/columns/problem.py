@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mlpfit.base.blocks import Matrix, blocks_of, picked
 from mlpfit.base.types import AnyArray, Doubles, Indices
-from mlpfit.encoding.blocks import Matrix, blocks_of, picked
-from mlpfit.encoding.columns import Targets
-from mlpfit.encoding.encoding import Encoding
+from mlpfit.net.names import Encoding, Targets
 
 
 class Role(NamedTuple):

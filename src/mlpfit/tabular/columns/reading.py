@@ -2,25 +2,42 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from mlpfit.base.arrays import as_array, checked
+from mlpfit.base.blocks import Expanding, check_size, in_blocks
 from mlpfit.base.checks import choice, names
 from mlpfit.base.errors import InputError, quote
-from mlpfit.base.types import DataLike, Doubles, Indices, Names, TableLike
-from mlpfit.encoding import records
-from mlpfit.encoding.blocks import Expanding, check_size, in_blocks
-from mlpfit.encoding.columns import Column, Columns, Target, Targets
-from mlpfit.encoding.encoding import NO_ENCODING, Encoding, Side, by_names
-from mlpfit.encoding.records import Keys, Records
-from mlpfit.net.net import Net, encoding_of
-from mlpfit.tabular.columns import matching, roles
+from mlpfit.base.types import ColumnNames, DataLike, Doubles, Indices, TableLike
+from mlpfit.net.names import (
+    NO_ENCODING,
+    Columns,
+    Encoding,
+    Target,
+    Targets,
+    firm,
+    of_table,
+    plain_outputs,
+)
+from mlpfit.net.net import Net
+from mlpfit.net.rows import (
+    RECORD_INPUTS,
+    Records,
+    is_records,
+    is_table,
+    read,
+    side_of,
+    with_keys_of,
+)
+from mlpfit.tabular.columns import encoder, matching, roles
 from mlpfit.tabular.columns.choices import ColumnChoices
 from mlpfit.tabular.columns.inference import Inference
 from mlpfit.tabular.columns.problem import Problem
 from mlpfit.tabular.reading import sentinels, summaries
 from mlpfit.tabular.reading.options import NO_SENTINELS, Expected, ReadOptions
+from mlpfit.tabular.reading.sources import as_table
 from mlpfit.tabular.reading.table import Table
 
 _COARSE_TARGET = 2**17
@@ -34,7 +51,7 @@ def read_problem(
     task = choices.task
     if task is not None:
         task = choice(task, "task", ["regression", "classification"])
-    table = records.table_or_records(given, options, _expected(choices, net))
+    table = _table_or_records(given, options, _expected(choices, net))
     if isinstance(table, Table):
         return _of_table(table, choices, task, net)
     picks_columns = choices.target not in (None, "output") or choices.inputs or choices.ignore
@@ -44,32 +61,50 @@ def read_problem(
         raise InputError("Records have no column for weight, group or time.")
     if net is None:
         return _of_records(table, NO_ENCODING, None)
-    return _of_records(table, encoding_of(net), (net.sizes[0], net.sizes[-1]))
+    return _of_records(table, net._encoding, (net.sizes[0], net.sizes[-1]))
 
 
 def read_like(given: TableLike, options: ReadOptions, like: Problem, weight: str | None) -> Problem:
     """Another table, with the columns and the targets of that problem."""
-    source, outputs = like.encoding.inputs, like.encoding.outputs
-    table = records.table_or_records(given, options, _expecting(source, like.targets.names))
-    are_records = not isinstance(outputs, Targets)
+    source, outputs = firm(like.encoding.inputs), like.encoding.outputs
+    table = _table_or_records(given, options, _expecting(source, like.targets.names))
+    are_records = not of_table(outputs)
     if isinstance(table, Table) == are_records:
         raise InputError("It must be records if the training data is, and otherwise a table.")
     if not isinstance(table, Table):
         return _of_records(table, like.encoding, (like.x.shape[1], like.y.shape[1]))
     assert source is not None
-    table, _ = _without_summaries(table.with_numbers_in(source.marks | like.targets.marks))
+    table, _ = _without_summaries(
+        table.with_numbers_in(encoder.decimal_marks(source) | encoder.decimal_marks(like.targets))
+    )
     return _encoded(Inference(table, ()), source, like.targets, ColumnChoices(weight=weight))
 
 
+def _table_or_records(given: TableLike, options: ReadOptions, known: Expected) -> Table | Records:
+    """A table that holds records, as one from a JSON file may, gives those."""
+    if is_records(given):
+        return given
+    table = as_table(given, options, known)
+    if table.length and {"input", "output"} <= table.columns.keys():
+        inputs, outputs = table.columns["input"], table.columns["output"]
+        if isinstance(inputs[0], RECORD_INPUTS):
+            return [{"input": x, "output": y} for x, y in zip(inputs, outputs, strict=True)]
+    return table
+
+
 def _expected(choices: ColumnChoices, net: Net | None) -> Expected:
-    encoding = encoding_of(net) if net else NO_ENCODING
-    targets = encoding.names[1] if choices.target is None else names(choices.target, "target")
+    encoding = net._encoding if net else NO_ENCODING
+    targets = encoding.outputs.names if encoding.outputs else ()
+    if choices.target is not None:
+        targets = names(choices.target, "target")
     inputs = () if choices.inputs is None else names(choices.inputs, "inputs")
-    return _expecting(encoding.inputs, (*inputs, *(() if encoding.has_unnamed_target else targets)))
+    return _expecting(
+        firm(encoding.inputs), (*inputs, *(() if encoding.has_unnamed_target else targets))
+    )
 
 
-def _expecting(source: Keys | Columns | None, others: Sequence[str]) -> Expected:
-    known = source.expected if source else Expected()
+def _expecting(source: Columns | None, others: Sequence[str]) -> Expected:
+    known = encoder.expected_for(source) if source else Expected()
     return Expected((*known.names, *others), known.encoding)
 
 
@@ -110,11 +145,11 @@ def _of_table(table: Table, choices: ColumnChoices, task: str | None, net: Net |
     inference = Inference(table, categorical, choices.loss_is_for_numbers)
     targets = _targets(inference, choices, task, net)
     source = _inputs(inference, choices, targets, net)
-    has_names = net is not None and encoding_of(net).inputs is not None
+    has_names = net is not None and firm(net._encoding.inputs) is not None
     problem = _encoded(inference, source, targets, choices, is_new=net is None, has_names=has_names)
 
     notes = [f"Read with {table.description}."] if table.layout else []
-    notes += [_describe(target) for target in targets.targets]
+    notes += [_describe(target) for target in targets.columns]
     if net is not None and not has_names:
         notes.append(f"The net's inputs are, in order, {quote(list(source.names))}.")
     return replace(problem, notes=notes, left_out=left_out)
@@ -122,7 +157,7 @@ def _of_table(table: Table, choices: ColumnChoices, task: str | None, net: Net |
 
 def _encoded(
     inference: Inference,
-    source: Keys | Columns,
+    source: Columns,
     targets: Targets,
     choices: ColumnChoices,
     *,
@@ -132,33 +167,33 @@ def _encoded(
     """Columns that are new are still to be learnt. A net that `has_names` knows their ranges."""
     table = inference.table
     check_size(table.length, inputs=0 if is_new else source.width, outputs=targets.width)
-    values = targets.read(table)
+    values = encoder.read_targets(targets, table)
     rows, weights = _rows_with_targets(inference, targets, values), None
     if choices.weight is not None:
         weights = roles.weights(table, choices.weight, rows)
         rows, weights = rows[weights > 0], weights[weights > 0]
-    read = None
-    if isinstance(source, Keys):
-        matrix = source.read(table)
+    readings = None
+    if source.origin == "keys":
+        matrix = encoder.read_numbers(source.names, table)
         x = Expanding(matrix.__getitem__, rows, source.width)
-        _refuse_sentinels(
-            table, Columns(tuple(map(Column, source.names))), matrix.T, targets, values
-        )
+        _refuse_sentinels(table, source, matrix.T, targets, values)
     else:
-        read = source.read(table)
-        x = source.expanding(read, rows)
-        _refuse_sentinels(table, source, read, targets, values)
-        inference.warnings += source.doubts(table, read)
+        readings = encoder.read_inputs(source, table)
+        x = encoder.expanding(source, readings, rows)
+        _refuse_sentinels(table, source, readings, targets, values)
+        inference.warnings += encoder.unlike_training(source, table, readings)
         if not is_new:
-            source = matching.continued(source, read, are_new=not has_names)
+            source = matching.continued(source, readings, are_new=not has_names)
     return Problem(
         x=x,
-        y=Expanding(lambda block: targets.expand(values[block]), rows, targets.width),
+        y=Expanding(
+            lambda block: encoder.expand_targets(targets, values[block]), rows, targets.width
+        ),
         rows=rows,
         table_length=table.length,
         encoding=Encoding(source, targets),
         targets=targets,
-        readings=read if is_new else None,
+        readings=readings if is_new else None,
         weights=weights,
         groups=None if choices.group is None else roles.groups(table, choices.group, rows),
         times=None if choices.time is None else roles.times(table, choices.time, rows),
@@ -166,7 +201,7 @@ def _encoded(
     )
 
 
-def _columns(table: Table, given: Names, option: str) -> list[str]:
+def _columns(table: Table, given: ColumnNames, option: str) -> list[str]:
     """The table's own spellings of the columns that an option names, each once."""
     return list(dict.fromkeys(map(table.name_of, names(given, option))))
 
@@ -175,20 +210,21 @@ def _may_be_numbers(
     table: Table, choices: ColumnChoices, task: str | None, net: Net | None
 ) -> dict[str, str | None]:
     """The columns in use that neither the caller nor the net takes for labels, with known marks."""
-    encoding = encoding_of(net) if net else NO_ENCODING
+    encoding = net._encoding if net else NO_ENCODING
+    own_inputs, own_outputs = firm(encoding.inputs), firm(encoding.outputs)
     if choices.target is not None:
         targets = _columns(table, choices.target, "target")
     else:
-        targets = list(encoding.outputs.names) if encoding.outputs else []
-    if encoding.inputs:
-        inputs = encoding.inputs.marks
+        targets = list(own_outputs.names) if own_outputs else []
+    if own_inputs:
+        inputs = encoder.decimal_marks(own_inputs)
     else:
         chosen = list(table.columns) if choices.inputs is None else choices.inputs
         barred = {*targets, *table.categorical, *_columns(table, choices.ignore, "ignore")}
         inputs = {name: None for name in _columns(table, chosen, "inputs") if name not in barred}
     if task == "classification" or encoding.classes:
         targets = []
-    known = encoding.outputs.marks if encoding.outputs else {}
+    known = encoder.decimal_marks(own_outputs) if own_outputs else {}
     labels = set(_columns(table, choices.categorical, "categorical"))
     marks = inputs | {name: known.get(name) for name in targets}
     return {name: mark for name, mark in marks.items() if name not in labels}
@@ -208,7 +244,7 @@ def _targets(
 
 def _inputs(
     inference: Inference, choices: ColumnChoices, targets: Targets, net: Net | None
-) -> Keys | Columns:
+) -> Columns:
     table = inference.table
     barred = {*_columns(table, targets.names, "target"), *_columns(table, choices.ignore, "ignore")}
     if choices.inputs is None:
@@ -227,7 +263,7 @@ def _inputs(
             raise InputError(f"{quote(min(both))} is in inputs, but is a target or ignored.")
     if net is None:
         return inference.inputs(chosen, are_chosen=choices.inputs is not None)
-    own = encoding_of(net).inputs
+    own = firm(net._encoding.inputs)
     if own and (choices.inputs or choices.categorical or barred.intersection(own.names)):
         raise InputError(f"The net keeps its own inputs, {quote(net.inputs)}.")
     return matching.input_columns(net, table, chosen)
@@ -246,14 +282,14 @@ def _rows_with_targets(inference: Inference, targets: Targets, values: Doubles) 
 
 
 def _refuse_sentinels(
-    table: Table, source: Columns, read: Iterable[Doubles], targets: Targets, values: Doubles
+    table: Table, source: Columns, readings: Iterable[Doubles], targets: Targets, values: Doubles
 ) -> None:
     """Unless the caller has said, now or in an earlier fit, that such values are real."""
     if NO_SENTINELS in (table.options.missing or ()):
         return
-    for column, own in zip(source.columns, read, strict=True):
-        column.refuse_sentinels(table, own)
-    for target, own in zip(targets.targets, values.T, strict=True):
+    for column, own in zip(source.columns, readings, strict=True):
+        encoder.refuse_sentinels(column, table, own)
+    for target, own in zip(targets.columns, values.T, strict=True):
         if NO_SENTINELS in target.missing or any(isinstance(c, str) for c in target.classes):
             continue
         if target.classes:
@@ -263,31 +299,34 @@ def _refuse_sentinels(
 
 
 def _of_records(given: Records, known: Encoding, widths: tuple[int, int] | None) -> Problem:
-    inputs, outputs = records.sides(given)
-    encoding = known.with_keys_of(inputs, outputs)
-    keys = {"inputs": encoding.inputs, "outputs": encoding.outputs}
+    inputs, outputs = side_of(given, "input"), side_of(given, "output")
+    encoding = with_keys_of(known, inputs, outputs)
+    keys = {"inputs": firm(encoding.inputs), "outputs": firm(encoding.outputs)}
     check_size(len(inputs), **{name: side.width for name, side in keys.items() if side})
-    x = _matrix_of(inputs, encoding.inputs, "input")
-    y = _matrix_of(outputs, encoding.outputs, "output")
+    x = _matrix_of(inputs, firm(encoding.inputs), "input")
+    y = _matrix_of(outputs, firm(encoding.outputs), "output")
     if widths not in (None, (x.shape[1], y.shape[1])):
         raise InputError(
             f"The records map {x.shape[1]} to {y.shape[1]}, unlike the net, which maps "
             f"{' to '.join(map(str, widths))}."
         )
-    output_names = encoding.outputs.names if encoding.outputs else map(str, range(y.shape[1]))
+    own_outputs = firm(encoding.outputs)
+    output_names = own_outputs.names if own_outputs else map(str, range(y.shape[1]))
     return Problem(
         x=x,
         y=y,
         rows=np.arange(len(x)),
         table_length=len(x),
         encoding=encoding,
-        targets=Targets(tuple(map(Target, output_names))),
+        targets=plain_outputs(output_names, "table"),
         notes=["Regression of records."],
     )
 
 
-def _matrix_of(rows: list[DataLike], side: Side | None, name: str) -> Doubles:
-    matrix = as_array(by_names(side, rows, name), name).astype(float, copy=False)
+def _matrix_of(rows: list[DataLike], side: Any, name: str) -> Doubles:
+    matrix = as_array(read(side, rows, name) if is_table(rows) else rows, name).astype(
+        float, copy=False
+    )
     matrix = matrix.reshape(len(rows), -1)
     for block in in_blocks(np.arange(len(rows)), matrix.shape[1]):
         checked(matrix[block], name, rows=block)

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mlpfit.base.blocks import Expanding, Matrix, blocks_of
 from mlpfit.base.errors import quote
 from mlpfit.base.types import Doubles, Indices
-from mlpfit.encoding.blocks import Expanding, Matrix, blocks_of
-from mlpfit.encoding.columns import Columns
+from mlpfit.net.names import firm
 from mlpfit.tabular.columns.inference import FEW
 from mlpfit.tabular.columns.problem import Problem
 from mlpfit.tabular.reading.ranges import FAR_WIDTHS, Range
@@ -109,8 +109,7 @@ def with_tame_inputs(training: Problem, held_out: Problem) -> tuple[Problem, Pro
     """
     each = tallies(training.x)
     bounds = Bounds.of(each, _OF_INPUTS)
-    source = training.encoding.inputs
-    names = source.input_names if isinstance(source, Columns) else source and source.names
+    names = training.encoding.input_names if firm(training.encoding.inputs) else ()
     warnings = [
         f"In {quote(names[i]) if names else f'input {i}'}, over {_RARE:.0%} of the values are far "
         "from all others, which a single net will then hardly tell apart. If they stand for gaps, "

@@ -11,7 +11,8 @@ from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import Doubles
 from mlpfit.net.dense import Dense
 from mlpfit.net.init import init
-from mlpfit.net.net import Net, with_hidden_dropout, with_layer_weights, with_layers
+from mlpfit.net.net import Net
+from mlpfit.net.surgery import with_hidden_dropout, with_layer_weights
 
 MEMBER = (96, 96)
 """The hidden layers of each net that a default fit averages."""
@@ -68,4 +69,4 @@ def with_dropout(net: Net, chosen: float | None) -> Net:
 def as_shipped(net: Net) -> Net:
     """Without the rates that only stand for none."""
     layers = [replace(one, dropout=0) if one.dropout == NO_DROPOUT else one for one in net.layers]
-    return with_layers(net, layers, net.weights)
+    return net._replace(layers=layers)

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mlpfit.base.blocks import Expanding, picked
 from mlpfit.base.types import Doubles, Floats, Indices
-from mlpfit.encoding.blocks import Expanding, picked
 from mlpfit.tabular.columns.problem import Problem
 from mlpfit.tabular.fitting.ramps import Ramps
 from mlpfit.tabular.fitting.standardizing import Standardizer

@@ -7,14 +7,14 @@ from dataclasses import replace
 from mlpfit.base.errors import InputError
 from mlpfit.base.exporting import exported_from
 from mlpfit.base.files import about
-from mlpfit.base.types import FilePath, Names, TableLike
+from mlpfit.base.types import ColumnNames, FilePath, TableLike
 from mlpfit.core.losses import Loss, is_for_numbers, parse_loss
 from mlpfit.core.model import NetLike, as_net
 from mlpfit.core.optimizers import Optimizer, Schedule
 from mlpfit.formats.load import load_start
 from mlpfit.formats.superalgos import Setup
 from mlpfit.net.dense import Dense
-from mlpfit.net.net import Net, encoding_of
+from mlpfit.net.net import Net
 from mlpfit.tabular.columns.choices import ColumnChoices, ValidationChoices
 from mlpfit.tabular.columns.class_weights import ClassWeight
 from mlpfit.tabular.columns.positive import Positive, with_positive
@@ -36,15 +36,15 @@ from mlpfit.training.fit_options import Callback, Logger
 @exported_from("mlpfit")
 def fit_table(
     table: TableLike,
-    target: Names | None = None,
+    target: ColumnNames | None = None,
     *,
     task: str | None = None,
     positive: Positive | None = None,
     net: NetLike | FilePath | None = None,
     seed: int | None = None,
-    inputs: Names | None = None,
-    ignore: Names = (),
-    categorical: Names = (),
+    inputs: ColumnNames | None = None,
+    ignore: ColumnNames = (),
+    categorical: ColumnNames = (),
     hidden: Sequence[int | Dense] | None = None,
     epochs: int | None = None,
     batch_size: int | None = None,
@@ -76,7 +76,7 @@ def fit_table(
     encoding: str | None = None,
     sheet: str | None = None,
     dayfirst: bool | None = None,
-    missing: Names | None = None,
+    missing: ColumnNames | None = None,
 ) -> TableResult:
     """Encode and scale a table, fit a net to it, and score that net on held-out rows.
 
@@ -219,7 +219,7 @@ def read_fit_and_score(
         problem = read_problem(table, reading, columns, origin.net_for(table))
     else:
         problem = read_problem(table, reading, columns, origin)
-    is_settled = isinstance(origin, Net) and bool(encoding_of(origin).classes)
+    is_settled = isinstance(origin, Net) and bool(origin._encoding.classes)
     problem = with_positive(problem, columns.positive, is_settled=is_settled)
 
     def read_validation(like: Problem) -> Problem:

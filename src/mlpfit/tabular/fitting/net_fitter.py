@@ -209,12 +209,12 @@ class NetFitter:
             epochs=self.epochs(setting, examples.rows),
             batch_size=self.batch_size,
             shuffle=True if self.choices.shuffle is None else self.choices.shuffle,
-            context=self.start.standardizer.targets,
+            context=self.start.standardizer.context,
             **{"progress": False, **options},
         )
 
     def _loss(self, trainer: Trainer[Net], examples: Examples) -> float:
-        return trainer.evaluate(examples.fields, context=self.start.standardizer.targets)["loss"]
+        return trainer.evaluate(examples.fields, context=self.start.standardizer.context)["loss"]
 
     def _after_epoch(self, status: Status) -> object:
         self.offer(status.figures.get("val_loss", math.inf), [status.net])

@@ -29,7 +29,7 @@ from mlpfit.core.optimizers import (
 )
 from mlpfit.net.flax_params import Params, flax_name
 from mlpfit.net.head import Head
-from mlpfit.net.net import Net, head_of
+from mlpfit.net.net import Net
 from mlpfit.tabular.fitting.choices import TrainingChoices
 from mlpfit.tabular.fitting.settings import Setting
 from mlpfit.training.trainer import Trainer
@@ -116,7 +116,7 @@ def trainer_for(
         net,
         optimizer=optimizer,
         lr=lr,
-        loss=_loss(head_of(net), choices.loss),
+        loss=_loss(net._head, choices.loss),
         metrics=() if choices.metrics is None else choices.metrics,
         clip_norm=choices.clip_norm,
         seed=choices.seed,

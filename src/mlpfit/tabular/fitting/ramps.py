@@ -15,9 +15,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mlpfit.base.blocks import Matrix
 from mlpfit.base.types import AnyArray, Doubles, Floats, Indices, Mask
-from mlpfit.encoding.blocks import Matrix
-from mlpfit.encoding.scaling import Scaling
+from mlpfit.net.affine import Scaling
 from mlpfit.net.dense import Dense
 from mlpfit.net.net import Net
 from mlpfit.tabular.columns import wild
@@ -85,9 +85,7 @@ class Ramps:
         features += [blank] * (-len(features) % _PADDING)
         inputs, *numbers_of_each, is_ramp = map(np.array, zip(*features, strict=True))
         low, high, centre, scale, variance = (own.astype(np.float32) for own in numbers_of_each)
-        ramps = cls(
-            Scaling.of(offsets, scales), inputs, low, high, centre, scale, variance, is_ramp
-        )
+        ramps = cls(Scaling(offsets, scales), inputs, low, high, centre, scale, variance, is_ramp)
         sides, knots = ramps._sides_and_knots()
         return ramps if len(sides) * (len(tallies) + len(knots)) <= _MOST_FROZEN_WEIGHTS else None
 

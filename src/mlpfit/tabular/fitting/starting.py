@@ -6,32 +6,30 @@ from functools import cached_property
 
 import numpy as np
 
+from mlpfit.base.blocks import blocks_of, mean_of
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import Doubles, Indices
 from mlpfit.core.losses import loss_name, parse_loss
-from mlpfit.encoding.blocks import blocks_of, mean_of
-from mlpfit.encoding.columns import Columns
-from mlpfit.encoding.scaling import NO_UNITS, CountScaling, Scaling, TargetScaling
-from mlpfit.encoding.spread import Spread
 from mlpfit.formats.superalgos import Setup
 from mlpfit.net import graph
+from mlpfit.net.affine import NO_UNITS
 from mlpfit.net.head import Head
-from mlpfit.net.net import (
-    Net,
-    encoding_of,
-    has_moved_biases,
-    predict_in_doubles,
-    with_layer_weights,
-    with_layers,
-)
+from mlpfit.net.net import Net
+from mlpfit.net.surgery import with_layer_weights
 from mlpfit.tabular.columns import wild
 from mlpfit.tabular.columns.problem import Problem
 from mlpfit.tabular.fitting import drawing
 from mlpfit.tabular.fitting.choices import TrainingChoices
 from mlpfit.tabular.fitting.ramps import Ramps
 from mlpfit.tabular.fitting.settings import UNSEARCHED, Setting
-from mlpfit.tabular.fitting.standardizing import ScaledNet, Standardizer, with_class_counts
-from mlpfit.training.scaling import JUDGED_ROWS, SOME_SHARE
+from mlpfit.tabular.fitting.standardizing import (
+    ScaledNet,
+    Standardizer,
+    standardizing,
+    to_raw_targets,
+    with_class_counts,
+)
+from mlpfit.training.scaling import JUDGED_ROWS, SOME_SHARE, Spread, has_moved_biases, learn_scaling
 from mlpfit.training.sweep import ensemble
 
 _MERGED_RATE = 0.2
@@ -80,7 +78,7 @@ class Start:
             net = self._with_unseen_levels_as_average(net)
         if self.ramps:
             slowed = [replace(layer, lr_scale=_MERGED_RATE) for layer in net.layers]
-            net = self.ramps.in_front_of(with_layers(net, slowed, net.weights))
+            net = self.ramps.in_front_of(net._replace(layers=slowed))
         return ScaledNet.of(net, self.standardizer, self.training.targets.class_counts)
 
     def _with_unseen_levels_as_average(self, net: Net) -> Net:
@@ -100,13 +98,13 @@ class Start:
     def _levels(self) -> list[tuple[Indices, Doubles]]:
         """For each column whose every level has an input, its features and their shares."""
         source = self.training.encoding.inputs
-        if not isinstance(source, Columns) or not any(column.levels for column in source.columns):
+        if source is None or not any(column.levels for column in source.columns):
             return []
         means, found = mean_of(self.training.x), []
         inputs = np.arange(len(means))
         if self.ramps:
             inputs = np.where(self.ramps.scale, self.ramps.inputs, -1)
-        for column, place in zip(source.columns, source.places, strict=True):
+        for column, place in zip(source.columns, source.slices, strict=True):
             if column.levels and not (column.rare or column.open):
                 own = list(range(place.start, place.start + len(column.levels)))
                 if column.flag:
@@ -130,7 +128,7 @@ def start(
     if isinstance(origin, Setup):  # A tree has its own scalers, and no others.
         net, inputs = origin.net, None
         if origin.scale:
-            inputs = Scaling.learn(origin.scale, Spread.of_rows(training.x))
+            inputs = learn_scaling(origin.scale, Spread.of_rows(training.x))
         standardizer = Standardizer(inputs, None)
     else:
         training, held_out = wild.with_tame_inputs(training, held_out)
@@ -159,12 +157,12 @@ def _drawn(
     ramps = Ramps.learn(training.x) if choices.hidden is None else None
     if ramps is None:
         training, held_out = wild.with_tame_inputs(training, held_out)
-    inputs = ramps.scaling if ramps else Scaling.standardizing(training.x)
+    inputs = ramps.scaling if ramps else standardizing(training.x)
     if training.targets.classes:
         targets, rows = None, len(training)
         last_bias = np.log(mean_of(training.y, training.weights) + 0.5 / rows)
     else:
-        targets = (CountScaling if is_poisson else TargetScaling).standardizing(training.y)
+        targets = to_raw_targets(training.y, are_counts=is_poisson)
         last_bias = np.zeros(training.y.shape[1])
 
     def draw(setting: Setting, seed: int) -> Net:
@@ -176,7 +174,7 @@ def _drawn(
     return Start(
         training=training,
         held_out=held_out,
-        standardizer=Standardizer(inputs, targets),
+        standardizer=Standardizer(inputs, targets, has_softplus=is_poisson and bool(targets)),
         draw=draw,
         ramps=ramps,
         is_drawn=True,
@@ -199,7 +197,7 @@ def may_have_seen(net: Net, problem: Problem) -> bool:
 def _looks_new(net: Net) -> bool:
     """Whether the net may be as it was drawn, and so suit standardized numbers as it is."""
     has_frozen_layer = not all(layer.trainable for layer in net.layers)
-    encoding = encoding_of(net)
+    encoding = net._encoding
     has_been_scaled = encoding.scaling is not None or encoding.units != NO_UNITS
     return not (has_frozen_layer or has_moved_biases(net) or has_been_scaled)
 
@@ -208,5 +206,5 @@ def _predicts_something(net: Net, problem: Problem) -> bool:
     rows = np.arange(0, len(problem), len(problem) // JUDGED_ROWS + 1)
     head = Head.of(net.layers, problem.targets)
     with np.errstate(all="ignore"):  # A new net may overflow on raw inputs.
-        out = predict_in_doubles(net, problem.x[rows])
+        out = net._predict_in_doubles(problem.x[rows])
         return head.share_explained(out, problem.y[rows][:, -head.outputs :]) > SOME_SHARE

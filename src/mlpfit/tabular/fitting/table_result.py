@@ -11,8 +11,8 @@ from mlpfit.base.checks import choice
 from mlpfit.base.errors import InputError, printable
 from mlpfit.base.exporting import exported_from
 from mlpfit.base.types import Doubles, Indices
-from mlpfit.encoding.columns import Targets
 from mlpfit.net.head import split_columns
+from mlpfit.net.names import Names, Target, Targets
 from mlpfit.net.net import Net
 from mlpfit.tabular import curves
 from mlpfit.tabular.importance import Sample, importance
@@ -105,7 +105,8 @@ class TableResult:
 
     def __getstate__(self) -> dict[str, Any]:
         samples = list(map(tuple, self._samples))
-        return {**vars(self), "_targets": msgspec.to_builtins(self._targets), "_samples": samples}
+        targets = {"targets": msgspec.to_builtins(self._targets.columns)}
+        return {**vars(self), "_targets": targets, "_samples": samples}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         as_in_0_1 = {
@@ -114,7 +115,7 @@ class TableResult:
             "_is_held_out": len(state["validation_rows"]) > 0,
             "_is_from_best_epoch": True,
         }
-        targets = msgspec.convert(state["_targets"], Targets)
+        targets = Names(msgspec.convert(state["_targets"]["targets"], tuple[Target, ...]))
         samples = tuple(Sample(*fields) for fields in state.get("_samples", ()))
         vars(self).update(as_in_0_1 | dict(state), _targets=targets, _samples=samples)
 

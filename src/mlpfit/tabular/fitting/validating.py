@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mlpfit.base.blocks import blocks_of
 from mlpfit.base.errors import InputError, warn
 from mlpfit.base.types import Indices
-from mlpfit.encoding.blocks import blocks_of
-from mlpfit.encoding.errors import Errors, TargetErrors
 from mlpfit.formats.superalgos import Setup
-from mlpfit.net.net import Net, errors_of, with_errors
+from mlpfit.net.intervals import Errors, TargetErrors
+from mlpfit.net.net import Net
 from mlpfit.tabular.columns import dividing, wild
 from mlpfit.tabular.columns.choices import ValidationChoices
 from mlpfit.tabular.columns.dividing import Division
@@ -116,7 +116,9 @@ def fit_and_score(
     are_own_rows = is_tested and read_validation is None
     unseen = _hash_of(first.held_out) if are_own_rows and not more_fits else ""
     return TableResult(
-        net=with_errors(shipped.net, _errors(predictions, problem, unseen) if is_tested else None),
+        net=shipped.net._replace(
+            errors=_errors(predictions, problem, unseen) if is_tested else None
+        ),
         history=watched.history,
         scores=predictions.scores(problem.targets),
         task="classification" if problem.targets.classes else "regression",
@@ -155,7 +157,7 @@ def _plan(
         return _Plan(first, None, [], may_have_seen=False)
     may_have_seen = False
     if isinstance(origin, Net):
-        errors = errors_of(origin)
+        errors = origin._errors
         were_held_out = errors is not None and errors.unseen == _hash_of(first.held_out)
         may_have_seen = not were_held_out and starting.may_have_seen(origin, problem)
     return _Plan(first, all_rows() if problem.groups or problem.times else None, [], may_have_seen)

@@ -19,10 +19,10 @@ from numpy.typing import NDArray
 from mlpfit.base.checks import FLOAT32_MAX
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import Doubles, Indices, Mask
+from mlpfit.net.names import TRUTH_WORDS, UNSETTLED, Notation, label_key
 from mlpfit.tabular.reading import dates, numerals
 from mlpfit.tabular.reading.gaps import GAPS, Gaps
-from mlpfit.tabular.reading.labels import TRUTH_WORDS, UNKNOWN, Labels, label_key
-from mlpfit.tabular.reading.notation import UNSETTLED, Notation
+from mlpfit.tabular.reading.labels import UNKNOWN, Labels
 from mlpfit.tabular.reading.numerals import MARKS
 from mlpfit.tabular.reading.options import NO_SENTINELS, ReadOptions
 

@@ -6,10 +6,10 @@ from functools import cached_property
 import numpy as np
 
 from mlpfit.base.types import Doubles, Mask
+from mlpfit.net.names import Notation
 from mlpfit.tabular.reading import dates
 from mlpfit.tabular.reading.cells import Cells
 from mlpfit.tabular.reading.dates import ORDERS, SEVERAL_ZONES, USUAL_CENTURY
-from mlpfit.tabular.reading.notation import Notation
 
 _YEAR, _SECONDS_A_DAY = 365.2425, 86_400
 _MANY_YEARS = 12

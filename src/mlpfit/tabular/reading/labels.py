@@ -1,32 +1,16 @@
 """Telling when two cells are the same label. `cells.js` has the same rules."""
 
 import hashlib
-import re
-import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 
-from mlpfit.base.checks import as_int_if_whole
 from mlpfit.base.types import Label
+from mlpfit.net.names import label_key
 from mlpfit.tabular.reading import numerals
 
 UNKNOWN = -2
 """The place of a value that is none of the labels."""
-TRUTH_WORDS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
-_LETTERS = re.compile(r"[^\W\d_]+")
-_SHORTEST_WORD = 3
-"""Shorter text is taken for a code."""
 _HASH_DIGITS = 16
-
-
-def label_key(label: object) -> str:
-    """What two labels share if they are the same. Case counts in codes, such as Aa, AA and hId."""
-    text = unicodedata.normalize("NFC", str(as_int_if_whole(label)))
-    text = " ".join(text.split())
-    is_words = len(text) >= _SHORTEST_WORD and all(map(_is_cased_as_word, _LETTERS.findall(text)))
-    if is_words or text.lower() in TRUTH_WORDS:
-        return text.lower()
-    return text
 
 
 class Labels:
@@ -85,8 +69,3 @@ def _hash(key: str) -> str:
     # for every net, so that two nets can match their inputs by name.
     content = f"mlpfit level {key}".encode(errors="replace")
     return hashlib.sha256(content).hexdigest()[:_HASH_DIGITS]
-
-
-def _is_cased_as_word(letters: str) -> bool:
-    """True of paris, Paris and PARIS."""
-    return letters.isupper() or letters[1:] == letters[1:].lower()

@@ -12,14 +12,16 @@ import numpy as np
 
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.extras import require
-from mlpfit.base.files import STANDARD_INPUT, about, read_text
+from mlpfit.base.files import STANDARD_INPUT, about
 from mlpfit.base.types import DataLike, TableLike
+from mlpfit.net.rows import is_column, is_frame, is_one_row
 from mlpfit.tabular.reading import dates, json_rows
 from mlpfit.tabular.reading.cells import CellArray
 from mlpfit.tabular.reading.delimited import read_delimited, tidied
 from mlpfit.tabular.reading.excel import read_excel
 from mlpfit.tabular.reading.options import Expected, ReadOptions
 from mlpfit.tabular.reading.table import CellArrays, Table, file_name, fold_name, locator
+from mlpfit.tabular.reading.text_files import read_text
 
 if TYPE_CHECKING:
     import narwhals
@@ -28,29 +30,6 @@ _Frame: TypeAlias = Any
 """A data frame of any library that narwhals knows, such as pandas, polars or Arrow."""
 
 _DEFAULTS, _NOTHING = ReadOptions(), Expected()
-
-
-def is_table(value: object) -> bool:
-    """Whether this is meant as a table, and not as an array of numbers."""
-    if isinstance(value, list | tuple):
-        return is_dict_rows(value)
-    return isinstance(value, Table | Mapping | str | os.PathLike) or _is_frame(value)
-
-
-def is_dict_rows(value: object) -> bool:
-    """Whether this is a list of dicts, going by its first item."""
-    return isinstance(value, list | tuple) and len(value) > 0 and isinstance(value[0], Mapping)
-
-
-def is_one_row(value: object) -> bool:
-    """Whether this is a dict of single values, not of columns."""
-    return isinstance(value, Mapping) and not any(map(_is_column, value.values()))
-
-
-def is_labelled_row(value: DataLike) -> bool:
-    """Whether this is a pandas Series with names for its values, as a frame's row is."""
-    is_series = getattr(value, "ndim", 0) == 1 and hasattr(value, "items")
-    return is_series and any(isinstance(label, str) for label in value.index)
 
 
 def as_table(
@@ -86,7 +65,7 @@ def _from_anything(value: TableLike, options: ReadOptions, expected: Expected) -
         path = Path(value)
         with about("Standard input" if path == STANDARD_INPUT else value):
             return replace(_from_file(path, options, expected), is_file=True)
-    if _is_frame(value):
+    if is_frame(value):
         return _from_frame(value, options)
     if is_one_row(value):
         return _from_rows([value], options)
@@ -98,16 +77,6 @@ def _from_anything(value: TableLike, options: ReadOptions, expected: Expected) -
         f"The table is {quote(value)}, but must be a data frame, a list of dicts, a dict of "
         "columns or the path of a file."
     )
-
-
-def _is_frame(value: object) -> bool:
-    # The class is asked, because a lazy frame works out its schema to give its own `columns`.
-    return hasattr(type(value), "columns")
-
-
-def _is_column(value: object) -> bool:
-    is_single = isinstance(value, str | bytes) or getattr(value, "ndim", 1) == 0
-    return hasattr(value, "__len__") and not is_single
 
 
 def _objects(cells: Sequence[object]) -> CellArray:
@@ -131,10 +100,10 @@ def _from_rows(rows: Sequence[DataLike], options: ReadOptions) -> Table:
 
 
 def _from_columns(given: Mapping[object, Collection[object]], options: ReadOptions) -> Table:
-    first = next(name for name, cells in given.items() if _is_column(cells))
+    first = next(name for name, cells in given.items() if is_column(cells))
     length = len(given[first])
     for name, cells in given.items():
-        if not _is_column(cells):
+        if not is_column(cells):
             raise InputError(f"{quote(name)} is a single value, but {quote(first)} has {length}.")
         if len(cells) != length:
             raise InputError(

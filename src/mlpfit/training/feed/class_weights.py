@@ -10,8 +10,8 @@ from mlpfit.base.checks import count, non_negative
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.rules import FINITE, index_below
 from mlpfit.base.types import ArrayLike, Doubles, Label
-from mlpfit.encoding import labels
-from mlpfit.tabular.reading.labels import label_key
+from mlpfit.net.names import label_key, places_by_number
+from mlpfit.training.feed import labels
 from mlpfit.training.feed.fields import Field, Fields, Intake, Shard
 from mlpfit.training.feed.schema import Schema
 
@@ -67,7 +67,7 @@ def _weight_of_each_class(
         raise InputError(f"class_weight is {quote(class_weight)}, but must map classes to weights.")
     weights = np.full(classes, np.nan)
     by_key = {label_key(name): place for place, name in enumerate(names)}
-    by_number = labels.places_by_number(names)
+    by_number = places_by_number(names)
     for key, weight in class_weight.items():
         # JSON turns the keys into text, and labels are often floats or booleans.
         is_index = str(key).removesuffix(".0").isdecimal() or isinstance(key, bool | np.bool_)

@@ -12,7 +12,7 @@ from mlpfit.base.rules import FLOAT32, Rule
 from mlpfit.base.types import AnyArray, Shape
 from mlpfit.core.model import scale_inputs
 from mlpfit.core.packing import is_key
-from mlpfit.encoding.scaling import Scaler, Scaling
+from mlpfit.net.affine import Float32Scaling, Scaling
 from mlpfit.training.compiling import Program
 from mlpfit.training.feed.batching import bucket
 from mlpfit.training.feed.fields import Intake
@@ -81,7 +81,9 @@ def take_in(
 
 @Program
 def convert(
-    arrays: dict[str, jax.Array], scalers: dict[str, Scaler], rules: tuple[tuple[str, Rule], ...]
+    arrays: dict[str, jax.Array],
+    scalers: dict[str, Float32Scaling],
+    rules: tuple[tuple[str, Rule], ...],
 ) -> tuple[dict[str, jax.Array], jax.Array]:
     """Those of the arrays that change, and whether all meet their rules."""
     changed, verdicts = {}, []
@@ -98,5 +100,5 @@ def convert(
 
 
 @lru_cache(maxsize=16)
-def _scaler(scaling: Scaling, placement: Placement) -> Scaler:
-    return placement.put_all(Scaler.of(scaling))
+def _scaler(scaling: Scaling, placement: Placement) -> Float32Scaling:
+    return placement.put_all(scaling.in_float32())

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from mlpfit.base.arrays import as_array, cast, checked
+from mlpfit.base.blocks import Expanding
 from mlpfit.base.errors import InputError
 from mlpfit.base.rules import Rule
 from mlpfit.base.types import (
@@ -21,8 +22,7 @@ from mlpfit.base.types import (
     Rows,
     Shape,
 )
-from mlpfit.encoding.blocks import Expanding
-from mlpfit.encoding.scaling import Scaling, scaled_inputs
+from mlpfit.net.affine import Scaling, scaled_inputs
 from mlpfit.training.feed.placement import Placement
 
 SMALL_BYTES = 2**23
@@ -48,7 +48,7 @@ class Intake:
     def convert(self, values: AnyArray) -> AnyArray:
         """What `prepare` gives if all is well, and otherwise nonsense of the right dtype."""
         if self.scaling is not None:
-            values = self.scaling.apply(values)
+            values = self.scaling(values)
         return cast(values, self.rule.dtype)
 
     @cached_property

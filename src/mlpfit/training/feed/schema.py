@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from operator import length_hint
 
 import jax
@@ -14,12 +15,11 @@ from mlpfit.base.functions import blaming
 from mlpfit.base.rules import FINITE, FLOAT32
 from mlpfit.base.types import AnyArray, ArrayLike, DataLike, DType, PyTree, Shape
 from mlpfit.core.model import with_nets_as_models
-from mlpfit.core.objectives import Objective, batch_length
+from mlpfit.core.objectives import Objective, RawTargets, batch_length
 from mlpfit.core.packing import is_key
-from mlpfit.encoding import labels, records
-from mlpfit.encoding.encoding import Encoding
-from mlpfit.encoding.scaling import TargetScaling
-from mlpfit.training.feed import device_intake, hosts
+from mlpfit.net import rows
+from mlpfit.net.names import Encoding, firm
+from mlpfit.training.feed import device_intake, hosts, labels
 from mlpfit.training.feed.datasets import Dataset
 from mlpfit.training.feed.device_intake import BatchSizes, Unverified
 from mlpfit.training.feed.fields import GivenField, Intake, as_data
@@ -45,10 +45,12 @@ class Schema:
 
     def with_keys_of(self, x: DataLike) -> "Schema":
         """If `x` is records with dicts that the net has no names for, with those names."""
-        if not (self.objective.has_one_net and records.is_records(x)):
+        if not (self.objective.has_one_net and rows.is_records(x)):
             return self
-        encoding = self.encoding.with_keys_of(*records.sides(x))
-        encoding.check_sizes(self.models.sizes)
+        encoding = rows.with_keys_of(
+            self.encoding, rows.side_of(x, "input"), rows.side_of(x, "output")
+        )
+        encoding.check_sizes(self.models.sizes[0], self.models.sizes[-1])
         return replace(self, encoding=encoding)
 
     def with_frame_names_of(self, x: DataLike, y: DataLike) -> "Schema":
@@ -57,15 +59,15 @@ class Schema:
             return self
         if isinstance(x, Mapping):
             x, y = x.get("x"), x.get("y")
-        return self.with_encoding(self.encoding.with_frame_names_of(x, y, self.models.sizes))
+        return self.with_encoding(rows.with_frame_names_of(self.encoding, x, y, self.models.sizes))
 
     def with_encoding(self, encoding: Encoding) -> "Schema":
         return self if encoding is self.encoding else replace(self, encoding=encoding)
 
     def name_fields(self, x: DataLike, y: DataLike, **others: ArrayLike) -> Given:
         """The data of a call, given as `x` and `y`, as records or as one dict, by name."""
-        if y is None and records.is_records(x):
-            x, y = records.sides(x)
+        if y is None and rows.is_records(x):
+            x, y = rows.side_of(x, "input"), rows.side_of(x, "output")
         beside_x = {name: value for name, value in {"y": y, **others}.items() if value is not None}
         if isinstance(x, Mapping):
             if beside_x:
@@ -137,7 +139,7 @@ class Schema:
         """The `context` that an objective is given, checked. Arrays on the host are copied."""
         if context is None:
             return None
-        if isinstance(context, TargetScaling):  # The table recipe's own.
+        if isinstance(context, RawTargets):  # The table recipe's own.
             return jax.tree.map(np.float32, context)
         self.objective.check_option("context")
         with blaming("Reading context as a pytree"):
@@ -181,11 +183,11 @@ class Schema:
             return given
         are_arrays = type(given.get("x")) is np.ndarray and type(given.get("y")) is np.ndarray
         if not are_arrays and "x" in given:
-            given["x"] = self.encoding.read_inputs(given["x"], "x")
-        if "y" not in given or (are_arrays and self.encoding.outputs is None):
+            given["x"] = rows.read(self.encoding.inputs, given["x"], "x")
+        if "y" not in given or (are_arrays and not firm(self.encoding.outputs)):
             return given
         x, y = given.get("x"), given["y"]
-        read = self.encoding.read_outputs if "action" in given else self._labels
+        read = partial(rows.read_outputs, self.encoding) if "action" in given else self._labels
         if not _lists_shards(y, x):
             return given | {"y": read(y, "y")}
         parts = [read(part, f"y[{i}]") for i, part in enumerate(y)]
@@ -196,7 +198,7 @@ class Schema:
         encoding, rule = self.encoding, self.objective.rule_for(self.models, "y", FLOAT32)
         takes_indices, outputs = rule.dtype.kind == "i", self.models.layers[-1].units
         if not (encoding.classes or labels.classes_of(encoding, takes_indices=takes_indices)):
-            return encoding.read_outputs(y, name)
+            return rows.read_outputs(encoding, y, name)
         y = labels.read(encoding, y, name, outputs=outputs, takes_indices=takes_indices)
         if rule is FINITE and not callable(self.objective.options()["loss"]):
             labels.check_probabilities(y, name)
@@ -228,10 +230,10 @@ def _sharded_for_objective(given: Given) -> set[str]:
     likely = uneven or [a for a in lists.values() if a[0].ndim > 1 or _are_files(a)]
     if not likely:
         return set()
-    rows = sum(map(len, likely[0]))
-    sharded = {name for name, arrays in lists.items() if sum(map(len, arrays)) == rows}
+    length = sum(map(len, likely[0]))
+    sharded = {name for name, arrays in lists.items() if sum(map(len, arrays)) == length}
     lengths = {name: length_hint(value) for name, value in given.items()}
     if not uneven and len(set(lengths.values())) == 1 and len(sharded) < len(given):
         return set()
-    fit = all(lengths[name] == rows for name in given.keys() - sharded)
+    fit = all(lengths[name] == length for name in given.keys() - sharded)
     return sharded if fit else set(lists)  # If they do not fit, the error counts their rows.

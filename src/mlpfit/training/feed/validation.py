@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import DataLike
-from mlpfit.encoding.records import is_records
+from mlpfit.net.rows import is_records
 from mlpfit.training.feed import held_out_classes, splits
 from mlpfit.training.feed.class_weights import ClassWeights, weigh_classes
 from mlpfit.training.feed.datasets import Dataset

@@ -9,10 +9,10 @@ from scipy.linalg import block_diag
 
 from mlpfit.base.errors import InputError
 from mlpfit.base.types import AnyArray
-from mlpfit.encoding.scaling import Scaling
 from mlpfit.net import graph
+from mlpfit.net.affine import UNSCALED, Scaling, fold
 from mlpfit.net.dense import Dense, function_options
-from mlpfit.net.net import Net, encoding_of, head_of, with_encoding
+from mlpfit.net.net import Net
 from mlpfit.training.sweep import mixing
 
 MAX_WEIGHTS = 50_000_000
@@ -40,13 +40,15 @@ def average(nets: Sequence[Net]) -> Net:
     if not shares_inputs:
         own_layers = [Dense(inputs), *own_layers]
         each = [[(np.eye(inputs), np.zeros(inputs)), *own] for own in each]
-    scalings = [encoding_of(net).scaling for net in nets]
+    scalings = [net._encoding.scaling for net in nets]
     scaling = scalings[0]
     if len(set(scalings)) > 1:
         scaling = _common_scaling([own for own in scalings if own])
         own_layers[0] = replace(own_layers[0], use_bias=True)
         for own, old in zip(each, scalings, strict=True):
-            own[0] = scaling.adopt(*own[0], old)
+            kernel, bias = own[0]
+            to_own = scaling.inverse().then(old or UNSCALED)
+            own[0] = fold(kernel.astype(float), bias, before=to_own)
 
     layers: list[Dense] = []
     weights: list[Pair] = []
@@ -63,7 +65,7 @@ def average(nets: Sequence[Net]) -> Net:
     for layer, kernel in [] if averages_weights else _mean_of_outputs(count, outputs, link):
         layers.append(layer)
         weights.append((kernel, np.zeros(layer.units)))
-    return with_encoding(Net(layers, weights), replace(encoding_of(first), scaling=scaling))
+    return Net(layers, weights)._replace(encoding=replace(first._encoding, scaling=scaling))
 
 
 def _before_link(net: Net) -> tuple[list[Dense], str | None]:
@@ -74,7 +76,7 @@ def _before_link(net: Net) -> tuple[list[Dense], str | None]:
     layers = list(net.layers)
     last = graph.lower(layers)[-1]
     if isinstance(last, graph.Activation) and (
-        last.mixes_values or (last.name == "sigmoid" and head_of(net).is_exclusive)
+        last.mixes_values or (last.name == "sigmoid" and net._head.is_exclusive)
     ):
         return [*layers[:-1], replace(layers[-1], activation="linear")], last.name
     return layers, None
@@ -92,7 +94,7 @@ def _common_scaling(scalings: Sequence[Scaling]) -> Scaling:
     """Each input as the first member scales it for which it varied, so that none is lost."""
     offsets, scales = np.array([(own.offset, own.scale) for own in scalings]).transpose(1, 0, 2)
     chosen = (scales != 0).argmax(0), np.arange(scales.shape[1])
-    return Scaling.of(offsets[chosen], scales[chosen])
+    return Scaling(offsets[chosen], scales[chosen])
 
 
 def _check_operations(layers: Sequence[Dense]) -> None:

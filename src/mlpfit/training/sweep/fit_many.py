@@ -17,8 +17,6 @@ from mlpfit.core.objectives import ObjectiveFunction
 from mlpfit.core.optimizers import Optimizer, Schedule
 from mlpfit.core.rule import OrByPart, UpdateRule
 from mlpfit.core.update import searches_line
-from mlpfit.encoding.scaling import Scalers
-from mlpfit.net.net import apply_layers, with_names
 from mlpfit.training import interrupts, replacing, trees
 from mlpfit.training.feed import hosts
 from mlpfit.training.feed.class_weights import ClassWeights
@@ -29,6 +27,7 @@ from mlpfit.training.feed.splits import Folds
 from mlpfit.training.feed.validation import Division, Validation
 from mlpfit.training.fit_options import Callback, FitOptions, Logger
 from mlpfit.training.member import Member
+from mlpfit.training.scaling import Scalers
 from mlpfit.training.seeds import Streams
 from mlpfit.training.sweep import grid, sharing, workers
 from mlpfit.training.sweep.grid import GivenData, StartingNets
@@ -177,7 +176,13 @@ def fit_many(
             schema = schema.with_keys_of(x).with_frame_names_of(first.x, first.y)
             if schema.encoding is not encoding:
                 starts = [
-                    replace(each, nets=with_names(each.nets, schema.encoding)) for each in starts
+                    replace(
+                        each,
+                        nets=each.nets._replace(
+                            encoding=schema.encoding.with_numbers_of(each.nets._encoding)
+                        ),
+                    )
+                    for each in starts
                 ]
             reader = Reader(
                 schema=schema,
@@ -278,6 +283,6 @@ def _out_of_fold(trials: Sequence[Trial], entries: Sequence[Entry]) -> Floats | 
         held_out = np.asarray(entry.data.split.validation)
         for start in range(0, len(held_out), _PREDICTED_ROWS):
             block = slice(start, start + _PREDICTED_ROWS)
-            sums[held_out[block]] += apply_layers(trial.net, x.rows(in_x[block]))
+            sums[held_out[block]] += trial.net._forward.run(trial.net.weights, x.rows(in_x[block]))
             counts[held_out[block]] += 1
     return (sums / counts[:, None]).astype(np.float32) if counts.all() else None

@@ -13,9 +13,10 @@ from mlpfit.base.checks import count
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import ArrayLike, DataLike, PyTree
 from mlpfit.core.model import NetLike, is_net
-from mlpfit.encoding.records import is_records
 from mlpfit.net.init import Sizes, init
-from mlpfit.net.net import Net, encoding_of, matched_to, with_encoding
+from mlpfit.net.net import Net
+from mlpfit.net.rows import is_records
+from mlpfit.net.surgery import matched_to
 from mlpfit.training import trees
 from mlpfit.training.sweep.settings import listed
 
@@ -125,17 +126,17 @@ def _given_nets(net: PyTree, *, is_tree: bool) -> list[PyTree]:
 def _with_frame_of(model: Net | ArrayLike, other: Net | ArrayLike) -> Net | ArrayLike:
     if not (isinstance(model, Net) and isinstance(other, Net)):
         return model
-    return with_encoding(model, encoding_of(model).with_frame_of(encoding_of(other)))
+    return model._replace(encoding=model._encoding.with_frame_of(other._encoding))
 
 
 def _in_order_of(name: str, model: Net | ArrayLike, leaf: Net | ArrayLike) -> Net | ArrayLike:
     if not (isinstance(model, Net) and isinstance(leaf, Net)):
         return leaf
-    leaf, wanted = matched_to(leaf, model, name), encoding_of(model)
-    own = replace(encoding_of(leaf), frame=wanted.frame)
+    leaf, wanted = matched_to(leaf, model, name), model._encoding
+    own = leaf._encoding.with_frame_of(wanted)
     if replace(own, units=wanted.units) != wanted:
         raise InputError(f"{name} and net[0] differ in names or scaling, but must not.")
-    return with_encoding(leaf, own)
+    return leaf._replace(encoding=own)
 
 
 def _layout(leaf: Net | ArrayLike) -> object:

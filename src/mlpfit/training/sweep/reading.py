@@ -6,7 +6,7 @@ from functools import cache
 from typing import NamedTuple, TypeVar
 
 from mlpfit.base.types import PyTree
-from mlpfit.encoding.scaling import Scalers, Scaling
+from mlpfit.net.affine import Scaling
 from mlpfit.net.net import Net
 from mlpfit.training import scaling, trees
 from mlpfit.training.feed.class_weights import ClassWeights, weigh_classes
@@ -15,6 +15,7 @@ from mlpfit.training.feed.fields import Fields
 from mlpfit.training.feed.schema import Given, Schema
 from mlpfit.training.feed.splits import Split
 from mlpfit.training.feed.validation import Division, Validation
+from mlpfit.training.scaling import Scalers
 from mlpfit.training.sweep.grid import GivenData, Start
 
 Key = TypeVar("Key")

@@ -15,7 +15,8 @@ from mlpfit.base.types import PyTree
 from mlpfit.base.vocabulary import Spec, name_of
 from mlpfit.core.optimizers import OPTIMIZERS, RATE_KEYS, Optimizer
 from mlpfit.core.rule import UpdateRule
-from mlpfit.net.net import Net, layers_for_dropout, with_hidden_dropout
+from mlpfit.net.net import Net
+from mlpfit.net.surgery import layers_for_dropout, with_hidden_dropout
 from mlpfit.training import trees
 
 Vary = Mapping[str, Iterable[Any]]

@@ -1,4 +1,4 @@
-"""Going through encoded rows a block at a time, as one-hot columns dwarf their table."""
+"""Going through a matrix a block of rows at a time, so that it need never be held whole."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace

@@ -1,22 +1,23 @@
 """A net's errors on rows that it was not fitted to, from which it gives prediction intervals.
 
 This is split conformal prediction. Each error is divided by the usual size of those at like
-predictions, so that intervals are wide where errors are.
+predictions, so that intervals are wide where errors are. The structs are stored in MlpJson as
+they are, so renaming a field or changing a default changes the file format.
 """
 
 import math
 from typing import Annotated
 
 import numpy as np
-from msgspec import Meta
+from msgspec import Meta, Struct
 
 from mlpfit.base.checks import FLOAT32_MAX, number_check
 from mlpfit.base.errors import InputError
 from mlpfit.base.types import AnyArray, Doubles, Floats
-from mlpfit.encoding.columns import Finite
-from mlpfit.encoding.part import Part
+from mlpfit.net.names import Finite
 
 _MOST_KEPT = 999
+"""More errors than this are stored as their quantiles."""
 _MOST_BINS, _ROWS_A_BIN = 6, 100
 _USUAL = 0.75
 """The quantile of a bin's errors that is its spread."""
@@ -24,11 +25,14 @@ _LEAST_SPREAD = 0.05
 """The least spread of a bin, as a share of the spread over all rows."""
 _OUTLIER = 5
 """An error of so many spreads is nearly its row's target, so it is kept only roughly."""
-_FEWEST_AT_A_LIMIT, _HEAP, _MOST_SCALE_POINTS = 5, 3, 12
+_FEWEST_AT_A_LIMIT, _HEAP = 5, 3
+"""A target's end is a limit if so many rows are at it, and so many times the usual number."""
+_MOST_SCALE_POINTS = 12
+"""A target with no more values, at most 1 apart, is a rating whose ends are limits."""
 _level = number_check("a number between 0 and 1, such as 0.9", lambda value: 0 < value < 1)
 
 
-class TargetErrors(Part, frozen=True):
+class TargetErrors(Struct, frozen=True, omit_defaults=True):
     """The errors of one output: actual minus predicted, over the spread, in rising order."""
 
     errors: Annotated[tuple[Finite, ...], Meta(min_length=1)]
@@ -57,7 +61,7 @@ class TargetErrors(Part, frozen=True):
         return cls(_short(scaled), _short(at), _short(spread), *_limits(all_targets))
 
     def interval(self, predicted: AnyArray, level: float) -> tuple[Doubles, Doubles]:
-        # A new error is as likely to fall in any of the gaps between these, or beyond either end.
+        # A new error is as likely to fall between any two of these as beyond either end.
         outside = math.floor((len(self.errors) + 1) * (1 - level) / 2 + 1e-9)
         if not outside:
             highest = math.floor(1000 * (1 - 2 / (len(self.errors) + 1))) / 1000
@@ -74,7 +78,7 @@ class TargetErrors(Part, frozen=True):
         )
 
 
-class Errors(Part, frozen=True):
+class Errors(Struct, frozen=True, omit_defaults=True):
     """The errors of each output. They hold only for the weights that they were measured with."""
 
     outputs: tuple[TargetErrors, ...] = ()

@@ -4,20 +4,15 @@ Text is labels, and so are numbers if any class is a number. Only beside classes
 can a number be an index.
 """
 
-from collections.abc import Mapping, Sequence
-from functools import lru_cache
-
 import numpy as np
 
 from mlpfit.base.arrays import as_array
+from mlpfit.base.blocks import MAX_CELLS
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import AnyArray, DataLike, Label
-from mlpfit.encoding.blocks import MAX_CELLS
-from mlpfit.encoding.columns import Target, Targets
-from mlpfit.encoding.encoding import Encoding
-from mlpfit.encoding.records import Keys
-from mlpfit.tabular.reading import numerals
-from mlpfit.tabular.reading.sources import as_table, is_table
+from mlpfit.net import rows
+from mlpfit.net.names import Encoding, Names, Target, places_by_number
+from mlpfit.net.rows import is_table
 
 _BLOCK_CELLS = 2**16
 
@@ -26,19 +21,8 @@ def classes_of(encoding: Encoding, *, takes_indices: bool) -> tuple[Label, ...]:
     """Those of a net with one target. To the sparse loss, the names of outputs are classes too."""
     if len(encoding.classes) == 1:
         return encoding.classes[0]
-    return encoding.outputs.names if takes_indices and isinstance(encoding.outputs, Keys) else ()
-
-
-@lru_cache(maxsize=16)
-def places_by_number(classes: Sequence[Label]) -> Mapping[float, int]:
-    """The place of each class that is a number, or text that spells one."""
-    places: dict[float, int] = {}
-    for place, label in enumerate(classes):
-        if not isinstance(label, str):
-            places[label] = place
-        elif (numeral := numerals.parse(label, ".")) and not numeral.unit:
-            places.setdefault(int(label) if label.isdecimal() else numeral.value, place)
-    return places
+    outputs = encoding.outputs
+    return outputs.names if takes_indices and outputs and outputs.origin == "keys" else ()
 
 
 def read(
@@ -52,13 +36,13 @@ def read(
             for i, frame in enumerate(y)
         ]
     if classes and _is_column_of_text(y):
-        hot = Targets((Target(name, classes),)).encode({name: list(y)}, name)
+        hot = rows.read(Names((Target(name, classes),)), {name: list(y)}, name)
     elif not is_table(y):
         return _of_numbers(classes, y, name, outputs=outputs, takes_indices=takes_indices)
     elif encoding.classes:
-        hot = _named_as_in(encoding, y).read_outputs(y, name)
+        hot = rows.read_outputs(encoding, y, name)
     else:
-        return encoding.read_outputs(y, name)
+        return rows.read_outputs(encoding, y, name)
     return hot.argmax(1) if takes_indices else hot[:, -outputs:]
 
 
@@ -66,14 +50,6 @@ def _is_column_of_text(y: DataLike) -> bool:
     is_column = isinstance(y, list | tuple) or getattr(y, "ndim", 0) == 1 or hasattr(y, "to_frame")
     has_numbers = isinstance(getattr(y, "dtype", None), np.dtype) and y.dtype.kind in "biuf"
     return is_column and not has_numbers and isinstance(next(iter(y), None), str)
-
-
-def _named_as_in(encoding: Encoding, y: DataLike) -> Encoding:
-    """A target that has no name of its own takes that of a table's only column."""
-    if not encoding.has_unnamed_target:
-        return encoding
-    names = list(as_table(y).columns)
-    return encoding.with_target_named(names[0]) if len(names) == 1 else encoding
 
 
 def _of_numbers(

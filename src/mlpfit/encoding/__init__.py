@@ -1,1 +1,0 @@
-"""From raw cells to a net's inputs: columns, records and scaling. Nothing here imports JAX."""
