@@ -87,7 +87,7 @@ class DateCells:
             zones = np.array([*(each.zone for each in self._cells.as_dates if each), ""])[
                 cells.codes
             ]
-        for sentinel in filter(None, map(dates.parse, cells.gaps.given)):
+        for sentinel in filter(None, map(dates.parse, cells.missing.given)):
             days[np.floor(days) == sentinel.days(order, century)] = np.nan
         return self._in_zone(days, zones, known.zone)
 

@@ -12,8 +12,7 @@ import numpy as np
 from mlpfit.base.errors import InputError
 from mlpfit.base.types import Indices, Mask
 from mlpfit.tabular.reading import dates, numerals, summaries
-from mlpfit.tabular.reading.cells import NOT_COMPUTED, UNCOMPUTED, CellArray
-from mlpfit.tabular.reading.gaps import Gaps
+from mlpfit.tabular.reading.cells import NOT_COMPUTED, UNCOMPUTED, CellArray, Missing
 from mlpfit.tabular.reading.options import Expected, ReadOptions
 from mlpfit.tabular.reading.table import TEXT, CellArrays, Table, fold_name, locator
 
@@ -160,14 +159,14 @@ def _find_header(
     grid: Grid, rows: Indices, options: ReadOptions, expected: Sequence[str]
 ) -> int | None:
     """The one of `rows` that has the names, if any does."""
-    gaps = Gaps().adding(options.missing)
-    row, verdict = _first_row(grid, rows, gaps)
+    missing = Missing().adding(options.missing)
+    row, verdict = _first_row(grid, rows, missing)
     if has_names(grid.contents(row), expected):
         return row
     for i, other in enumerate(rows.tolist()):
         is_half_full = 2 * grid.filled[other].sum() > grid.filled[row].sum()
         if is_half_full and has_names(grid.contents(other), expected):
-            if _judge(grid.cells[other], grid.cells[rows[i + 1 :]], gaps) != "data":
+            if _judge(grid.cells[other], grid.cells[rows[i + 1 :]], missing) != "data":
                 return other
             break
     if verdict != "either":
@@ -180,7 +179,7 @@ def _find_header(
     )
 
 
-def _first_row(grid: Grid, rows: Indices, gaps: Gaps) -> tuple[int, _Verdict]:
+def _first_row(grid: Grid, rows: Indices, missing: Missing) -> tuple[int, _Verdict]:
     """The row that the table starts with, and what it is.
 
     Titles and notes fill few cells, so the header is the first full row, or names just above it.
@@ -192,7 +191,7 @@ def _first_row(grid: Grid, rows: Indices, gaps: Gaps) -> tuple[int, _Verdict]:
         # Spaces may split a title into more cells than a row has. Above numbers, names stand out.
         is_full &= counts <= grid.widths[rows[later]].max()
     full = int(np.argmax(is_full))
-    verdict = _judge(grid.cells[rows[full]], grid.cells[rows[full + 1 :]], gaps)
+    verdict = _judge(grid.cells[rows[full]], grid.cells[rows[full + 1 :]], missing)
     if verdict == "names" and not grid.has_numbers(rows[full]):
         return int(rows[full]), verdict
     # A header need not be full: a saved frame has no name for its index. The rows between it and
@@ -200,7 +199,7 @@ def _first_row(grid: Grid, rows: Indices, gaps: Gaps) -> tuple[int, _Verdict]:
     for above in reversed(range(full)):
         if 2 * counts[above] < counts[full]:
             continue
-        if _judge(grid.cells[rows[above]], grid.cells[rows[full:]], gaps) == "names":
+        if _judge(grid.cells[rows[above]], grid.cells[rows[full:]], missing) == "names":
             while above and counts[above - 1] >= counts[above]:
                 if grid.has_numbers(rows[above - 1]):
                     break
@@ -209,16 +208,16 @@ def _first_row(grid: Grid, rows: Indices, gaps: Gaps) -> tuple[int, _Verdict]:
     return int(rows[full]), verdict
 
 
-def _judge(row: CellArray, below: CellArray, gaps: Gaps) -> _Verdict:
+def _judge(row: CellArray, below: CellArray, missing: Missing) -> _Verdict:
     """Whether `row` names the columns of `below`, which is `(rows, columns)`."""
     numbers: list[tuple[object, list[object]]] = []  # Each number of the row, and the cells below
     labels_recur = []
     has_date = False
     for given, column in zip(row, below.T, strict=True):
-        cell = gaps.clean(given)
+        cell = missing.clean(given)
         if cell is None:
             continue
-        values = [value for value in map(gaps.clean, column) if value is not None]
+        values = [value for value in map(missing.clean, column) if value is not None]
         kind = _kind(cell)
         if kind == "number":
             numbers.append((cell, values))

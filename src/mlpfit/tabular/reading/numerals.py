@@ -127,10 +127,10 @@ def shown_mark(texts: Iterable[str]) -> str | None:
     return max(MARKS, key=found.count) if found else None
 
 
-def may_be_a_slip(text: str) -> bool:
+def may_be_a_typo(text: str) -> bool:
     """Whether a number that shows its mark may be mistyped, as 12,5 may be among 5,365 and 1,200.
 
-    0,125 and 1,200.5 are written as the others are.
+    0,125 and 1,200.5 are not suspect, as they have three digits after a mark like the others.
     """
     return _ONE_MARK.fullmatch(text) is not None
 

@@ -54,11 +54,11 @@ class Expected(NamedTuple):
     """What a net or a caller knows of a file before it is read."""
 
     names: Sequence[str] = ()
-    """They show the sheet and the header."""
+    """Names of columns, which show the sheet and the header."""
     encoding: str | None = None
-    """That of the file that the net was fitted to, for a file that is not Unicode."""
+    """The encoding of the file that the net was fitted to. It is tried if a file is not Unicode."""
     has_blank_rows: bool = False
-    """Whether empty cells at the end are rows of gaps, and not a spreadsheet's padding."""
+    """Whether empty cells at the end are rows of missing values, not a spreadsheet's padding."""
 
 
 def _spellings(given: object) -> tuple[str, ...]:

@@ -16,15 +16,14 @@ from mlpfit.base.errors import InputError, printable, quote
 from mlpfit.base.files import STANDARD_INPUT
 from mlpfit.base.types import Indices
 from mlpfit.tabular.reading import numerals
-from mlpfit.tabular.reading.cells import CellArray, Cells, Context
-from mlpfit.tabular.reading.gaps import Gaps
+from mlpfit.tabular.reading.cells import CellArray, Cells, Context, Missing
 from mlpfit.tabular.reading.options import ReadOptions
 
 TEXT = np.dtypes.StringDType()
 """The type of a delimited file's cells. Python's own strings take several times the memory."""
 _PLAIN = re.compile(r"-?(?:0|[1-9][0-9]{0,14})(?:\.[0-9]+)?(?:[eE][-+]?[0-9]{1,2})?")
 """A number that a float says just as well: no leading zero, and no more whole digits than fit."""
-_USUAL_GAPS = Gaps()
+_USUAL_MISSING = Missing()
 _TEXTS_LOOKED_AT = 1000
 """So many texts of a column are enough to tell that it holds numbers, and their decimal mark."""
 _NAMES_LISTED = 20
@@ -168,7 +167,7 @@ class Table:
             if array.dtype == TEXT:
                 numbers = self._as_plain_numbers(array) if found in (self.in_use or ()) else None
                 array = as_objects(array) if numbers is None else numbers
-            self._cells[found] = Cells(found, array, self._gaps, self._context, zone)
+            self._cells[found] = Cells(found, array, self._missing, self._context, zone)
         return self._cells[found]
 
     def _as_plain_numbers(self, column: CellArray) -> CellArray | None:
@@ -178,7 +177,7 @@ class Table:
         is_plain = np.fromiter(map(bool, map(_PLAIN.fullmatch, column)), bool, len(column))
         if not is_plain.any():
             return None
-        if any(self._gaps.clean(text) is not None for text in set(column[~is_plain])):
+        if any(self._missing.clean(text) is not None for text in set(column[~is_plain])):
             return None
         texts = column[is_plain]
         with_points = texts[np.strings.find(texts, ".") >= 0][:_TEXTS_LOOKED_AT]
@@ -204,14 +203,14 @@ class Table:
         return InputError(message)
 
     @cached_property
-    def _gaps(self) -> Gaps:
-        return _USUAL_GAPS.adding(self.options.missing)
+    def _missing(self) -> Missing:
+        return _USUAL_MISSING.adding(self.options.missing)
 
     @cached_property
     def _marks_in_use(self) -> Callable[[], list[str]]:
         in_use = dict.fromkeys(self.columns) if self.in_use is None else self.in_use
         # This holds no reference to the table, whose cells would then wait for the collector.
-        return cache(partial(_shown_marks, self.columns, in_use, self._gaps))
+        return cache(partial(_shown_marks, self.columns, in_use, self._missing))
 
     @cached_property
     def _context(self) -> Context:
@@ -232,19 +231,21 @@ class Table:
         return groups
 
 
-def _shown_marks(columns: CellArrays, known: Mapping[str, str | None], gaps: Gaps) -> list[str]:
+def _shown_marks(
+    columns: CellArrays, known: Mapping[str, str | None], missing: Missing
+) -> list[str]:
     """The mark that each column of nothing but numbers shows, unless it is the one `known`."""
     marks = []
     for name in known.keys() - columns.repeated:
         if columns[name].dtype in (object, TEXT):
-            first = list(islice(_distinct_texts(columns[name], gaps), _TEXTS_LOOKED_AT))
+            first = list(islice(_distinct_texts(columns[name], missing), _TEXTS_LOOKED_AT))
             mark = numerals.shown_mark(first) if all(map(numerals.is_number, first)) else None
             if mark and mark != known[name]:
                 marks.append(mark)
     return marks
 
 
-def _distinct_texts(array: CellArray, gaps: Gaps) -> Iterator[str]:
+def _distinct_texts(array: CellArray, missing: Missing) -> Iterator[str]:
     """The distinct texts that are not missing. Lazy, as only the first are wanted."""
     seen = set()
     for cell in array:
@@ -252,5 +253,5 @@ def _distinct_texts(array: CellArray, gaps: Gaps) -> Iterator[str]:
             text = cell.strip()
             if text not in seen:
                 seen.add(text)
-                if gaps.clean(text) is not None:
+                if missing.clean(text) is not None:
                     yield text
