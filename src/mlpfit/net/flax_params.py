@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
-from typing import NamedTuple
 
 import numpy as np
 
@@ -19,12 +18,14 @@ from mlpfit.net.weights import NormWeights, Weights
 LayerParams = Mapping[str, AnyArray]
 """A Dense's `"kernel"` or a norm's `"scale"`, and a `"bias"` if it has one."""
 Params = dict[str, dict[str, AnyArray]]
-"""Those of each Dense and each norm, under its `flax_name`."""
+"""The parameters of each Dense and each norm, under its `flax_name`."""
+_NamedNorms = list[tuple[str, LayerParams]]
+"""The norms among a caller's variables, in order, each with its name."""
 
 
 @cache
 def flax_name(index: int, norm_role: str | None = None) -> str:
-    """That of a layer's Dense, or of one of its norms."""
+    """The name of a layer's Dense, or of one of its norms."""
     return f"Dense_{index}" if norm_role is None else f"Dense_{index}_{norm_role}"
 
 
@@ -56,7 +57,7 @@ def from_params(params: Params, layers: int) -> tuple[Weights, ...]:
 
 
 def scaling_of(model: object) -> Scaling | None:
-    """That of a `Model`, which this package cannot import."""
+    """The scaling of a `Model`, whose class this package cannot import."""
     return getattr(model, "_fixed_scaling", None)
 
 
@@ -66,32 +67,24 @@ def read_variables(
     """The layers and weights of a caller's module, or of a list of modules."""
     modules = variables if isinstance(variables, list | tuple) else [variables]
     found = [_find_in(_unboxed(module)) for module in modules]
-    denses = [entry for each in found for entry in each.denses]
-    norms = [entry for each in found for entry in each.norms]
+    denses = [entry for own, _ in found for entry in own]
+    norms = [entry for _, own in found for entry in own]
     for i, entry in enumerate(denses):
         shape = np.shape(entry["kernel"])
         if len(shape) != 2:
             raise InputError(f"layers[{i}].kernel has shape {shape}, but must be (in, out).")
     if layers is None:
-        layers = _plain_layers(denses)
+        layers = [
+            replace(
+                plain_layer(np.shape(entry["kernel"])[1], last=i == len(denses) - 1),
+                use_bias="bias" in entry,
+            )
+            for i, entry in enumerate(denses)
+        ]
     if not isinstance(layers, list | tuple) or not all(isinstance(each, Dense) for each in layers):
         raise InputError(f"layers is {quote(layers)}, but must be a list of Dense.")
     placed = _place_norms(norms, layers)
     return layers, [_as_weights(entry, placed.get(i, {})) for i, entry in enumerate(denses)]
-
-
-class _FoundNorm(NamedTuple):
-    """A norm among a caller's variables."""
-
-    name: str
-    params: LayerParams
-
-
-class _Found(NamedTuple):
-    """The variables of one module, each kind in order."""
-
-    denses: list[LayerParams]
-    norms: list[_FoundNorm]
 
 
 def _as_weights(dense: LayerParams, norms: Mapping[str, LayerParams]) -> Weights:
@@ -107,44 +100,32 @@ def _bias_of(entry: LayerParams, beside: str) -> Floats:
     return read_only(np.zeros(np.shape(entry[beside])[-1:]))
 
 
-def _plain_layers(entries: Sequence[LayerParams]) -> list[Dense]:
-    """Relu layers and a linear last one, in the sizes of these parameters."""
-    layers = []
-    for i, entry in enumerate(entries):
-        layer = plain_layer(np.shape(entry["kernel"])[1], last=i == len(entries) - 1)
-        layers.append(replace(layer, use_bias="bias" in entry))
-    return layers
-
-
-def _place_norms(
-    found: list[_FoundNorm], layers: Sequence[Dense]
-) -> dict[int, dict[str, LayerParams]]:
+def _place_norms(found: _NamedNorms, layers: Sequence[Dense]) -> dict[int, dict[str, LayerParams]]:
     """For each layer, the variables of its norms. Those of one kind are taken in order."""
     wanted = [norm for i, layer in enumerate(layers) for norm in graph.norms_of(i, layer)]
     if len(found) != len(wanted):
         raise InputError(
-            f"The variables hold {len(found)} norms, {quote([norm.name for norm in found])}, but "
+            f"The variables hold {len(found)} norms, {quote([name for name, _ in found])}, but "
             f"the layers have {len(wanted)}. Give layers= that say where each stands."
         )
+
+    def centres(name: str, params: LayerParams) -> bool:
+        is_named_by_flax = name.startswith(("LayerNorm", "RMSNorm"))
+        return name.startswith("LayerNorm") if is_named_by_flax else "bias" in params
+
     left, placed = list(found), dict[int, dict[str, LayerParams]]()
     for norm in wanted:
         own_name = flax_name(norm.layer, norm.role)
-        suited = [each for each in left if each.name == own_name]
-        suited += [each for each in left if _could_be(each, norm)]
+        suited = [i for i, (name, _) in enumerate(left) if name == own_name]
+        suited += [i for i, each in enumerate(left) if centres(*each) == norm.centres]
         if not suited:
             raise InputError(
                 f"layers[{norm.layer}] {norm.describe()}, but the variables have only "
-                f"{quote([each.name for each in left])} left for it."
+                f"{quote([name for name, _ in left])} left for it."
             )
-        placed.setdefault(norm.layer, {})[norm.role] = suited[0].params
-        left = [each for each in left if each is not suited[0]]
+        _, params = left.pop(suited[0])
+        placed.setdefault(norm.layer, {})[norm.role] = params
     return placed
-
-
-def _could_be(found: _FoundNorm, norm: graph.Norm) -> bool:
-    if found.name.startswith(("LayerNorm", "RMSNorm")):  # The names that Flax gives.
-        return found.name.startswith("LayerNorm") == norm.centres
-    return ("bias" in found.params) == norm.centres
 
 
 def _unboxed(variables: PyTree) -> PyTree:
@@ -152,25 +133,26 @@ def _unboxed(variables: PyTree) -> PyTree:
     if isinstance(variables, Mapping):
         unboxed = {name: _unboxed(entry) for name, entry in variables.items()}
         return {name: entry for name, entry in unboxed.items() if entry is not None}  # No bias
-    if hasattr(type(variables), "get_value"):  # NNX's
+    if hasattr(type(variables), "get_value"):  # A variable of NNX.
         return _unboxed(variables.get_value())
     if hasattr(variables, "unbox"):  # `unbox` itself would also apply the names to a mesh.
         return _unboxed(variables.value if hasattr(variables, "value") else variables.unbox())
     return variables
 
 
-def _find_in(variables: PyTree, own_name: str = "") -> _Found:
+def _find_in(variables: PyTree, own_name: str = "") -> tuple[list[LayerParams], _NamedNorms]:
+    """The Dense layers and the norms of one module, each kind in order."""
     if not isinstance(variables, Mapping) or not variables:
         raise InputError(
             f"Found {quote(variables)}, but need a Model or the variables of Dense layers."
         )
     if "kernel" in variables:
-        others = set(variables) - {"kernel", "bias"}
-        if others:
-            raise InputError(f"A Dense layer has only kernel and bias, but found {quote(others)}.")
-        return _Found([variables], [])
+        extra = set(variables) - {"kernel", "bias"}
+        if extra:
+            raise InputError(f"A Dense layer has only kernel and bias, but found {quote(extra)}.")
+        return [variables], []
     if _is_norm(own_name, variables):
-        return _Found([], [_FoundNorm(own_name or "unnamed", variables)])
+        return [], [(own_name or "unnamed", variables)]
     if len(variables) == 1:  # "params", or a module that wraps the stack
         ((name, inner),) = variables.items()
         return _find_in(inner, str(name))
@@ -188,9 +170,13 @@ def _find_in(variables: PyTree, own_name: str = "") -> _Found:
                 f"The variables hold {quote(name)} beside others, but it is not a Dense layer, nor "
                 "a LayerNorm or an RMSNorm with a scale."
             )
-    return _Found(
-        [_find_in(variables[name]).denses[0] for name in _in_order(denses)],
-        [_FoundNorm(str(name), variables[name]) for name in _norms_in_order(norms)],
+    # Our own norms are found by name. Flax numbers each of its two kinds by itself.
+    ours = [name for name in norms if re.fullmatch(r"Dense_\d+_(pre_)?norm", str(name))]
+    of_rms = [name for name in norms if str(name).startswith("RMSNorm")]
+    others = [name for name in norms if name not in ours + of_rms]
+    return (
+        [entry for name in _in_order(denses) for entry in _find_in(variables[name])[0]],
+        [(str(name), variables[name]) for name in ours + _in_order(of_rms) + _in_order(others)],
     )
 
 
@@ -198,14 +184,6 @@ def _is_norm(name: str, entry: object) -> bool:
     """Flax's other norms have the same variables, so only their names tell them apart."""
     is_other = name.startswith(("BatchNorm", "GroupNorm", "InstanceNorm"))
     return not is_other and isinstance(entry, Mapping) and set(entry) - {"bias"} == {"scale"}
-
-
-def _norms_in_order(names: list[str]) -> list[str]:
-    """Ours are found by name. Flax numbers each of its two kinds by itself."""
-    ours = [name for name in names if re.fullmatch(r"Dense_\d+_(pre_)?norm", str(name))]
-    of_rms = [name for name in names if str(name).startswith("RMSNorm")]
-    rest = [name for name in names if name not in ours + of_rms]
-    return ours + _in_order(of_rms) + _in_order(rest)
 
 
 def _in_order(names: list[str]) -> list[str]:

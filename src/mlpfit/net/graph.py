@@ -29,7 +29,7 @@ class Operation:
     """The number of the layer that asks for it."""
 
     def describe(self) -> str:
-        """What a message says of that layer."""
+        """What a message says of the layer that asks for this operation."""
         return f"needs the operation {type(self).__name__}"
 
 
@@ -223,7 +223,7 @@ def keeps_outputs_apart(layers: Sequence[Dense]) -> bool:
 
 
 def needs_version_2(layers: Sequence[Dense]) -> bool:
-    """Whether they have anything that a reader of MlpJson's version 1 does not know."""
+    """Whether the layers have anything that a reader of MlpJson's version 1 does not know."""
     return any(
         layer.norm or layer.pre_norm or layer.residual > 1 or layer.activation == "sin"
         for layer in layers

@@ -37,12 +37,16 @@ class Head:
     activation: str | None
     """What the net applies last: see `graph.last_activation`."""
     link: Link | None
-    """None for plain numbers."""
+    """What makes probabilities of the logits. It is None for plain numbers."""
     classes: Classes
-    """The outputs of several targets stand side by side. A lone one is the second class's."""
+    """The labels of each target, whose outputs stand side by side.
+
+    Where one output serves two classes, it is the second's.
+    """
     is_exclusive: bool
     """Whether a row is known to have exactly one class of each target, as a table's does."""
     is_for_cross_entropy: bool = False
+    """Whether a cross-entropy loss reads the outputs: see `read_with`."""
     positives: tuple[int, ...] = ()
     """For each target, the place of the class that a threshold is about."""
 
@@ -119,7 +123,7 @@ class Head:
     def probabilities(
         self, values: AnyArray, activate: Callable[[str, AnyArray], AnyArray] = activate_in_numpy
     ) -> AnyArray:
-        """One for each output. Outputs that are plain numbers are taken to be probabilities."""
+        """A probability for each output. Outputs that are plain numbers are taken as they are."""
         conversion = self.conversion
         if conversion is None:
             return values
@@ -130,7 +134,7 @@ class Head:
         return parts[0] if len(parts) == 1 else values.__array_namespace__().concat(parts, axis=-1)
 
     def class_probabilities(self, values: AnyArray) -> AnyArray:
-        """One for each of `classes`, in NumPy."""
+        """A probability for each of `classes`, in NumPy."""
         return self.of_every_class(self.probabilities(values))
 
     def of_every_class(self, chances: AnyArray) -> AnyArray:

@@ -102,7 +102,7 @@ def chain(*nets: Net) -> Net:
 
 
 def draw_weights(inputs: int, layers: tuple[Dense, ...], source: Source) -> Iterator[Weights]:
-    """Those of each layer, from its initializers."""
+    """The weights of each layer, from its initializers."""
     for i, layer in enumerate(layers):
         bias_initializer = layer.bias_initializer if layer.use_bias else "zeros"
         try:

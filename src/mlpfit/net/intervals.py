@@ -82,13 +82,13 @@ class Errors(Struct, frozen=True, omit_defaults=True):
     """The errors of each output. They hold only for the weights that they were measured with."""
 
     outputs: tuple[TargetErrors, ...] = ()
-    """A classifier has none."""
+    """Those of each output of a regression. A classifier has none."""
     unseen: str = ""
     """A hash of all the held-out rows together, if these weights were never trained on them."""
 
     @property
     def version(self) -> int:
-        """The first version of MlpJson that has a place for them."""
+        """The first version of MlpJson that has a place for these errors."""
         has_limits = any((own.least, own.most) != (None, None) for own in self.outputs)
         return 3 if self.unseen or has_limits or not self.outputs else 2
 
@@ -136,6 +136,6 @@ def _limits(targets: Doubles) -> tuple[float | None, float | None]:
 
 
 def _short(values: AnyArray) -> tuple[float, ...]:
-    """With the digits of a float32, which keeps a file short."""
+    """The values with the digits of a float32, which keeps a file short."""
     within = np.clip(values, -FLOAT32_MAX, FLOAT32_MAX)
     return tuple(float(f"{value:.7g}") for value in within)

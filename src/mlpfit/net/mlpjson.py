@@ -53,7 +53,7 @@ from mlpfit.net.net import Net
 from mlpfit.net.weights import Norms, NormWeights, Weights
 
 VERSION = 3
-"""The newest that is read. A net is written as the oldest that can hold it."""
+"""The newest version that is read. A net is written in the oldest that can hold it."""
 _ENTRY_OPTIONS = {"activation": "linear", "residual": False}
 """The options that stand beside `w` and `b`. The dense form spells even these defaults out.
 

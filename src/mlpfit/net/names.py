@@ -166,7 +166,7 @@ class Names(Generic[AnyColumn]):
 
     @cached_property
     def classes(self) -> Classes:
-        """A table's targets are all labels, or all numbers and have none."""
+        """The labels of each target. Targets are all labels, or are all numbers and have none."""
         return tuple(one.classes for one in self.columns if isinstance(one, Target) and one.classes)
 
     @property
@@ -240,13 +240,13 @@ class Encoding:
 
     @cached_property
     def input_names(self) -> tuple[str, ...]:
-        """One for each input, of which a column may give several. Unnamed inputs have none."""
+        """A name for each input, of which a column may give several. Unnamed inputs have none."""
         columns = self.inputs.columns if self.inputs else ()
         return tuple(name for column in columns for name in column.input_names)
 
     @property
     def output_names(self) -> tuple[str, ...]:
-        """One for each output, or for each class of a classifier. Unnamed outputs have none."""
+        """A name for each output, or each class of a classifier. Unnamed outputs have none."""
         names = self.outputs.names if self.outputs else ()
         if not self.classes:
             return names

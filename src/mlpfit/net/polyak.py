@@ -100,13 +100,11 @@ def _mix_containers(target: PyTree, online: PyTree, tau: float, place: str) -> P
             raise _scaled_differently(place)
         (ours, structure), (theirs, other_structure) = map(jax.tree.flatten, (target, online))
         if structure == other_structure:
-            mix = _compiled_mix() if _are_on_device(ours + theirs) else _mix
+            kinds = set(map(type, ours + theirs))
+            are_on_device = all(hasattr(kind, "addressable_data") for kind in kinds)
+            mix = _compiled_mix() if are_on_device else _mix
             return structure.unflatten(mix(ours, theirs, tau, place))
     raise _mismatch(target, online, place)
-
-
-def _are_on_device(arrays: list[AnyArray]) -> bool:
-    return all(hasattr(kind, "addressable_data") for kind in set(map(type, arrays)))
 
 
 @cache

@@ -55,7 +55,10 @@ class Weights(_Pair):
 
 
 class NormedWeights(Weights):
-    """Those of a layer with norms. A copy by `_replace` or `jax.tree.map` keeps only the class."""
+    """The weights of a layer with norms.
+
+    A copy by `_replace` or `jax.tree.map` loses the norms but keeps this class, so the loss shows.
+    """
 
     @classmethod
     def carrying(cls, kernel: AnyArray, bias: AnyArray, norms: Norms) -> Self:
@@ -106,8 +109,9 @@ def checked_weights(
                 f"weights[{i}] is a copy of a net's pair that has left its norms behind. Pass "
                 "norms=net.norms as well."
             )
-        given = norms[i] if norms is not None else own | _carried(pair, own)
-        own = _checked_norms(i, layer, inputs, given)
+        if isinstance(pair, Weights):
+            own |= {role: norm for role, norm in pair.norms.items() if role in own}
+        own = _checked_norms(i, layer, inputs, own if norms is None else norms[i])
         weights.append(Weights.of(read_only(kernel), read_only(bias), own))
     return tuple(weights)
 
@@ -119,11 +123,6 @@ def fresh_norms(layer: Dense, inputs: int) -> Norms:
         role: NormWeights(np.ones(width, np.float32), np.zeros(width, np.float32))
         for role, width in widths.items()
     }
-
-
-def _carried(pair: object, wanted: Norms) -> Norms:
-    carried = pair.norms if isinstance(pair, Weights) else {}
-    return {role: norm for role, norm in carried.items() if role in wanted}
 
 
 def _checked_norms(i: int, layer: Dense, inputs: int, given: object) -> Norms:
