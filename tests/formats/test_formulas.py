@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from mlpfit import Dense, InputError
-from mlpfit.formats.flow.chain import net_for
-from mlpfit.formats.flow.operations import Flow, erf
+from mlpfit.formats.chain import net_for
+from mlpfit.formats.flow import Flow, erf
 
 
 def layers_with(function, width=5):

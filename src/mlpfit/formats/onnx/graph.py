@@ -15,8 +15,7 @@ from mlpfit.base.files import check_weight_bytes, read_bytes
 from mlpfit.base.types import AnyArray, Doubles, Shape
 from mlpfit.formats.beside import file_in
 from mlpfit.formats.cursor import Cursor
-from mlpfit.formats.flow import ordering
-from mlpfit.formats.flow.operations import ANY_ROWS
+from mlpfit.formats.flow import ANY_ROWS, check_size
 
 # ONNX's numbers for the types of elements
 _FLOAT32, _INT64, _BOOL = 1, 7, 9
@@ -77,7 +76,7 @@ class OnnxGraph:
         graph = model.graph
         if not graph.node or not model.opset_import:
             raise InputError("This starts as ONNX does, but has no graph, or is cut short.")
-        ordering.check_size(len(graph.node))
+        check_size(len(graph.node))
         self._constants = {tensor.name: tensor for tensor in graph.initializer}
         self._opsets = {_DOMAINS.get(each.domain): each.version for each in model.opset_import}
         self._functions = {(each.domain, each.name) for each in model.functions}

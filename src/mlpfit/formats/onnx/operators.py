@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from mlpfit.base.types import AnyArray
-from mlpfit.formats.flow.operations import Flow, Rows, Value, as_typed, erf
+from mlpfit.formats.flow import Flow, Rows, Value, as_typed, erf
 from mlpfit.formats.onnx.graph import OnnxCall
 
 Operator = Callable[..., Value]

@@ -12,12 +12,11 @@ from mlpfit.base.errors import InputError, quote
 from mlpfit.base.files import parse_json
 from mlpfit.base.types import Doubles
 from mlpfit.formats import names
+from mlpfit.formats.chain import net_for
 from mlpfit.formats.classes import with_classes
 from mlpfit.formats.comparing import check_same, trial_rows
 from mlpfit.formats.cursor import Cursor
-from mlpfit.formats.flow import ordering
-from mlpfit.formats.flow.chain import net_for
-from mlpfit.formats.flow.operations import ANY_ROWS, Flow, Rows, Value
+from mlpfit.formats.flow import ANY_ROWS, Flow, Rows, Value, needed_for
 from mlpfit.formats.onnx.graph import (
     FLOAT_TYPES,
     HALF_TYPES,
@@ -61,7 +60,7 @@ def read(file: Path) -> Net:
 def _replay(graph: OnnxGraph, output: str) -> tuple[Value, Callable[[Doubles], Doubles]]:
     """The output on a `Flow`, and a function that runs the graph itself on rows, once."""
     sources = {name: list(filter(None, call.inputs)) for name, call in graph.calls.items()}
-    order = ordering.needed_for(output, sources)
+    order = needed_for(output, sources)
     inputs = [name for name in order if name not in graph.calls and not graph.is_constant(name)]
     shapes = list(map(graph.input_shape, inputs))
     if len(inputs) != 1:

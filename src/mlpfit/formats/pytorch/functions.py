@@ -11,8 +11,7 @@ import numpy as np
 import torch
 
 from mlpfit.base.types import AnyArray
-from mlpfit.formats.flow import ordering
-from mlpfit.formats.flow.operations import Flow, Value, erf, rsqrt
+from mlpfit.formats.flow import Flow, Value, erf, needed_for, rsqrt
 from mlpfit.formats.pytorch.recording import OVERWRITING, TorchCall, Traced
 
 Function = Callable[..., Value]
@@ -45,7 +44,7 @@ def replay(module: torch.nn.Module, calls: list[TorchCall], output: int) -> Valu
         return to_numpy(given) if isinstance(given, torch.Tensor) else given
 
     sources = {number: call.sources for number, call in enumerate(calls)}
-    for number in sorted({*ordering.needed_for(output, sources)} - {0}):
+    for number in sorted({*needed_for(output, sources)} - {0}):
         call = calls[number]
         with flow.at(call.place):
             keywords = {key: operand(given) for key, given in call.keywords.items()}

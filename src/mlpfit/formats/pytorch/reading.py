@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from mlpfit.base.errors import InputError, quote, told
+from mlpfit.formats.chain import net_for
 from mlpfit.formats.comparing import check_same, trial_rows
-from mlpfit.formats.flow.chain import net_for
 from mlpfit.formats.pytorch.functions import replay, to_numpy
 from mlpfit.formats.pytorch.recording import PASS_A_PART, label_of, record, restoring
 from mlpfit.net.net import Net

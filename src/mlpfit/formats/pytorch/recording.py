@@ -19,7 +19,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from mlpfit.base.errors import InputError, printable, quote, told
 from mlpfit.base.types import AnyArray, Shape
-from mlpfit.formats.flow import ordering
+from mlpfit.formats.flow import check_size
 
 _ROWS = 7
 _NOT_DENSE = ("conv", "pooling", "rnn", "sparse", "transformer")
@@ -195,7 +195,7 @@ class _Recording(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         return self._by_memory.get(_memory(given), {}).get(_view(given))
 
     def _append(self, call: TorchCall) -> Traced:
-        ordering.check_size(len(self.calls))
+        check_size(len(self.calls))
         self.calls.append(call)
         return Traced(len(self.calls) - 1)
 

@@ -9,10 +9,9 @@ import numpy as np
 
 from mlpfit.base.errors import InputError, printable, quote
 from mlpfit.base.types import Shape
+from mlpfit.formats.chain import net_for
 from mlpfit.formats.cursor import Cursor
-from mlpfit.formats.flow import ordering
-from mlpfit.formats.flow.chain import net_for
-from mlpfit.formats.flow.operations import ANY_ROWS, Flow, Value, erf, rsqrt
+from mlpfit.formats.flow import ANY_ROWS, Flow, Value, check_size, erf, needed_for, rsqrt
 from mlpfit.formats.tfjs.folder import Tensors
 from mlpfit.net.net import Net
 
@@ -74,11 +73,11 @@ _ATTRIBUTES = {
 
 def read(data: Cursor, tensors: Tensors) -> Net:
     listed = data["modelTopology"]["node"].items()
-    ordering.check_size(len(listed))
+    check_size(len(listed))
     nodes = {node["name"].text(): node for node in listed}
     sources = {name: _sources(node) for name, node in nodes.items()}
     output = _output(data, nodes, sources)
-    order = ordering.needed_for(output, sources)
+    order = needed_for(output, sources)
     for name in order:
         if name not in nodes:
             raise InputError(f"The graph reads {quote(name)}, but has no node of that name.")

@@ -1,26 +1,74 @@
-"""Array operations that compute with constants, and note what is done to the inputs."""
+"""Graphs of array operations, as ONNX, TensorFlow and a run of PyTorch give them.
+
+A reader orders a model's calls with `needed_for`, and replays them on a `Flow`. That computes with
+constants at once, and makes a `Node` for whatever is done to the inputs. `chain` then finds the
+layers among those nodes.
+"""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial, reduce
+from graphlib import CycleError, TopologicalSorter
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
 from mlpfit.base.checks import FLOAT32_MAX, below_one
-from mlpfit.base.errors import InputError, told
+from mlpfit.base.errors import InputError, quote, told
 from mlpfit.base.types import AnyArray, ArrayLike, Shape
 from mlpfit.base.vocabulary import Spec
 from mlpfit.formats.builder import MAX_WEIGHTS, batch_norm, check_inputs, warn_left_out
-from mlpfit.formats.flow import nodes
-from mlpfit.formats.flow.nodes import Node
 from mlpfit.net.activations import ACTIVATIONS, NORMS
 from mlpfit.net.affine import Scaling
 
 ANY_ROWS = 7919
 """Stands for the rows of a batch where a graph leaves them open."""
+_MAX_CALLS = 100_000
+_Name = TypeVar("_Name", bound=Hashable)
+
+
+class Step(NamedTuple):
+    """What is done to the values of each row.
+
+    | kind | setting | meaning |
+    |---|---|---|
+    | input | | The model's inputs. |
+    | product | kernel, trainable | `x @ kernel`. Its bias is a scale that follows. |
+    | zero_bias | | A bias that changes no prediction, but is there to be trained. |
+    | link | | The first source plus the second, which comes from before one of its layers. |
+    | drop | rate | Dropout, which changes no prediction. |
+    | activate | `Spec` | One of our activations. |
+    | normalize | `Spec` | One of our norms, with no gain or offset. |
+    | clip | low, high | Either bound may be infinite. |
+    | scale | `Scaling` | A gain and a shift. |
+    | term | | Any other operation within a row. A net has it only as part of a formula. |
+    """
+
+    kind: Literal[
+        "input", "product", "zero_bias", "link", "drop",
+        "activate", "normalize", "clip", "scale", "term",
+    ]  # fmt: skip
+    setting: Any = None
+    function: Callable[..., AnyArray] | None = None
+    """The step in NumPy, if it can be part of a formula. The last five kinds can."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Node:
+    """Values that a model computes from each row of its inputs, and the step that gives them."""
+
+    step: Step
+    sources: tuple["Node", ...]
+    width: int
+    place: str
+    """What a message calls the node."""
+    number: int
+    """Nodes are numbered as they are made, so each comes after its sources."""
+    depth: int
+    """The most products on any way to the node from the inputs."""
 
 
 class Rows(NamedTuple):
@@ -28,14 +76,34 @@ class Rows(NamedTuple):
 
     node: Node
     shape: Shape
-    """As the model has it. A node's own values are always one flat row after another."""
+    """The shape that the model gives it. A node's own values are always one flat row after another."""
 
 
 Value = Rows | AnyArray
 
 
+def check_size(calls: int) -> None:
+    if calls > _MAX_CALLS:
+        raise InputError(f"The graph has more than {_MAX_CALLS:,} operations.")
+
+
+def needed_for(output: _Name, sources: Mapping[_Name, Iterable[_Name]]) -> list[_Name]:
+    """The names that `output` is computed from, each after its own sources, and then itself."""
+    needed: dict[_Name, Iterable[_Name]] = {}
+    waiting = [output]
+    while waiting:
+        name = waiting.pop()
+        if name not in needed:
+            needed[name] = sources.get(name, ())
+            waiting += needed[name]
+    try:
+        return list(TopologicalSorter(needed).static_order())
+    except CycleError as error:
+        raise InputError(f"The graph goes in a circle, through {quote(error.args[1])}.") from None
+
+
 class Flow:
-    """The operations on one model's inputs, which have this shape."""
+    """The operations that a model may apply to constants and to its input, which has `shape`."""
 
     def __init__(self, shape: Shape) -> None:
         if not shape or min(shape) < 1:
@@ -43,7 +111,7 @@ class Flow:
         self._batch = shape[0] if len(shape) > 1 else 1
         check_inputs(math.prod(shape) // self._batch)
         self._place, self._numbers, self._constants_made = "The input", count(), 0
-        self.input = self._rows(nodes.Input(), [], shape)
+        self.input = self._rows(Step("input"), [], shape)
 
     @contextmanager
     def at(self, place: str) -> Iterator[None]:
@@ -78,7 +146,7 @@ class Flow:
         return tuple(map(int, self.constant(value).ravel()))
 
     def computed(self, function: Callable[..., Any], *constants: Value, size: int = 0) -> AnyArray:
-        """A function of constants. Its result is as large as they are together, or as `size`."""
+        """A function of constants. Its result counts towards the limit as `size`, or as they do."""
         arrays = list(map(self.constant, constants))
         self._constants_made += size or sum(array.size for array in arrays)
         if self._constants_made > MAX_WEIGHTS:
@@ -92,20 +160,21 @@ class Flow:
             return self.reshape(self.product(x, matrix[:, None], trainable=trainable), x.shape[:-1])
         if matrix.ndim != 2 or len(matrix) != x.node.width or not matrix.size:
             raise self.fault(f"multiplies rows of {x.node.width} by weights of {matrix.shape}")
-        return self._rows(nodes.Product(matrix, trainable), [x], (*x.shape[:-1], matrix.shape[1]))
+        step = Step("product", (matrix, trainable))
+        return self._rows(step, [x], (*x.shape[:-1], matrix.shape[1]))
 
     def add(self, a: Value, b: Value) -> Value:
         if isinstance(a, Rows) and isinstance(b, Rows) and a.shape == b.shape:
             earlier, later = sorted((a, b), key=_depth)
             if earlier.node.depth < later.node.depth:
-                return self._rows(nodes.Link(), [later, earlier], a.shape)
+                return self._rows(Step("link"), [later, earlier], a.shape)
         x, shift = _rows_first(a, b)
         if _is_with_constant(x, shift):
             return self._scaled(x, shift, is_shift=True)
         return self.each(np.add, a, b)
 
     def total(self, *terms: Value) -> Value:
-        """The deepest comes first, so that each of the others can be a link."""
+        """A sum. The deepest term comes first, so that each of the others can be a link."""
         return reduce(self.add, sorted(terms, key=_depth, reverse=True))
 
     def subtract(self, a: Value, b: Value) -> Value:
@@ -149,15 +218,17 @@ class Flow:
                 raise self.fault("has a bound of its own for each value, but a net has one for all")
             is_far = abs(number.item()) >= FLOAT32_MAX
             ends[i] = math.copysign(math.inf, number.item()) if is_far else number.item()
-        if isinstance(x.node.step, nodes.Clip):  # Many write it as a minimum of a maximum.
-            ends = nodes.Clip(*ends)(np.array([x.node.step.low, x.node.step.high])).tolist()
+        if x.node.step.kind == "clip":  # Many write a clip as a minimum of a maximum.
+            ends = np.array(x.node.step.setting).clip(ends[0], ends[1]).tolist()
             x = Rows(x.node.sources[0], x.shape)
-        return self._rows(nodes.Clip(*ends), [x], x.shape)
+        return self._rows(Step("clip", ends, lambda rows: rows.clip(*ends)), [x], x.shape)
 
     def activate(self, x: Value, activation: Spec) -> Value:
-        """For an activation that takes each value by itself."""
-        step = nodes.Activate(ACTIVATIONS.parse(activation, self._place))
-        return self._rows(step, [x], x.shape) if isinstance(x, Rows) else self.computed(step, x)
+        """An activation that takes each value by itself."""
+        spec = ACTIVATIONS.parse(activation, self._place)
+        if not isinstance(x, Rows):
+            return self.computed(ACTIVATIONS.bind(spec), x)
+        return self._rows(Step("activate", spec, ACTIVATIONS.bind(spec)), [x], x.shape)
 
     def leaky_relu(self, x: Value, slope: Value | ArrayLike) -> Value:
         slopes = _single(self.constant(slope))
@@ -191,7 +262,7 @@ class Flow:
     def normalize(self, x: Value, name: str, epsilon: float, axes: Sequence[int]) -> Value:
         x = self._along_rows(x, axes)
         spec = NORMS.parse({"name": name, "epsilon": as_typed(epsilon)}, self._place)
-        return self._rows(nodes.Normalize(spec), [x], x.shape)
+        return self._rows(Step("normalize", spec, NORMS.bind(spec)), [x], x.shape)
 
     def batch_norm(
         self,
@@ -202,7 +273,7 @@ class Flow:
         gain: Value | None,
         offset: Value | None,
     ) -> Value:
-        """With running statistics along axis 1."""
+        """A batch norm with running statistics along axis 1."""
 
         def spread(numbers: Value) -> AnyArray:
             return self.constant(numbers).reshape(-1, *[1] * (len(x.shape) - 2))
@@ -220,9 +291,10 @@ class Flow:
     def drop(self, x: Value, rate: float) -> Value:
         if not isinstance(x, Rows) or not rate:
             return x
-        return self._rows(nodes.Drop(below_one(rate, f"{self._place}'s rate")), [x], x.shape)
+        return self._rows(Step("drop", below_one(rate, f"{self._place}'s rate")), [x], x.shape)
 
     def leave_out(self, x: Value) -> Value:
+        """Pass over an operation that only training would feel, with a warning."""
         warn_left_out(self._place)
         return x
 
@@ -233,7 +305,7 @@ class Flow:
         return Rows(x.node, _stand_in(x.shape).reshape(sizes).shape)
 
     def reshape_as(self, x: Value, function: Callable[[AnyArray], AnyArray]) -> Value:
-        """As a NumPy function would that changes only the shape of an array."""
+        """Reshape as a NumPy function would, such as `np.squeeze`."""
         return self.reshape(x, function(_stand_in(x.shape)).shape)
 
     def each(self, function: Callable[..., AnyArray], *operands: Value) -> Value:
@@ -245,17 +317,22 @@ class Flow:
         for source in sources:
             if source.shape != shape and self._flat(source).shape[:-1] != shape[:-1]:
                 raise self.mixes_rows()
-        constants = (None if isinstance(o, Rows) else self._for_a_row(o, shape) for o in operands)
-        return self._rows(nodes.Term(function, tuple(constants)), sources, shape)
+        constants = [None if isinstance(o, Rows) else self._for_a_row(o, shape) for o in operands]
+
+        def term(*values: AnyArray) -> AnyArray:
+            given = iter(values)
+            return function(*(next(given) if each is None else each for each in constants))
+
+        return self._rows(Step("term", function=term), sources, shape)
 
     def reduce(
         self, function: Callable[..., Any], x: Value, axes: Sequence[int], *, keeps_axes: bool
     ) -> Value:
-        """`function` is one such as `np.mean`."""
+        """A NumPy reduction, such as `np.mean`."""
         if not isinstance(x, Rows):
             return self.computed(partial(function, axis=tuple(axes), keepdims=keeps_axes), x)
         x = self._along_rows(x, axes)
-        term = nodes.Term(lambda rows: function(rows, axis=-1, keepdims=True), (None,))
+        term = Step("term", function=partial(function, axis=-1, keepdims=True))
         return self._rows(term, [x], x.shape[:-1] + (1,) * keeps_axes)
 
     def _scaled(self, x: Value, constant: Value, *, is_shift: bool) -> Value:
@@ -264,13 +341,13 @@ class Flow:
         numbers = self._for_a_row(self.constant(constant), shape)
         scale = Scaling(shift=numbers) if is_shift else Scaling(scale=numbers)
         if scale.are_changed.any():
-            return self._rows(scale, [x], shape)
-        if is_shift and isinstance(x.node.step, nodes.Product):
-            return self._rows(nodes.ZeroBias(), [x], shape)
+            return self._rows(Step("scale", scale, scale), [x], shape)
+        if is_shift and x.node.step.kind == "product":
+            return self._rows(Step("zero_bias"), [x], shape)
         return Rows(x.node, shape)
 
     def _for_a_row(self, constant: AnyArray, shape: Shape) -> AnyArray:
-        """One number, or one for each value of a flat row."""
+        """A constant as one number, or as one for each value of a flat row."""
         if np.broadcast_shapes(constant.shape, shape) != shape:
             raise self.fault(f"has constants of shape {constant.shape} for values of {shape}")
         constant = _single(constant)
@@ -286,7 +363,7 @@ class Flow:
         )
 
     def _flat(self, x: Value) -> Rows:
-        """The value, if its last axis has a whole row."""
+        """The value, which must have a whole row in its last axis."""
         if not isinstance(x, Rows):
             raise self.fault("takes a constant where a net has values of its inputs")
         if x.shape[-1:] != (x.node.width,):
@@ -296,6 +373,7 @@ class Flow:
         return x
 
     def _along_rows(self, x: Value, axes: Sequence[int]) -> Rows:
+        """The value, of which these axes must cover exactly one row."""
         x = self._flat(x)
         sizes = [x.shape[axis] for axis in axes]
         is_last = len(x.shape) - 1 in [axis % len(x.shape) for axis in axes]
@@ -303,10 +381,10 @@ class Flow:
             raise self.mixes_rows()
         return x
 
-    def _rows(self, step: nodes.Step, sources: Sequence[Rows], shape: Shape) -> Rows:
+    def _rows(self, step: Step, sources: Sequence[Rows], shape: Shape) -> Rows:
         width = math.prod(shape) // self._batch
         depth = max((source.node.depth for source in sources), default=0)
-        depth += isinstance(step, nodes.Product)
+        depth += step.kind == "product"
         own = tuple(source.node for source in sources)
         return Rows(Node(step, own, width, self._place, next(self._numbers), depth), shape)
 
@@ -343,13 +421,14 @@ def _rows_first(a: Value, b: Value) -> tuple[Value, Value]:
 
 
 def _is_with_constant(x: Value, other: Value) -> bool:
-    """Whether `other` is a constant, which broadcasting `x` against adds no values to."""
+    """Whether `x` is rows, and `other` a constant that broadcasts to no more values than `x`."""
     if not isinstance(x, Rows) or isinstance(other, Rows):
         return False
     return math.prod(np.broadcast_shapes(x.shape, other.shape)) == math.prod(x.shape)
 
 
 def _is_bound(x: Value, bound: Value) -> bool:
+    """Whether a maximum or a minimum of the two is a clip of rows at one number."""
     return _is_with_constant(x, bound) and _single(np.asarray(bound)).size == 1
 
 
