@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from types import UnionType
 from typing import Any
 
@@ -31,7 +32,7 @@ class Cursor:
         return found
 
     def get(self, key: str, default: Json = None) -> "Cursor":
-        """What is absent has only absent keys, so calls can be chained."""
+        """An absent value has only absent keys, so calls can be chained."""
         value = self._as(Mapping, "an object", {}).get(key)
         place = f"{self.place}.{printable(key[:60])}".lstrip(".")
         return Cursor(default if value is None else value, place)
@@ -54,6 +55,20 @@ class Cursor:
         if numbers.shape != shape:
             raise InputError(f"{self.place} has shape {numbers.shape}, but must have {shape}.")
         return numbers
+
+    def file_in(self, folder: Path) -> Path:
+        """The file that this value names, which must lie in the model's own folder."""
+        folder = folder.resolve()
+        try:
+            file = (folder / self.text()).resolve()
+            is_file = file.is_relative_to(folder) and file.is_file()
+        except (OSError, RuntimeError, ValueError):  # Too long, a loop of links, or a NUL.
+            raise self.fault("which is not the name of a file") from None
+        if not file.is_relative_to(folder):
+            raise self.fault("which lies outside the model's folder")
+        if not is_file:
+            raise self.fault("but that file is missing from the model's folder")
+        return file
 
     def called(self, place: str) -> "Cursor":
         return Cursor(self.value, place)

@@ -76,7 +76,7 @@ class Rows(NamedTuple):
 
     node: Node
     shape: Shape
-    """The shape that the model gives it. A node's own values are always one flat row after another."""
+    """Its shape in the model. A node's own values are always one flat row after another."""
 
 
 Value = Rows | AnyArray
@@ -103,7 +103,7 @@ def needed_for(output: _Name, sources: Mapping[_Name, Iterable[_Name]]) -> list[
 
 
 class Flow:
-    """The operations that a model may apply to constants and to its input, which has `shape`."""
+    """The operations that a model may apply to its input, which has `shape`."""
 
     def __init__(self, shape: Shape) -> None:
         if not shape or min(shape) < 1:

@@ -1,13 +1,18 @@
-"""Names and classes in formats that take only numbers. They travel in a note that others ignore."""
+"""A net's names and classes, to and from formats that compute only with numbers.
 
+In a file that we write, they travel in a note that other programs ignore.
+"""
+
+from collections.abc import Sequence
 from dataclasses import replace
 
-from mlpfit.base.errors import InputError, quote
+from mlpfit.base.errors import InputError, quote, warn
 from mlpfit.base.types import Json
 from mlpfit.formats.cursor import Cursor
 from mlpfit.net import mlpjson
 from mlpfit.net.affine import Units
 from mlpfit.net.folding import without_scaling
+from mlpfit.net.names import UNNAMED_TARGET, Names, Target, storable_labels
 from mlpfit.net.net import Net
 
 
@@ -25,7 +30,7 @@ def taking_numbers(net: Net, taker: str) -> Net:
 
 
 def note(net: Net, layer_options: dict[str, Json] | None = None) -> dict[str, Json]:
-    """`{"mlpfit": ...}`, or nothing if there is nothing to say."""
+    """`{"mlpfit": ...}`, or an empty dict if there is nothing to note."""
     encoding = replace(net._encoding, scaling=None)  # The format itself has applied that.
     ours = mlpjson.encode_encoding(encoding)
     if layer_options:
@@ -34,9 +39,22 @@ def note(net: Net, layer_options: dict[str, Json] | None = None) -> dict[str, Js
 
 
 def with_note(net: Net, holder: Cursor) -> Net:
-    """The net keeps any scaling that the format itself has given it."""
+    """The net with what a note in `holder` says. A scaling that the format gave it is kept."""
     if not holder.get("mlpfit"):
         return net
     own, noted = net._encoding, mlpjson.decode_encoding(mlpjson.our_section(holder.value))
     units = Units(own.units.inputs or noted.units.inputs, noted.units.outputs)
     return net._replace(encoding=replace(noted, scaling=own.scaling or noted.scaling, units=units))
+
+
+def with_classes(net: Net, classes: Sequence[object]) -> Net:
+    """An imported classifier with its labels. It has an output for each, or one for two."""
+    labels = storable_labels(classes)
+    if labels is None:
+        warn(
+            f"A net cannot hold the classes {quote(list(classes))}, or tell them apart. It calls "
+            "them 0, 1, 2 and so on, in that order."
+        )
+        labels = tuple(range(len(classes)))
+    targets = Names((Target(UNNAMED_TARGET, labels),))
+    return net._replace(encoding=replace(net._encoding, outputs=targets))

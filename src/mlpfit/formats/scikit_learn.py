@@ -10,8 +10,8 @@ import numpy as np
 
 from mlpfit.base.errors import InputError, printable, quote, told
 from mlpfit.formats.builder import Builder, standardizing
-from mlpfit.formats.classes import with_classes
 from mlpfit.formats.comparing import check_same, trial_rows
+from mlpfit.formats.names import with_classes
 from mlpfit.net.affine import Scaling
 from mlpfit.net.dense import Dense
 from mlpfit.net.names import plain_inputs

@@ -1,14 +1,18 @@
 """A Superalgos Learning System, saved or running: layers and training options, but no weights."""
 
+from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import Any
 
+import mlpfit
 from mlpfit.base.checks import choice, count, finite, flag, whole
 from mlpfit.base.errors import InputError, printable, quote, warn
-from mlpfit.base.files import parse_json
-from mlpfit.base.types import Json
+from mlpfit.base.exporting import exported_from
+from mlpfit.base.files import about, as_path, parse_json, read_json
+from mlpfit.base.types import FilePath, Json
 from mlpfit.base.vocabulary import Spec
 from mlpfit.formats.cursor import Cursor
-from mlpfit.formats.document import Document
 from mlpfit.net.dense import Dense, layer_from_options
 from mlpfit.net.init import init
 from mlpfit.net.names import Encoding, plain_inputs, plain_outputs
@@ -52,15 +56,46 @@ class Setup:
         return self.net._replace(encoding=Encoding(inputs))
 
 
+@exported_from("mlpfit")
+def from_superalgos(
+    tree: Mapping[str, Any] | FilePath, *, seed: int | None = None, name: str | None = None
+) -> "tuple[mlpfit.Trainer[Net], dict[str, Any]]":
+    """Build the net and the trainer that a Superalgos tree describes.
+
+    The features' formulas name the net's inputs, and are never run. Their scalers become the option
+    `scale`, so the fitted net takes raw numbers.
+
+    Args:
+        tree: A workspace or a Learning System, saved or running, or the path of one.
+        seed: Decides the starting weights and the shuffling. None draws a fresh one.
+        name: The Learning System to use, if a workspace has several.
+
+    Returns:
+        A trainer of a fresh net, and the options for `trainer.fit(x, y, **options)`.
+    """
+    from mlpfit.training.trainer import Trainer  # `load` reads a tree too, and needs no JAX.
+
+    with nullcontext() if isinstance(tree, Mapping) else about(as_path(tree)):
+        data = tree if isinstance(tree, Mapping) else read_json(as_path(tree))
+        net, options = read(Cursor(data), seed=seed, name=name)
+        of_trainer = {key: options.pop(key) for key in ("optimizer", "lr", "loss", "metrics")}
+        trainer = Trainer(net, **of_trainer, seed=seed)
+    del options["target"]
+    if options["scale"] is None:
+        del options["scale"]
+    return trainer, options
+
+
 def is_superalgos(data: Cursor) -> bool:
     return data.get("type").value in ("Workspace", "Learning System", *_WAY_TO_MODEL.values())
 
 
-def read(document: Document) -> Setup:
-    return read_tree(document.data, seed=document.seed)
+def read(data: Cursor, *, seed: int | None, name: str | None = None) -> tuple[Net, dict[str, Any]]:
+    """A freshly drawn net, and how to train it, under the names that our options have.
 
-
-def read_tree(data: Cursor, *, seed: int | None, name: str | None = None) -> Setup:
+    The formulas of the features name the net's inputs, and those of the labels are the `target`.
+    `scale` has a scaler or None for each input, or is None if no input has one.
+    """
     model = _find_model(data, name)
     stack = _child(_child(model, "api", "Layers API"), "layersModel", "Sequential Model")
     entries = stack["layers"].items()
@@ -68,10 +103,21 @@ def read_tree(data: Cursor, *, seed: int | None, name: str | None = None) -> Set
     if not any(layers):
         raise InputError(f"{stack.place} has no Dense Layer.")
     first = next(entry for entry, layer in zip(entries, layers, strict=True) if layer)
-    _check_reference(stack["inputLayer"], first)
+    input_layer = stack["inputLayer"]
+    saved = input_layer.get("savedPayload").get("referenceParent")
+    referred = input_layer.get("referenceParent") or saved
+    if not referred or referred.get("id").value != first.get("id").value:
+        raise InputError(f"The Input Layer must refer to the first layer, {_named(first).place}.")
 
-    features = stack["inputLayer"].get("inputFeatures").get("dataFeatures").items()
-    net = init([_input_size(stack["inputLayer"], len(features)), *filter(None, layers)], seed=seed)
+    features = input_layer.get("inputFeatures").get("dataFeatures").items()
+    shape = _setting(input_layer.get("inputShape"))
+    if not shape:
+        width = whole(len(features), "With no Input Shape, the number of Data Features")
+    elif len(shape.items()) == 1:
+        width = shape.items()[0].read(whole)
+    else:
+        raise shape.fault("but a net takes flat rows, [inputs]")
+    net = init([width, *filter(None, layers)], seed=seed)
     if features and len(features) != net.sizes[0]:
         warn(
             f"The Input Shape is {net.sizes[0]}, but there are {len(features)} Data Features, so "
@@ -88,19 +134,18 @@ def read_tree(data: Cursor, *, seed: int | None, name: str | None = None) -> Set
     compiling, fitting = model["compile"], model.get("fitDataset")
     optimizer, lr = _optimizer(compiling["optimizer"])
     batching = fitting.get("datasetArgs")
-    return Setup(
-        net=net._replace(encoding=encoding),
-        labels=labels,
-        optimizer=optimizer,
-        lr=lr,
-        loss=_config(compiling["lossFunction"])["value"].text(),
-        metrics=_setting(compiling.get("metrics"), []).value,
-        epochs=_setting(fitting.get("epochs"), 1).read(count),
-        batch_size=_setting(batching.get("batchesPerGradientUpdate"), 32).read(whole),
-        shuffle=_setting(batching.get("shuffle"), True, "booleanValue").read(flag),
-        log=_setting(fitting.get("verbose"), 0).read(count) > 0,
-        scale=scalers if any(scalers) else None,
-    )
+    return net._replace(encoding=encoding), {
+        "target": labels,
+        "optimizer": optimizer,
+        "lr": lr,
+        "loss": _config(compiling["lossFunction"])["value"].text(),
+        "metrics": _setting(compiling.get("metrics"), []).value,
+        "epochs": _setting(fitting.get("epochs"), 1).read(count),
+        "batch_size": _setting(batching.get("batchesPerGradientUpdate"), 32).read(whole),
+        "shuffle": _setting(batching.get("shuffle"), True, "booleanValue").read(flag),
+        "log": _setting(fitting.get("verbose"), 0).read(count) > 0,
+        "scale": scalers if any(scalers) else None,
+    }
 
 
 def _find_model(root: Cursor, name: str | None) -> Cursor:
@@ -179,31 +224,14 @@ def _layer(entry: Cursor) -> Dense | None:
     return layer_from_options(options | {"use_bias": bool(node.get("bias"))}, entry.place)
 
 
-def _check_reference(input_layer: Cursor, first: Cursor) -> None:
-    saved = input_layer.get("savedPayload").get("referenceParent")
-    referred = input_layer.get("referenceParent") or saved
-    if not referred or referred.get("id").value != first.get("id").value:
-        raise InputError(f"The Input Layer must refer to the first layer, {_named(first).place}.")
-
-
-def _input_size(input_layer: Cursor, features: int) -> int:
-    shape = _setting(input_layer.get("inputShape"))
-    if not shape:
-        return whole(features, "With no Input Shape, the number of Data Features")
-    sizes = shape.items()
-    if len(sizes) != 1:
-        raise shape.fault("but a net takes flat rows, [inputs]")
-    return sizes[0].read(whole)
-
-
 def _formulas(nodes: list[Cursor], key: str) -> list[str]:
-    """They serve as names, and are never run. None do unless all are there and differ."""
+    """The nodes' formulas, as names. There are none unless all are there and differ."""
     codes = [node.get(key).get("code", "").text().strip() for node in nodes]
     return codes if len(set(codes) - {""}) == len(codes) else []
 
 
 def _scaler(preprocessing: Cursor) -> Spec | None:
-    if preprocessing.get("standardScaler"):  # It comes second, so min-max before it has no effect.
+    if preprocessing.get("standardScaler"):  # It undoes any min-max, which comes first.
         return "standard"
     node = preprocessing.get("minMaxScaler")
     if not node:

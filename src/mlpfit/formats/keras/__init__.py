@@ -1,1 +1,174 @@
-"""Keras's configs, as Keras 2, Keras 3 and TensorFlow.js write them."""
+"""Keras models, from a `.keras` file or alive.
+
+These two and TensorFlow.js's layers models differ only in where their weights come from. `config`
+orders the layers of each, and `layers` gives them to a builder.
+"""
+
+import math
+import shutil
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from mlpfit.base.arrays import checked
+from mlpfit.base.errors import InputError, quote, told
+from mlpfit.base.extras import require
+from mlpfit.base.files import MAX_FILE_BYTES, about, check_weight_bytes, parse_json
+from mlpfit.base.types import AnyArray, Doubles, Floats, Shape
+from mlpfit.formats.comparing import check_same, trial_rows
+from mlpfit.formats.cursor import Cursor
+from mlpfit.formats.keras.config import as_key, groups_of
+from mlpfit.formats.keras.layers import KerasReader, check_supported
+from mlpfit.net.net import Net
+
+_CONFIG, _METADATA, _WEIGHTS = "config.json", "metadata.json", "model.weights.h5"
+_MAX_JSON_BYTES = 2**26
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, ValueError)
+
+
+def read(file: Path) -> Net:
+    """Read a `.keras` file: a zip of `config.json`, `metadata.json` and weights in HDF5."""
+    # The weights are unpacked to a file, as an optimizer's state beside them is twice their size.
+    with tempfile.TemporaryFile() as unpacked:
+        config, version = _unpack(file, unpacked)
+        h5py = require("h5py", extra="keras")
+        try:
+            with h5py.File(unpacked, "r") as stored:
+                take = _weights_in(h5py, stored)
+                is_keras_3 = not version.startswith("2.")
+                return KerasReader(config, take, is_keras_3=is_keras_3).read().net()
+        except InputError:
+            raise
+        except (OSError, LookupError, RuntimeError, TypeError, ValueError) as error:
+            raise InputError(f"{_WEIGHTS} is damaged. {told(error)}") from None
+
+
+def _unpack(file: Path, weights: IO[bytes]) -> tuple[Cursor, str]:
+    """The config and Keras's version. The weights are unpacked only if the config is a net's."""
+    try:
+        with zipfile.ZipFile(file) as archive:
+            limits = {
+                _CONFIG: _MAX_JSON_BYTES,
+                _METADATA: _MAX_JSON_BYTES,
+                _WEIGHTS: MAX_FILE_BYTES,
+            }
+            for name, limit in limits.items():
+                _check_member(archive, name, limit)
+            config = Cursor(_json(archive, _CONFIG))
+            version = Cursor(_json(archive, _METADATA), _METADATA)["keras_version"].text()
+            check_supported(config)
+            with archive.open(_WEIGHTS) as packed:
+                shutil.copyfileobj(packed, weights)
+    except InputError:
+        raise
+    except _DAMAGE as error:
+        raise InputError(f"This .keras file is damaged. {told(error)}") from None
+    return config, version
+
+
+def _check_member(archive: zipfile.ZipFile, name: str, limit: int) -> None:
+    if name not in archive.namelist():
+        raise InputError(f"A .keras file holds {name}, but this has none.")
+    member = archive.getinfo(name)
+    if member.file_size > limit:
+        raise InputError(
+            f"{name} unpacks to {member.file_size:,} bytes, past the limit, {limit:,}."
+        )
+    if member.header_offset < 0:
+        raise zipfile.BadZipFile(f"{name} starts before the archive does")
+    # zipfile unpacks other methods with no bound on the memory that one step takes.
+    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise InputError(f"{name} is compressed in a way that Keras does not use.")
+
+
+def _json(archive: zipfile.ZipFile, name: str) -> Any:
+    with archive.open(name) as member, about(name):
+        return parse_json(member.read(_MAX_JSON_BYTES))
+
+
+def _weights_in(h5py: Any, stored: Any) -> Callable[[str, Shape], Floats]:
+    """A function that takes layers' arrays from an open HDF5 file, and from no other file."""
+    visited: list[str] = []
+    stored.visit(visited.append)  # It follows no link.
+    paths, size = {as_key(str(path)): path for path in visited}, 0
+
+    def take(key: str, shape: Shape) -> Floats:
+        nonlocal size
+        found = stored[paths[key]] if key in paths else None
+        if not isinstance(found, h5py.Dataset):
+            raise InputError(f"{_WEIGHTS} has no {quote(key)}, which a layer needs.")
+        if found.external or found.is_virtual:
+            raise InputError(f"{quote(key)} lies outside the .keras file.")
+        if found.shape != shape or found.dtype.kind != "f":
+            raise InputError(
+                f"{quote(key)} is {found.dtype} of shape {found.shape}, but its layer has floats "
+                f"of shape {shape}."
+            )
+        size += 4 * max(math.prod(shape), math.prod(found.chunks or ()))
+        check_weight_bytes(size)
+        return checked(found[...], quote(key))
+
+    return take
+
+
+def from_keras(model: Any) -> Net:
+    """Read a live model of Keras 2 or 3, on any backend."""
+    if not (hasattr(model, "to_json") and hasattr(model, "predict_on_batch")):
+        raise InputError(
+            f"model is {quote(model)}, but must be a keras.Model. mlpfit.load opens a .keras file."
+        )
+    try:
+        text = model.to_json()
+    except Exception as error:
+        raise InputError(f"Keras cannot describe the model: {told(error)}") from error
+    config, variables = Cursor(parse_json(text)), dict(_variables(model, ""))
+
+    def take(key: str, shape: Shape) -> Floats:
+        if key not in variables or tuple(variables[key].shape) != shape:
+            raise InputError(f"The model has no weights {quote(key)} of shape {shape}.")
+        return checked(np.asarray(variables[key].numpy()), quote(key))
+
+    is_keras_3 = not config.get("keras_version", "3").text().startswith("2.")
+    net = KerasReader(config, take, is_keras_3=is_keras_3).read().net()
+    x = trial_rows(net)
+    try:
+        found = _predictions(model, x, is_keras_3=is_keras_3)
+    except Exception as error:
+        raise InputError(f"The model fails on {len(x)} rows: {told(error)}") from error
+    check_same(net, x, found, "The model", is_coarse=not all(map(_is_on_cpu, variables.values())))
+    return net
+
+
+def _predictions(model: Any, x: Doubles, *, is_keras_3: bool) -> AnyArray:
+    """This avoids `predict_on_batch`, which leaves compiled code and sets the model's variables."""
+    rows = x.reshape(len(x), *model.inputs[0].shape[1:]).astype(np.float32)
+    if is_keras_3:
+        kinds = model.trainable_variables, model.non_trainable_variables
+        values = ([variable.value for variable in kind] for kind in kinds)
+        outputs, _ = model.stateless_call(*values, rows, training=False)
+    else:
+        outputs = model(rows, training=False)
+    if isinstance(outputs, dict | list | tuple):
+        (outputs,) = outputs.values() if isinstance(outputs, dict) else outputs
+    return np.array(outputs.tolist() if hasattr(outputs, "detach") else outputs)  # For PyTorch
+
+
+def _variables(model: Any, parent: str) -> Iterator[tuple[str, Any]]:
+    """The model's variables, each under the key that it would have in a `.keras` file."""
+    groups = groups_of((type(layer).__name__ for layer in model.layers), parent)
+    for layer, group in zip(model.layers, groups, strict=True):
+        if hasattr(layer, "layers"):
+            yield from _variables(layer, f"{group}/")
+        else:
+            yield from ((f"{group}/vars/{i}", each) for i, each in enumerate(layer.weights))
+
+
+def _is_on_cpu(variable: Any) -> bool:
+    """On other devices, most backends multiply in TF32 or bfloat16."""
+    tensor = variable if callable(variable.value) else variable.value
+    return "cpu" in str(getattr(tensor, "device", "cpu")).lower()

@@ -1,106 +1,124 @@
 """From a Keras model's config and weights to a `Net`."""
 
 import math
+import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
 import numpy as np
 
 from mlpfit.base.arrays import MAX_RANK, as_array
-from mlpfit.base.checks import below_one, flag, non_negative, whole
+from mlpfit.base.checks import below_one, finite, flag, non_negative, whole
 from mlpfit.base.errors import InputError, printable, quote, warn
 from mlpfit.base.types import AnyArray, Doubles, Floats, Shape
+from mlpfit.base.vocabulary import Spec
 from mlpfit.formats.builder import Builder, batch_norm, standardizing, warn_left_out
 from mlpfit.formats.cursor import Cursor
-from mlpfit.formats.keras import activations
-from mlpfit.formats.keras.keys import check_keys
-from mlpfit.formats.keras.options import as_loaded, read_options, roles_of
-from mlpfit.formats.keras.steps import Step, steps_of
-from mlpfit.net.activations import NORMS
+from mlpfit.formats.keras.config import (
+    KerasLayer,
+    as_loaded,
+    check_keys,
+    is_users_own,
+    read_options,
+    roles_of,
+    steps_of,
+)
+from mlpfit.net.activations import ACTIVATIONS, NORMS
 from mlpfit.net.affine import Scaling
 from mlpfit.net.dense import layer_from_options
 
 _LEAST_DEVIATION = 1e-7
 """What `Normalization` divides by at least: `keras.config.epsilon()`."""
+_ACTIVATION_LAYERS = ("ReLU", "LeakyReLU", "ELU", "Softmax")
+_LAST_AXIS = (-1, 1, [-1], [1])
 
 
-@dataclass(frozen=True, kw_only=True)
-class Source:
-    """A Keras model, from a file or alive."""
-
-    config: Cursor
-    take: Callable[[str, Shape], Floats]
-    """The weights under a key, which must have that shape."""
-    is_keras_3: bool
-    are_weights_named: bool = False
-    """Whether a key is like "my_layer/kernel", and not like "layers/dense/vars/0"."""
-    is_for_tfjs: bool = False
-    """Such a file means what TensorFlow.js makes of it."""
-    own_options: Cursor = field(default=Cursor(None))
-    """By a layer's name, the options that our writer could tell only in its note."""
-
-
-def translate(source: Source, first: Callable[[Builder], None] | None = None) -> Builder:
-    """A builder that has been given all the layers, after whatever `first` gives it."""
-    steps = check_supported(source.config)
-    reader = _Reader(source, _input_shape(source.config, steps))
-    if first:
-        first(reader.builder)
-    linked = {step.source for step in steps}
-    for step in steps:
-        _READERS[step.kind](reader, step)
-        if step.group in linked:
-            reader.fork(step)
-    return reader.builder
-
-
-def check_supported(model: Cursor) -> list[Step]:
-    """The model's steps, if a net has such layers. It needs no weights to tell."""
+def check_supported(model: Cursor) -> list[KerasLayer]:
+    """The model's layers, which must be such as a net has. This needs no weights."""
     steps = steps_of(model)
     for step in steps:
-        _check_step(step)
+        config = step.config
+        if step.kind not in _READERS:
+            raise InputError(
+                f"{config.place} is of class {printable(step.kind[:60])}, but a net has only "
+                f"{', '.join(_READERS)}."
+            )
+        check_keys(step.kind, config)
+        dtype = config.get("dtype", "float32")
+        if not isinstance(dtype.value, str):  # Keras 3 has a policy object in place of the name.
+            dtype = dtype["config"]["name"]
+        if dtype.value not in ("float32", "float64"):
+            raise dtype.fault("but a net computes in float32")
     return steps
 
 
-class _Reader:
-    """Gives one layer after another to a builder."""
+class KerasReader:
+    """Gives one layer of a model after another to its `builder`.
 
-    def __init__(self, source: Source, shape: Cursor) -> None:
-        self._source, self._given_shape = source, shape
-        self._unflattened: Shape | None = tuple(size.read(whole) for size in shape.items()[1:])
+    Args:
+        model: The model's config, from a file or a live object.
+        take: Gives the weights under a key, which must have the given shape.
+        is_keras_3: Whether Keras 3 made the model, and not Keras 2 or TensorFlow.js.
+        are_weights_named: Whether a key is like "my_layer/kernel", and not "layers/dense/vars/0".
+        is_for_tfjs: Whether the model means what TensorFlow.js makes of it.
+        noted_options: By a layer's name, the options that our writer could tell only in its note.
+    """
+
+    def __init__(
+        self,
+        model: Cursor,
+        take: Callable[[str, Shape], Floats],
+        *,
+        is_keras_3: bool,
+        are_weights_named: bool = False,
+        is_for_tfjs: bool = False,
+        noted_options: Cursor | None = None,
+    ) -> None:
+        self._take_by_key, self._are_weights_named = take, are_weights_named
+        self._is_keras_3, self._is_for_tfjs = is_keras_3, is_for_tfjs
+        self._noted_options = Cursor(None) if noted_options is None else noted_options
+        self._steps = check_supported(model)
+        self._given_shape = _input_shape(model, self._steps)
+        sizes = self._given_shape.items()[1:]
+        self._unflattened: Shape | None = tuple(size.read(whole) for size in sizes)
         """The shape of a row, until it has been flattened."""
         self.builder = Builder(math.prod(self._unflattened))
         self._forks: dict[str | None, int] = {}
         self._taken: dict[str, int] = {}
 
-    def fork(self, step: Step) -> None:
-        self._forks[step.group] = self.builder.fork()
+    def read(self) -> Builder:
+        """The builder, once it has been given all the layers."""
+        linked = {step.source for step in self._steps}
+        for step in self._steps:
+            _READERS[step.kind](self, step)
+            if step.group in linked:
+                self._forks[step.group] = self.builder.fork()
+        return self.builder
 
-    def nothing(self, step: Step) -> None:
+    def nothing(self, step: KerasLayer) -> None:
         pass
 
-    def noise(self, step: Step) -> None:
+    def noise(self, step: KerasLayer) -> None:
         if step.is_always_training:
             raise InputError(f"{step.config.place} adds noise when it predicts too.")
         warn_left_out(step.config.place)
 
-    def add(self, step: Step) -> None:
+    def add(self, step: KerasLayer) -> None:
         self._check_flat(step)
         self.builder.join(self._forks[step.source], step.config.place)
 
-    def flatten(self, step: Step) -> None:
+    def flatten(self, step: KerasLayer) -> None:
         order = step.config.get("data_format")
         if order.value in ("channels_first", "channelsFirst") and len(self._shape) > 1:
             raise order.fault("which puts the inputs in another order")
         self._unflattened = None
 
-    def reshape(self, step: Step) -> None:
+    def reshape(self, step: KerasLayer) -> None:
         target = step.config["target_shape"]
         if _unwrapped(target).value not in ([-1], [self.builder.width]):
             raise target.fault("but a net's rows are flat")
         self._unflattened = None
 
-    def dense(self, step: Step) -> None:
+    def dense(self, step: KerasLayer) -> None:
         self._check_flat(step)
         config, options = step.config, read_options(step.config)
         layer = layer_from_options(options, config.place)
@@ -108,33 +126,33 @@ class _Reader:
         shapes = (self.builder.width, layer.units), (layer.units,)
         for role, shape in zip(roles_of(layer), shapes, strict=False):
             stored = self._take(step, role, shape)
-            loaded = as_loaded(layer, role, stored) if self._source.is_for_tfjs else stored
+            loaded = as_loaded(layer, role, stored) if self._is_for_tfjs else stored
             found.append(loaded)
             if loaded is not stored:
                 warn(
                     f"{config.place} breaks its {role}_constraint, which is applied now, as "
                     "TensorFlow.js does on loading."
                 )
-        ours = self._source.own_options.get(step.name)
+        ours = self._noted_options.get(step.name)
         options |= {key: option.value for key, option in ours.entries().items()}
         self.builder.add(layer_from_options(options | {"units": layer.units}, ours.place), *found)
         self._unflattened = None
         self.activation(step)
 
-    def activation(self, step: Step) -> None:
+    def activation(self, step: KerasLayer) -> None:
         place = step.config.place
-        if step.kind in activations.LAYERS:
-            spec = activations.of_layer(step.kind, step.config)
+        if step.kind in _ACTIVATION_LAYERS:
+            spec = _activation_layer(step.kind, step.config)
         else:
-            spec = activations.of_option(step.config, self._on_users_own)
+            spec = self._activation_option(step.config)
         if spec in ("softmax", "log_softmax"):
             self._check_flat(step)
-        if spec == "hard_sigmoid" and self._source.is_keras_3:
-            # Its slope is 1/6 there, and ours is 1/5.
+        if spec == "hard_sigmoid" and self._is_keras_3:
+            # Keras 3's slope is 1/6, and ours is 1/5.
             self.builder.scale(Scaling(scale=5 / 6), place)
         self.builder.activate(spec, place)
 
-    def dropout(self, step: Step) -> None:
+    def dropout(self, step: KerasLayer) -> None:
         rate = step.config["rate"].read(below_one)
         if rate and step.is_always_training:
             raise InputError(
@@ -143,11 +161,11 @@ class _Reader:
             )
         self.builder.drop(rate, step.config.place)
 
-    def row_norm(self, step: Step) -> None:
+    def row_norm(self, step: KerasLayer) -> None:
         self._check_flat(step)
         config, shape = step.config, self._shape
         axis = _unwrapped(config.get("axis", -1))
-        if axis.value not in activations.LAST_AXIS:
+        if axis.value not in _LAST_AXIS:
             raise axis.fault("but a net normalizes each row by itself")
         if config.get("rms_scaling", False).read(flag):
             raise config["rms_scaling"].fault("which no norm of ours computes")
@@ -162,7 +180,7 @@ class _Reader:
         )
         self.builder.scale(own, config.place)
 
-    def batch_norm(self, step: Step) -> None:
+    def batch_norm(self, step: KerasLayer) -> None:
         if step.is_always_training:
             raise InputError(
                 f"{step.config.place} is called with training=True, so a row's outputs depend on "
@@ -174,7 +192,7 @@ class _Reader:
         epsilon = step.config.get("epsilon", 1e-3).read(non_negative)
         self._scale(batch_norm(mean, variance, epsilon).then(own), step, spread)
 
-    def normalization(self, step: Step) -> None:
+    def normalization(self, step: KerasLayer) -> None:
         config = step.config
         stored, spread = self._shapes_along(config.get("axis", []))
         if config.get("mean"):
@@ -190,7 +208,7 @@ class _Reader:
         )
         self._scale(scale, step, spread)
 
-    def rescaling(self, step: Step) -> None:
+    def rescaling(self, step: KerasLayer) -> None:
         given = step.config["scale"], step.config.get("offset", 0)
         scale, shift = (_numbers(each, self._shape) for each in given)
         self._scale(Scaling(scale=scale, shift=shift), step, self._shape)
@@ -199,21 +217,21 @@ class _Reader:
     def _shape(self) -> Shape:
         return self._unflattened or (self.builder.width,)
 
-    def _check_flat(self, step: Step) -> None:
+    def _check_flat(self, step: KerasLayer) -> None:
         if len(self._shape) > 1:
             raise self._given_shape.fault(
                 f"but a net takes flat rows, [null, inputs], and no Flatten comes before "
                 f"{quote(step.name)}"
             )
 
-    def _take(self, step: Step, role: str, shape: Shape) -> Floats:
+    def _take(self, step: KerasLayer, role: str, shape: Shape) -> Floats:
         """A layer's weights must be taken in the order that Keras makes them."""
         number = self._taken[step.group] = self._taken.get(step.group, -1) + 1
-        is_named = self._source.are_weights_named
+        is_named = self._are_weights_named
         key = f"{step.name}/{role}" if is_named else f"{step.group}/vars/{number}"
-        return self._source.take(key, shape)
+        return self._take_by_key(key, shape)
 
-    def _gain_and_offset(self, step: Step, shape: Shape) -> Scaling:
+    def _gain_and_offset(self, step: KerasLayer, shape: Shape) -> Scaling:
         gain = self._take(step, "gamma", shape) if step.config.get("scale", True).read(flag) else 1
         has_offset = step.config.get("center", True).read(flag)
         return Scaling(scale=gain, shift=self._take(step, "beta", shape) if has_offset else 0)
@@ -228,7 +246,7 @@ class _Reader:
         stored = tuple(size for i, size in enumerate(self._shape) if i in kept)
         return stored, tuple(size if i in kept else 1 for i, size in enumerate(self._shape))
 
-    def _scale(self, scale: Scaling, step: Step, spread: Shape) -> None:
+    def _scale(self, scale: Scaling, step: KerasLayer, spread: Shape) -> None:
         def flat(numbers: Doubles) -> Doubles:
             if numbers.size == 1:
                 return numbers.reshape(())
@@ -238,47 +256,50 @@ class _Reader:
             Scaling(scale=flat(scale.scale), shift=flat(scale.shift)), step.config.place
         )
 
-    def _on_users_own(self, finding: str) -> None:
-        if not self._source.is_for_tfjs:
-            raise InputError(f"{finding}, and whose code a net cannot run.")
-        warn(f"{finding}. It is taken to be the usual one of that name.")
+    def _activation_option(self, config: Cursor) -> Spec:
+        given = config.get("activation", "linear")
+        is_own, home = False, ""
+        if not isinstance(given.value, str):  # Keras takes a layer or a function as an activation.
+            kind, is_own = given["class_name"].text(), is_users_own(given)
+            home = given.get("module", "").text()
+            if kind in _ACTIVATION_LAYERS and not is_own:
+                check_keys(kind, given["config"])
+                return _activation_layer(kind, given["config"])
+            given = given["config"] if kind == "function" else given["class_name"]
+        try:  # TensorFlow has names such as softmax_v2.
+            spec = ACTIVATIONS.parse(given.text().removesuffix("_v2"), given.place)
+        except InputError:  # The name that this error suggests would be another function.
+            raise given.fault(f"but a net has only {', '.join(ACTIVATIONS.functions)}") from None
+        if spec == "gelu" and re.match(r"keras(\.src)?\.ops", home):
+            return "gelu_new"  # That of `keras.ops` is approximate, unlike `keras.activations`'s.
+        if is_own:  # Only its name is known, and one of ours has that name.
+            finding = f"{config.place} has an activation {quote(given.value)} that is not Keras's"
+            if not self._is_for_tfjs:
+                raise InputError(f"{finding}, and whose code a net cannot run.")
+            warn(f"{finding}. It is taken to be the usual one of that name.")
+        return _leaky(0.2) if spec == "leaky_relu" else spec  # Keras's slope for that name.
 
 
-_READERS: dict[str, Callable[[_Reader, Step], None]] = {
-    "InputLayer": _Reader.nothing,
-    "Dense": _Reader.dense,
-    "Dropout": _Reader.dropout,
-    **dict.fromkeys(("AlphaDropout", "GaussianDropout", "GaussianNoise"), _Reader.noise),
-    "Add": _Reader.add,
-    "Flatten": _Reader.flatten,
-    "Reshape": _Reader.reshape,
-    "Identity": _Reader.nothing,
-    "LayerNormalization": _Reader.row_norm,
-    "RMSNormalization": _Reader.row_norm,
-    "BatchNormalization": _Reader.batch_norm,
-    "Normalization": _Reader.normalization,
-    "Rescaling": _Reader.rescaling,
-    **dict.fromkeys(("Activation", *activations.LAYERS), _Reader.activation),
+_READERS: dict[str, Callable[[KerasReader, KerasLayer], None]] = {
+    "InputLayer": KerasReader.nothing,
+    "Dense": KerasReader.dense,
+    "Dropout": KerasReader.dropout,
+    **dict.fromkeys(("AlphaDropout", "GaussianDropout", "GaussianNoise"), KerasReader.noise),
+    "Add": KerasReader.add,
+    "Flatten": KerasReader.flatten,
+    "Reshape": KerasReader.reshape,
+    "Identity": KerasReader.nothing,
+    "LayerNormalization": KerasReader.row_norm,
+    "RMSNormalization": KerasReader.row_norm,
+    "BatchNormalization": KerasReader.batch_norm,
+    "Normalization": KerasReader.normalization,
+    "Rescaling": KerasReader.rescaling,
+    **dict.fromkeys(("Activation", *_ACTIVATION_LAYERS), KerasReader.activation),
 }
 
 
-def _check_step(step: Step) -> None:
-    config = step.config
-    if step.kind not in _READERS:
-        raise InputError(
-            f"{config.place} is of class {printable(step.kind[:60])}, but a net has only "
-            f"{', '.join(_READERS)}."
-        )
-    check_keys(step.kind, config)
-    dtype = config.get("dtype", "float32")
-    if not isinstance(dtype.value, str):  # Keras 3 has a policy object in place of the name.
-        dtype = dtype["config"]["name"]
-    if dtype.value not in ("float32", "float64"):
-        raise dtype.fault("but a net computes in float32")
-
-
-def _input_shape(model: Cursor, steps: list[Step]) -> Cursor:
-    """With the batch's axis."""
+def _input_shape(model: Cursor, steps: list[KerasLayer]) -> Cursor:
+    """The shape of the model's input, with the batch's axis."""
     first, config = steps[0].config, model["config"]
     # Keras 2 gives a model that was built by its first call a shape only in these.
     built = Cursor(None) if isinstance(config.value, list) else config.get("build_input_shape")
@@ -312,3 +333,32 @@ def _numbers(given: Cursor, shape: Shape) -> AnyArray:
         return np.broadcast_to(numbers, (1, *shape))[0]
     except ValueError:
         raise given.fault(f"which does not fit the shape {shape}") from None
+
+
+def _activation_layer(kind: str, config: Cursor) -> Spec:
+    given = {key: setting.value for key, setting in config.entries().items()}
+
+    def number(key: str, default: float) -> float:
+        return config.get(key, default).read(finite)
+
+    if kind == "LeakyReLU":
+        return _leaky(number("negative_slope", number("alpha", 0.3)))
+    if kind == "ELU" and number("alpha", 1) == 1:
+        return "elu"
+    if kind == "Softmax" and given.get("axis", -1) in _LAST_AXIS:  # None is every axis.
+        return "softmax"
+    if kind == "ReLU" and not number("threshold", 0):
+        slope, top = number("negative_slope", 0), config.get("max_value").value
+        if top is None:
+            return _leaky(slope) if slope else "relu"
+        if top == 6 and not slope:
+            return "relu6"
+    keys = "alpha", "axis", "max_value", "negative_slope", "threshold"
+    settings = ", ".join(f"{key}={quote(given[key])}" for key in keys if key in given)
+    raise InputError(
+        f"{config.place} is of class {kind} with {settings}, as no activation of ours is."
+    )
+
+
+def _leaky(slope: float) -> Spec:
+    return {"name": "leaky_relu", "alpha": slope}

@@ -1,19 +1,29 @@
-"""ONNX's operators on a `Flow`.
+"""Replaying an ONNX graph's calls on a `Flow`.
 
-Each takes the flow, then a node's inputs, and then its attributes by name. So an attribute that is
-not known here is refused, and never ignored.
+Each operator takes the flow, then a node's inputs, and then its attributes by name. So an attribute
+that is not known here is refused, and never ignored.
 """
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from mlpfit.base.types import AnyArray
-from mlpfit.formats.flow import Flow, Rows, Value, as_typed, erf
-from mlpfit.formats.onnx.graph import OnnxCall
+from mlpfit.base.errors import InputError, quote
+from mlpfit.base.types import AnyArray, Doubles
+from mlpfit.formats.flow import ANY_ROWS, Flow, Rows, Value, as_typed, erf, needed_for
+from mlpfit.formats.onnx.calls import (
+    FLOAT_TYPES,
+    HALF_TYPES,
+    PRODUCTS,
+    WHOLE_TYPES,
+    OnnxCall,
+    OnnxGraph,
+    evaluate,
+)
 
 Operator = Callable[..., Value]
 Axes = Value | Sequence[int] | None
@@ -21,10 +31,58 @@ Axes = Value | Sequence[int] | None
 _SELU = 1.6732632423543772, 1.0507009873554805
 _IS_TRAINING = "is in training mode. Export the model again after calling eval()"
 
+_TAKING_SIZES = {("Gather", 0), ("Reshape", 1), ("Expand", 1), ("Shape", 0)}
+"""The operators, with the place of the input, that may read a shape with the number of rows."""
 
-def apply(flow: Flow, call: OnnxCall, operands: Sequence[Value | None]) -> Value:
+
+def replay(graph: OnnxGraph, output: str) -> tuple[Value, Callable[[Doubles], Doubles]]:
+    """The output on a `Flow`, and a function that runs the graph itself on rows, once."""
+    sources = {name: list(filter(None, call.inputs)) for name, call in graph.calls.items()}
+    order = needed_for(output, sources)
+    inputs = [name for name in order if name not in graph.calls and not graph.is_constant(name)]
+    shapes = list(map(graph.input_shape, inputs))
+    if len(inputs) != 1:
+        raise InputError(
+            f"The graph has the inputs {quote(inputs)}, but a net has one, with all of a row."
+        )
+    flow = Flow(shapes[0])
+    calls = {name: graph.calls[name] for name in order if name in graph.calls}
+    types = {name: graph.element_type(name) for name in order if name not in calls}
+    for name, call in calls.items():  # Before any weights are read.
+        with flow.at(call.place):
+            if call.operator == "CastLike":
+                source, like = call.inputs
+                attributes = call.attributes | {"to": types[like]}
+                calls[name] = replace(
+                    call, operator="Cast", inputs=(source,), attributes=attributes
+                )
+            elif call.operator not in _OPERATORS:
+                raise flow.unknown()
+            types[name] = calls[name].element_type(types)
+    # A model in 16 bits is read as if in 32. In any other, rounding is part of the function.
+    halves = {name: call for name, call in calls.items() if types[name] in HALF_TYPES}
+    if not any(call.operator in PRODUCTS for call in halves.values()):
+        for name, call in halves.items():
+            if call.operator == "Cast" and types[call.inputs[0]] != types[name]:
+                raise InputError(
+                    f"{call.place} rounds its values to 16 bits, which a net does not."
+                )
+
+    constants = {name: graph.constant(name) for name in order if graph.is_constant(name)}
+    values: dict[str, Value] = {inputs[0]: flow.input, **constants}
+    for name, call in calls.items():
+        with flow.at(call.place):
+            operands = [values[source] if source else None for source in call.inputs]
+            values[name] = _as_type(flow, _apply(flow, call, operands), types[name], call)
+            if shapes[0][0] == ANY_ROWS and _computes_with_rows(call, operands, values[name]):
+                raise flow.fault("converts the number of rows to a value, which a net does not")
+    shape_of = {name: value.shape for name, value in values.items()}
+    return values[output], partial(evaluate, calls, constants, shape_of, inputs[0])
+
+
+def _apply(flow: Flow, call: OnnxCall, operands: Sequence[Value | None]) -> Value:
     """The value of a call, by the rules of its opset."""
-    operator = OPERATORS[call.operator]
+    operator = _OPERATORS[call.operator]
     match call.operator:
         # Before opset 7 training is the default, and until 14 it is told by further outputs.
         case "BatchNormalization" | "Dropout" if call.opset < 7:
@@ -37,6 +95,29 @@ def apply(flow: Flow, call: OnnxCall, operands: Sequence[Value | None]) -> Value
         case "LogSoftmax" if call.opset < 13:
             operator = partial(_softmax_before_13, "log_softmax")
     return operator(flow, *operands, **call.attributes)
+
+
+def _as_type(flow: Flow, value: Value, element_type: int, call: OnnxCall) -> Value:
+    """The value of a call, in the type that ONNX gives it. Floats have 32 bits at least."""
+    if element_type in WHOLE_TYPES and not isinstance(value, Rows):  # This truncates a quotient.
+        return flow.computed(partial(np.asarray, dtype=WHOLE_TYPES[element_type]), value)
+    if call.operator == "Cast" and element_type not in FLOAT_TYPES:
+        raise flow.fault("converts floats to other values, which a net does not")
+    if isinstance(value, Rows) or value.dtype in (np.float32, np.float64):
+        return value
+    return flow.computed(partial(np.asarray, dtype=np.float32), value)
+
+
+def _computes_with_rows(call: OnnxCall, operands: list[Value | None], result: Value) -> bool:
+    """Whether a batch's open size goes anywhere but into a shape. No trial could try all sizes."""
+
+    def has_rows(value: Value | None) -> bool:
+        if not isinstance(value, np.ndarray) or value.dtype.kind not in "iu" or value.itemsize < 4:
+            return False
+        return bool(((value % ANY_ROWS == 0) & (value != 0)).any())
+
+    used = (each for i, each in enumerate(operands) if (call.operator, i) not in _TAKING_SIZES)
+    return any(map(has_rows, used)) and not has_rows(result)
 
 
 def _gemm(
@@ -199,7 +280,7 @@ def _term(function: Callable[..., AnyArray]) -> Operator:
     return lambda flow, *operands: flow.each(function, *operands)
 
 
-OPERATORS: dict[str, Operator] = {
+_OPERATORS: dict[str, Operator] = {
     "Gemm": _gemm,
     "MatMul": lambda flow, x, kernel: flow.product(x, kernel),
     "Add": Flow.add,

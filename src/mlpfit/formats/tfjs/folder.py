@@ -27,9 +27,8 @@ from mlpfit.base.saving import (
     write_in_order,
 )
 from mlpfit.base.types import DType, Floats, Shape
-from mlpfit.formats.beside import file_in
 from mlpfit.formats.cursor import Cursor
-from mlpfit.formats.keras.steps import as_key
+from mlpfit.formats.keras.config import as_key
 
 MODEL, WEIGHTS = "model.json", "weights.bin"
 _SPARE = re.compile(r"weights-[0-9a-f]{32}\.bin")
@@ -81,7 +80,7 @@ class Tensors:
 
     def _read_group(self, group: Cursor) -> Iterator[tuple[str, Floats]]:
         entries = [(entry, *_layout(entry)) for entry in group["weights"].items()]
-        files = [file_in(self._folder, path) for path in group["paths"].items()]
+        files = [path.file_in(self._folder) for path in group["paths"].items()]
         wanted = sum(math.prod(shape) * dtype.itemsize for _, shape, dtype in entries)
         found = sum(file.stat().st_size for file in files)
         if found != wanted:

@@ -22,16 +22,16 @@ _OF_TEACHABLE_MACHINE = "metadata.json"
 
 
 @dataclass(frozen=True)
-class _Field:
+class _Variable:
     """One of a model's inputs or outputs, as its user knows it."""
 
     name: str
     labels: tuple[Label, ...] = ()
-    """It has a value for each of these, if there are any."""
+    """If it is a category, its labels. The model has a value for each."""
     range: tuple[float, float] = (0, 1)
     """What the model sees as 0 and as 1."""
     is_array: bool = False
-    """Whether it is all the values, as an image is."""
+    """Whether it stands for all the model's inputs or outputs, as an image does."""
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,8 @@ class Metadata:
     """What a file beside a model says of it."""
 
     file: str = ""
-    inputs: tuple[_Field, ...] = ()
-    outputs: tuple[_Field, ...] = ()
+    inputs: tuple[_Variable, ...] = ()
+    outputs: tuple[_Variable, ...] = ()
 
     @property
     def scales(self) -> bool:
@@ -60,7 +60,9 @@ class Metadata:
         named = replace(net._encoding, inputs=self._columns(), outputs=self._targets())
         return net._replace(encoding=named)
 
-    def _ranges(self, fields: tuple[_Field, ...], width: int, side: str) -> tuple[Doubles, Doubles]:
+    def _ranges(
+        self, fields: tuple[_Variable, ...], width: int, side: str
+    ) -> tuple[Doubles, Doubles]:
         counts = [width if field.is_array else len(field.labels) or 1 for field in fields]
         if sum(counts) != width:
             with _blaming(self.file):
@@ -86,7 +88,7 @@ class Metadata:
             return None
         return Names(tuple(Target(field.name, field.labels) for field in self.outputs))
 
-    def _are_named(self, fields: tuple[_Field, ...]) -> bool:
+    def _are_named(self, fields: tuple[_Variable, ...]) -> bool:
         for field in fields:
             if storable_labels(field.labels) is None:
                 warn(f"{self.file} has labels that are alike, so the net goes without them.")
@@ -95,16 +97,13 @@ class Metadata:
         return not all(is_bare)
 
 
-NONE = Metadata()
-
-
 def files_beside(model: Path) -> tuple[Path, Path]:
-    """That of ml5.js, and that of Teachable Machine."""
+    """The file of ml5.js, and the file of Teachable Machine."""
     return model.with_name(f"{model.stem}_meta.json"), model.with_name(_OF_TEACHABLE_MACHINE)
 
 
 def beside(model: Path) -> Metadata:
-    """Other programs use the same file names, and their files are left alone."""
+    """What those files say. Other programs use the same names, and their files are ignored."""
     of_ml5, of_teachable_machine = files_beside(model)
     if of_ml5.is_file():
         with _blaming(of_ml5.name):
@@ -118,10 +117,10 @@ def beside(model: Path) -> Metadata:
         except InputError as error:  # Without its labels, the net still computes the same.
             warn(f"Any labels in {_OF_TEACHABLE_MACHINE} are left out. {error}")
     if not is_of_teachable_machine(content):
-        return NONE
+        return Metadata()
     with _blaming(_OF_TEACHABLE_MACHINE):
         labels = tuple(label.text() for label in Cursor(content)["labels"].items())
-    return Metadata(_OF_TEACHABLE_MACHINE, outputs=(_Field("label", labels),) if labels else ())
+    return Metadata(_OF_TEACHABLE_MACHINE, outputs=(_Variable("label", labels),) if labels else ())
 
 
 def is_of_ml5(content: object) -> bool:
@@ -143,22 +142,22 @@ def _of_ml5(meta: Cursor, file: str) -> Metadata:
 
 
 def _in_order(fields: Cursor) -> list[str]:
-    """As JavaScript has an object's keys: whole numbers first and rising, whatever the file has."""
+    """The keys in JavaScript's order: whole numbers first and rising, whatever the file has."""
     names = list(fields.entries())
     numbers = [name for name in names if re.fullmatch(r"0|[1-9][0-9]{0,8}", name)]
     return list(dict.fromkeys([*sorted(numbers, key=int), *names]))
 
 
-def _field(name: str, entry: Cursor, is_scaled: bool) -> _Field:
+def _field(name: str, entry: Cursor, is_scaled: bool) -> _Variable:
     kind = choice(entry["dtype"].value, entry["dtype"].place, ("number", "string", "array"))
     if kind == "string":
         # Not `legend`, in which JavaScript has moved labels such as "2" to the front.
         labels = tuple(each.value for each in entry["uniqueValues"].items())
         if not labels or not all(isinstance(label, str | int | float) for label in labels):
             raise InputError(f"{entry.place}.uniqueValues is {quote(labels)}, but must be labels.")
-        return _Field(name, labels)
+        return _Variable(name, labels)
     ends = (entry["min"].read(finite), entry["max"].read(finite)) if is_scaled else (0, 1)
-    return _Field(name, range=ends, is_array=kind == "array")
+    return _Variable(name, range=ends, is_array=kind == "array")
 
 
 @contextmanager

@@ -13,7 +13,6 @@ from mlpfit.base.errors import InputError, printable, quote, told
 from mlpfit.base.extras import require
 from mlpfit.base.files import check_weight_bytes, read_bytes
 from mlpfit.base.types import AnyArray, Doubles, Shape
-from mlpfit.formats.beside import file_in
 from mlpfit.formats.cursor import Cursor
 from mlpfit.formats.flow import ANY_ROWS, check_size
 
@@ -153,7 +152,7 @@ class OnnxGraph:
     def _external(self, tensor: Any) -> AnyArray:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         place = f"The external data of {quote(tensor.name)}"
-        file = file_in(self._folder, Cursor(entries.get("location"), place))
+        file = Cursor(entries.get("location"), place).file_in(self._folder)
         dtype = self._onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
         count, start = math.prod(tensor.dims), int(entries.get("offset", 0))
         size = count * dtype.itemsize
