@@ -1,5 +1,6 @@
 """The commands, with their options and their help."""
 
+import gzip
 import re
 import sys
 from collections.abc import Sequence
@@ -9,17 +10,25 @@ from json import dumps
 from pathlib import Path
 from typing import Annotated
 
+import numpy as np
 from cyclopts import App, Parameter
 
 import mlpfit
-from mlpfit.base.errors import InputError, printable, quote, told
-from mlpfit.base.saving import check_writable, descriptor_of
+from mlpfit.base.errors import InputError, printable, quote, told, warn
+from mlpfit.base.saving import check_writable, descriptor_of, write_atomically
 from mlpfit.base.text import as_text
-from mlpfit.cli import compile_cache, console, tables
-from mlpfit.cli.options import AUTOMATIC, Names, Reading
-from mlpfit.cli.output import check_destination, destination, document_at, files_of
+from mlpfit.base.types import AnyArray, DataLike
+from mlpfit.cli import compile_cache, console
+from mlpfit.cli.output import as_csv, check_destination, destination, document_at, files_of
 from mlpfit.formats.registry import format_for
+from mlpfit.net.names import firm
 from mlpfit.net.net import Net
+from mlpfit.tabular import scores
+from mlpfit.tabular.columns import encoder, matching
+from mlpfit.tabular.reading import numerals
+from mlpfit.tabular.reading.cells import MISSING, Cells
+from mlpfit.tabular.reading.options import Expected, ReadOptions
+from mlpfit.tabular.reading.sources import as_table
 
 app = App(
     "mlpfit",
@@ -34,12 +43,22 @@ app = App(
 _STDOUT = 1
 
 
+@Parameter(name="*", group="Reading the table (worked out unless given)")
+@dataclass(frozen=True, kw_only=True)
+class ReadFlags(ReadOptions):
+    """`ReadOptions` as flags. Two fields are declared again, to say how they are typed."""
+
+    dayfirst: Annotated[bool | None, Parameter(negative="--monthfirst")] = None
+    missing: Annotated[list[str] | None, Parameter(allow_leading_hyphen=True)] = None
+    """Another spelling of an empty cell. Repeat it for more. '' says that -999 is real."""
+
+
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
 class FitFlags:
     """The options that `fit` hands to `fit_table`, which checks them and has their defaults."""
 
-    target: Names = None
+    target: list[str] | None = None
     """The column to predict. Repeat it for several."""
     net: Path | None = None
     """A net to continue from, or a Superalgos tree to build."""
@@ -49,11 +68,11 @@ class FitFlags:
     """regression or classification. By default the target decides."""
     positive: str | None = None
     """Of two classes, the one that scores and thresholds are about. By default the rarer."""
-    inputs: Names = None
+    inputs: list[str] | None = None
     """A column to learn from. Repeat it for more. By default all."""
-    ignore: Names = None
+    ignore: list[str] | None = None
     """A column to leave out. Repeat it for more."""
-    categorical: Names = None
+    categorical: list[str] | None = None
     """A column to read as categories. Repeat it for more."""
     hidden: Annotated[list[str] | None, Parameter(consume_multiple=True)] = None
     """The sizes of the hidden layers. By default, the mean of several nets."""
@@ -91,7 +110,7 @@ class FitFlags:
     """Stop after about this many seconds."""
 
 
-_NO_FLAGS = FitFlags()
+_NO_READ_FLAGS, _NO_FIT_FLAGS = ReadFlags(), FitFlags()
 
 
 @app.command(sort_key=0)
@@ -129,11 +148,11 @@ def fit(
     /,
     *,
     out: Annotated[Path, Parameter(alias="-o")],
-    flags: FitFlags = _NO_FLAGS,
+    flags: FitFlags = _NO_FIT_FLAGS,
     log: bool | None = None,
     importance: bool = False,
     json: bool = False,
-    reading: Reading = AUTOMATIC,
+    reading: ReadFlags = _NO_READ_FLAGS,
 ) -> None:
     """Fit a net to a table, save it, and show its scores on held-out rows.
 
@@ -216,8 +235,126 @@ def _save_beside(out: Path, net: Net) -> None:
         console.tell(f"mlpfit: The best net so far is in {printable(str(path))}.")
 
 
-app.command(tables.predict, sort_key=2)
-app.command(tables.evaluate, sort_key=3)
+@app.command(sort_key=2)
+def predict(
+    net: Path,
+    table: Path,
+    /,
+    *,
+    out: Annotated[Path | None, Parameter(alias="-o")] = None,
+    proba: bool = False,
+    threshold: float | None = None,
+    interval: float | None = None,
+    keep: list[str] | None = None,
+    ignore: list[str] | None = None,
+    reading: ReadFlags = _NO_READ_FLAGS,
+) -> None:
+    """Predict each row of a table, as CSV.
+
+    Args:
+        net: A net in any format that can be read.
+        table: A file, or - for standard input. Its columns are matched by name, or in order if
+            the net has no names.
+        out: The file to write, gzipped if it ends in .gz. By default, standard output.
+        proba: Add the probability of each class.
+        threshold: Give the positive class wherever its probability is this or more.
+            A net that ends in sigmoids then gives a 0 or 1 for each, in place of its outputs.
+        interval: Add a low and a high end that hold this share of actual values, such as 0.9.
+        keep: A column to copy to the output, such as an identifier. Repeat it for more.
+        ignore: A column that a net with no names should skip. Repeat it for more.
+    """
+    if out is not None:
+        out = destination(out)
+        check_destination(out, *files_of(net), table)
+        if out.suffix.lower() in (".xlsx", ".parquet", ".json", ".jsonl", ".tsv"):
+            raise InputError(f"predict writes CSV, which {out} would not be taken for.")
+        check_writable(out)
+    fitted = mlpfit.load(net)
+    source = firm(fitted._encoding.inputs)
+    named = [*(fitted.inputs or ()), *(keep or ()), *(ignore or ())]
+    rows = as_table(table, reading, encoder.expected_for(source) if source else Expected(named))
+    kept = [rows[name] for name in keep or ()]
+    skipped = set(map(rows.name_of, [*(keep or ()), *(ignore or ())]))
+    x: DataLike = rows
+    if source is None:  # The net has no names, so it takes the other columns in order.
+        names = [name for name in rows.columns if name not in skipped]
+        x = encoder.encode(matching.input_columns(fitted, rows, names), rows)
+        if any(numerals.parse(name, ".") for name in names):
+            warn("The header has numbers. If it is data, give --header 0.")
+    columns = [(cells.name, _as_given(cells)) for cells in kept]
+    for name, values in _answers(fitted, x, threshold, interval, proba=proba):
+        is_taken = name in dict(columns)
+        columns.append((f"predicted {name}" if is_taken else name, values))
+    text = as_csv([name for name, _ in columns], [values for _, values in columns])
+    console.stop_if_signalled()
+    if out is None:
+        # With PYTHONUNBUFFERED, a write that is cut short is not noticed until the next one.
+        print(text.removesuffix("\n"))
+    elif out.suffix.lower() == ".gz":
+        write_atomically(out, gzip.compress(text.encode(), mtime=0))
+    else:
+        write_atomically(out, text.encode())
+
+
+def _as_given(cells: Cells) -> AnyArray:
+    """A column with its text as it was written, and None for a frame's NaN or NaT."""
+    is_text = np.array([isinstance(cell, str) for cell in cells.array], bool)
+    shown = np.array(list(cells.array), object)
+    shown[(cells.codes == MISSING) & ~is_text] = None
+    return shown
+
+
+def _answers(
+    net: Net, x: DataLike, threshold: float | None, interval: float | None, *, proba: bool
+) -> list[tuple[str, AnyArray]]:
+    """The columns of the output, each with its name."""
+    head = net._head
+    names = net.outputs or [f"output {i + 1}" for i in range(head.outputs)]
+    gives_labels = head.is_exclusive or threshold is not None
+    if gives_labels and not (head.is_exclusive or head.link == "sigmoid"):
+        raise InputError(
+            "threshold is for a classifier from fit or sigmoid outputs, but this net gives numbers."
+        )
+    values = net.predict_labels(x, threshold=threshold) if gives_labels else net.predict(x)
+    columns = list(zip(names, np.reshape(values, (-1, len(names))).T, strict=True))
+    if interval is not None:
+        low, high = net.predict_interval(x, level=interval)
+        for i, name in enumerate(names):
+            columns += [(f"{name} low", low[:, i]), (f"{name} high", high[:, i])]
+    if proba:
+        chances = net.predict_proba(x)
+        targets = zip(names if head.is_exclusive else ["class"], head.classes, strict=True)
+        titles = [f"p({name}={label})" for name, labels in targets for label in labels]
+        columns += zip(titles, chances.T, strict=True)
+    return columns
+
+
+@app.command(sort_key=3)
+def evaluate(
+    net: Path,
+    table: Path,
+    /,
+    *,
+    target: list[str] | None = None,
+    weight: str | None = None,
+    ignore: list[str] | None = None,
+    json: bool = False,
+    reading: ReadFlags = _NO_READ_FLAGS,
+) -> None:
+    """Score a net on a table, beside always guessing that table's mean.
+
+    Args:
+        net: A net in any format that can be read.
+        table: A file with the inputs and the targets, or - for standard input.
+        target: The column to compare with, if the net does not name it. Repeat it for several.
+        weight: A column that says how much each row counts.
+        ignore: A column that a net with no names should skip. Repeat it for more.
+        json: Give the scores as JSON.
+    """
+    options = {"weight": weight, "ignore": ignore or (), **asdict(reading)}
+    figures = mlpfit.evaluate(mlpfit.load(net), table, target, **options)
+    text = f"{figures['rows']:,} rows\n{as_text(scores.as_grid(figures))}"
+    print(dumps(figures) if json else text)
 
 
 @app.command(sort_key=4)

@@ -1,4 +1,4 @@
-"""What commands write. Whatever names and labels say, they stay text."""
+"""Where commands may write, and the CSV of `predict`, in which names and labels stay text."""
 
 import csv
 import io
@@ -27,7 +27,8 @@ def as_csv(names: Sequence[str], columns: Iterable[AnyArray]) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(map(_cell, names))
-    writer.writerows(zip(*map(_cells, columns), strict=True))
+    cells = (c.astype(str) if c.dtype.kind in "fiub" else map(_cell, c) for c in columns)
+    writer.writerows(zip(*cells, strict=True))
     return text.getvalue()
 
 
@@ -37,11 +38,12 @@ def destination(out: Path) -> Path:
 
 
 def document_at(path: Path) -> Path:
+    """The path itself, or for the folder of a TensorFlow.js model its JSON file."""
     return path / MODEL if path.is_dir() else path
 
 
 def files_of(net: Path) -> list[Path]:
-    """Those that loading the net may read."""
+    """The files that loading the net may read."""
     document = document_at(net)
     weights = [*document.parent.glob("*.bin"), *document.parent.glob("*.data")]
     return [document, *weights, *(files_beside(document) if document.name else ())]
@@ -59,16 +61,9 @@ def check_destination(out: Path, *sources: Path) -> None:
             raise InputError(f"{out} is also being read, so writing to it would lose it.")
 
 
-def _cells(column: AnyArray) -> Iterable[str]:
-    is_numeric = column.dtype.kind in "fiub"
-    return column.astype(str) if is_numeric else map(_cell, column)
-
-
 def _cell(value: object) -> str:
     """What a spreadsheet would run as a formula gets a quote in front."""
     text = without_controls("" if value is None else str(value))
-    return f"'{text}" if _FORMULA.match(text) and not _is_number(text) else text
-
-
-def _is_number(text: str) -> bool:
-    return numerals.is_number(text) and not _CELL_REFERENCE.match(text)
+    if not _FORMULA.match(text) or (numerals.is_number(text) and not _CELL_REFERENCE.match(text)):
+        return text
+    return f"'{text}"
