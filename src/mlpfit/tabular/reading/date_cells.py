@@ -2,17 +2,19 @@
 
 import math
 from functools import cached_property
+from itertools import compress
 
 import numpy as np
 
 from mlpfit.base.types import Doubles, Mask
-from mlpfit.net.names import Notation
+from mlpfit.net.names import UNSETTLED, Notation
 from mlpfit.tabular.reading import dates
 from mlpfit.tabular.reading.cells import Cells
 from mlpfit.tabular.reading.dates import ORDERS, SEVERAL_ZONES, USUAL_CENTURY
 
-_YEAR, _SECONDS_A_DAY = 365.2425, 86_400
+_DAYS_A_YEAR = 365.2425
 _MANY_YEARS = 12
+"""More two-digit years than this, all from 1 to 31, may well be days of the month."""
 _TIGHTER = 4
 """The year is last if that gives the dates a span so many times shorter than if it were first."""
 
@@ -36,21 +38,27 @@ class DateCells:
         return not np.isnan([self._days(order, USUAL_CENTURY) for order in orders]).all(0).any()
 
     def notation(self) -> Notation:
-        """What these cells settle, for themselves and for later ones."""
+        """The order, century and zone that these cells settle, to store with the net."""
         cells, dayfirst = self._cells, self._cells.context.options.dayfirst
         order = None if dayfirst is None else ORDERS[not dayfirst]
         if cells.array.dtype.kind == "M":
-            days, zones, short_years = self._own_days(), {cells.zone} - {""}, []
+            days, zones, short_years = self._typed_days(), {cells.zone} - {""}, []
         else:
             if self._are_open.any():
-                order = self._order(Notation(), USUAL_CENTURY)
+                order = self._order(UNSETTLED, USUAL_CENTURY)
             days = self._days(order or ORDERS[0], USUAL_CENTURY)
-            cells.refuse_strays(days, self._wanted(order))
-            zones = {each.zone for each in self._cells.as_dates if each and each.zone}
-            years = [each.year(order or ORDERS[0]) if each else "" for each in self._cells.as_dates]
+            self._refuse_strays(days, order)
+            zones = {each.zone for each in cells.as_dates if each and each.zone}
+            years = [each.year(order or ORDERS[0]) if each else "" for each in cells.as_dates]
             short_years = [int(year) for year in years if len(year) == 2]
         if short_years:
-            self._refuse_months_with_days(short_years)
+            # Jan-15 is a month and a year, unless its numbers run as the days of a month do.
+            are_months = all(each and each.orders == ("my",) for each in cells.as_dates)
+            distinct = set(short_years)
+            if are_months and len(distinct) > _MANY_YEARS and distinct <= set(range(1, 32)):
+                raise cells.fault(
+                    0, "which may end in a day or a year. Write it with a year of four digits"
+                )
             century = dates.century_of(short_years)
             if century is None:
                 code = years.index(f"{short_years[0]:02}")
@@ -62,7 +70,7 @@ class DateCells:
         else:
             known = days[~np.isnan(days)]
             middle = np.quantile(known, [0.05, 0.95]).mean() if len(known) else 0
-            century = dates.century_around(1970 + middle / _YEAR)
+            century = dates.century_around(1970 + middle / _DAYS_A_YEAR)
         zone = SEVERAL_ZONES if len(zones) > 1 else max(zones, default=None)
         if zone is None and (days > np.floor(days)).any():  # Among whole days, hours hardly count.
             zone = ""
@@ -75,35 +83,24 @@ class DateCells:
         cells, century = self._cells, known.century or USUAL_CENTURY
         order = known.order or ORDERS[0]
         if known.unit and cells.unit() == known.unit and not np.isnan(cells.as_numbers).any():
-            return cells.numbers() / _SECONDS_A_DAY
+            return cells.numbers() / dates.SECONDS_A_DAY
         if cells.array.dtype.kind == "M":
-            days = self._own_days()
+            days = self._typed_days()
             zones = np.full(len(days), cells.zone)
         else:
             if self._are_open.any():
                 order = self._order(known, century)
-            cells.refuse_strays(self._days(order, century), self._wanted(order))
+            self._refuse_strays(self._days(order, century), order)
             days = cells.spread(self._days(order, century))
-            zones = np.array([*(each.zone for each in self._cells.as_dates if each), ""])[
-                cells.codes
-            ]
+            zones = np.array([*(each.zone for each in cells.as_dates if each), ""])[cells.codes]
         for sentinel in filter(None, map(dates.parse, cells.missing.given)):
             days[np.floor(days) == sentinel.days(order, century)] = np.nan
         return self._in_zone(days, zones, known.zone)
 
-    def _refuse_months_with_days(self, short_years: list[int]) -> None:
-        """Jan-15 is a month and a year, unless its numbers run as the days of a month do."""
-        are_months = all(each and each.orders == ("my",) for each in self._cells.as_dates)
-        distinct = set(short_years)
-        if are_months and len(distinct) > _MANY_YEARS and distinct <= set(range(1, 32)):
-            raise self._cells.fault(
-                0, "which may end in a day or a year. Write it with a year of four digits"
-            )
-
     def _in_zone(
         self, days: Doubles, zones: np.typing.NDArray[np.str_], known: str | None
     ) -> Doubles:
-        """A time that has no zone is in that of training. Where that had none, it counts as UTC."""
+        """Days in UTC. A time with no zone is in training's `known` zone, or else in UTC."""
         is_known = ~np.isnan(days)
         if known is None:
             return days
@@ -129,19 +126,21 @@ class DateCells:
         return days
 
     def _order(self, known: Notation, century: int) -> str:
-        """The one that an option, the cells or training settles."""
+        """The order of day, month and year that an option, the cells or training settles."""
         cells, dayfirst = self._cells, self._cells.context.options.dayfirst
         orders = self._fullest_orders(century)
         if dayfirst is not None or known.order in orders:
             return known.order if known.order in orders else orders[0]
         first = self._days(orders[0], century)
-        cells.refuse_strays(first, self._wanted(known.order))
+        self._refuse_strays(first, known.order)
         if known.order:
             usual = self._days(known.order, century)
             is_ambiguous = _differ(first, usual)
             if is_ambiguous.any() and not cells.overrule(np.isnan(usual), is_ambiguous):
-                cells.refuse_strays(usual, self._wanted(known.order))
-        if orders[0] == "dmy" and self._are_dotted:  # Few put the month first among dots.
+                self._refuse_strays(usual, known.order)
+        # Few people put the month first among dots.
+        open_values = compress(cells.values, self._are_open)
+        if orders[0] == "dmy" and all("." in value[:3] for value in open_values):
             orders = [order for order in orders if order != "mdy"]
         for rival in orders[1:]:
             other = self._days(rival, century)
@@ -157,7 +156,7 @@ class DateCells:
         return orders[0]
 
     def _fullest_orders(self, century: int) -> list[str]:
-        """Of those that the option allows, the ones that make the most values dates."""
+        """Of the orders that `dayfirst` allows, those that make the most values dates."""
         dayfirst = self._cells.context.options.dayfirst
         allowed = ORDERS if dayfirst is None else ORDERS[:1] if dayfirst else ORDERS[1:]
         if not self._are_open.any():
@@ -166,6 +165,7 @@ class DateCells:
         return [order for order in allowed if strays[order] == min(strays.values())]
 
     def _days(self, order: str, century: int) -> Doubles:
+        """Each of the distinct values as days, or NaN if it is no date in that order."""
         if (order, century) not in self._readings:
             days = [
                 each.days(order, century) if each else math.nan for each in self._cells.as_dates
@@ -173,13 +173,13 @@ class DateCells:
             self._readings[order, century] = np.array(days, float)
         return self._readings[order, century]
 
-    def _own_days(self) -> Doubles:
+    def _typed_days(self) -> Doubles:
+        """Each row's days, for a column of `datetime64`."""
         return (self._cells.array - np.datetime64(0, "D")) / np.timedelta64(1, "D")
 
-    @staticmethod
-    def _wanted(order: str | None) -> str:
+    def _refuse_strays(self, days: Doubles, order: str | None) -> None:
         like = {"dmy": " or 31/12/2024", "mdy": " or 12/31/2024"}.get(order or "", "")
-        return f"a date such as 2024-12-31{like}"
+        self._cells.refuse_strays(days, f"a date such as 2024-12-31{like}")
 
     @cached_property
     def _are_open(self) -> Mask:
@@ -187,10 +187,6 @@ class DateCells:
         return np.array(
             [each is not None and len(each.orders) > 1 for each in self._cells.as_dates], bool
         )
-
-    @property
-    def _are_dotted(self) -> bool:
-        return all("." in self._cells.values[code][:3] for code in np.flatnonzero(self._are_open))
 
 
 def _differ(one: Doubles, other: Doubles) -> Mask:

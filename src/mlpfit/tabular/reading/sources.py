@@ -1,6 +1,8 @@
 """Making a `Table` of whatever a caller has: a frame, dict rows, a dict of columns or a path."""
 
+import io
 import os
+import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -12,10 +14,10 @@ import numpy as np
 
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.extras import require
-from mlpfit.base.files import STANDARD_INPUT, about
-from mlpfit.base.types import DataLike, TableLike
+from mlpfit.base.files import STANDARD_INPUT, about, parse_json
+from mlpfit.base.types import DataLike, Json, TableLike
 from mlpfit.net.rows import is_column, is_frame, is_one_row
-from mlpfit.tabular.reading import dates, json_rows
+from mlpfit.tabular.reading import dates
 from mlpfit.tabular.reading.cells import CellArray
 from mlpfit.tabular.reading.delimited import read_delimited, tidied
 from mlpfit.tabular.reading.excel import read_excel
@@ -30,6 +32,13 @@ _Frame: TypeAlias = Any
 """A data frame of any library that narwhals knows, such as pandas, polars or Arrow."""
 
 _DEFAULTS, _NOTHING = ReadOptions(), Expected()
+_JSON_ROWS = re.compile(r'\s*(\[\s*)?\{\s*"')
+"""The start of an object, or of a list of them. Standard input has no name that could say JSON."""
+_JSON_OPENING = re.compile(r"\s*[\[{]")
+_LINE_AFTER_OBJECT = re.compile(r"\}[ \t]*[\r\n]\s*[^\s,\]}]")
+"""Within one document, only a comma or a closing bracket can follow an object."""
+_DEEPEST = 3
+"""How far down in a JSON object its rows are looked for."""
 
 
 def as_table(
@@ -38,45 +47,36 @@ def as_table(
     """Read or wrap `value`. A `Table` is passed through, and keeps its own options."""
     if isinstance(value, Table):
         return value
-    table = _from_anything(value, options, expected)
-    if options is not _DEFAULTS:
-        table.warnings.extend(_idle_options(table))
-    return table
-
-
-def _idle_options(table: Table) -> list[str]:
-    """A warning for each option that has been given, but means nothing for this kind of table."""
-    is_delimited = table.separator is not None
-    applies = {
-        "sep": is_delimited,
-        "header": bool(table.layout),
-        "encoding": table.encoding is not None,
-        "sheet": bool(table.layout) and not is_delimited,
-    }
-    return [
-        f"The option {name} is not for this kind of table, so it has no effect."
-        for name, is_used in applies.items()
-        if not is_used and getattr(table.options, name) is not None
-    ]
-
-
-def _from_anything(value: TableLike, options: ReadOptions, expected: Expected) -> Table:
     if isinstance(value, str | os.PathLike):
         path = Path(value)
         with about("Standard input" if path == STANDARD_INPUT else value):
-            return replace(_from_file(path, options, expected), is_file=True)
-    if is_frame(value):
-        return _from_frame(value, options)
-    if is_one_row(value):
-        return _from_rows([value], options)
-    if isinstance(value, Mapping):
-        return _from_columns(value, options)
-    if isinstance(value, list | tuple):
-        return _from_rows(value, options)
-    raise InputError(
-        f"The table is {quote(value)}, but must be a data frame, a list of dicts, a dict of "
-        "columns or the path of a file."
-    )
+            table = replace(_from_file(path, options, expected), is_file=True)
+    elif is_frame(value):
+        table = _from_frame(value, options)
+    elif is_one_row(value):
+        table = _from_rows([value], options)
+    elif isinstance(value, Mapping):
+        table = _from_columns(value, options)
+    elif isinstance(value, list | tuple):
+        table = _from_rows(value, options)
+    else:
+        raise InputError(
+            f"The table is {quote(value)}, but must be a data frame, a list of dicts, a dict of "
+            "columns or the path of a file."
+        )
+    if options is not _DEFAULTS:
+        applies = {
+            "sep": table.separator is not None,
+            "header": bool(table.layout),
+            "encoding": table.encoding is not None,
+            "sheet": bool(table.layout) and table.separator is None,
+        }
+        table.warnings.extend(
+            f"The option {name} is not for this kind of table, so it has no effect."
+            for name, is_used in applies.items()
+            if not is_used and getattr(options, name) is not None
+        )
+    return table
 
 
 def _objects(cells: Sequence[object]) -> CellArray:
@@ -110,22 +110,24 @@ def _from_columns(given: Mapping[object, Collection[object]], options: ReadOptio
                 f"{quote(name)} has {len(cells)} rows, but {quote(first)} has {length}."
             )
     columns = list(given.values())
-    return Table(CellArrays(given, lambda i: _column_cells(columns[i])), length, options)
 
+    def column(place: int) -> CellArray:
+        cells = columns[place]
+        # A subclass, such as a masked array, may mean something other than its bare numbers.
+        if type(cells) is np.ndarray and cells.ndim == 1 and cells.dtype.kind in "fiubM":
+            return cells
+        return _objects(list(cells))
 
-def _column_cells(cells: Collection[object]) -> CellArray:
-    # A subclass, such as a masked array, may mean something other than its bare numbers.
-    if type(cells) is np.ndarray and cells.ndim == 1 and cells.dtype.kind in "fiubM":
-        return cells
-    return _objects(list(cells))
+    return Table(CellArrays(given, column), length, options)
 
 
 def _from_frame(native: _Frame, options: ReadOptions) -> Table:
     nw = require("narwhals", extra="table")
-    repeating = _repeated_names(native)
-    if repeating:  # narwhals refuses those, even if they are never read.
-        numbers = list(map(str, range(len(repeating))))
-        is_arrow = hasattr(native, "rename_columns")
+    is_arrow, is_pandas = hasattr(native, "rename_columns"), hasattr(native, "set_axis")
+    given = native.column_names if is_arrow else list(native.columns) if is_pandas else []
+    has_repeats = len(set(given)) < len(given)
+    if has_repeats:  # narwhals refuses a repeated name, even if that column is never read.
+        numbers = list(map(str, range(len(given))))
         native = native.rename_columns(numbers) if is_arrow else native.set_axis(numbers, axis=1)
     try:
         frame = nw.from_native(native)
@@ -135,40 +137,27 @@ def _from_frame(native: _Frame, options: ReadOptions) -> Table:
     if isinstance(frame, nw.LazyFrame):
         frame = frame.collect()
     series = [frame.get_column(name) for name in frame.columns]
-    names = [str(name).strip() for name in repeating or frame.columns]
+    names = [str(name).strip() for name in (given if has_repeats else frame.columns)]
     dtypes = dict(zip(names, (own.dtype for own in series), strict=True))
+    zones = {}
+    for name, dtype in dtypes.items():
+        if zone := getattr(dtype, "time_zone", None):
+            zone = zone.removeprefix("UTC") or zone  # pandas calls an offset UTC+02:00.
+            zones[name] = zone if dates.zone_named(zone) else dates.SEVERAL_ZONES
     return Table(
         CellArrays(names, lambda i: _series_cells(series[i])),
         len(frame),
         options,
         categorical=frozenset(name for name in names if dtypes[name] in (nw.Categorical, nw.Enum)),
-        zones={
-            name: zone if dates.zone_named(zone) else dates.SEVERAL_ZONES
-            for name in names
-            if (zone := _zone_of(dtypes[name]))
-        },
+        zones=zones,
     )
-
-
-def _repeated_names(native: _Frame) -> list[object]:
-    """All the names of a pandas or Arrow frame, if any stands twice."""
-    if hasattr(native, "rename_columns"):
-        names = native.column_names
-    else:
-        names = list(native.columns) if hasattr(native, "set_axis") else []
-    return names if len(set(names)) < len(names) else []
-
-
-def _zone_of(dtype: object) -> str:
-    zone = getattr(dtype, "time_zone", None) or ""
-    return zone.removeprefix("UTC") or zone  # pandas calls an offset UTC+02:00.
 
 
 def _series_cells(series: "narwhals.Series[Any]") -> CellArray:
     """An array of the series' own type if NumPy has one, and of Python objects if not."""
     nw = require("narwhals", extra="table")
     has_numpy_type = series.dtype.is_numeric() or series.dtype in (nw.Boolean, nw.Datetime, nw.Date)
-    # Integers with gaps would come as floats, which round the large ones.
+    # Integers with missing cells would come as floats, which round the large ones.
     would_round = series.dtype.is_integer() and series.null_count() > 0
     if has_numpy_type and not would_round:
         array = series.to_numpy()
@@ -184,7 +173,7 @@ def _from_file(path: Path, options: ReadOptions, expected: Expected) -> Table:
     if suffix in (".xlsx", ".xlsm"):
         return read_excel(path, options, expected)
     content, encoding, suffix = read_text(path, options.encoding, expected.encoding)
-    if suffix in (".jsonl", ".ndjson", ".json") or json_rows.is_json(content):
+    if suffix in (".jsonl", ".ndjson", ".json") or _JSON_ROWS.match(content):
         table = _from_json(content, path, options, is_lines=suffix in (".jsonl", ".ndjson"))
     else:
         content = tidied(content)  # Here, so that a large original is freed.
@@ -216,23 +205,88 @@ def _from_parquet(path: Path, options: ReadOptions, expected: Expected) -> Table
 
 
 def _from_json(content: str, path: Path, options: ReadOptions, *, is_lines: bool) -> Table:
-    """A key that a row leaves out is a gap."""
+    """From JSON Lines or one document. A key that a row leaves out is a missing cell."""
     rows, where = None, None
-    if json_rows.is_one_document(content):
-        rows = json_rows.of_document(content, may_be_one_row=is_lines)
+    if _JSON_OPENING.match(content) and not _LINE_AFTER_OBJECT.search(content):
+        rows = _rows_of_document(content, may_be_one_row=is_lines)
     if rows is None:
-        by_line = json_rows.by_line(content)
-        rows, where = list(by_line.values()), locator(file_name(path), "line", list(by_line))
+        rows, numbers = [], []
+        for number, line in enumerate(io.StringIO(content, newline=None), start=1):
+            if not line.strip():
+                continue
+            try:
+                row = parse_json(line)
+            except InputError as error:
+                raise InputError(f"Line {number}: {error}") from None
+            if not isinstance(row, dict):
+                raise InputError(f"Line {number} is {quote(row)}, but must be an object.")
+            rows.append(row)
+            numbers.append(number)
+        where = locator(file_name(path), "line", numbers)
     table = _from_rows(rows, options)
     if len(set(map(fold_name, table.absent))) < len(table.absent):
-        table = _from_rows(_with_keys_spelt_alike(rows), options)
+        # Keys such as area and Area get their first spelling, unless a row has both.
+        folded = {key: fold_name(key) for key in dict.fromkeys(chain.from_iterable(rows))}
+        uses = (Counter(map(folded.get, row)) for row in rows)
+        apart = {name for of_row in uses for name, count in of_row.items() if count > 1}
+        first = {name: key for key, name in reversed(folded.items()) if name not in apart}
+        rows = [{first.get(folded[key], key): cell for key, cell in row.items()} for row in rows]
+        table = _from_rows(rows, options)
     return replace(table, absent={}, where=where or table.where)
 
 
-def _with_keys_spelt_alike(rows: list[dict[str, object]]) -> list[dict[str, object]]:
-    """Keys such as area and Area get their first spelling, unless a row has both."""
-    folded = {key: fold_name(key) for key in dict.fromkeys(chain.from_iterable(rows))}
-    uses = (Counter(map(folded.get, row)) for row in rows)
-    apart = {name for of_row in uses for name, count in of_row.items() if count > 1}
-    first = {name: key for key, name in reversed(folded.items()) if name not in apart}
-    return [{first.get(folded[key], key): cell for key, cell in row.items()} for row in rows]
+def _rows_of_document(content: str, *, may_be_one_row: bool) -> list[Json] | None:
+    """A list's items, or those of the list of rows in an object, or else that object as one row.
+
+    None leaves a single line of JSON Lines to be read as such.
+    """
+    document = parse_json(content)
+    if isinstance(document, list):
+        return document
+    rows = None if may_be_one_row else _rows_of_saved_frame(document)
+    if rows is not None:
+        return rows
+    lists = _lists_of_rows(document, _DEEPEST)
+    is_wrapper = bool(lists) and (len(document) == 1 or "data" in lists or not may_be_one_row)
+    if not is_wrapper:
+        return [document] if "\n" in content.strip() else None
+    if "data" in lists:
+        return lists["data"]
+    if len(lists) == 1:
+        return lists.popitem()[1]
+    raise InputError(f"There are lists of rows under {quote(list(lists))}, but must be only one.")
+
+
+def _rows_of_saved_frame(document: dict[str, Json]) -> list[Json] | None:
+    """The rows of a frame that was saved as columns and data, by its index, or by its columns."""
+    names, data = document.get("columns"), document.get("data")
+    if isinstance(names, list) and isinstance(data, list):
+        is_even = all(isinstance(row, list) and len(row) == len(names) for row in data)
+        if is_even and len(set(map(str, names))) == len(names):
+            return [dict(zip(map(str, names), row, strict=True)) for row in data]
+    if not document or {"input", "output"} <= document.keys():  # That is one record.
+        return None
+    parts = [dict(enumerate(v)) if isinstance(v, list) else v for v in document.values()]
+    if not all(_holds_cells(part) and part.keys() == parts[0].keys() for part in parts):
+        return None
+    if all(map(str.isdecimal, document)) and not all(str(key).isdecimal() for key in parts[0]):
+        return parts
+    return [
+        {name: part[key] for name, part in zip(document, parts, strict=True)} for key in parts[0]
+    ]
+
+
+def _holds_cells(part: Json) -> bool:
+    return isinstance(part, dict) and not any(isinstance(v, dict | list) for v in part.values())
+
+
+def _lists_of_rows(holder: dict[str, Json], depth: int) -> dict[str, list[Json]]:
+    """Each list of objects by its path, such as result.records."""
+    found = {}
+    for key, value in holder.items():
+        if isinstance(value, list) and value and isinstance(value[0], dict):
+            found[key] = value
+        elif isinstance(value, dict) and depth > 1:
+            inner = _lists_of_rows(value, depth - 1)
+            found |= {f"{key}.{path}": rows for path, rows in inner.items()}
+    return found
