@@ -402,8 +402,26 @@ def erf(x: AnyArray) -> AnyArray:
     return special.erf(x)
 
 
-def rsqrt(x: AnyArray) -> AnyArray:
-    return 1 / np.sqrt(x)
+TERMS: dict[str, Callable[..., AnyArray]] = {
+    "abs": np.abs,
+    "erf": erf,
+    "erfc": lambda x: 1 - erf(x),
+    "exp": np.exp,
+    "log": np.log,
+    "log1p": np.log1p,
+    "pow": np.power,
+    "reciprocal": lambda x: 1 / x,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "sqrt": np.sqrt,
+    "square": np.square,
+    "squareddifference": lambda a, b: np.square(a - b),
+    **dict.fromkeys(("greater", "gt"), np.greater),
+    **dict.fromkeys(("greaterequal", "greaterorequal", "ge"), np.greater_equal),
+    **dict.fromkeys(("less", "lt"), np.less),
+    **dict.fromkeys(("lessequal", "lessorequal", "le"), np.less_equal),
+    **dict.fromkeys(("where", "selectv2"), np.where),
+}
+"""The functions that formulas are spelt out in, under each tool's name in lower case."""
 
 
 def _depth(value: Value) -> int:

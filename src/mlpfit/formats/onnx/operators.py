@@ -14,7 +14,7 @@ import numpy as np
 
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import AnyArray, Doubles
-from mlpfit.formats.flow import ANY_ROWS, Flow, Rows, Value, as_typed, erf, needed_for
+from mlpfit.formats.flow import ANY_ROWS, TERMS, Flow, Rows, Value, as_typed, needed_for
 from mlpfit.formats.onnx.calls import (
     FLOAT_TYPES,
     HALF_TYPES,
@@ -29,6 +29,10 @@ Operator = Callable[..., Value]
 Axes = Value | Sequence[int] | None
 """Axes are an attribute in older opsets, and an input in newer ones."""
 _SELU = 1.6732632423543772, 1.0507009873554805
+_TERMS = (
+    *("Abs", "Erf", "Exp", "Log", "Pow", "Reciprocal", "Sqrt"),
+    *("Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Where"),
+)
 _IS_TRAINING = "is in training mode. Export the model again after calling eval()"
 
 _TAKING_SIZES = {("Gather", 0), ("Reshape", 1), ("Expand", 1), ("Shape", 0)}
@@ -313,18 +317,7 @@ _OPERATORS: dict[str, Operator] = {
     "Softmax": lambda flow, x, axis=-1: flow.softmax(x, axis),
     "LogSoftmax": lambda flow, x, axis=-1: flow.softmax(x, axis, "log_softmax"),
     # The terms of activations and norms that are spelt out
-    "Abs": _term(np.abs),
-    "Erf": _term(erf),
-    "Exp": _term(np.exp),
-    "Greater": _term(np.greater),
-    "GreaterOrEqual": _term(np.greater_equal),
-    "Less": _term(np.less),
-    "LessOrEqual": _term(np.less_equal),
-    "Log": _term(np.log),
-    "Pow": _term(np.power),
-    "Reciprocal": _term(lambda x: 1 / x),
-    "Sqrt": _term(np.sqrt),
-    "Where": _term(np.where),
+    **{name: _term(TERMS[name.lower()]) for name in _TERMS},
     "ReduceL2": partial(_reduce, np.linalg.vector_norm),
     "ReduceMax": partial(_reduce, np.max),
     "ReduceMean": partial(_reduce, np.mean),

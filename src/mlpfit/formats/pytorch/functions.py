@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from mlpfit.base.types import AnyArray
-from mlpfit.formats.flow import Flow, Value, erf, needed_for, rsqrt
+from mlpfit.formats.flow import TERMS, Flow, Value, needed_for
 from mlpfit.formats.pytorch.recording import OVERWRITING, TorchCall, Traced
 
 Function = Callable[..., Value]
@@ -20,6 +20,10 @@ Operand = Value | float
 _LEAST_SOFTPLUS_THRESHOLD = 14
 """PyTorch gives x itself past the threshold. From here on, float32 cannot tell the difference."""
 
+_TERMS = (
+    *("abs", "erf", "exp", "log", "log1p", "pow", "reciprocal", "rsqrt", "sqrt", "square"),
+    *("ge", "gt", "le", "lt", "where"),
+)
 _RESHAPING = {
     *("flatten", "ravel", "reshape", "reshape_as", "squeeze", "unflatten", "unsqueeze", "view"),
     *("view_as", "atleast_1d", "atleast_2d"),
@@ -282,21 +286,7 @@ _FUNCTIONS: dict[str, Function] = {
     "softmax": partial(_softmax, "softmax"),
     "log_softmax": partial(_softmax, "log_softmax"),
     # The terms of activations and norms that are spelt out
-    "abs": _term(np.abs),
-    "erf": _term(erf),
-    "exp": _term(np.exp),
-    "ge": _term(np.greater_equal),
-    "gt": _term(np.greater),
-    "le": _term(np.less_equal),
-    "log": _term(np.log),
-    "log1p": _term(np.log1p),
-    "lt": _term(np.less),
-    "pow": _term(np.power),
-    "reciprocal": _term(lambda x: 1 / x),
-    "rsqrt": _term(rsqrt),
-    "sqrt": _term(np.sqrt),
-    "square": _term(np.square),
-    "where": _term(np.where),
+    **{name: _term(TERMS[name]) for name in _TERMS},
     "amax": partial(_reduce, np.max),
     "mean": partial(_reduce, np.mean),
     "sum": partial(_reduce, np.sum),

@@ -11,7 +11,7 @@ from mlpfit.base.errors import InputError, printable, quote
 from mlpfit.base.types import Shape
 from mlpfit.formats.chain import net_for
 from mlpfit.formats.cursor import Cursor
-from mlpfit.formats.flow import ANY_ROWS, Flow, Value, check_size, erf, needed_for, rsqrt
+from mlpfit.formats.flow import ANY_ROWS, TERMS, Flow, Value, check_size, needed_for
 from mlpfit.formats.tfjs.folder import Tensors
 from mlpfit.net.net import Net
 
@@ -19,25 +19,10 @@ _FLOATS = ("DT_FLOAT", "DT_DOUBLE", 1, 2)
 _HALF = ("DT_HALF", 19)
 """TensorFlow.js computes in float32 where a node has this type."""
 _ACTIVATIONS = ("Relu", "Relu6", "Elu", "Selu", "Sigmoid", "Tanh", "Softplus", "Softsign", "Sin")
-_TERMS: dict[str, Callable[..., Any]] = {
-    "Abs": np.abs,
-    "Erf": erf,
-    "Erfc": lambda x: 1 - erf(x),
-    "Exp": np.exp,
-    "Greater": np.greater,
-    "GreaterEqual": np.greater_equal,
-    "Less": np.less,
-    "LessEqual": np.less_equal,
-    "Log": np.log,
-    "Log1p": np.log1p,
-    "Pow": np.power,
-    "Reciprocal": lambda x: 1 / x,
-    "Rsqrt": rsqrt,
-    "SelectV2": np.where,
-    "Sqrt": np.sqrt,
-    "Square": np.square,
-    "SquaredDifference": lambda a, b: np.square(a - b),
-}
+_TERMS = (
+    *("Abs", "Erf", "Erfc", "Exp", "Log", "Log1p", "Pow", "Reciprocal", "Rsqrt", "Sqrt", "Square"),
+    *("SquaredDifference", "Greater", "GreaterEqual", "Less", "LessEqual", "SelectV2"),
+)
 _METHODS: dict[str, Callable[..., Value]] = {
     **dict.fromkeys(("Add", "AddV2", "BiasAdd"), Flow.add),
     "AddN": Flow.total,
@@ -122,7 +107,7 @@ def _apply(flow: Flow, operation: str, attributes: Cursor, x: Value, *rest: Valu
     if operation in _ACTIVATIONS:
         return flow.activate(x, operation.lower())
     if operation in _TERMS:
-        return flow.each(_TERMS[operation], x, *rest)
+        return flow.each(TERMS[operation.lower()], x, *rest)
     if operation in _METHODS:
         return _METHODS[operation](flow, x, *rest)
     if operation in _REDUCTIONS:
