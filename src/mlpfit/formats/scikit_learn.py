@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from mlpfit.base.errors import InputError, printable, quote, told
+from mlpfit.base.errors import InputError, printable, quote
+from mlpfit.base.types import Doubles
 from mlpfit.formats.builder import Builder, standardizing
-from mlpfit.formats.comparing import check_same, trial_rows
+from mlpfit.formats.comparing import check_object
 from mlpfit.formats.names import with_classes
 from mlpfit.net.affine import Scaling
 from mlpfit.net.dense import Dense
@@ -56,18 +57,18 @@ def from_sklearn(estimator: Any) -> Net:
     if is_binary or mlp.out_activation_ == "softmax":  # Otherwise a row may have several labels.
         net = with_classes(net, mlp.classes_.tolist())
 
-    x = trial_rows(net)
     parts = estimator, *(step for _, step in steps)
     is_subclassed = any(not type(part).__module__.startswith("sklearn.") for part in parts)
-    try:
+
+    def run(x: Doubles) -> Doubles:
         # scikit-learn's own classes change nothing as they predict, but a subclass may.
         tried = copy.deepcopy(estimator) if is_subclassed else estimator
         predict = tried.predict_proba if is_classifier else tried.predict
         with warnings.catch_warnings(action="ignore"):  # That the rows have no column names
             found = np.asarray(predict(x.copy()), float)  # A scaler may have `copy=False`.
-    except Exception as error:
-        raise InputError(f"The estimator fails on {len(x)} rows: {told(error)}") from error
-    check_same(net, x, found[:, -1:] if is_binary else found, "The estimator")
+        return found[:, -1:] if is_binary else found
+
+    check_object(net, run, "The estimator")
     return net
 
 

@@ -10,6 +10,7 @@ import tempfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -20,7 +21,7 @@ from mlpfit.base.errors import InputError, quote, told
 from mlpfit.base.extras import require
 from mlpfit.base.files import MAX_FILE_BYTES, about, check_weight_bytes, parse_json
 from mlpfit.base.types import AnyArray, Doubles, Floats, Shape
-from mlpfit.formats.comparing import check_same, trial_rows
+from mlpfit.formats.comparing import check_object
 from mlpfit.formats.cursor import Cursor
 from mlpfit.formats.keras.config import as_key, groups_of
 from mlpfit.formats.keras.layers import KerasReader, check_supported
@@ -135,12 +136,8 @@ def from_keras(model: Any) -> Net:
 
     is_keras_3 = not config.get("keras_version", "3").text().startswith("2.")
     net = KerasReader(config, take, is_keras_3=is_keras_3).read().net()
-    x = trial_rows(net)
-    try:
-        found = _predictions(model, x, is_keras_3=is_keras_3)
-    except Exception as error:
-        raise InputError(f"The model fails on {len(x)} rows: {told(error)}") from error
-    check_same(net, x, found, "The model", is_coarse=not all(map(_is_on_cpu, variables.values())))
+    run = partial(_predictions, model, is_keras_3=is_keras_3)
+    check_object(net, run, "The model", is_coarse=not all(map(_is_on_cpu, variables.values())))
     return net
 
 

@@ -13,9 +13,9 @@ import torch
 from torch import fx, nn
 
 from mlpfit.base.errors import InputError, quote, told
-from mlpfit.base.types import AnyArray
+from mlpfit.base.types import AnyArray, Doubles
 from mlpfit.formats.chain import net_for
-from mlpfit.formats.comparing import check_same, trial_rows
+from mlpfit.formats.comparing import check_object
 from mlpfit.formats.pytorch.functions import replay, to_numpy
 from mlpfit.formats.pytorch.recording import PASS_A_PART, label_of, record, restoring
 from mlpfit.net import graph
@@ -54,16 +54,16 @@ def from_torch(given: object) -> Net:
         if like is None:
             raise InputError("The module has no weights in floats, and so no dense layer.")
         net = net_for(replay(module, *record(module, like)))
-        x = trial_rows(net)
-        try:
+
+        def run(x: Doubles) -> Doubles:
             found = np.array(to_numpy(module(torch.tensor(x).to(like))), float, order="C")
-        except Exception as error:
-            raise InputError(f"The module fails on {len(x)} rows: {told(error)}") from error
-        # Some modules skip a batch norm for a lone row. Others cannot take one, which is no harm.
-        with suppress(Exception):
-            found.reshape(len(x), -1)[0] = to_numpy(module(torch.tensor(x[:1]).to(like))).ravel()
-        is_coarse = _loses_digits(like)
-    check_same(net, x, found, "The module", is_coarse=is_coarse)
+            # Some modules skip a batch norm for a lone row. Others refuse one, which is no harm.
+            with suppress(Exception):
+                alone = to_numpy(module(torch.tensor(x[:1]).to(like)))
+                found.reshape(len(x), -1)[0] = alone.ravel()
+            return found
+
+        check_object(net, run, "The module", is_coarse=_loses_digits(like))
     return net
 
 
