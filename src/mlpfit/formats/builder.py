@@ -18,15 +18,15 @@ from mlpfit.net.weights import Norms, NormWeights, Weights
 
 _MAX_INPUTS = 2**24
 MAX_WEIGHTS = 2**28
-"""As many as the largest file holds. A graph could use one matrix in any number of layers."""
+"""As many weights as the largest file holds. A graph can reuse one matrix in many layers."""
 _MAX_IDENTITY_WEIGHTS = 2**24
-"""In all. A larger model may have as many as it has weights of its own."""
+"""The most weights in all identity layers. A larger model may add as many as it has itself."""
 _MAX_FOLDED_OFFSET = 32
-"""In units of an input's spread. Past it, folding would move the outputs' sixth digit."""
+"""An input's offset over its spread, past which folding would move the outputs' sixth digit."""
 _MAX_CLIP_OFFSET = 32
-"""Most clips shift the values there and back, which costs those near 0 the digits of the shift."""
+"""The largest bound of a clip. Values are shifted by it and back, so small ones lose digits."""
 _MAX_IDENTITY_FOR_DROPOUT = 1024
-"""Units. A wider layer would cost more than the dropout is worth."""
+"""The most units in a layer that only holds a dropout. More would cost more than it is worth."""
 _COMMUTE_WITH_DROPOUT = ("relu", "leaky_relu")
 
 
@@ -36,12 +36,12 @@ def check_inputs(inputs: int) -> None:
 
 
 def warn_left_out(place: str, reason: str = "a net cannot train with it") -> None:
-    """For a step that only training would feel."""
+    """Warn of a step that is dropped, and that only training would feel."""
     warn(f"{place} is left out, as {reason}. Predictions are the same.")
 
 
-# An imported scaling is a scale and a shift, with no offset, as a graph's own steps are. What
-# overflows in it is refused by `Builder.scale`, with its place.
+# An imported scaling is a scale and a shift, with no offset, as a graph's own steps are. If it
+# overflows, `Builder.scale` refuses it and names its place.
 
 
 @np.errstate(all="ignore")
@@ -52,12 +52,12 @@ def standardizing(mean: ArrayLike, deviation: ArrayLike) -> Scaling:
 
 @np.errstate(all="ignore")
 def batch_norm(mean: AnyArray, variance: AnyArray, epsilon: float) -> Scaling:
-    """Without the norm's own gain and offset."""
+    """What a batch norm does before its own gain and offset."""
     return standardizing(mean, np.sqrt(variance.astype(float) + epsilon))
 
 
 def from_range(low: ArrayLike, high: ArrayLike) -> Scaling:
-    """From that range to 0 to 1. A range of no length gives 0."""
+    """The scaling from this range to that of 0 to 1. A range of no length gives 0."""
     length = np.subtract(high, low)
     return standardizing(low, np.where(length == 0, np.inf, length))
 
@@ -82,7 +82,7 @@ def _fold_into_norm(scaling: Scaling, spec: Spec, norm: NormWeights) -> tuple[No
 
 
 @dataclass(frozen=True)
-class _Waiting:
+class _WaitingNorm:
     """A norm that is to be the next layer's `pre_norm`."""
 
     spec: Spec
@@ -104,11 +104,11 @@ class Builder:
         self._all_weights = self._identity_weights = 0
         self._is_open = False
         """Whether the last layer may take further steps. Once it is linked to, it may not."""
-        self._pre_norm: _Waiting | None = None
+        self._pre_norm: _WaitingNorm | None = None
         self._scale, self._scale_place = UNSCALED, ""
-        """What has still to be done to the values so far, after any waiting norm."""
+        """The scaling that has yet to be applied to the values so far, after any waiting norm."""
         self._is_at_inputs = True
-        self._scaling: Scaling | None = None
+        self._input_scaling: Scaling | None = None
 
     def add(self, layer: Dense, kernel: AnyArray, bias: AnyArray | None = None) -> None:
         if len(self._layers) == MAX_LAYERS:
@@ -134,21 +134,21 @@ class Builder:
         self._layers[-1] = replace(self._layers[-1], use_bias=True)
 
     def scale(self, scale: Scaling, place: str) -> None:
-        """It is folded into weights. One of the inputs may stay apart, as the net's scaling."""
+        """Scale the values. This is folded into weights, or may become the net's own scaling."""
         self._scale, self._scale_place = self._scale.then(scale), place
         if not self._scale.is_finite:
             raise InputError(f"{place} scales its values by numbers that are not finite.")
 
     def normalize(self, spec: Spec, place: str, *, is_pre_norm: bool = False) -> None:
-        """A `scale` that follows becomes the norm's gain and offset.
+        """Add a norm. A `scale` that follows becomes its gain and offset.
 
-        `is_pre_norm` gives it to the next layer even where the last one could take it.
+        `is_pre_norm` gives the norm to the next layer even where the last one could take it.
         """
         self._settle()
         weights = NormWeights(np.ones(self.width, np.float32), np.zeros(self.width, np.float32))
         last = self._linear_last
         if is_pre_norm or last is None or last.dropout or last.norm:
-            self._pre_norm, self._is_open = _Waiting(spec, weights, place), False
+            self._pre_norm, self._is_open = _WaitingNorm(spec, weights, place), False
         else:
             self._layers[-1] = replace(last, norm=spec)
             self._set_norm(weights)
@@ -163,7 +163,10 @@ class Builder:
         self._layers[-1] = replace(self._layers[-1], activation=activation)
 
     def clip(self, low: float, high: float, place: str) -> None:
-        """Either bound may be infinite."""
+        """Add a clip, as a scaled activation or as part of the net's scaling.
+
+        Either bound may be infinite.
+        """
         bounds = [bound for bound in (low, high) if np.isfinite(bound)]
         if not low < high:
             raise InputError(f"{place} clips its values from {low:g} to {high:g}.")
@@ -172,7 +175,12 @@ class Builder:
         if (low, high) == (0, 6):
             self.activate("relu6", place)
         elif self._is_at_inputs and abs(low + high) / 2 <= _MAX_CLIP_OFFSET:
-            self._clip_inputs(low, high, place)
+            middle = (low + high) / 2
+            scaling, rest = _of_inputs(self._scale.then(Scaling(shift=-middle)), self.width)
+            reach = high - middle
+            self._input_scaling = Scaling(scaling.offset, scaling.scale, clip=reach)
+            self._is_at_inputs, self._scale = False, UNSCALED
+            self.scale(Scaling(shift=rest.shift.clip(-reach, reach) + middle), place)
         elif max(map(abs, bounds)) > _MAX_CLIP_OFFSET:
             raise InputError(
                 f"{place} clips its values from {low:g} to {high:g}, but a net's bounds must be "
@@ -214,14 +222,15 @@ class Builder:
         self._is_open = False
 
     def net(self, *, keeps_scaling: bool = False) -> Net:
-        """Unless it `keeps_scaling`, that of the inputs is folded in where this loses nothing."""
+        """The net. The inputs' scaling is folded in if that loses nothing, unless it is kept."""
         if not self._layers:
             raise InputError("The model has no dense layer.")
         self._settle()
-        encoding = Encoding(scaling=self._scaling)
-        if self._scaling and not keeps_scaling and self._can_fold(self._scaling):
-            self._refold(0, *fold(*self._weights[0], before=self._scaling))
-            encoding = Encoding(units=Units(self._scaling.as_units()))
+        scaling = self._input_scaling
+        encoding = Encoding(scaling=scaling)
+        if scaling and not keeps_scaling and self._can_fold(scaling):
+            self._refold(0, *fold(*self._weights[0], before=scaling))
+            encoding = Encoding(units=Units(scaling.as_units()))
         return Net(self._layers, self._weights)._replace(encoding=encoding)
 
     @property
@@ -231,7 +240,7 @@ class Builder:
         return self._layers[-1] if is_linear else None
 
     def _settle(self) -> None:
-        """Give whatever waits for a next layer one of its own."""
+        """Give a norm or a scaling that waits for the next layer an identity layer of its own."""
         self._fold_scale_backwards()
         if self._pre_norm is not None:
             self._add_identity(self._pre_norm.place)
@@ -241,19 +250,18 @@ class Builder:
     def _fold_scale_backwards(self) -> None:
         """Hand as much of the scale as can be to the layer, norm or inputs before it.
 
-        Every step but a scale begins with this, so from then on the values are not the inputs.
+        Every step but a scale begins with this call, so it also notes that the inputs are past.
         """
         scale, last = self._scale, self._linear_last
         was_at_inputs, self._is_at_inputs = self._is_at_inputs, False
         if not scale.are_changed.any():
             return
         if was_at_inputs:
-            self._scaling, self._scale = _of_inputs(scale, self.width)
+            self._input_scaling, self._scale = _of_inputs(scale, self.width)
         elif self._pre_norm is not None:
-            weights, self._scale = _fold_into_norm(
-                scale, self._pre_norm.spec, self._pre_norm.weights
-            )
-            self._pre_norm = replace(self._pre_norm, weights=weights)
+            waiting = self._pre_norm
+            weights, self._scale = _fold_into_norm(scale, waiting.spec, waiting.weights)
+            self._pre_norm = replace(waiting, weights=weights)
         elif last is not None and last.norm:
             weights, self._scale = _fold_into_norm(
                 scale, last.norm, self._weights[-1].norms["norm"]
@@ -263,17 +271,9 @@ class Builder:
             self._refold(-1, *fold(*self._weights[-1], after=scale))
             self._scale = UNSCALED
 
-    def _clip_inputs(self, low: float, high: float, place: str) -> None:
-        middle = (low + high) / 2
-        scaling, rest = _of_inputs(self._scale.then(Scaling(shift=-middle)), self.width)
-        reach = high - middle
-        self._scaling = Scaling(scaling.offset, scaling.scale, clip=reach)
-        self._is_at_inputs, self._scale = False, UNSCALED
-        self.scale(Scaling(scale=1, shift=rest.shift.clip(-reach, reach) + middle), place)
-
     def _can_fold(self, scaling: Scaling) -> bool:
         _, unfoldable = scaling.split()
-        offsets = np.abs(np.multiply(scaling.offset, scaling.scale))
+        offsets = np.abs(scaling.offset * scaling.scale)
         return (
             graph.starts_with_affine(self._layers)
             and not (self._layers[0].kernel_constraint or self._layers[0].bias_constraint)

@@ -86,7 +86,7 @@ static inline const char *{name}_{side}_name(long i) {{
 def write(net: Net, path: Path) -> None:
     net = keeping_usable_scaling(net)
     name = _prefix(path)
-    function = _Function(net, name)
+    function = _PredictFunction(net, name)
     definitions = [*function.constants, *_name_functions(net, name), _AFFINE.format(name=name)]
     text = _HEADER.format(
         name=name,
@@ -101,27 +101,27 @@ def write(net: Net, path: Path) -> None:
 
 
 def _prefix(path: Path) -> str:
-    """The file's name, as far as C can spell it."""
+    """The start of the header's identifiers: the file's name, as far as C can spell it."""
     stem = "" if path == Path("/dev/stdout") else path.stem
     name = re.sub(r"[^A-Za-z0-9]+", "_", stem).strip("_")
     return name if name[:1].isalpha() else f"net_{name}".rstrip("_")
 
 
-class _Function:
+class _PredictFunction:
     """The statements of `predict`, and the constants and local arrays that they use."""
 
     def __init__(self, net: Net, name: str) -> None:
         self.constants: list[str] = []
         self.arrays: dict[str, int] = {}
-        """The length of each local one."""
+        """The length of each local array."""
         self._net, self._name = net, name
         self._statements: list[str] = []
         self._x, self._width = "in", net.sizes[0]
         """The array that has the values so far, and their number."""
         self._forked: dict[int, str] = {}
-        scaler = float32_scaling(net, "A C header")
-        if scaler is not None:
-            self._scale(scaler)
+        scaling = float32_scaling(net, "A C header")
+        if scaling is not None:
+            self._scale(scaling)
         for operation in graph.lower(net.layers):
             self._add(operation)
         self._each(f"out[i] = {self._x}[i];")
@@ -149,14 +149,14 @@ class _Function:
             case _:
                 raise graph.refusal(operation, self._net.layers, "our C header")
 
-    def _scale(self, scaler: Float32Scaling) -> None:
-        offset = self._constant("offset", scaler.offset)
-        remainder = self._constant("offset_remainder", scaler.remainder)
+    def _scale(self, scaling: Float32Scaling) -> None:
+        offset = self._constant("offset", scaling.offset)
+        remainder = self._constant("offset_remainder", scaling.remainder)
         self._map(
-            f"((v - {offset}[i]) - {remainder}[i]) * {self._constant('scale', scaler.scale)}[i]"
+            f"((v - {offset}[i]) - {remainder}[i]) * {self._constant('scale', scaling.scale)}[i]"
         )
-        if scaler.clip is not None:
-            clip = _literal(scaler.clip)
+        if scaling.clip is not None:
+            clip = _literal(scaling.clip)
             self._map(f"v < -{clip} ? -{clip} : v > {clip} ? {clip} : v")
 
     def _affine(self, affine: graph.Affine) -> None:
@@ -222,7 +222,7 @@ class _Function:
 
 
 def _literal(number: ArrayLike) -> str:
-    """The shortest that gives this float32. NumPy's own `str` would follow its print options."""
+    """The shortest literal of a float32. NumPy's own `str` would follow its print options."""
     return f"{np.format_float_scientific(np.float32(number), trim='0')}f"
 
 
@@ -239,7 +239,7 @@ def _name_functions(net: Net, name: str) -> Iterator[str]:
 
 
 def _string(text: str) -> str:
-    """A literal in which nothing can end it, start a comment or make a trigraph."""
+    """A string literal in which no character can end it, start a comment or make a trigraph."""
     content = text.encode(errors="backslashreplace")
     if len(content) > _MAX_NAME_BYTES:
         raise InputError(

@@ -14,7 +14,7 @@ import numpy as np
 from mlpfit.base.errors import InputError
 from mlpfit.base.types import AnyArray, Doubles
 from mlpfit.formats.builder import Builder
-from mlpfit.formats.flow import Node, Rows, Step, Value, as_typed
+from mlpfit.formats.flow import Node, Step, Symbolic, Value, as_typed
 from mlpfit.net.activations import ACTIVATIONS, NORMS
 from mlpfit.net.affine import Scaling
 from mlpfit.net.dense import Dense
@@ -35,7 +35,7 @@ _MOST_PROBED = 2**16
 
 
 def net_for(output: Value) -> Net:
-    if not isinstance(output, Rows) or not output.node.depth:
+    if not isinstance(output, Symbolic) or not output.node.depth:
         raise InputError("The model has no dense layer between its input and its output.")
 
     # Walk back to the input. A stage is a node on the chain, and the steps from the one before it.

@@ -71,15 +71,15 @@ class Node:
     """The most products on any way to the node from the inputs."""
 
 
-class Rows(NamedTuple):
-    """An array that is computed from the inputs."""
+class Symbolic(NamedTuple):
+    """An array that is computed from the inputs, as opposed to a constant."""
 
     node: Node
     shape: Shape
     """Its shape in the model. A node's own values are always one flat row after another."""
 
 
-Value = Rows | AnyArray
+Value = Symbolic | AnyArray
 
 
 def check_size(calls: int) -> None:
@@ -111,7 +111,7 @@ class Flow:
         self._batch = shape[0] if len(shape) > 1 else 1
         check_inputs(math.prod(shape) // self._batch)
         self._place, self._numbers, self._constants_made = "The input", count(), 0
-        self.input = self._rows(Step("input"), [], shape)
+        self.input = self._node(Step("input"), [], shape)
 
     @contextmanager
     def at(self, place: str) -> Iterator[None]:
@@ -137,7 +137,7 @@ class Flow:
         return self.fault("works across a batch, but a net takes each row by itself")
 
     def constant(self, value: Value | ArrayLike) -> AnyArray:
-        if isinstance(value, Rows):
+        if isinstance(value, Symbolic):
             raise self.fault("has values of the inputs where a net has constants")
         return np.asarray(value)
 
@@ -161,14 +161,14 @@ class Flow:
         if matrix.ndim != 2 or len(matrix) != x.node.width or not matrix.size:
             raise self.fault(f"multiplies rows of {x.node.width} by weights of {matrix.shape}")
         step = Step("product", (matrix, trainable))
-        return self._rows(step, [x], (*x.shape[:-1], matrix.shape[1]))
+        return self._node(step, [x], (*x.shape[:-1], matrix.shape[1]))
 
     def add(self, a: Value, b: Value) -> Value:
-        if isinstance(a, Rows) and isinstance(b, Rows) and a.shape == b.shape:
+        if isinstance(a, Symbolic) and isinstance(b, Symbolic) and a.shape == b.shape:
             earlier, later = sorted((a, b), key=_depth)
             if earlier.node.depth < later.node.depth:
-                return self._rows(Step("link"), [later, earlier], a.shape)
-        x, shift = _rows_first(a, b)
+                return self._node(Step("link"), [later, earlier], a.shape)
+        x, shift = _symbolic_first(a, b)
         if _is_with_constant(x, shift):
             return self._scaled(x, shift, is_shift=True)
         return self.each(np.add, a, b)
@@ -178,18 +178,18 @@ class Flow:
         return reduce(self.add, sorted(terms, key=_depth, reverse=True))
 
     def subtract(self, a: Value, b: Value) -> Value:
-        if isinstance(a, Rows) == isinstance(b, Rows):
+        if isinstance(a, Symbolic) == isinstance(b, Symbolic):
             return self.each(np.subtract, a, b)
         return self.add(a, self.negate(b))
 
     def multiply(self, a: Value, b: Value) -> Value:
-        x, gain = _rows_first(a, b)
+        x, gain = _symbolic_first(a, b)
         if _is_with_constant(x, gain):
             return self._scaled(x, gain, is_shift=False)
         return self.each(np.multiply, a, b)
 
     def divide(self, a: Value, b: Value) -> Value:
-        if isinstance(a, Rows) and not isinstance(b, Rows):
+        if isinstance(a, Symbolic) and not isinstance(b, Symbolic):
             return self.multiply(a, self.computed(lambda divisor: 1 / divisor.astype(float), b))
         return self.each(np.divide, a, b)
 
@@ -197,16 +197,16 @@ class Flow:
         return self.multiply(x, np.array(-1))
 
     def maximum(self, a: Value, b: Value) -> Value:
-        x, bound = _rows_first(a, b)
+        x, bound = _symbolic_first(a, b)
         return self.clip(x, bound, None) if _is_bound(x, bound) else self.each(np.maximum, a, b)
 
     def minimum(self, a: Value, b: Value) -> Value:
-        x, bound = _rows_first(a, b)
+        x, bound = _symbolic_first(a, b)
         return self.clip(x, None, bound) if _is_bound(x, bound) else self.each(np.minimum, a, b)
 
     def clip(self, x: Value, low: Value | ArrayLike, high: Value | ArrayLike) -> Value:
         """A bound may be None."""
-        if not isinstance(x, Rows):
+        if not isinstance(x, Symbolic):
             x = x if low is None else self.each(np.maximum, x, self.constant(low))
             return x if high is None else self.each(np.minimum, x, self.constant(high))
         ends = [-math.inf, math.inf]
@@ -220,15 +220,15 @@ class Flow:
             ends[i] = math.copysign(math.inf, number.item()) if is_far else number.item()
         if x.node.step.kind == "clip":  # Many write a clip as a minimum of a maximum.
             ends = np.array(x.node.step.setting).clip(ends[0], ends[1]).tolist()
-            x = Rows(x.node.sources[0], x.shape)
-        return self._rows(Step("clip", ends, lambda rows: rows.clip(*ends)), [x], x.shape)
+            x = Symbolic(x.node.sources[0], x.shape)
+        return self._node(Step("clip", ends, lambda rows: rows.clip(*ends)), [x], x.shape)
 
     def activate(self, x: Value, activation: Spec) -> Value:
         """An activation that takes each value by itself."""
         spec = ACTIVATIONS.parse(activation, self._place)
-        if not isinstance(x, Rows):
+        if not isinstance(x, Symbolic):
             return self.computed(ACTIVATIONS.bind(spec), x)
-        return self._rows(Step("activate", spec, ACTIVATIONS.bind(spec)), [x], x.shape)
+        return self._node(Step("activate", spec, ACTIVATIONS.bind(spec)), [x], x.shape)
 
     def leaky_relu(self, x: Value, slope: Value | ArrayLike) -> Value:
         slopes = _single(self.constant(slope))
@@ -262,7 +262,7 @@ class Flow:
     def normalize(self, x: Value, name: str, epsilon: float, axes: Sequence[int]) -> Value:
         x = self._along_rows(x, axes)
         spec = NORMS.parse({"name": name, "epsilon": as_typed(epsilon)}, self._place)
-        return self._rows(Step("normalize", spec, NORMS.bind(spec)), [x], x.shape)
+        return self._node(Step("normalize", spec, NORMS.bind(spec)), [x], x.shape)
 
     def batch_norm(
         self,
@@ -289,9 +289,9 @@ class Flow:
         return x if shift is None else self.add(x, shift)
 
     def drop(self, x: Value, rate: float) -> Value:
-        if not isinstance(x, Rows) or not rate:
+        if not isinstance(x, Symbolic) or not rate:
             return x
-        return self._rows(Step("drop", below_one(rate, f"{self._place}'s rate")), [x], x.shape)
+        return self._node(Step("drop", below_one(rate, f"{self._place}'s rate")), [x], x.shape)
 
     def leave_out(self, x: Value) -> Value:
         """Pass over an operation that only training would feel, with a warning."""
@@ -300,9 +300,9 @@ class Flow:
 
     def reshape(self, x: Value, sizes: Sequence[int]) -> Value:
         """One of the sizes may be -1."""
-        if not isinstance(x, Rows):
+        if not isinstance(x, Symbolic):
             return x.reshape(sizes)
-        return Rows(x.node, _stand_in(x.shape).reshape(sizes).shape)
+        return Symbolic(x.node, _stand_in(x.shape).reshape(sizes).shape)
 
     def reshape_as(self, x: Value, function: Callable[[AnyArray], AnyArray]) -> Value:
         """Reshape as a NumPy function would, such as `np.squeeze`."""
@@ -311,40 +311,42 @@ class Flow:
     def each(self, function: Callable[..., AnyArray], *operands: Value) -> Value:
         """A NumPy function that takes each value by itself, and broadcasts."""
         shape = np.broadcast_shapes(*(operand.shape for operand in operands))
-        sources = [operand for operand in operands if isinstance(operand, Rows)]
+        sources = [operand for operand in operands if isinstance(operand, Symbolic)]
         if not sources:
             return self.computed(function, *operands, size=math.prod(shape))
         for source in sources:
             if source.shape != shape and self._flat(source).shape[:-1] != shape[:-1]:
                 raise self.mixes_rows()
-        constants = [None if isinstance(o, Rows) else self._for_a_row(o, shape) for o in operands]
+        constants = [
+            None if isinstance(o, Symbolic) else self._for_a_row(o, shape) for o in operands
+        ]
 
         def term(*values: AnyArray) -> AnyArray:
             given = iter(values)
             return function(*(next(given) if each is None else each for each in constants))
 
-        return self._rows(Step("term", function=term), sources, shape)
+        return self._node(Step("term", function=term), sources, shape)
 
     def reduce(
         self, function: Callable[..., Any], x: Value, axes: Sequence[int], *, keeps_axes: bool
     ) -> Value:
         """A NumPy reduction, such as `np.mean`."""
-        if not isinstance(x, Rows):
+        if not isinstance(x, Symbolic):
             return self.computed(partial(function, axis=tuple(axes), keepdims=keeps_axes), x)
         x = self._along_rows(x, axes)
         term = Step("term", function=partial(function, axis=-1, keepdims=True))
-        return self._rows(term, [x], x.shape[:-1] + (1,) * keeps_axes)
+        return self._node(term, [x], x.shape[:-1] + (1,) * keeps_axes)
 
     def _scaled(self, x: Value, constant: Value, *, is_shift: bool) -> Value:
-        assert isinstance(x, Rows)
+        assert isinstance(x, Symbolic)
         shape = np.broadcast_shapes(x.shape, constant.shape)
         numbers = self._for_a_row(self.constant(constant), shape)
         scale = Scaling(shift=numbers) if is_shift else Scaling(scale=numbers)
         if scale.are_changed.any():
-            return self._rows(Step("scale", scale, scale), [x], shape)
+            return self._node(Step("scale", scale, scale), [x], shape)
         if is_shift and x.node.step.kind == "product":
-            return self._rows(Step("zero_bias"), [x], shape)
-        return Rows(x.node, shape)
+            return self._node(Step("zero_bias"), [x], shape)
+        return Symbolic(x.node, shape)
 
     def _for_a_row(self, constant: AnyArray, shape: Shape) -> AnyArray:
         """A constant as one number, or as one for each value of a flat row."""
@@ -362,9 +364,9 @@ class Flow:
             lambda c: np.broadcast_to(c, shape).ravel(), constant, size=math.prod(shape)
         )
 
-    def _flat(self, x: Value) -> Rows:
+    def _flat(self, x: Value) -> Symbolic:
         """The value, which must have a whole row in its last axis."""
-        if not isinstance(x, Rows):
+        if not isinstance(x, Symbolic):
             raise self.fault("takes a constant where a net has values of its inputs")
         if x.shape[-1:] != (x.node.width,):
             first, *rest = x.shape or [1]
@@ -372,7 +374,7 @@ class Flow:
             raise self.fault(f"takes values of shape ({shape}), but a net's rows are flat")
         return x
 
-    def _along_rows(self, x: Value, axes: Sequence[int]) -> Rows:
+    def _along_rows(self, x: Value, axes: Sequence[int]) -> Symbolic:
         """The value, of which these axes must cover exactly one row."""
         x = self._flat(x)
         sizes = [x.shape[axis] for axis in axes]
@@ -381,12 +383,12 @@ class Flow:
             raise self.mixes_rows()
         return x
 
-    def _rows(self, step: Step, sources: Sequence[Rows], shape: Shape) -> Rows:
+    def _node(self, step: Step, sources: Sequence[Symbolic], shape: Shape) -> Symbolic:
         width = math.prod(shape) // self._batch
         depth = max((source.node.depth for source in sources), default=0)
         depth += step.kind == "product"
         own = tuple(source.node for source in sources)
-        return Rows(Node(step, own, width, self._place, next(self._numbers), depth), shape)
+        return Symbolic(Node(step, own, width, self._place, next(self._numbers), depth), shape)
 
 
 def as_typed(number: float) -> float:
@@ -425,7 +427,7 @@ TERMS: dict[str, Callable[..., AnyArray]] = {
 
 
 def _depth(value: Value) -> int:
-    return value.node.depth if isinstance(value, Rows) else -1
+    return value.node.depth if isinstance(value, Symbolic) else -1
 
 
 def _single(constant: AnyArray) -> AnyArray:
@@ -434,13 +436,13 @@ def _single(constant: AnyArray) -> AnyArray:
     return np.asarray(constant.flat[0]) if is_uniform else constant
 
 
-def _rows_first(a: Value, b: Value) -> tuple[Value, Value]:
-    return (a, b) if isinstance(a, Rows) else (b, a)
+def _symbolic_first(a: Value, b: Value) -> tuple[Value, Value]:
+    return (a, b) if isinstance(a, Symbolic) else (b, a)
 
 
 def _is_with_constant(x: Value, other: Value) -> bool:
-    """Whether `x` is rows, and `other` a constant that broadcasts to no more values than `x`."""
-    if not isinstance(x, Rows) or isinstance(other, Rows):
+    """Whether `x` is symbolic, and `other` a constant that broadcasts to no more values."""
+    if not isinstance(x, Symbolic) or isinstance(other, Symbolic):
         return False
     return math.prod(np.broadcast_shapes(x.shape, other.shape)) == math.prod(x.shape)
 

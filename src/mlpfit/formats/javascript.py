@@ -10,19 +10,19 @@ from pathlib import Path
 from mlpfit.base.saving import write_atomically
 from mlpfit.base.types import Json
 from mlpfit.net import graph, mlpjson
-from mlpfit.net.names import Columns, Encoding, firm, plain_inputs
+from mlpfit.net.names import Encoding, firm, plain_inputs
 from mlpfit.net.net import Net
 from mlpfit.tabular.reading import dates, numerals
-from mlpfit.tabular.reading.gaps import GAPS
+from mlpfit.tabular.reading.cells import MISSING_SPELLINGS
 from mlpfit.tabular.reading.labels import storable
 
 _ACTIVATIONS = (
     *("relu", "relu6", "leaky_relu", "elu", "selu", "sigmoid", "hard_sigmoid", "tanh", "softplus"),
     *("softsign", "swish", "mish", "gelu", "gelu_new", "sin", "softmax", "log_softmax"),
 )
-"""Those that `predict.js` has."""
+"""The activations that `predict.js` has."""
 _SYNTAX = {
-    "gaps": sorted(GAPS),
+    "gaps": sorted(MISSING_SPELLINGS),
     "numbers": {mark: pattern.pattern for mark, pattern in numerals.FORMATTED.items()},
     "signs": numerals.SIGNS,
     "durations": numerals.DURATIONS,
@@ -40,10 +40,11 @@ _HEADING = """\
 
 def write(net: Net, path: Path) -> None:
     head, encoding, errors = net._head, net._encoding, net._errors
+    inputs = encoding.inputs
+    if inputs and inputs.origin == "frame":  # As in Python, its names are numeric columns.
+        inputs = plain_inputs(inputs.names, "table")
     data: dict[str, Json] = {
-        **mlpjson.encode_encoding(
-            Encoding(_named_inputs(encoding), firm(encoding.outputs), encoding.scaling)
-        ),
+        **mlpjson.encode_encoding(Encoding(inputs, firm(encoding.outputs), encoding.scaling)),
         "sizes": net.sizes,
         "operations": [_encode(operation, net) for operation in graph.lower(net.layers)],
         "classes": [list(map(storable, labels)) for labels in head.classes],
@@ -62,13 +63,6 @@ def write(net: Net, path: Path) -> None:
     literal = json.dumps(mlpjson.to_bytes(data).decode()).replace("<", "\\u003c")
     runtime = "\n".join((resources.files(__package__) / name).read_text("ascii") for name in files)
     write_atomically(path, f"{_HEADING}const NET = JSON.parse({literal});\n\n{runtime}".encode())
-
-
-def _named_inputs(encoding: Encoding) -> Columns | None:
-    """The names of a frame serve as columns of numbers, as they do for dict rows in Python."""
-    if encoding.inputs and encoding.inputs.origin == "frame":
-        return plain_inputs(encoding.inputs.names, "table")
-    return encoding.inputs
 
 
 def _encode(operation: graph.Operation, net: Net) -> dict[str, Json]:

@@ -64,7 +64,7 @@ def from_sklearn(estimator: Any) -> Net:
         # scikit-learn's own classes change nothing as they predict, but a subclass may.
         tried = copy.deepcopy(estimator) if is_subclassed else estimator
         predict = tried.predict_proba if is_classifier else tried.predict
-        with warnings.catch_warnings(action="ignore"):  # That the rows have no column names
+        with warnings.catch_warnings(action="ignore"):  # It warns that the rows have no names.
             found = np.asarray(predict(x.copy()), float)  # A scaler may have `copy=False`.
         return found[:, -1:] if is_binary else found
 
@@ -82,13 +82,13 @@ def _steps(estimator: Any, place: str) -> Iterator[tuple[str, Any]]:
 
 
 def _kind(estimator: object) -> str | None:
-    """The name of its class, or of the nearest that it derives from, in scikit-learn."""
+    """The name of the nearest of scikit-learn's own classes that the estimator belongs to."""
     classes = (kind for kind in type(estimator).__mro__ if kind.__module__.startswith("sklearn."))
     return next((kind.__name__ for kind in classes), None)
 
 
 def _check(place: str, step: object, kinds: tuple[str, ...], *, fitted: str) -> None:
-    """`fitted` is an attribute that fitting sets."""
+    """Refuse a step of another class, or one without `fitted`, an attribute that fitting sets."""
     if _kind(step) not in kinds:
         advice = "".join(f" {text}" for name, text in _INSIDE.items() if hasattr(step, name))
         raise InputError(

@@ -1,4 +1,4 @@
-"""Keras's configs, as Keras 2, Keras 3 and TensorFlow.js write them. Nothing here needs weights."""
+"""Keras's configs, as Keras 2, Keras 3 and TensorFlow.js write them."""
 
 import re
 from collections import Counter
@@ -20,7 +20,6 @@ from mlpfit.net.regularization import CONSTRAINTS, REGULARIZERS
 _MODELS = ("Sequential", "Model", "Functional")
 _MAX_NESTING = 16
 _LIBRARIES = ("keras", "tf_keras", "tensorflow")
-
 _ROLES = ("kernel", "bias")
 
 # The keys that a config may have. Each is read, or is known to change no prediction.

@@ -16,22 +16,19 @@ from mlpfit.base.extras import require
 from mlpfit.base.files import parse_json
 from mlpfit.base.saving import write_atomically
 from mlpfit.base.types import ArrayLike
-from mlpfit.formats import names
 from mlpfit.formats.chain import net_for
 from mlpfit.formats.comparing import check_same, trial_rows
 from mlpfit.formats.cursor import Cursor
-from mlpfit.formats.names import with_classes
-from mlpfit.formats.onnx.calls import (
-    OnnxGraph,
-)
+from mlpfit.formats.names import note, with_classes, with_note
+from mlpfit.formats.onnx.calls import OnnxGraph
 from mlpfit.formats.onnx.operators import replay
 from mlpfit.net.folding import float32_scaling, folded_in_place
 from mlpfit.net.graph import Activation, Affine, Fork, Join, Norm, lower, refusal
 from mlpfit.net.net import Net
 
 _COPIES = ("Identity", "ZipMap")
+"""The operators that may stand between a classifier's scores and an output."""
 _MOST_COPIES = 16
-
 
 _OPSET, _IR_VERSION = 17, 8
 """These are old enough for every runtime. Gelu, Mish and RMS norms are newer, and spelt out."""
@@ -55,7 +52,7 @@ _SPELT_OUT = ("relu6", "swish", "mish", "gelu", "gelu_new")
 def read(file: Path) -> Net:
     graph = OnnxGraph(file)
     output, classes = _scores_and_classes(graph)
-    (value, run), note = replay(graph, output), graph.notes.get("mlpfit")
+    (value, run), noted = replay(graph, output), graph.notes.get("mlpfit")
     del graph  # Free its copy of the weights before the net makes another.
     net = net_for(value)
     del value
@@ -70,7 +67,7 @@ def read(file: Path) -> Net:
 
     if classes:
         return with_classes(net, classes)
-    return names.with_note(net, Cursor({"mlpfit": note and parse_json(note)}))
+    return with_note(net, Cursor({"mlpfit": noted and parse_json(noted)}))
 
 
 # A graph's scores, among the labels and dicts that skl2onnx adds to a classifier's outputs
@@ -200,7 +197,7 @@ def write(net: Net, path: Path) -> None:
         ir_version=_IR_VERSION,
         opset_imports=[onnx.helper.make_opsetid("", _OPSET)],
     )
-    onnx.helper.set_model_props(model, {key: json.dumps(v) for key, v in names.note(net).items()})
+    onnx.helper.set_model_props(model, {key: json.dumps(v) for key, v in note(net).items()})
     write_atomically(path, model.SerializeToString())
 
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import AnyArray, Doubles
-from mlpfit.formats.flow import ANY_ROWS, TERMS, Flow, Rows, Value, as_typed, needed_for
+from mlpfit.formats.flow import ANY_ROWS, TERMS, Flow, Symbolic, Value, as_typed, needed_for
 from mlpfit.formats.onnx.calls import (
     FLOAT_TYPES,
     HALF_TYPES,
@@ -103,11 +103,13 @@ def _apply(flow: Flow, call: OnnxCall, operands: Sequence[Value | None]) -> Valu
 
 def _as_type(flow: Flow, value: Value, element_type: int, call: OnnxCall) -> Value:
     """The value of a call, in the type that ONNX gives it. Floats have 32 bits at least."""
-    if element_type in WHOLE_TYPES and not isinstance(value, Rows):  # This truncates a quotient.
+    if element_type in WHOLE_TYPES and not isinstance(
+        value, Symbolic
+    ):  # This truncates a quotient.
         return flow.computed(partial(np.asarray, dtype=WHOLE_TYPES[element_type]), value)
     if call.operator == "Cast" and element_type not in FLOAT_TYPES:
         raise flow.fault("converts floats to other values, which a net does not")
-    if isinstance(value, Rows) or value.dtype in (np.float32, np.float64):
+    if isinstance(value, Symbolic) or value.dtype in (np.float32, np.float64):
         return value
     return flow.computed(partial(np.asarray, dtype=np.float32), value)
 
@@ -251,14 +253,14 @@ def _reduce(
 def _concat(flow: Flow, *parts: Value, axis: int) -> Value:
     if len(parts) == 1:
         return parts[0]
-    if any(isinstance(part, Rows) for part in parts):
+    if any(isinstance(part, Symbolic) for part in parts):
         raise flow.fault("sets values side by side, but a net has no branches")
     return flow.computed(lambda *arrays: np.concatenate(arrays, axis), *parts)
 
 
 def _gather(flow: Flow, x: Value, places: Value, *, axis: int = 0) -> Value:
     """Only for picking sizes out of a shape."""
-    if isinstance(x, Rows) or x.ndim != 1:
+    if isinstance(x, Symbolic) or x.ndim != 1:
         raise flow.unknown()
     return flow.computed(np.take, x, places)
 
@@ -267,7 +269,7 @@ def _expand(flow: Flow, x: Value, sizes: Value) -> Value:
     shape = np.broadcast_shapes(x.shape, _listed(flow, sizes))
     if shape == x.shape:
         return x
-    if isinstance(x, Rows):
+    if isinstance(x, Symbolic):
         raise flow.unknown()
     return flow.computed(partial(np.broadcast_to, shape=shape), x, size=math.prod(shape))
 

@@ -55,7 +55,7 @@ def read(data: Cursor, file: Path) -> Net:
     noted_options = user_data.get("mlpfit").get("layers")
     # A net that we saved over a model of ml5.js's has the scaling in its weights by now.
     is_ours = data.get("generatedBy").value == "mlpfit" or user_data.get("mlpfit")
-    found = metadata.Metadata() if is_ours else metadata.beside(file)
+    found = metadata.ModelMetadata() if is_ours else metadata.beside(file)
 
     are_weights_named = not tensors.are_from_keras_file
     reader = KerasReader(

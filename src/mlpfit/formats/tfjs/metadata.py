@@ -35,7 +35,7 @@ class _Variable:
 
 
 @dataclass(frozen=True)
-class Metadata:
+class ModelMetadata:
     """What a file beside a model says of it."""
 
     file: str = ""
@@ -102,7 +102,7 @@ def files_beside(model: Path) -> tuple[Path, Path]:
     return model.with_name(f"{model.stem}_meta.json"), model.with_name(_OF_TEACHABLE_MACHINE)
 
 
-def beside(model: Path) -> Metadata:
+def beside(model: Path) -> ModelMetadata:
     """What those files say. Other programs use the same names, and their files are ignored."""
     of_ml5, of_teachable_machine = files_beside(model)
     if of_ml5.is_file():
@@ -117,10 +117,12 @@ def beside(model: Path) -> Metadata:
         except InputError as error:  # Without its labels, the net still computes the same.
             warn(f"Any labels in {_OF_TEACHABLE_MACHINE} are left out. {error}")
     if not is_of_teachable_machine(content):
-        return Metadata()
+        return ModelMetadata()
     with _blaming(_OF_TEACHABLE_MACHINE):
         labels = tuple(label.text() for label in Cursor(content)["labels"].items())
-    return Metadata(_OF_TEACHABLE_MACHINE, outputs=(_Variable("label", labels),) if labels else ())
+    return ModelMetadata(
+        _OF_TEACHABLE_MACHINE, outputs=(_Variable("label", labels),) if labels else ()
+    )
 
 
 def is_of_ml5(content: object) -> bool:
@@ -132,13 +134,13 @@ def is_of_teachable_machine(content: object) -> bool:
     return isinstance(content, dict) and "labels" in content and any(map(content.get, marks))
 
 
-def _of_ml5(meta: Cursor, file: str) -> Metadata:
+def _of_ml5(meta: Cursor, file: str) -> ModelMetadata:
     is_scaled = meta["isNormalized"].read(flag)
     inputs, outputs = (
         tuple(_field(name, meta[side][name], is_scaled) for name in _in_order(meta[side]))
         for side in ("inputs", "outputs")
     )
-    return Metadata(file, inputs, outputs)
+    return ModelMetadata(file, inputs, outputs)
 
 
 def _in_order(fields: Cursor) -> list[str]:
