@@ -1,4 +1,5 @@
 import csv
+import inspect
 import io
 import json
 import os
@@ -10,7 +11,7 @@ import pytest
 
 import mlpfit
 from helpers import DATA, close, python, run, shop
-from mlpfit.cli import compile_cache, main
+from mlpfit.cli import commands, compile_cache, main
 
 FIT = "fit shop.csv --target price --out net.json --seed 0 --hidden 16 --epochs 60"
 
@@ -44,6 +45,11 @@ def test_from_a_table_to_predictions(command):
     assert "town (3 levels)" in command("summary net.json").out
     command("fit shop.csv --net net.json --out net.json --epochs 0")
     close(mlpfit.load("net.json").predict("shop.csv"), expected.net.predict("shop.csv"), 1e-3)
+
+
+def test_each_flag_that_fit_hands_on_is_an_option_of_fit_table():
+    flags = vars(commands.FitFlags()) | vars(commands.ReadFlags())
+    assert flags.keys() <= inspect.signature(mlpfit.fit_table).parameters.keys()
 
 
 def test_a_net_from_init_reads_columns_in_order(command, tmp_path):

@@ -20,7 +20,7 @@ from mlpfit.base.text import as_text
 from mlpfit.base.types import AnyArray, DataLike
 from mlpfit.cli import compile_cache, console
 from mlpfit.cli.output import as_csv, check_destination, destination, document_at, files_of
-from mlpfit.formats.registry import format_for
+from mlpfit.formats.files import format_for
 from mlpfit.net.names import firm
 from mlpfit.net.net import Net
 from mlpfit.tabular import scores
