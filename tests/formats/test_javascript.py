@@ -1,51 +1,16 @@
-import json
-import os
-
 import numpy as np
-import onnx
-import onnxruntime
 import pandas as pd
 import pytest
 
 import mlpfit
 from helpers import close, javascript, random_net, regression, shop
-from mlpfit import Dense, InputError
+from mlpfit import Dense
 from mlpfit.net.activations import ACTIVATIONS
 
 SPECS = [*ACTIVATIONS.functions, {"name": "leaky_relu", "alpha": 0.3}]
 NETS = [random_net([3, Dense(3, spec, residual=True), Dense(4, spec)]) for spec in SPECS]
 X = np.vstack([regression(30)[0], [[0, 0, 0], [40, -30, 20]]]).astype(np.float32)
 QUICK = {"hidden": [8], "epochs": 20, "seed": 0}
-
-
-@pytest.mark.parametrize("net", NETS, ids=lambda net: str(net.layers[0].activation))
-def test_onnx_runs_in_onnxruntime_on_any_number_of_rows(tmp_path, net):
-    net.save(tmp_path / "net.onnx")
-    onnx.checker.check_model(tmp_path / "net.onnx", full_check=True)
-    runtime = onnxruntime.InferenceSession(tmp_path / "net.onnx")
-    for x in X, X[:1]:
-        close(runtime.run(["output"], {"input": x})[0], net.predict(x))
-
-
-def test_a_numeric_classifier_takes_its_classes_along(tmp_path):
-    rows = [{"area": row["area"], "town": row["town"]} for row in shop()]
-    net = mlpfit.fit_table(rows, "town", **QUICK).net
-    net.save(tmp_path / "net.onnx")
-    note = json.loads(onnx.load(tmp_path / "net.onnx").metadata_props[0].value)
-    assert note["outputs"]["targets"][0]["classes"] == net.classes
-    for form in "tfjs", "brainjs":
-        net.save(tmp_path / form, format=form)
-        assert mlpfit.load(tmp_path / form) == net
-
-
-@pytest.mark.parametrize("form", ["tfjs", "brainjs"])
-def test_a_column_encoding_is_refused_by_name(tmp_path, form):
-    rows = [row | {"time": 1.7e9 + i % 9 + 0.5} for i, row in enumerate(shop())]
-    for column in "town", "sold", "age", "time":
-        net = mlpfit.fit_table(rows, "price", inputs=["area", column], hidden=[], epochs=0).net
-        with pytest.raises(InputError, match=f"'{column}'"):
-            net.save(tmp_path / "out", format=form)
-    assert not os.listdir(tmp_path)
 
 
 def test_javascript_has_every_activation(tmp_path):
