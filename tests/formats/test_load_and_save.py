@@ -79,6 +79,30 @@ def test_the_content_tells_the_format_and_code_is_no_net(tmp_path):
             mlpfit.load(tmp_path / name)
 
 
+def test_mlpjson_needs_no_other_format_and_no_table_reader(tmp_path):
+    code = """
+        import sys, mlpfit
+        net = mlpfit.load(sys.argv[1])
+        net.predict([0] * net.sizes[0])
+        net.save(sys.argv[2]), net.save(sys.argv[2], plain=True)
+        print(*sys.modules)
+    """
+    imported = set(python(code, DATA / "stored" / "plain.json", tmp_path / "net.json").split())
+    others = (
+        "brainjs",
+        "c",
+        "javascript",
+        "keras",
+        "onnx",
+        "superalgos",
+        "tfjs",
+        "builder",
+        "cursor",
+    )
+    assert "mlpfit.formats" in imported
+    assert not imported & {"jax", "mlpfit.tabular", *(f"mlpfit.formats.{name}" for name in others)}
+
+
 def test_an_ending_that_promises_another_format_earns_a_warning(tmp_path):
     with pytest.warns(UserWarning, match="gets MlpJson"):
         random_net([3, 2]).save(tmp_path / "net.keras")

@@ -15,10 +15,8 @@ from mlpfit.base.checks import choice
 from mlpfit.base.errors import InputError, quote, told, warn
 from mlpfit.base.exporting import exported_from
 from mlpfit.base.files import about, as_path, read_json
-from mlpfit.base.saving import write_atomically
 from mlpfit.base.types import FilePath
 from mlpfit.net import mlpjson
-from mlpfit.net.folding import folded_for
 from mlpfit.net.net import Net
 
 if TYPE_CHECKING:
@@ -220,6 +218,10 @@ def warn_if_named_for_a_net(checkpoint: Path) -> None:
 
 
 def save(net: Net, path: Path, format: str | None, *, plain: bool) -> None:
+    # A program that only loads a net needs neither of these.
+    from mlpfit.base.saving import write_atomically
+    from mlpfit.net.folding import folded_for
+
     if format is not None:
         format = choice(format, "format", _WRITERS, {"javascript": "js"})
     else:
