@@ -24,9 +24,8 @@ import jax
 import pytest
 from hypothesis import settings
 
-from mlpfit.training import graphs
+from mlpfit.training import devices as placement
 from mlpfit.training.engine import Engine
-from mlpfit.training.feed import placement
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -68,21 +67,15 @@ def calls(monkeypatch):
     """Gains a `Call` whenever an engine starts on some training."""
     found = []
 
-    def spy_on_chunks(method):
-        def spy(engine, *arguments):
-            *_, chunk, _ = arguments
-            arrays = chunk.batches.lend(lambda arrays: arrays)
-            found.append(Call(engine, arrays, chunk.steps, len(chunk.rows)))
-            return method(engine, *arguments)
-
-        return spy
+    def spy_on_train(engine, state, chunk, *arguments, train=Engine.train, **options):
+        found.append(Call(engine, chunk.lend(lambda arrays: arrays), chunk.steps, len(chunk.rows)))
+        return train(engine, state, chunk, *arguments, **options)
 
     def spy_on_step(engine, batch, rows, context, step=Engine.step):
         found.append(Call(engine, batch, steps=1, members=1))
         return step(engine, batch, rows, context)
 
-    monkeypatch.setattr(Engine, "train", spy_on_chunks(Engine.train))
-    monkeypatch.setattr(Engine, "steps", spy_on_chunks(Engine.steps))
+    monkeypatch.setattr(Engine, "train", spy_on_train)
     monkeypatch.setattr(Engine, "step", spy_on_step)
     return found
 
@@ -123,7 +116,7 @@ def as_gpu(monkeypatch):
 @pytest.fixture
 def host_drives_loops(as_gpu, monkeypatch):
     """As on a GPU that cannot capture a loop."""
-    monkeypatch.setattr(graphs, "options_for_loops", lambda devices: None)
+    monkeypatch.setattr(placement, "options_for_loops", lambda devices: None)
     monkeypatch.setattr(placement, "_shared", cache(placement.Placement))
 
 

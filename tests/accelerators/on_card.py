@@ -44,8 +44,8 @@ from mlpfit import Trainer  # So that the trial's minute is not spent on a first
 # The library's trial has none of a real program's kinds of kernel, so a small fit follows it.
 TRIAL = """
 import jax, numpy as np, mlpfit
-from mlpfit.training import graphs
-print("The library's trial:", graphs.failure_of_trial(jax.devices()[0]) or "passed")
+from mlpfit.training import devices
+print("The library's trial:", devices.failure_of_trial(jax.devices()[0]) or "passed")
 x = np.random.default_rng(0).normal(size=(4096, 16))
 history = mlpfit.Trainer(mlpfit.init([16, 64, 1], seed=0)).fit(x, x[:, 0], epochs=2, progress=False)
 print("The losses of a small fit:", *history["loss"])

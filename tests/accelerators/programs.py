@@ -17,9 +17,10 @@ from jax.sharding import NamedSharding
 
 from accelerators import thunks
 from mlpfit.core import settings
-from mlpfit.training import graphs, programs
-from mlpfit.training.feed import placement, resident
-from mlpfit.training.programs import Kind, Programs
+from mlpfit.training import devices as placement
+from mlpfit.training import programs
+from mlpfit.training.feed import feeds
+from mlpfit.training.programs import ProgramKey, Programs
 
 
 class _CaughtError(Exception):
@@ -39,13 +40,15 @@ class Compiled:
 def compiler_of(
     call: Callable, cards: Sequence[jax.Device], program: str, passes_trial: bool
 ) -> Callable[..., Compiled]:
-    """`call` is given the devices. `program` names one of `Programs`, or one of `resident`.
+    """`call` is given the devices. `program` names one of `Programs`, or one of `feeds`.
 
     Catching patches the library, but any thread may call the result, with further options of XLA's.
     """
     on_cards = placement.Placement(tuple(cards), accelerated=True)
     # Only the trial needs a card. All else that decides on capturing is the library's own.
-    with mock.patch.object(graphs, "failure_of_trial", return_value=None if passes_trial else "so"):
+    with mock.patch.object(
+        placement, "failure_of_trial", return_value=None if passes_trial else "so"
+    ):
         options = on_cards.loop_options
     kind, (arguments, static) = _catch(call, len(cards), program, is_fixed=options is None)
 
@@ -57,11 +60,10 @@ def compiler_of(
             sharding = on_cards.replicated
         return jax.ShapeDtypeStruct(np.shape(value), value.dtype, sharding=sharding)
 
-    if hasattr(resident, program):
-        found, unroll = getattr(resident, program), 1
+    if hasattr(feeds, program):
+        found, unroll = getattr(feeds, program), 1
     else:
-        with mock.patch.object(programs, "CapturedIfPossible", lambda captured, plain: captured):
-            found = getattr(Programs(kind._replace(placement=on_cards)), program)
+        found = getattr(Programs(kind._replace(placement=on_cards)), program)
         unroll = 1 if program in ("step", "score") else kind.unroll
     if "sharding" in static:
         static["sharding"] = on_cards.replicated
@@ -70,7 +72,7 @@ def compiler_of(
     return partial(_compiled, lowered, unroll)
 
 
-def _catch(call, devices: int, program: str, *, is_fixed: bool) -> tuple[Kind, tuple]:
+def _catch(call, devices: int, program: str, *, is_fixed: bool) -> tuple[ProgramKey, tuple]:
     kinds, caught = [], []
 
     def stop(*arguments, **static):
@@ -84,13 +86,13 @@ def _catch(call, devices: int, program: str, *, is_fixed: bool) -> tuple[Kind, t
             setattr(made, program, stop)
         return made
 
-    gathering = {program: stop} if hasattr(resident, program) else {"gather": resident.gather}
+    gathering = {program: stop} if hasattr(feeds, program) else {"gather": feeds.gather}
     with (
         mock.patch.object(placement, "is_accelerator", return_value=True),
         mock.patch.object(placement.Placement, "free_bytes", return_value=60 * 2**30),
         mock.patch.object(placement.Placement, "needs_fixed_loops", is_fixed),
         mock.patch.multiple(programs, _shared=programs_of, Programs=programs_of),
-        mock.patch.multiple(resident, **gathering),
+        mock.patch.multiple(feeds, **gathering),
         suppress(_CaughtError),
     ):
         call(jax.devices("cpu")[:devices])

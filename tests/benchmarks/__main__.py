@@ -27,7 +27,7 @@ from benchmarks import (
     sweeping,
     tables,
 )
-from mlpfit.training.feed import placement
+from mlpfit.training import devices as placement
 
 PARTS = (
     *(fitting, acting, agents, pendulum, sweeping),

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from mlpfit.training import graphs as cuda_graphs
+from mlpfit.training import devices as cuda_graphs
 
 LR, EPSILON = 1e-3, 1e-7
 MAX_FLAT_WEIGHTS = 2**14

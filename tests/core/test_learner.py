@@ -66,15 +66,7 @@ def test_bad_shapes_raise_while_tracing(batch, message):
 
 
 def looped(loop, rows, precision="highest"):
-    rule = UpdateRule.of(
-        optimizer="adam",
-        lr=None,
-        loss="mse",
-        metrics=(),
-        objective=None,
-        clip_norm=None,
-        precision=precision,
-    )
+    rule = UpdateRule.of({"precision": precision})
     model = mlpfit.init([3, Dense(5, "relu", dropout=0.2), 1], seed=0).to_flax()
     train = jax.jit(partial(loops.train, loop=loop))
     return train, (
@@ -89,7 +81,7 @@ def looped(loop, rows, precision="highest"):
 def test_all_loops_agree_and_empty_steps_change_nothing():
     kinds = Loop(), Loop(unroll=2), Loop(fixed=True)
     plain, *others = [train(*args) for train, args in (looped(k, [10, 9, 7, 0]) for k in kinds)]
-    assert int(plain.state.step) == 3
+    assert int(plain[0].step) == 3
     for other in others:
         jax.tree.map(close, other, plain)
 

@@ -26,8 +26,8 @@ from kernel.stacks import (
     in_order,
     masks,
 )
-from mlpfit.kernel.choice import Kernel
 from mlpfit.kernel.layers import describe
+from mlpfit.kernel.library import Kernel
 
 BUILDS = {
     "address": ["-DCMAKE_CXX_FLAGS=-Werror -O1 -fsanitize=address,undefined -fno-sanitize-recover"],

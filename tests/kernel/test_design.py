@@ -15,7 +15,7 @@ from kernel.stacks import INSTRUCTION_SETS, needs_kernel
 from mlpfit.core import loops, update
 from mlpfit.core.route import Route
 from mlpfit.core.rule import UpdateRule
-from mlpfit.kernel.choice import Kernel
+from mlpfit.kernel.library import Kernel
 
 NATIVE = ROOT / "src" / "mlpfit" / "kernel" / "native"
 
@@ -44,15 +44,7 @@ def test_the_library_has_no_way_to_start_a_thread():
 @needs_kernel
 @pytest.mark.parametrize(("width", "matrices"), [(5, []), (200, [(3, 200), (200, 200), (200, 1)])])
 def test_a_small_net_stays_one_vector_from_step_to_step(width, matrices):
-    rule = UpdateRule.of(
-        optimizer="sgd",
-        lr=0.1,
-        loss="mse",
-        metrics=(),
-        objective=None,
-        clip_norm=None,
-        precision="highest",
-    )
+    rule = UpdateRule.of({"optimizer": "sgd", "lr": 0.1})
     rule = replace(rule, stays_flat=True, route=Route(Kernel(INSTRUCTION_SETS[0], threads=1)))
     state = update.start(rule, mlpfit.init([3, width, width, 1]).to_flax(), np.uint32([1, 2]))
     batches = {"x": np.ones((2, 8, 3), np.float32), "y": np.ones((2, 8), np.float32)}

@@ -26,8 +26,8 @@ from kernel.stacks import (
 from mlpfit import Dense
 from mlpfit.core.activations import activate
 from mlpfit.kernel import passes
-from mlpfit.kernel.choice import Kernel
 from mlpfit.kernel.layers import ELEMENTWISE
+from mlpfit.kernel.library import Kernel
 
 pytestmark = [needs_kernel, pytest.mark.usefixtures("on_cpu")]
 KERNELS = [Kernel(name, n, work_per_thread=1) for name in INSTRUCTION_SETS for n in (1, 2, 3)]

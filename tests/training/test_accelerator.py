@@ -15,9 +15,9 @@ import pytest
 from helpers import close, in_batches, numbers, regression, sgd_by_hand
 from mlpfit import DivergedError, InputError, Trainer, fit_many, init
 from mlpfit.core import settings
-from mlpfit.training import graphs
+from mlpfit.training import devices as placement
 from mlpfit.training.engine import Engine
-from mlpfit.training.feed import fields, placement
+from mlpfit.training.feed import fields
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("as_gpu")]
 NET = init([3, 5, 1], seed=0)
@@ -172,7 +172,7 @@ def test_a_callback_can_set_the_rate_of_the_very_next_epoch():
 
 
 def test_members_that_stop_apart_equal_their_lone_fits_held_or_streamed(monkeypatch):
-    monkeypatch.setattr("mlpfit.training.tally._STEPS_AT_ONCE", 1100)  # Four members at a time.
+    monkeypatch.setattr("mlpfit.training.history._STEPS_AT_ONCE", 1100)  # Four members at a time.
     rates, lengths = [0.1, 0.02, 1e9], [528, 100, 300]
     xs, ys = [X[:rows] for rows in lengths], [Y[:rows] for rows in lengths]
     options = {"epochs": 40, "batch_size": 16, "target_loss": 0.02}
@@ -312,7 +312,7 @@ def test_a_large_device_array_counts_against_the_memory_if_it_must_be_copied(mon
 
 def test_a_program_that_cannot_be_captured_is_run_plainly(monkeypatch, caplog):
     refused = {"xla_gpu_enable_command_buffer": "NO_SUCH_COMMAND"}
-    monkeypatch.setattr(graphs, "options_for_loops", lambda devices: refused)
+    monkeypatch.setattr(placement, "options_for_loops", lambda devices: refused)
     monkeypatch.setattr(placement, "_shared", cache(placement.Placement))
     net = init([3, 2, 1], seed=0)  # No other test has compiled it.
     trainer = sgd(net)

@@ -84,7 +84,7 @@ def test_any_damage_is_noticed(path):
 
 def test_a_newer_version_is_refused(path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoint, "_version_of", lambda document: VERSION + 1)
+        patch.setattr(checkpoint.mlpjson, "our_section", lambda net: {"version": VERSION + 1})
         Trainer(NET).save(path)
     with pytest.raises(InputError, match="Upgrade"):
         Trainer.load(path)

@@ -8,8 +8,8 @@ import pytest
 import mlpfit
 from helpers import close, regression
 from mlpfit import Dense, Trainer, init
-from mlpfit.core import layer_options
-from mlpfit.training import chunk_size
+from mlpfit.core import weights
+from mlpfit.training.feed import schedule
 
 NET = init([3, 5, 1], seed=0)
 X, Y = regression(100)
@@ -38,8 +38,8 @@ def test_a_chunk_is_bounded_in_bytes_and_in_work(sizes, calls, on_cpu):
     flops_a_step = 6 * 64 * np.dot(sizes[:-1], sizes[1:])
     assert len(calls) > 1
     for call in calls:
-        assert sum(array.nbytes for array in call.batches.values()) <= chunk_size.CPU.bytes
-        assert call.steps * flops_a_step <= chunk_size.CPU.flops
+        assert sum(array.nbytes for array in call.batches.values()) <= schedule.CPU_BYTES
+        assert call.steps * flops_a_step <= schedule.CPU_FLOPS
 
 
 def test_the_state_of_a_deep_net_travels_as_a_few_arrays(calls):
@@ -83,9 +83,9 @@ def test_acting_compiles_nothing_and_a_large_batch_does(compilations):
 
 
 def test_every_way_of_training_compiles_the_one_update(monkeypatch):
-    traced, constrain = [], layer_options.constrain
+    traced, updated = [], weights.Trainee.updated
     monkeypatch.setattr(
-        layer_options, "constrain", lambda *given: traced.append(1) or constrain(*given)
+        weights.Trainee, "updated", lambda *given: traced.append(1) or updated(*given)
     )
     net = init([3, Dense(2, name="not yet traced"), 1], seed=0)
     learner, batch = mlpfit.core.learner(), {"x": jnp.asarray(X), "y": jnp.asarray(Y)}

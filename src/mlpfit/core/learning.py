@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
-from mlpfit.base import forks, nesting
+from mlpfit.base import forks
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.exporting import exported_from
 from mlpfit.base.functions import blaming
@@ -17,15 +17,17 @@ from mlpfit.base.types import ArrayLike, PyTree
 from mlpfit.core import settings
 from mlpfit.core.losses import Loss
 from mlpfit.core.model import apart_from_caller, let_flax_serialize, with_nets_as_models
-from mlpfit.core.objectives import Batch, ObjectiveFunction, batch_length
-from mlpfit.core.optimizers import (
-    Number,
-    Optimizer,
-    Rate,
+from mlpfit.core.objectives import ObjectiveFunction, batch_length
+from mlpfit.core.optimizers import Number, Optimizer, Rate, with_weights_moved
+from mlpfit.core.rule import (
+    OrByPart,
     Scheduled,  # noqa: F401 (pickles of 0.1.0 look for it here)
+    UpdateRule,
+    functions_in,
 )
-from mlpfit.core.rule import OrByPart, UpdateRule, holds_function
-from mlpfit.core.update import State, following_edits, is_finite, start, update
+from mlpfit.core.trees import flatten_fields
+from mlpfit.core.update import State, is_finite, start, update, with_evaluation_weights
+from mlpfit.core.weights import has_iterates
 
 
 @exported_from("mlpfit.core")
@@ -83,26 +85,26 @@ class Learner:
             raise InputError(f"batch is {quote(batch)}, but must be a dict of arrays.")
         if not isinstance(state, State):
             raise InputError(f"state is {quote(state)}, but must be a State, as init gives.")
-        if self._rule.objective.has_one_net:
-            context = None  # A loss has no use for a caller's.
         with blaming("Reading context as a pytree"):
             context = jax.tree.map(apart_from_caller, with_nets_as_models(context))
         fields = {}
-        for name, values in nesting.flatten(batch).items():
+        for name, values in flatten_fields(batch).items():
             with blaming(f"Reading the field {name} as an array"):
                 fields[name] = jnp.asarray(apart_from_caller(values))
+        rule, rows = self._rule, batch_length(fields)
         with settings.for_tracing():
-            return self._step(state, fields, context)
-
-    def _step(self, state: State, batch: Batch, context: PyTree) -> tuple[State, Info]:
-        rows, state = batch_length(batch), following_edits(self._rule, state)
-        state, (tallies, residuals, by_row) = update(self._rule, state, batch, rows, context)
-        # Figures are worked out for epochs of steps, so this is an epoch of one step.
-        as_epoch = {name: tally[None, None] for name, tally in tallies.items()}
-        figures = self._rule.objective.figures(as_epoch, jnp.full((1, 1), rows, jnp.float32))
-        metrics = {name: values[0] for name, values in figures.items() if name != "loss"}
-        metrics |= by_row or {}
-        return state, Info(tallies["loss"], residuals, metrics, is_finite(state, tallies["loss"]))
+            if has_iterates(state.opt_state):
+                # The caller may have changed the models, and the optimizer's copy has to follow.
+                unedited = with_evaluation_weights(rule, state).model
+                fresh = (start(rule, tree, state.key).opt_state for tree in (unedited, state.model))
+                state = state._replace(opt_state=with_weights_moved(state.opt_state, *fresh))
+            state, (tallies, residuals, by_row) = update(rule, state, fields, rows, context)
+            # Figures are worked out for epochs of steps, so this is an epoch of one step.
+            as_epoch = {name: tally[None, None] for name, tally in tallies.items()}
+            figures = rule.objective.figures(as_epoch, jnp.full((1, 1), rows, jnp.float32))
+            metrics = {name: values[0] for name, values in figures.items() if name != "loss"}
+            loss = tallies["loss"]
+            return state, Info(loss, residuals, metrics | (by_row or {}), is_finite(state, loss))
 
     def __reduce__(self) -> tuple[Callable[[], "Learner"], tuple[()], dict[str, Any]]:
         # `learner` would refuse numbers that `vmap` has stacked, so they are put in afterwards.
@@ -110,7 +112,7 @@ class Learner:
         numbers: dict[str, Any] = {
             name: options.pop(name)
             for name in ("lr", "clip_norm", "targets")
-            if name in options and not holds_function(options[name])
+            if name in options and not functions_in(options[name])
         }
         return partial(learner, **options), (), numbers
 
@@ -149,15 +151,4 @@ def learner(
         >>> int(state.step), bool(info.finite)
         (1, True)
     """
-    rule = UpdateRule.of(
-        optimizer=optimizer,
-        lr=lr,
-        loss=loss,
-        metrics=metrics,
-        objective=objective,
-        clip_norm=clip_norm,
-        targets=targets,
-        every=every,
-        precision=precision,
-    )
-    return Learner(rule)
+    return Learner(UpdateRule.of(locals()))

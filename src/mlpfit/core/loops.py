@@ -5,6 +5,7 @@ batch are real. Steps with no rows change nothing, so one compiled loop serves a
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -12,10 +13,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from mlpfit.base.types import PyTree
-from mlpfit.core.model import pack_models
 from mlpfit.core.objectives import Batch, RowCount, StepStats, Tallies
 from mlpfit.core.rule import UpdateRule
 from mlpfit.core.update import State, assess, is_finite, is_flat, update
+from mlpfit.core.weights import pack_models
 
 RowCounts = Int[Array, " steps"]
 Body = Callable[[PyTree, Batch, RowCount], tuple[PyTree, PyTree]]
@@ -54,21 +55,6 @@ class Loop(NamedTuple):
         return _counted(body, carry, batches, rows, steps, self.unroll)
 
 
-class Trained(NamedTuple):
-    """What some updates leave: the state, each one's stats, and whether all stayed finite."""
-
-    state: State
-    stats: StepStats
-    finite: Bool[Array, ""]
-
-
-def train_once(
-    rule: UpdateRule, state: State, batch: Batch, rows: RowCount, context: PyTree
-) -> Trained:
-    state, stats = update(rule, state, batch, rows, context)
-    return Trained(state, stats, is_finite(state, stats.tallies["loss"]))
-
-
 def train(
     rule: UpdateRule,
     state: State,
@@ -78,10 +64,10 @@ def train(
     *,
     loop: Loop,
     by_row: bool = False,
-) -> Trained:
+) -> tuple[State, StepStats, Bool[Array, ""]]:
     """Update on each batch. `by_row` keeps the residuals, and the metrics that have one a row.
 
-    Finiteness is checked once, at the end, as NaN does not go away.
+    The last result says whether all stayed finite. That is checked once, as NaN does not go away.
     """
     flat = is_flat(rule, state.model)
 
@@ -99,7 +85,7 @@ def train(
 
     carry, stats = loop.run(body, to_carry(state), batches, rows)
     state = from_carry(carry)
-    return Trained(state, stats, is_finite(state, stats.tallies["loss"]))
+    return state, stats, is_finite(state, stats.tallies["loss"])
 
 
 def score(
@@ -135,46 +121,23 @@ def _counted(
     body: Body, carry: PyTree, batches: Batch, rows: RowCounts, steps: Array, unroll: int
 ) -> tuple[PyTree, PyTree]:
     """Run the first `steps`: `unroll` at a time, and then those that are left over one by one."""
+    lax, data = jax.lax, (batches, rows)
+    at = partial(lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
+    stretch = partial(lax.dynamic_slice_in_dim, slice_size=unroll, allow_negative_indices=False)
+    write = partial(lax.dynamic_update_index_in_dim, axis=0, allow_negative_indices=False)
 
     def one_step(i: Array, so_far: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
-        carry, results = so_far
-        carry, result = body(carry, *_at((batches, rows), i))
-        return carry, _put(results, result, i)
+        carry, result = body(so_far[0], *jax.tree.map(partial(at, index=i), data))
+        return carry, jax.tree.map(partial(write, index=i), so_far[1], result)
 
     def one_turn(turn: Array, so_far: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
-        carry, results = so_far
-        own_batches, own_rows = _slice((batches, rows), turn * unroll, unroll)
-        carry, result = _scan(body, carry, own_batches, own_rows, unroll)
-        return carry, _put(results, result, turn * unroll)
+        own_batches, own_rows = jax.tree.map(partial(stretch, start_index=turn * unroll), data)
+        carry, result = _scan(body, so_far[0], own_batches, own_rows, unroll)
+        return carry, jax.tree.map(partial(write, index=turn * unroll), so_far[1], result)
 
-    _, shapes = jax.eval_shape(lambda: body(carry, *_at((batches, rows), 0)))
+    _, shapes = jax.eval_shape(lambda: body(carry, *jax.tree.map(partial(at, index=0), data)))
     results = jax.tree.map(lambda s: jnp.zeros((len(rows), *s.shape), s.dtype), shapes)
     if not 1 < unroll <= len(rows):
-        return jax.lax.fori_loop(0, steps, one_step, (carry, results))
-    so_far = jax.lax.fori_loop(0, steps // unroll, one_turn, (carry, results))
-    return jax.lax.fori_loop(steps - steps % unroll, steps, one_step, so_far)
-
-
-def _at(tree: PyTree, i: Array | int) -> PyTree:
-    def pick(array: Array) -> Array:
-        return jax.lax.dynamic_index_in_dim(array, i, keepdims=False, allow_negative_indices=False)
-
-    return jax.tree.map(pick, tree)
-
-
-def _slice(tree: PyTree, start: Array, length: int) -> PyTree:
-    def pick(array: Array) -> Array:
-        return jax.lax.dynamic_slice_in_dim(array, start, length, allow_negative_indices=False)
-
-    return jax.tree.map(pick, tree)
-
-
-def _put(tree: PyTree, values: PyTree, start: Array) -> PyTree:
-    """Write the values of one step, or of several along a first axis."""
-
-    def write(array: Array, value: Array) -> Array:
-        return jax.lax.dynamic_update_index_in_dim(
-            array, value, start, 0, allow_negative_indices=False
-        )
-
-    return jax.tree.map(write, tree, values)
+        return lax.fori_loop(0, steps, one_step, (carry, results))
+    so_far = lax.fori_loop(0, steps // unroll, one_turn, (carry, results))
+    return lax.fori_loop(steps - steps % unroll, steps, one_step, so_far)

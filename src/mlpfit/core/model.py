@@ -1,5 +1,6 @@
 """`Model`: a net as a Flax module and its parameters."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
@@ -15,9 +16,6 @@ from mlpfit.base.errors import InputError, quote
 from mlpfit.base.exporting import exported_from
 from mlpfit.base.types import ArrayLike, MlpJson, PyTree, Shape
 from mlpfit.core import route, settings
-from mlpfit.core.joining import MAX_FLAT_WEIGHTS, Joining
-from mlpfit.core.orthogonal import orthonormal
-from mlpfit.core.packing import Packed, pack
 from mlpfit.net.affine import Float32Scaling, Scaling
 from mlpfit.net.dense import Dense
 from mlpfit.net.flax_params import flax_name, to_params
@@ -29,9 +27,9 @@ from mlpfit.net.net import Net
 if TYPE_CHECKING:
     from mlpfit.core.stack import Stack
 
-_MAX_JOINED_LEAF = 2**16
-"""The mean size of a tree's arrays, past which joining them would slow a small batch down."""
 _ANY_RATE = 0.5
+"""It marks a layer as one with dropout, where the real rate is in `Model._dropout`."""
+_REFLECTIONS_AT_ONCE = 32
 
 
 @exported_from("mlpfit")
@@ -278,37 +276,6 @@ def map_models(function: Callable[..., PyTree], tree: PyTree, *rest: PyTree) -> 
     )
 
 
-def has_models_to_join(tree: PyTree) -> bool:
-    """Whether a tree's models are each trained as one vector, however large they are.
-
-    Compiling the update of every array of ten critics would take seconds.
-    """
-    sizes = [np.size(leaf) for leaf in jax.tree.leaves(tree)]
-    return len(models_in(tree)) > 1 and sum(sizes) <= _MAX_JOINED_LEAF * len(sizes)
-
-
-def joining_for(tree: PyTree) -> Joining:
-    """For the `params` of a tree: a vector for each large model, and one for what lies between."""
-    lengths, follows_large = [0], False
-    for node in jax.tree.leaves(tree, is_leaf=is_model):
-        if follows_large or _is_large_model(node):
-            lengths.append(0)
-        lengths[-1] += len(jax.tree.leaves(node.params)) if is_model(node) else 1
-        follows_large = _is_large_model(node)
-    return Joining(tuple(filter(None, lengths)))
-
-
-def pack_models(tree: PyTree) -> Packed:
-    """Packed as it is trained, so that a large model's vector is not copied at each call."""
-    return pack(tree, _is_large_model if has_models_to_join(tree) else None)
-
-
-def _is_large_model(node: object) -> bool:
-    if not isinstance(node, Model):
-        return False
-    return sum(leaf.size for leaf in jax.tree.leaves(node.params)) > MAX_FLAT_WEIGHTS
-
-
 def _check_key(key: object) -> None:
     if not hasattr(key, "dtype"):
         raise InputError(f"key is {quote(key)}, but must be one that jax.random.key gives.")
@@ -330,8 +297,41 @@ class _KeySource:
         return jax.random.truncated_normal(self._next_key(), -2, 2, shape, jnp.float32)
 
     def orthonormal(self, shape: Shape) -> Array:
-        return orthonormal(self.normal(shape))
+        return _orthonormal(self.normal(shape))
 
     def _next_key(self) -> PRNGKeyArray:
         self._key, key = jax.random.split(self._key)
         return key
+
+
+@jax.jit
+def _orthonormal(normal: Float[Array, "rows columns"]) -> Float[Array, "rows columns"]:
+    """Uniformly distributed orthonormal columns, from a tall matrix of standard normal numbers.
+
+    Householder's QR reflects each column of such a matrix onto an axis, which leaves the columns
+    after it normal and independent. So Q has the same distribution if each reflection is taken
+    straight from its column, and nothing is decomposed (Stewart, 1980).
+
+    `jnp.linalg.qr` hangs under `vmap` on a CPU: jaxlib shares a batch out over XLA's pool, and
+    waits for it on a thread of that pool, so as many batches as threads leave none to do the work.
+    """
+    rows, columns = normal.shape
+    axes, x = jnp.eye(columns, rows, dtype=normal.dtype), jnp.triu(normal.T)
+    signs = jnp.where((x * axes).sum(1, keepdims=True) < 0, -1, 1).astype(normal.dtype)
+    v = x + axes * signs * jnp.linalg.norm(x, axis=1, keepdims=True)
+    # Each reflection is then I - v'v. A row of zeros, as in the padding, reflects nothing.
+    v *= jax.lax.rsqrt(jnp.maximum((v * v).sum(1, keepdims=True) / 2, 1e-30))
+    size = min(_REFLECTIONS_AT_ONCE, columns)
+    v = jnp.pad(v, ((0, -columns % size), (0, 0))).reshape(math.ceil(columns / size), size, rows)
+
+    def apply_block(q: Array, block: Array) -> tuple[Array, None]:
+        # The block's reflections together are I - V'TV, where T is the inverse of I + overlaps.
+        # Each turn of the loop settles one more row of T.
+        overlaps, identity = jnp.triu(block @ block.T, 1), jnp.eye(size, dtype=normal.dtype)
+        t = jax.lax.fori_loop(2, size, lambda _, t: identity - overlaps @ t, identity - overlaps)
+        return q - block.T @ (t @ (block @ q)), None
+
+    with jax.default_matmul_precision("highest"):
+        # Without the signs, some orientations would be favoured.
+        q, _ = jax.lax.scan(apply_block, (-signs * axes).T, v, reverse=True)
+    return q

@@ -1,26 +1,23 @@
 """What is minimised: a loss between a model's outputs and targets, or the caller's own function.
 
-The two differ in what data they take. Each says so through the members of `Objective`, so no
-other module tests their types.
+Both are called in the same way, and report the same kind of tallies.
 """
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, Shaped
 
-from mlpfit.base import nesting, rules
 from mlpfit.base.checks import choice
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.functions import blaming
-from mlpfit.base.rules import Rule
-from mlpfit.base.types import AnyArray, DType, PyTree, Shape
+from mlpfit.base.types import AnyArray, PyTree, Shape
 from mlpfit.base.vocabulary import spec_to_json
-from mlpfit.core import leaves, losses
-from mlpfit.core.losses import BINARY, CATEGORICAL, SPARSE, Loss
+from mlpfit.core import losses, trees
+from mlpfit.core.losses import CATEGORICAL, SPARSE, Loss
 from mlpfit.core.metrics import Metric, Scored, check_key
 from mlpfit.core.model import Model, outputs
 from mlpfit.net.head import Head, Outputs
@@ -37,12 +34,12 @@ RowCount = int | Shaped[Array, ""]
 """How many of a batch's rows are real. Those after them are padding."""
 ObjectiveFunction = Callable[[Any, Any, Any, Any], Any]
 """A function `(models, batch, context, key)` that gives a loss, or a loss and metrics."""
-DataOption = Literal["scale", "class_weight", "context"]
-"""The options of a fit that only one kind of objective has a use for."""
+Part = str | None
+"""A top key of the tree that is trained. None stands for the whole tree."""
 FIELDS = ("x", "y", "action", "sample_weight")
 OF_UPDATE = ("grad_norm", "lr")
 """Figures of the update itself, which can be named as metrics beside any objective."""
-_TAME = 1e15
+_SQUARABLE = 1e15
 """An input of this size can be squared in float32."""
 
 
@@ -70,72 +67,23 @@ Assessment = tuple[Float[Array, ""], StepStats]
 """What to minimise, and what to report."""
 
 
-class Objective(Protocol):
-    """What an update minimises, and what that asks of the data."""
-
-    allows_padding: ClassVar[bool]
-    """Whether a short batch may be filled up, to share the compiled code of a full one."""
-    has_one_net: ClassVar[bool]
-    """Whether `x` and `y` are one net's inputs and targets, so its names and scaling apply."""
-
-    @property
-    def metrics(self) -> tuple[Metric, ...]:
-        """Those that are known before the first step."""
-
-    @property
-    def by_part(self) -> Mapping[str, "Objective"]:
-        """If each part of the tree has an objective of its own, those in their order."""
-
-    def __call__(
-        self,
-        models: PyTree,
-        batch: Batch,
-        context: PyTree,
-        key: PRNGKeyArray,
-        rows: RowCount,
-        deviation: Array | None = None,
-    ) -> Assessment:
-        """`deviation` is `(1, out)`, if a lone net was trained on standardized targets."""
-
-    def figures(self, tallies: Tallies, rows: AnyArray) -> dict[str, AnyArray]:
-        """One value an epoch, from tallies `(epochs, steps, ...)` and rows `(epochs, steps)`."""
-
-    def row_shapes(
-        self, models: PyTree, given: Mapping[str, Shape], prefix: str = ""
-    ) -> dict[str, Shape]:
-        """The shape that a row of each field is used in, once the given ones are found to fit."""
-
-    def rule_for(self, models: PyTree, field: str, dtype: DType) -> Rule:
-        """What the values of a field must be, if they are given in this dtype."""
-
-    def check_option(self, option: DataOption) -> None:
-        """Refuse an option that this objective has no use for."""
-
-    def options(self) -> dict[str, object]:
-        """The options of `Trainer` that give this objective."""
-
-
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Supervised:
-    """A loss between one model's outputs and their targets, with metrics of the same.
+    """A loss between one model's outputs and their targets, with metrics of the same."""
 
-    Only the table recipe gives it a context: the `RawTargets` of a standardized `y`. Then
-    metrics, and losses that are no distances, see raw units.
-    """
-
+    parts: ClassVar[tuple[Part, ...]] = (None,)
     allows_padding: ClassVar[bool] = True
-    has_one_net: ClassVar[bool] = True
+    """Whether a short batch may be filled up, to share the compiled code of a full one."""
 
-    loss: Loss
-    metrics: tuple[Metric, ...]
-    class_counts: tuple[int, ...] = ()
-    """Of a table's classifier. A `Model` does not know them, but they are part of its `Head`."""
-    positives: tuple[int, ...] = ()
+    loss: Loss = field(metadata={"static": True})
+    metrics: tuple[Metric, ...] = field(metadata={"static": True})
+    class_counts: tuple[int, ...] = field(default=(), metadata={"static": True})
+    """The classes of each target. A `Model` does not know them, but they are part of its `Head`."""
+    positives: tuple[int, ...] = field(default=(), metadata={"static": True})
     """Likewise, the place of each target's positive class."""
-
-    @property
-    def by_part(self) -> Mapping[str, Objective]:
-        return {}
+    raw_targets: RawTargets | None = None
+    """If `y` is standardized. Metrics, and losses that are no distances, then see raw units."""
 
     def __post_init__(self) -> None:
         has_labels = self.loss == SPARSE or self.class_counts
@@ -146,13 +94,15 @@ class Supervised:
 
     def __call__(
         self,
+        part: Part,
         models: Model,
         batch: Batch,
-        context: RawTargets | None,
+        context: PyTree,
         key: PRNGKeyArray,
         rows: RowCount,
         deviation: Array | None = None,
     ) -> Assessment:
+        """`deviation` is `(1, out)`, if the net's weights have absorbed that of its targets."""
         given, length = batch, batch_length(batch)
         shapes = self.row_shapes(models, {name: v.shape[1:] for name, v in batch.items()})
         batch = {name: values.reshape(length, *shapes[name]) for name, values in batch.items()}
@@ -163,7 +113,13 @@ class Supervised:
             mask &= weights != 0
             out = _shielded_outputs(models, batch["x"], key, mask)
         scored, residuals = self._scored(models, batch, out, mask)
-        in_raw_units = scored if context is None else _unscaled(scored, context)
+        in_raw_units = scored
+        if raw := self.raw_targets or (context if isinstance(context, RawTargets) else None):
+            y, values = (
+                v * raw.deviation[None] + raw.mean[None] for v in (scored.y, scored.out.values)
+            )
+            values = jax.nn.softplus(values) if raw.has_softplus else values
+            in_raw_units = scored._replace(y=y, out=Outputs(values))
         trained = scored if losses.loss_name(self.loss) in losses.DISTANCES else in_raw_units
 
         def mean(each: Float[Array, " batch"]) -> Float[Array, ""]:
@@ -181,6 +137,7 @@ class Supervised:
         return minimised, StepStats(tallies, residuals.reshape(given["y"].shape))
 
     def figures(self, tallies: Tallies, rows: AnyArray) -> dict[str, AnyArray]:
+        """One value an epoch, from tallies `(epochs, steps, ...)` and rows `(epochs, steps)`."""
         counted = tallies.get("rows", rows)
         metrics = {
             metric.key: metric.figure(tallies[metric.key], counted) for metric in self.metrics
@@ -195,9 +152,16 @@ class Supervised:
     def row_shapes(
         self, models: PyTree, given: Mapping[str, Shape], prefix: str = ""
     ) -> dict[str, Shape]:
+        """The shape that a row of each field is used in, once the given ones are found to fit."""
         if not isinstance(models, Model):
             raise InputError("A loss trains one net. For a tree of them, pass objective=.")
-        _check_field_names(given, prefix)
+        for name in given:
+            if name not in FIELDS:
+                choice(name, "A field of the batch", FIELDS)  # It suggests the nearest name.
+                raise InputError(f"The field {name!r} must be spelt as one of {FIELDS}.")
+        for name in ("x", "y"):
+            if name not in given:
+                raise InputError(f"{prefix}{name} is missing: a loss needs x and y.")
         inputs, *_, width = models.sizes
         wanted = {
             "x": ((inputs,), f"the net has {inputs} inputs"),
@@ -214,21 +178,6 @@ class Supervised:
                     f"{_with_rows(shape)}: {reason}."
                 )
         return {name: wanted[name][0] for name in given}
-
-    def rule_for(self, models: Model, field: str, dtype: DType) -> Rule:
-        if field == "sample_weight":
-            return rules.WEIGHT
-        if field == "action" or (field == "y" and self.loss == SPARSE):
-            return rules.index_below(models.layers[-1].units)
-        if field == "y" and self.loss in (BINARY, CATEGORICAL):
-            return rules.PROBABILITY
-        return rules.FINITE
-
-    def check_option(self, option: DataOption) -> None:
-        if option == "context":
-            raise InputError("context is for an objective, but this trainer has a loss.")
-        if option == "class_weight" and len(self.class_counts) > 1:
-            raise InputError("class_weight cannot go with several targets. Weigh the rows.")
 
     def options(self) -> dict[str, object]:
         metrics = [spec_to_json(metric.as_typed) for metric in self.metrics]
@@ -271,51 +220,25 @@ class Supervised:
         return (1,), "the sparse loss takes one class index a row"
 
 
-class OwnObjective:
-    """What a caller's own objectives ask of the data: any tree of models, and any fields.
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Custom:
+    """A caller's own objective: one function for the whole tree, or one for each of some parts.
 
-    One may take means across its batch, so it is never given padding.
+    It takes any fields. It may take means across its batch, so it is never given padding.
     """
 
     allows_padding: ClassVar[bool] = False
-    has_one_net: ClassVar[bool] = False
     metrics: ClassVar[tuple[Metric, ...]] = ()
+    """None is known before the first step."""
 
-    def figures(self, tallies: Tallies, rows: AnyArray) -> dict[str, AnyArray]:
-        loss_first = ["loss", *(name for name in tallies if name != "loss")]
-        return {name: _mean_over_rows(tallies[name], rows) for name in loss_first}
-
-    def row_shapes(
-        self, models: PyTree, given: Mapping[str, Shape], prefix: str = ""
-    ) -> dict[str, Shape]:
-        return dict(given)
-
-    def rule_for(self, models: PyTree, field: str, dtype: DType) -> Rule:
-        if dtype.kind in "biu":
-            return rules.within(jax.dtypes.canonicalize_dtype(dtype))
-        return rules.FINITE_OR_MASK
-
-    def check_option(self, option: DataOption) -> None:
-        if option == "scale":
-            raise InputError("scale is for a net with a loss. An objective scales its own fields.")
-        if option == "class_weight":
-            raise InputError("class_weight cannot go with an objective. Weigh the rows.")
-
-
-@dataclass(frozen=True)
-class Custom(OwnObjective):
-    """One function of the caller's."""
-
-    function: ObjectiveFunction
-    part: str | None = None
-    """The part that it trains, if it does not train the whole tree."""
-
-    @property
-    def by_part(self) -> Mapping[str, Objective]:
-        return {}
+    parts: tuple[Part, ...]
+    """In the order that they are updated."""
+    functions: tuple[ObjectiveFunction, ...]
 
     def __call__(
         self,
+        part: Part,
         models: PyTree,
         batch: Batch,
         context: PyTree,
@@ -323,18 +246,28 @@ class Custom(OwnObjective):
         rows: RowCount,
         deviation: Array | None = None,
     ) -> Assessment:
+        function = self.functions[self.parts.index(part)]
+        culprit = "The objective" if part is None else f"The objective of {quote(part)}"
         # NNX variables that are made anew belong to this trace, so it can be seen what changes.
         models, context = jax.tree.map(lambda leaf: leaf, (models, context))
-        with (
-            blaming(self._label),
-            leaves.unchanged(self._label, models=models, context=context),
-        ):
-            result = self._call(models, nesting.nest(batch), context, key)
+        with blaming(culprit), trees.unchanged(culprit, models=models, context=context):
+            fields = trees.nest_fields(batch)
+            try:
+                with jax.numpy_rank_promotion("raise"):
+                    result = function(models, fields, context, key)
+            except KeyError as error:
+                raise InputError(
+                    f"{culprit} asked for {error}, which is not there. The models are "
+                    f"{_keys(models)}, the batch has {_keys(fields)} and the context has "
+                    f"{_keys(context)}."
+                ) from error
+            except ValueError as error:
+                if not losses.is_rank_promotion(error):
+                    raise
+                raise losses.rank_promotion_refusal(culprit, error) from error
         has_metrics = isinstance(result, tuple) and len(result) == 2
         loss, metrics = result if has_metrics else (result, {})
-        owner = (
-            "The objective's" if self.part is None else f"For {quote(self.part)}, the objective's"
-        )
+        owner = "The objective's" if part is None else f"For {quote(part)}, the objective's"
         if not isinstance(metrics, Mapping):
             raise InputError(f"{owner} metrics are {quote(metrics)}, but must be a dict.")
         length = batch_length(batch)
@@ -349,27 +282,48 @@ class Custom(OwnObjective):
         tallies["loss"] = _figure(loss, f"{owner} loss")
         return tallies["loss"], StepStats(tallies, None, by_row)
 
-    @property
-    def _label(self) -> str:
-        return "The objective" if self.part is None else f"The objective of {quote(self.part)}"
+    def figures(self, tallies: Tallies, rows: AnyArray) -> dict[str, AnyArray]:
+        loss_first = ["loss", *(name for name in tallies if name != "loss")]
+        return {name: _mean_over_rows(tallies[name], rows) for name in loss_first}
+
+    def row_shapes(
+        self, models: PyTree, given: Mapping[str, Shape], prefix: str = ""
+    ) -> dict[str, Shape]:
+        return dict(given)
 
     def options(self) -> dict[str, object]:
-        return {"objective": self.function}
+        by_part = dict(zip(self.parts, self.functions, strict=True))
+        return {"objective": by_part.get(None, by_part)}
 
-    def _call(self, models: PyTree, batch: Batch, context: PyTree, key: PRNGKeyArray) -> PyTree:
-        try:
-            with jax.numpy_rank_promotion("raise"):
-                return self.function(models, batch, context, key)
-        except KeyError as error:
-            raise InputError(
-                f"{self._label} asked for {error}, which is not there. The models are "
-                f"{_keys(models)}, the batch has {_keys(batch)} and the context has "
-                f"{_keys(context)}."
-            ) from error
-        except ValueError as error:
-            if not losses.is_rank_promotion(error):
-                raise
-            raise losses.rank_promotion_refusal(self._label, error) from error
+
+Objective = Supervised | Custom
+
+
+def figure_of(part: Part, figure: str) -> str:
+    """What a part's figure is reported as, such as "critics/loss"."""
+    return figure if part is None else f"{part}/{figure}"
+
+
+def joint(each: Mapping[Part, StepStats]) -> StepStats:
+    """Every part's loss under its own name, their sum, and the metrics of all."""
+    if None in each:
+        return each[None]
+    tallies = {figure_of(part, "loss"): stats.tallies["loss"] for part, stats in each.items()}
+    losses = list(tallies.values())
+    by_row: dict[str, AnyArray] = {}
+    owners = dict.fromkeys(tallies, "the loss of a part")
+    for part, stats in each.items():
+        for name, tally in stats.tallies.items():
+            if name == "loss":
+                continue
+            if name in owners:
+                raise InputError(
+                    f"The objective of {quote(part)} has a metric {quote(name)}, but that is the "
+                    f"name of {owners[name]}. Rename one."
+                )
+            tallies[name], owners[name] = tally, f"a metric of {quote(part)}"
+        by_row |= stats.by_row or {}
+    return StepStats(tallies | {"loss": sum(losses[1:], losses[0])}, None, by_row)
 
 
 def batch_length(batch: Batch, prefix: str = "") -> int:
@@ -390,30 +344,13 @@ def batch_length(batch: Batch, prefix: str = "") -> int:
     return batch[first].shape[0]
 
 
-def _check_field_names(given: Mapping[str, Shape], prefix: str) -> None:
-    for name in given:
-        if name not in FIELDS:
-            choice(name, "A field of the batch", FIELDS)  # It suggests the nearest name.
-            raise InputError(f"The field {name!r} must be spelt as one of {FIELDS}.")
-    for name in ("x", "y"):
-        if name not in given:
-            raise InputError(f"{prefix}{name} is missing: a loss needs x and y.")
-
-
 def _shielded_outputs(model: Model, x: Array, key: PRNGKeyArray, mask: Array) -> Outputs:
     """Outputs whose masked rows add nothing to a gradient, not even 0 times infinity."""
     counts, x = mask[:, None], x.astype(jnp.float32)
-    out = outputs(model, jnp.where(counts, x, x.clip(-_TAME, _TAME)), key)
+    out = outputs(model, jnp.where(counts, x, x.clip(-_SQUARABLE, _SQUARABLE)), key)
     return jax.tree.map(
         lambda values: jnp.where(counts, values, jax.lax.stop_gradient(values)), out
     )
-
-
-def _unscaled(batch: Scored, raw: RawTargets) -> Scored:
-    y, values = (
-        each * raw.deviation[None] + raw.mean[None] for each in (batch.y, batch.out.values)
-    )
-    return batch._replace(y=y, out=Outputs(jax.nn.softplus(values) if raw.has_softplus else values))
 
 
 def _keys(tree: PyTree) -> list[object]:

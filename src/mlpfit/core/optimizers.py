@@ -1,23 +1,28 @@
-"""Optimizers by name, with TensorFlow.js's defaults, built from optax."""
+"""The option `optimizer`: ours by name, with TensorFlow.js's defaults, and any of optax's.
+
+Some of optax's need more than gradients, or keep other weights than those to use. Each of those is
+known by its state, which shows it however deep it lies in chains, masks and wrappers.
+"""
 
 import inspect
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
+from optax import contrib
 
 from mlpfit.base.checks import Check, below_one, flag, non_negative, positive, whole
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.functions import blaming, hashable
-from mlpfit.base.types import ArrayLike, PyTree
+from mlpfit.base.types import AnyArray, ArrayLike, PyTree
 from mlpfit.base.vocabulary import Spec, Vocabulary, name_of
-from mlpfit.core import optimizer_kinds
-from mlpfit.core.joining import Joining
+from mlpfit.core.packing import Layout
 from mlpfit.net.regularization import EPSILON
 
 Transformation: TypeAlias = optax.GradientTransformation
@@ -33,29 +38,18 @@ Rates = Rate | Mapping[str, Rate]
 """One for a whole tree, or one for each of its parts."""
 FACTORY_LR = 0.001
 RATE_KEYS = ("lr", "learningRate", "learning_rate")
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Scheduled:
-    """A schedule as a pytree. Its `numbers` are passed after the step, and are not compiled in."""
-
-    function: Callable[..., ArrayLike] = field(metadata={"static": True})
-    numbers: tuple[Number, ...] = ()
-
-    def __call__(self, step: Array) -> ArrayLike:
-        return self.function(step, *self.numbers)
-
-
-@dataclass(frozen=True)
-class Decaying:
-    """A factory that also takes a `weight_decay`, which is not compiled in."""
-
-    factory: Callable[..., Transformation]
-    weight_decay: float
-
-    def __call__(self, lr: Number) -> Transformation:
-        return self.factory(lr, weight_decay=self.weight_decay)
+_LINE_SEARCHES = (
+    optax.ScaleByLBFGSState,
+    optax.ScaleByZoomLinesearchState,
+    optax.ScaleByBacktrackingLinesearchState,
+)
+_REFUSALS = {
+    optax.LookaheadState: "optax.lookahead trains two copies of the weights, but a net has one",
+    contrib.DifferentiallyPrivateAggregateState: (
+        "dpsgd and differentially_private_aggregate need the gradient of each row, but would be "
+        "given that of the batch, and so would keep nothing private"
+    ),
+}
 
 
 def unless_traced(check: Check) -> Callable[[Number, str], Number]:
@@ -222,22 +216,29 @@ def parse_optimizer(optimizer: Optimizer, lr: Rates | None) -> tuple[Optimizer, 
 
 
 def build(
-    optimizer: Optimizer,
-    lr: Number | None,
-    joining: Joining | None,
-    arguments: Mapping[str, Number],
+    optimizer: Optimizer, lr: Number | None, layout: Layout | None, arguments: Mapping[str, Number]
 ) -> optax.GradientTransformationExtraArgs:
-    """The transformation at a rate, and with further arguments, that may be traced."""
+    """The transformation at a rate, and with further arguments, that may be traced.
+
+    With a `layout`, one of ours runs on those vectors, as it treats every weight alike.
+    """
     if callable(optimizer):
-        return _with_current_rate(partial(optimizer, **arguments), lr)
-    if isinstance(optimizer, str | Mapping):
-        built = OPTIMIZERS.bind(optimizer)(lr=lr, **arguments)
-        # Ours treat every weight alike, so vectors will do, except to work the loss out again.
-        if joining is not None and name_of(optimizer) != "lbfgs":
-            built = joining.wrap(built)
-    else:
-        built = optimizer
-    return optimizer_kinds.taking_what_it_needs(built)
+        return _from_factory(partial(optimizer, **arguments), lr)
+    if not isinstance(optimizer, str | Mapping):
+        return _taking_what_it_needs(optimizer)
+    inner = OPTIMIZERS.bind(optimizer)(lr=lr, **arguments)
+    if layout is None or name_of(optimizer) == "lbfgs":  # Its line search needs the layers.
+        return _taking_what_it_needs(inner)
+
+    def join(tree: PyTree) -> PyTree:
+        vectors = layout.join(tree)
+        return vectors[0] if len(vectors) == 1 else vectors  # As stored states have them.
+
+    def update(grads: PyTree, state: PyTree, params: PyTree, **_: object) -> tuple[PyTree, PyTree]:
+        updates, state = inner.update(join(grads), state, join(params))
+        return layout.cut(jax.tree.leaves(updates)), state
+
+    return optax.GradientTransformationExtraArgs(lambda params: inner.init(join(params)), update)
 
 
 def searches_line(optimizer: Optimizer, params: PyTree) -> bool:
@@ -246,7 +247,7 @@ def searches_line(optimizer: Optimizer, params: PyTree) -> bool:
         return name_of(optimizer) == "lbfgs"
     with blaming("optimizer"):
         state = jax.eval_shape(build(optimizer, FACTORY_LR, None, {}).init, params)
-    return optimizer_kinds.searches_line(state)
+    return any(_states_in(state, _LINE_SEARCHES))
 
 
 def check_follows_rate(
@@ -255,22 +256,75 @@ def check_follows_rate(
     """Refuse a rate that changes, unless the optimizer reads its rate at each update."""
     if not callable(optimizer):
         return
-    factory = partial(optimizer, **arguments)
-
-    def init(lr: Number, params: PyTree) -> PyTree:
-        return _made_by(factory, lr).init(params)
 
     def update(lr: Number, params: PyTree, state: PyTree) -> PyTree:
         extras = {"value": jnp.zeros(()), "grad": params, "value_fn": optax.tree.sum}
         extras["grad_fn"] = lambda trial, _: trial
-        return _with_current_rate(factory, lr).update(params, state, params, **extras)[0]
+        return build(optimizer, lr, None, arguments).update(params, state, params, **extras)[0]
 
-    state = jax.eval_shape(init, FACTORY_LR, params)
-    if not any(jax.tree.leaves(_depends_on_rate(update, params, state))):
+    def init(lr: Number, params: PyTree) -> PyTree:
+        return build(optimizer, lr, None, arguments).init(params)
+
+    rate = jax.ShapeDtypeStruct((), jnp.float32)
+    traced = jax.make_jaxpr(update)(rate, params, jax.eval_shape(init, FACTORY_LR, params)).jaxpr
+    reached = {id(traced.invars[0])}
+    for step in traced.eqns:
+        if not reached.isdisjoint(map(id, step.invars)):
+            reached.update(map(id, step.outvars))
+    if reached.isdisjoint(map(id, traced.outvars)):
         raise InputError(
             "lr cannot change or be a schedule, as this optimizer does not use it, or takes it "
             "only as the starting value of its own state."
         )
+
+
+def check_can_train(state: PyTree) -> None:
+    for kind, reason in _REFUSALS.items():
+        for _ in _states_in(state, (kind,)):
+            raise InputError(f"This optimizer cannot be used: {reason}.")
+
+
+def iterates(state: PyTree) -> bool:
+    """Whether the optimizer takes its gradients at other weights than those to use."""
+    return any(_states_with_iterates(state))
+
+
+def evaluation_weights(state: PyTree, iterate: PyTree) -> PyTree:
+    """A schedule-free optimizer's average, and SAM's weights before its step uphill."""
+
+    def is_masked(node: object) -> bool:
+        return isinstance(node, optax.MaskedNode)
+
+    def to_use(own: PyTree, kept: PyTree, w: Array) -> Array:
+        if is_masked(kept):  # The optimizer has only some of the weights.
+            return w
+        if isinstance(own, contrib.SAMState):
+            return jnp.where(own.steps_since_sync == 0, w, kept)
+        return contrib.schedule_free_eval_params(own._replace(z=kept), w)
+
+    weights = iterate
+    for own in _states_with_iterates(state):
+        kept = own.cache if isinstance(own, contrib.SAMState) else own.z
+        if isinstance(kept, jax.Array) and not isinstance(weights, jax.Array):  # `optax.flatten`
+            kept = ravel_pytree(weights)[1](kept)
+        weights = jax.tree.map(partial(to_use, own), kept, weights, is_leaf=is_masked)
+    return weights
+
+
+def with_weights_moved(state: PyTree, before: PyTree, after: PyTree) -> PyTree:
+    """The state for weights that a caller has changed, from fresh states for the old and the new.
+
+    What differs between those two is a copy of the weights, which would pull them back.
+    """
+
+    def moved(now: AnyArray, before: AnyArray, after: AnyArray) -> AnyArray:
+        if not jnp.issubdtype(now.dtype, jnp.floating):
+            return now
+        xp = now.__array_namespace__()
+        return xp.where(before == after, now, after + (now - before))
+
+    with np.errstate(invalid="ignore"):  # Some values start at infinity.
+        return jax.tree.map(moved, state, before, after)
 
 
 def _default_rate(factory: Callable[..., Transformation]) -> float:
@@ -298,47 +352,76 @@ def _as_transformation(optimizer: Optimizer) -> Optimizer:
     return optimizer
 
 
-def _made_by(factory: Callable[..., Transformation], lr: Number | None) -> Transformation:
+def _from_factory(factory: Callable[..., Transformation], lr: Number | None) -> Transformation:
     with blaming("optimizer, which must take the rate as its argument,"):
         made = _as_transformation(factory(lr))
     if not isinstance(made, optax.GradientTransformation):
         raise InputError(f"optimizer returned {quote(made)}, not an optax transformation.")
-    return optimizer_kinds.taking_what_it_needs(made)
-
-
-def _with_current_rate(factory: Callable[..., Transformation], lr: Number | None) -> Transformation:
-    """`optax.inject_hyperparams` reads the rate from its state, so it is put there each time."""
-    made = _made_by(factory, lr)
+    made = _taking_what_it_needs(made)
 
     def is_injected(node: object) -> bool:
         return {"hyperparams", "inner_state"} <= set(getattr(node, "_fields", ()))
 
-    def refresh(old: PyTree, new: PyTree, is_of_rate: PyTree) -> PyTree:
+    def refreshed(old: PyTree, new: PyTree) -> PyTree:
         if not is_injected(old):
             return old
-        rates = {key: new.hyperparams[key] for key, flag in is_of_rate.hyperparams.items() if flag}
-        inner = refresh_all(old.inner_state, new.inner_state, is_of_rate.inner_state)
-        return old._replace(hyperparams=old.hyperparams | rates, inner_state=inner)
-
-    def refresh_all(old: PyTree, new: PyTree, is_of_rate: PyTree) -> PyTree:
-        return jax.tree.map(refresh, old, new, is_of_rate, is_leaf=is_injected)
+        inner = jax.tree.map(refreshed, old.inner_state, new.inner_state, is_leaf=is_injected)
+        return old._replace(hyperparams=new.hyperparams, inner_state=inner)
 
     def update(grads: PyTree, state: PyTree, params: PyTree, **extras: object) -> PyTree:
+        # `optax.inject_hyperparams` reads its arguments from its state, and would keep the first
+        # rate for ever. So those that the factory has just been given are put there.
         if any(map(is_injected, jax.tree.leaves(state, is_leaf=is_injected))):
-            flags = _depends_on_rate(lambda lr: _made_by(factory, lr).init(params))
-            state = refresh_all(state, made.init(params), flags)
+            state = jax.tree.map(refreshed, state, made.init(params), is_leaf=is_injected)
         return made.update(grads, state, params, **extras)
 
     return optax.GradientTransformationExtraArgs(made.init, update)
 
 
-def _depends_on_rate(function: Callable[..., PyTree], *others: PyTree) -> PyTree:
-    """For each array of `function(lr, *others)`, whether `lr` goes into it."""
-    rate = jax.ShapeDtypeStruct((), jnp.float32)
-    traced, shapes = jax.make_jaxpr(function, return_shape=True)(rate, *others)
-    reached = {id(traced.jaxpr.invars[0])}
-    for step in traced.jaxpr.eqns:
-        if not reached.isdisjoint(map(id, step.invars)):
-            reached.update(map(id, step.outvars))
-    flags = [id(result) in reached for result in traced.jaxpr.outvars]
-    return jax.tree.unflatten(jax.tree.structure(shapes), flags)
+def _taking_what_it_needs(
+    optimizer: optax.GradientTransformation,
+) -> optax.GradientTransformationExtraArgs:
+    """One that can be offered `value`, `grad`, `value_fn` and `grad_fn`, whichever it takes.
+
+    Not every optimizer passes over the keywords that it has no use for, as optax asks of them.
+    """
+    optimizer = optax.with_extra_args_support(optimizer)
+    parameters = inspect.signature(optimizer.update).parameters
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+
+    def update(grads: PyTree, state: PyTree, params: PyTree, **offered: object) -> PyTree:
+        if not takes_any:
+            names = [name for name in offered if name in parameters]
+        elif any(_states_in(state, (contrib.SAMState,))):
+            names = ["grad_fn"]
+        else:
+            names = ["value", "grad", "value_fn"]
+        extras = {name: offered[name] for name in names}
+        if any(_states_in(state, (contrib.HutchinsonState,))):
+            extras["obj_fn"] = offered["value_fn"]
+        return optimizer.update(grads, state, params, **extras)
+
+    return optax.GradientTransformationExtraArgs(optimizer.init, update)
+
+
+def _states_in(tree: PyTree, kinds: tuple[type, ...]) -> Iterator[PyTree]:
+    """Each comes before those that it wraps."""
+    for node in jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kinds)):
+        if isinstance(node, kinds):
+            yield node
+            yield from _states_in(tuple(node) if isinstance(node, tuple) else vars(node), kinds)
+
+
+def _states_with_iterates(state: PyTree) -> list[PyTree]:
+    """SAM in its opaque mode goes uphill and back within one update, and keeps no cache."""
+    found = _states_in(state, (contrib.ScheduleFreeState, contrib.SAMState))
+    return [own for own in found if not isinstance(own, contrib.SAMState) or own.cache is not None]
+
+
+# Until the table recipe has moved to `jax.tree_util.Partial`.
+def Decaying(factory: Callable[..., Transformation], weight_decay: float) -> Optimizer:
+    return jax.tree_util.Partial(factory, weight_decay=float(weight_decay))
+
+
+def Scheduled(function: Callable[..., ArrayLike], numbers: tuple[float, int]) -> Schedule:
+    return jax.tree_util.Partial(function, peak=float(numbers[0]), steps=float(numbers[1]))

@@ -1,10 +1,11 @@
-"""A tree of many small arrays as a few flat ones.
+"""A tree of many small arrays as a few flat vectors.
 
-A compiled call costs microseconds for each array that goes in or comes out, and a GPU makes a
-transfer for each one that is read. For a small net, that is more than the update itself.
+This pays twice. A compiled call costs microseconds for each array that goes in or comes out, which
+for a small net is more than the update. And XLA compiles and launches several kernels for each
+array that is updated. Where one step cuts a vector up and the next joins it again, XLA drops both.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -13,32 +14,75 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mlpfit.base.types import AnyArray, DType, PyTree, Shape, TreeStructure
+from mlpfit.base.types import AnyArray, PyTree, Shape, TreeStructure
 
-_MAX_SHARED_SIZE = 2**16
+MAX_FLAT_WEIGHTS = 2**14
+"""Above this, joining a lone model's gradients costs more than the kernels that it saves."""
+MAX_JOINED_SIZE = 2**16
 """A larger array stays by itself, as copying it would cost more than it saves."""
 
 
-class _Place(NamedTuple):
-    """Where one leaf lies among the packed arrays."""
+class _Slot(NamedTuple):
+    """Where one leaf lies among the vectors."""
 
-    array: int
+    vector: int
     start: int
     stop: int
     shape: Shape | None
-    """None if the leaf is that whole array, as it was."""
+    """None if the leaf stays by itself, as it was."""
+
+    def cut(self, vector: AnyArray) -> AnyArray:
+        if self.shape is None:
+            return vector
+        if vector.ndim == 1:  # An RL loop does this for every weight at every step.
+            piece = vector[self.start : self.stop]
+            return piece if len(self.shape) == 1 else piece.reshape(self.shape)
+        return vector[..., self.start : self.stop].reshape(vector.shape[:-1] + self.shape)
 
 
 @dataclass(frozen=True)
 class Layout:
-    """How to get a tree back from its packed arrays."""
+    """How the leaves of a tree are joined into vectors, and cut out of them again."""
 
     structure: TreeStructure
-    places: tuple[_Place, ...]
+    slots: tuple[_Slot, ...]
+
+    @classmethod
+    def of(cls, tree: PyTree, groups: Iterable[Hashable]) -> "Layout":
+        """Leaves of the same group share a vector, in their order. Those of None stay apart."""
+        leaves, structure = jax.tree.flatten(tree)
+        latest: dict[Hashable, _Slot] = {}
+        slots = []
+        for leaf, group in zip(leaves, groups, strict=True):
+            key = object() if group is None else group
+            vector, _, start, _ = latest.get(key, (len(latest), 0, 0, None))
+            shape = None if group is None else leaf.shape
+            latest[key] = _Slot(vector, start, start + leaf.size, shape)
+            slots.append(latest[key])
+        return cls(structure, tuple(slots))
+
+    def join(self, tree: PyTree) -> tuple[AnyArray, ...]:
+        """The vectors of a tree of these shapes. They are NumPy's if all its leaves are."""
+        leaves = jax.tree.leaves(tree)
+        is_on_host = all(isinstance(leaf, np.ndarray | np.generic) for leaf in leaves)
+        xp: AnyArray = np if is_on_host else jnp
+        pieces: dict[int, list[AnyArray]] = {}
+        for leaf, slot in zip(map(xp.asarray, leaves), self.slots, strict=True):
+            pieces.setdefault(slot.vector, []).append(leaf if slot.shape is None else leaf.ravel())
+        apart = {slot.vector for slot in self.slots if slot.shape is None}
+        return tuple(own[0] if i in apart else xp.concatenate(own) for i, own in pieces.items())
+
+    def cut(self, vectors: Sequence[AnyArray]) -> PyTree:
+        """The tree. If `vmap` has put an axis in front of the vectors, its leaves have it too."""
+        return self.structure.unflatten([slot.cut(vectors[slot.vector]) for slot in self.slots])
+
+    def map(self, function: Callable[..., AnyArray], *trees: PyTree) -> PyTree:
+        """`jax.tree.map` of an elementwise function, which is applied to the vectors."""
+        return self.cut(jax.tree.map(function, *map(self.join, trees)))
 
     @cached_property
     def _hash(self) -> int:
-        return hash((self.structure, self.places))
+        return hash((self.structure, self.slots))
 
     def __hash__(self) -> int:
         return self._hash  # JAX asks on every call.
@@ -47,83 +91,33 @@ class Layout:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class Packed:
-    """A tree whose small leaves have been joined into one vector for each dtype."""
+    """A tree as it passes in and out of compiled calls: its vectors, and their layout."""
 
     arrays: tuple[AnyArray, ...]
     layout: Layout = field(metadata={"static": True})
 
     def unpack(self) -> PyTree:
-        """The tree. If `vmap` has put an axis in front of the arrays, its leaves have it too."""
-        return self._tree_of(self.arrays)
-
-    def prefetch(self) -> None:
-        """Have the arrays sent to the host as soon as they are ready."""
-        for array in self.arrays:
-            array.copy_to_host_async()
+        return self.layout.cut(self.arrays)
 
     def fetch(self) -> PyTree:
         """Wait for the arrays, and give the tree as read-only NumPy views of them."""
-        return self._tree_of([a if is_key(a) else np.asarray(a) for a in self.arrays])
+        return self.layout.cut([a if is_key(a) else np.asarray(a) for a in self.arrays])
 
     def fetch_leaf(self, number: int) -> AnyArray:
-        """One of the leaves of `fetch`, for which only its own array is read."""
-        place = self.layout.places[number]
-        return _cut(np.asarray(self.arrays[place.array]), place)
-
-    def _tree_of(self, arrays: Sequence[AnyArray]) -> PyTree:
-        leaves = [_cut(arrays[place.array], place) for place in self.layout.places]
-        return self.layout.structure.unflatten(leaves)
+        """One of the leaves of `fetch`, for which only its own vector is read."""
+        slot = self.layout.slots[number]
+        return slot.cut(np.asarray(self.arrays[slot.vector]))
 
 
-def _cut(array: AnyArray, place: _Place) -> AnyArray:
-    if place.shape is None:
-        return array
-    if array.ndim == 1:  # An RL loop does this for every weight at every step.
-        piece = array[place.start : place.stop]
-        return piece if len(place.shape) == 1 else piece.reshape(place.shape)
-    return array[..., place.start : place.stop].reshape(array.shape[:-1] + place.shape)
+def pack(tree: PyTree, groups: Iterable[Hashable] | None = None) -> Packed:
+    """By default, the small leaves of each dtype share a vector."""
+    tree = jax.tree.map(lambda leaf: leaf if hasattr(leaf, "dtype") else jnp.asarray(leaf), tree)
+    layout = Layout.of(tree, map(group_of, jax.tree.leaves(tree)) if groups is None else groups)
+    return Packed(layout.join(tree), layout)
 
 
-def pack(tree: PyTree, stands_apart: Callable[[PyTree], bool] | None = None) -> Packed:
-    """Join the small leaves of each dtype, in NumPy if that is where they are.
-
-    A node that `stands_apart` has all of its leaves joined into a vector of its own.
-    """
-    leaves, structure = jax.tree.flatten(tree)
-    owners: list[int | None] = [None] * len(leaves)
-    if stands_apart is not None:
-        nodes = enumerate(jax.tree.leaves(tree, is_leaf=stands_apart))
-        owners = [
-            i if stands_apart(node) else None for i, node in nodes for _ in jax.tree.leaves(node)
-        ]
-    is_on_host = all(isinstance(leaf, np.ndarray | np.generic) for leaf in leaves)
-    xp: AnyArray = np if is_on_host else jnp
-    groups: list[list[AnyArray]] = []
-    vector_of: dict[tuple[int | None, DType], int] = {}
-    filled: dict[int, int] = {}
-    places = []
-    for leaf, owner in zip(map(xp.asarray, leaves), owners, strict=True):
-        if (leaf.size > _MAX_SHARED_SIZE and owner is None) or is_key(leaf):
-            places.append(_Place(len(groups), 0, leaf.size, shape=None))
-            groups.append([leaf])
-            continue
-        index = vector_of.setdefault((owner, leaf.dtype), len(groups))
-        if index == len(groups):
-            groups.append([])
-        start = filled.get(index, 0)
-        filled[index] = start + leaf.size
-        places.append(_Place(index, start, filled[index], leaf.shape))
-        groups[index].append(leaf)
-    arrays = [
-        xp.concatenate([leaf.ravel() for leaf in group]) if index in filled else group[0]
-        for index, group in enumerate(groups)
-    ]
-    return Packed(tuple(arrays), Layout(structure, tuple(places)))
-
-
-def have_same_structure(one: PyTree, other: PyTree) -> bool:
-    structure: TreeStructure = jax.tree.structure(one)
-    return bool(structure == jax.tree.structure(other))
+def group_of(leaf: AnyArray) -> Hashable:
+    return None if leaf.size > MAX_JOINED_SIZE or is_key(leaf) else leaf.dtype
 
 
 def is_key(array: AnyArray) -> bool:

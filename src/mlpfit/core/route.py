@@ -18,10 +18,10 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from mlpfit.base.types import Shape
 from mlpfit.core.activations import activate
-from mlpfit.core.joining import MAX_FLAT_WEIGHTS
+from mlpfit.core.packing import MAX_FLAT_WEIGHTS
 from mlpfit.kernel import passes
-from mlpfit.kernel.choice import Kernel
 from mlpfit.kernel.layers import FusedLayer, Records, describe, fuse
+from mlpfit.kernel.library import Kernel
 from mlpfit.net import graph
 from mlpfit.net.dense import Dense
 from mlpfit.net.flax_params import Params, flax_name

@@ -12,8 +12,8 @@ from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
 from mlpfit.base.types import AnyArray, PyTree
 from mlpfit.kernel import library
-from mlpfit.kernel.choice import Kernel
 from mlpfit.kernel.layers import FusedLayer, count_weights, describe
+from mlpfit.kernel.library import Kernel
 
 Array = jax.Array
 Result = jax.ShapeDtypeStruct

@@ -8,24 +8,25 @@ from typing import Any
 import jax
 import numpy as np
 
+from mlpfit.base.arrays import FLOAT32
 from mlpfit.base.checks import count, optional
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.files import about, as_path
-from mlpfit.base.rules import FLOAT32
 from mlpfit.base.types import AnyArray, FilePath, Json, PyTree
 from mlpfit.core.model import is_net
-from mlpfit.core.optimizer_kinds import Iterate, has_iterates
+from mlpfit.core.objectives import Custom
 from mlpfit.core.optimizers import RATE_KEYS
 from mlpfit.core.packing import is_key
-from mlpfit.core.parts import with_targets
-from mlpfit.core.rule import UpdateRule, holds_function
+from mlpfit.core.rule import UpdateRule, functions_in, with_targets
 from mlpfit.core.update import State, with_evaluation_weights
+from mlpfit.core.weights import has_iterates, is_iterate
 from mlpfit.net import mlpjson
 from mlpfit.net.net import Net
-from mlpfit.training import checkpoint_file, trees
+from mlpfit.training import checkpoint_file
 from mlpfit.training.checkpoint_file import Arrays
 from mlpfit.training.feed.shuffling import Shuffler
 from mlpfit.training.history import History
+from mlpfit.training.nets import has_scaling, snapshot
 from mlpfit.training.scaling import Measurement
 
 _CONTAINERS = {"dict": dict, "list": list, "tuple": tuple}
@@ -39,21 +40,24 @@ def encode(
     history: History,
     measured: Measurement | None,
 ) -> bytes:
-    nets = trees.snapshot(nets, state.model)
+    nets = snapshot(nets, state.model)
     arrays: Arrays = {"step": state.step, "key": state.key}
     arrays["shuffle"] = np.array(shuffler.seed, np.uint32)
     arrays |= {f"history/{i}": np.array(history[key], float) for i, key in enumerate(history)}
     arrays |= _optimizer_vectors(state.opt_state)
     leaves = checkpoint_file.store(jax.tree.leaves(nets), arrays)
-    options, functions = _options(rule)
+    functions = [name for name, value in rule.options().items() if functions_in(value)]
+    options = {name: value for name, value in rule.options().items() if name not in functions}
     trained_parts = rule.trained_parts(nets)
-    has_scaled_models = not rule.objective.has_one_net and trees.has_scaling(nets)
+    has_scaled_models = isinstance(rule.objective, Custom) and has_scaling(nets)
     least_version = 2 if rule.parts_named or rule.logged or has_scaled_models else 1
     dtypes = {leaf.dtype for leaf in jax.tree.leaves(nets) if not isinstance(leaf, Net)}
     if has_iterates(state.opt_state) or dtypes - {FLOAT32}:
         least_version = 3
     description = {
-        "version": max(least_version, *map(_version_of, leaves)),
+        "version": max(
+            least_version, *(mlpjson.our_section(net or {})["version"] for net in leaves)
+        ),
         "leaves": leaves,
         "tree": _skeleton(nets),
         "options": options,
@@ -102,9 +106,16 @@ class Checkpoint:
         if self.version >= 3 or not has_iterates(fresh.opt_state):
             return self._filled(fresh)
         # Before version 3 the nets held the optimizer's iterate, which `fresh` has taken from them.
-        bare = jax.tree.map(_without_iterate, fresh.opt_state, is_leaf=_is_iterate)
-        state = self._filled(fresh._replace(opt_state=bare))
-        opt_state = jax.tree.map(_with_state, fresh.opt_state, state.opt_state, is_leaf=_is_iterate)
+
+        def bare(node: PyTree) -> PyTree:
+            return node.state if is_iterate(node) else node
+
+        def refilled(node: PyTree, stored: PyTree) -> PyTree:
+            return node._replace(state=stored) if is_iterate(node) else stored
+
+        old = fresh.opt_state
+        state = self._filled(fresh._replace(opt_state=jax.tree.map(bare, old, is_leaf=is_iterate)))
+        opt_state = jax.tree.map(refilled, old, state.opt_state, is_leaf=is_iterate)
         return with_evaluation_weights(rule, state._replace(opt_state=opt_state))
 
     def _filled(self, fresh: State) -> State:
@@ -187,33 +198,6 @@ def _has_own_rate(optimizer: object) -> bool:
     if isinstance(optimizer, Mapping):
         return not optimizer.keys().isdisjoint(RATE_KEYS)
     return hasattr(optimizer, "update")
-
-
-def _options(rule: UpdateRule) -> tuple[dict[str, Json], list[str]]:
-    """The constructor's options that are data, and the names of those that are code."""
-    options, functions = {}, []
-    for name, value in rule.options().items():
-        if holds_function(value):
-            functions.append(name)
-        else:
-            options[name] = value
-    return options, functions
-
-
-def _is_iterate(node: object) -> bool:
-    return isinstance(node, Iterate)
-
-
-def _without_iterate(node: PyTree) -> PyTree:
-    return node.state if _is_iterate(node) else node
-
-
-def _with_state(node: PyTree, state: PyTree) -> PyTree:
-    return node._replace(state=state) if _is_iterate(node) else state
-
-
-def _version_of(document: dict[str, Json] | None) -> int:
-    return mlpjson.our_section(document or {})["version"]
 
 
 def _skeleton(tree: PyTree) -> Json:

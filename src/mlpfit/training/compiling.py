@@ -6,12 +6,13 @@ maps, and Linux ends a process that has 65,530.
 """
 
 import hashlib
+import logging
 import random
 import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
 from weakref import WeakSet
 
 import jax
@@ -20,9 +21,9 @@ import numpy as np
 from jax.sharding import Sharding
 
 from mlpfit.base.types import AnyArray, PyTree, TreeStructure
-from mlpfit.training.graphs import CompilerOptions
 
 Result = TypeVar("Result")
+CompilerOptions = dict[str, str | bool]
 MAX_SHAPES = 32
 """The most sets of argument shapes for which one program keeps its code."""
 MAX_SPARE = 32
@@ -54,13 +55,6 @@ _kept: dict[Hashable, _Code] = {}
 _keeping = threading.RLock()
 
 
-class _Traced(NamedTuple):
-    """A program for one set of argument shapes."""
-
-    code: _Code
-    result_structure: TreeStructure
-
-
 class Program(Generic[Result]):
     """A jitted function of trees of arrays. Any keywords that it is given are compiled in.
 
@@ -75,30 +69,55 @@ class Program(Generic[Result]):
         options: CompilerOptions | None = None,
         scope: Hashable = None,
     ) -> None:
-        """`sharding` is that of the results. JAX reuses no trace from outside a `scope`."""
+        """`sharding` is that of the results. JAX reuses no trace from outside a `scope`.
+
+        The `options` are those that capture loops. They are dropped if XLA then fails, as their
+        trial is small, and a real program may hold something that no graph can.
+        """
         self._function, self._sharding, self._scope = function, sharding, scope
         self._options = options or {}
-        self._by_shapes: dict[Hashable, _Traced] = {}
+        self._by_shapes: dict[Hashable, tuple[_Code, TreeStructure]] = {}
+        """The code for each set of argument shapes, and the structure of its result."""
         self._calling = threading.RLock()
 
     def __call__(self, *arguments: PyTree, **static: Hashable) -> Result:
         if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             return self._function(*jax.tree.map(jnp.asarray, arguments), **static)
+        with self._calling:
+            try:
+                return self._call(arguments, static)
+            except jax.errors.JaxRuntimeError as error:
+                if not self._options:
+                    raise
+                reason = str(error)
+            before = self._options, self._by_shapes
+            self._options, self._by_shapes = {}, {}
+            try:
+                result = self._call(arguments, static)
+            except BaseException:  # So the options were not to blame.
+                self._options, self._by_shapes = before
+                raise
+        logging.getLogger("mlpfit").warning(
+            "The host launches each turn of a loop, as capturing it failed: %s", reason
+        )
+        return result
+
+    def _call(self, arguments: tuple[PyTree, ...], static: dict[str, Hashable]) -> Result:
         leaves, structure = jax.tree.flatten(arguments)
         shapes = structure, *map(_outline, leaves), *static.items()
-        with self._calling:
-            traced = self._by_shapes.get(shapes)
-            compiled = traced.code.compiled if traced else None
-            if traced is None or compiled is None:
-                lowered, result_structure = self.lower(*arguments, **static)
-                settings = self._sharding, *self._options.items(), *map(_outline, leaves)
-                code, compiled = _compile(lowered, settings, caller=self)
-                if traced is None and len(self._by_shapes) >= MAX_SHAPES:
-                    # Not the oldest, or a cycle through one shape too many would always compile.
-                    _drop(self._by_shapes.pop(_chance.choice(list(self._by_shapes))).code)
-                traced = self._by_shapes[shapes] = _Traced(code, result_structure)
-            traced.code.last_used = next(_clock)
-            return jax.tree.unflatten(traced.result_structure, compiled(*leaves))
+        code, result_structure = self._by_shapes.get(shapes, (None, None))
+        compiled = code.compiled if code else None
+        if code is None or compiled is None:
+            is_new = code is None
+            lowered, result_structure = self.lower(*arguments, **static)
+            settings = self._sharding, *self._options.items(), *map(_outline, leaves)
+            code, compiled = _compile(lowered, settings, caller=self)
+            if is_new and len(self._by_shapes) >= MAX_SHAPES:
+                # Not the oldest, or a cycle through one shape too many would always compile.
+                _drop(self._by_shapes.pop(_chance.choice(list(self._by_shapes)))[0])
+            self._by_shapes[shapes] = code, result_structure
+        code.last_used = next(_clock)
+        return jax.tree.unflatten(result_structure, compiled(*leaves))
 
     def lower(
         self, *arguments: PyTree, **static: Hashable

@@ -3,39 +3,29 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
-from mlpfit.base.types import AnyArray, Floats, Mask, PyTree
+from mlpfit.base.errors import DivergedError, quote
+from mlpfit.base.types import AnyArray, Indices, Mask, PyTree
 from mlpfit.core import settings
-from mlpfit.core.model import dropout_rates, pack_models, with_dropout
-from mlpfit.core.objectives import Batch, Objective
-from mlpfit.core.optimizer_kinds import with_weights_moved
-from mlpfit.core.packing import Packed, have_same_structure
+from mlpfit.core.model import dropout_rates, models_in, with_dropout
+from mlpfit.core.objectives import Batch, Supervised, figure_of
+from mlpfit.core.optimizers import with_weights_moved
+from mlpfit.core.packing import Packed, is_key
+from mlpfit.core.route import suits_kernel
 from mlpfit.core.rule import UpdateRule
-from mlpfit.core.units import TreeUnits
 from mlpfit.core.update import State, check_rate_can_change, in_units
-from mlpfit.kernel.choice import XLA
-from mlpfit.training import chunk_size
+from mlpfit.core.weights import TreeUnits, pack_models
+from mlpfit.kernel.library import XLA, Kernel, choose, explain_xla
+from mlpfit.training.devices import Placement
 from mlpfit.training.feed.feeds import Chunk
-from mlpfit.training.feed.placement import Placement
-from mlpfit.training.feed.timetable import Timetable
-from mlpfit.training.kernels import kernel_for
-from mlpfit.training.programs import ChunkResult, PackedState, programs_for
+from mlpfit.training.nets import as_models, snapshot, units_of
+from mlpfit.training.programs import ChunkResult, OwnPrograms, PackedState, programs_for
 
 Result = TypeVar("Result")
-
-
-class MemberStart(NamedTuple):
-    """What one member of an engine starts from."""
-
-    rule: UpdateRule
-    models: PyTree
-    """On the host."""
-    units: TreeUnits
-    key_data: AnyArray
 
 
 class Engine:
@@ -47,106 +37,85 @@ class Engine:
     """
 
     def __init__(
-        self, starts: Sequence[MemberStart], placement: Placement, *, stacked: bool, threads: int
+        self,
+        starts: Sequence[tuple[UpdateRule, PyTree, AnyArray]],
+        placement: Placement,
+        *,
+        threads: int,
+        stacked: bool = False,
+        own_programs: OwnPrograms | None = None,
     ) -> None:
-        """`threads` is the most that the CPU kernel may use."""
-        self.placement = placement
-        self.stacked = stacked
-        self.rule = starts[0].rule
+        """`starts` has each member's rule, nets and key data. The kernel may use so many `threads`.
+
+        Engines with the same `own_programs` trace a caller's functions only once.
+        """
+        self.placement, self.stacked = placement, stacked
+        self.rule = starts[0][0]
         """The first member's. The others' differ only in their numbers."""
-        self._dropout, self._units = _own_dropout(starts[0]), starts[0].units
-        self._kernel = kernel_for(self.rule, starts[0].models, placement, threads)
+        each = [self._arguments(*start) for start in starts]
+        rule, (_, models, _, self._units) = each[0]
+        self._dropout = rule.dropout
+        self._kernel = _kernel_for(rule, models.unpack(), placement, threads)
         self.kernel_name = self._kernel.instruction_set if self._kernel else XLA
 
-        each = [_arguments_of(start) for start in starts]
-        numbers, models, *rest = jax.tree.map(_stack, *each) if stacked else each[0]
-        self._numbers: AnyArray = placement.put_all(numbers)
-        self._weights = sum(array.size for array in models.arrays)
-        self._programs = programs_for(
-            _as_data(self.rule, self._dropout), models, placement, stacked, self._kernel
+        arguments = [own for _, own in each]
+        numbers, models, *rest = (
+            jax.tree.map(lambda *leaves: np.stack(leaves), *arguments) if stacked else arguments[0]
         )
+        self._numbers = placement.put_all(numbers)
+        self.weights = sum(array.size for array in models.arrays)
+        """Their number, in all members together."""
+        self._programs = programs_for(rule, models, placement, stacked, self._kernel, own_programs)
         self.state: PackedState = self._programs.start(numbers, models, *rest)
         """It is replaced and never changed, so an earlier one can be kept and put back."""
         self._takes_new_rates = False
         """Whether the optimizer has been found to follow a change of its rate."""
 
-    @property
-    def objective(self) -> Objective:
-        return self.rule.objective
+    def _arguments(
+        self, rule: UpdateRule, nets: PyTree, key_data: AnyArray
+    ) -> tuple[UpdateRule, tuple[PyTree, Packed, AnyArray, TreeUnits]]:
+        """The rule as the programs take it, and what a member's state is started from.
 
-    def use(self, rule: UpdateRule) -> None:
-        """Go on with another rate. Only a schedule is compiled in."""
-        if rule.lr != self.rule.lr:
-            self.check_takes_new_rates()
-        as_data = _as_data(rule, self._dropout)
-        # A schedule that is set again may read other values than it did.
-        has_new_schedule = list(map(id, rule.schedules)) != list(map(id, self.rule.schedules))
-        if has_new_schedule or not have_same_structure(rule, self.rule):
-            self._programs = programs_for(
-                as_data, self.state.model, self.placement, self.stacked, self._kernel
-            )
-        self.rule = rule
-        self._numbers = self.placement.put_all(_numbers_of(as_data))
-
-    def check_takes_new_rates(self) -> None:
-        if not self._takes_new_rates:
-            with settings.for_running():
-                check_rate_can_change(self.rule, self.state.model.fetch())
-            self._takes_new_rates = True
-
-    def restart(self, models: PyTree, units: TreeUnits) -> None:
-        """Go on from other weights with a fresh optimizer. The count of updates carries on."""
-        old, self._units = self.read_state(), units
-        self.state = self._programs.start(
-            *_arguments_of(MemberStart(self.rule, models, units, old.key))
-        )
-        self.write_state(self.read_state()._replace(step=old.step))
-
-    def replace_models(self, models: PyTree, units: TreeUnits | None) -> None:
-        """Go on from other weights with the same optimizer state, in new `units` if given."""
-        if self._dropout:
+        A loss's net hands its rates of dropout to the rule, so that other rates compile nothing.
+        """
+        models, units = as_models(nets, rule.objective), units_of(nets)
+        weights = sum(leaf.size for leaf in jax.tree.leaves(models))
+        self.placement.require_same(weights=weights)
+        models, key_data, units = self.placement.from_first((models, key_data, units))
+        dropout = dropout_rates(models) if isinstance(rule.objective, Supervised) else {}
+        if dropout:
             models = with_dropout(models, {})
-        old, old_units = self.state.model, self._units
-        if units is None:
-            self.state = self.state._replace(
-                model=jax.tree.map(self.placement.put, pack_models(models))
-            )
-        else:
-            self.write_state(in_units(self.rule, self.read_state()._replace(model=models), units))
-            self._units = units
-        if not isinstance(self.rule.optimizer, str | Mapping):
-            self._move_optimizers_weights(old, old_units)
+        rule = replace(rule.with_numbers_as_data(), dropout=dropout | rule.dropout)
+        return rule, (_numbers_of(rule), pack_models(models), key_data, units)
 
-    def capacities(self, timetable: Timetable, epochs: int) -> list[int]:
-        """The steps to compile chunks for, if the run has to pause after that many epochs."""
-        return chunk_size.capacities(timetable, epochs, self._weights, self.placement)
+    def train(
+        self,
+        state: PackedState,
+        chunk: Chunk,
+        steps: Indices,
+        context: PyTree,
+        by_row: bool = False,
+    ) -> ChunkResult:
+        """Start on the first `steps` of each member, from the engine's state or a later one.
 
-    def train(self, state: PackedState, chunk: Chunk, context: PyTree) -> ChunkResult:
-        """`state` is the engine's own, or one that is still being computed from that."""
-        result = self._run(self._programs.train, state, chunk, context)
+        `by_row` keeps the residuals, and the metrics that have a value for each row.
+        """
+        program = self._programs.steps if by_row else self._programs.train
+        result = self._on_chunk(program, state, chunk, chunk.rows_within(steps), context)
         self._prefetch(result.measured)
         return result
 
     def step(self, batch: Batch, rows: int, context: PyTree) -> ChunkResult:
-        """One update of a lone member, which also gives its figures by row."""
-        real_rows = np.int32(rows) if self.objective.allows_padding else None  # It is an upload.
+        """Start one update of a lone member, which also gives its figures by row."""
+        # The number of rows is an upload, so it is left out where there is no padding.
+        real_rows = np.int32(rows) if self.rule.objective.allows_padding else None
         result = self._programs.step(self._numbers, self.state, batch, real_rows, context)
         self._prefetch(result.measured)
         return result
 
-    def steps(self, chunk: Chunk, context: PyTree) -> ChunkResult:
-        """`train`, which also gives the figures by row."""
-        return self._run(self._programs.steps, self.state, chunk, context)
-
-    def adopt(self, result: ChunkResult, members: Mask | None = None) -> None:
-        """Take on a result's state, for all members or for some."""
-        new = result.state
-        self.state = new if members is None else self.select(members, new, self.state)
-        self.kernel_name = str(result.kernel)
-
     def score(self, state: PackedState, chunk: Chunk, context: PyTree) -> Packed:
-        """The tallies of each batch, with no training."""
-        tallies = self._run(self._programs.score, state, chunk, context)
+        """Start on the tallies of each batch, with no training."""
+        tallies = self._on_chunk(self._programs.score, state, chunk, chunk.rows, context)
         self._prefetch(tallies)
         return tallies
 
@@ -154,7 +123,86 @@ class Engine:
         """A lone member's model as it is now, compiled, on one of this host's devices."""
         model = jax.tree.map(lambda leaf: leaf.addressable_data(0), self.state.model)
         predict = partial(self._programs.predict, model)
-        return lambda chunk: chunk.batches.lend(lambda arrays: predict(arrays["x"]))
+        return lambda chunk: chunk.lend(lambda arrays: predict(arrays["x"]))
+
+    def _on_chunk(
+        self,
+        program: Callable[..., Result],
+        state: PackedState,
+        chunk: Chunk,
+        rows: Indices,
+        context: PyTree,
+    ) -> Result:
+        rows = rows if self.stacked else rows[0]
+        return chunk.lend(lambda arrays: program(self._numbers, state, arrays, rows, context))
+
+    def _prefetch(self, packed: Packed) -> None:
+        """Have results sent to the host as soon as they are ready."""
+        if self.placement.accelerated:
+            for array in packed.arrays:
+                array.copy_to_host_async()
+
+    def fetch(self, packed: Packed) -> PyTree:
+        """Wait for results, and give them on the host with a first axis of members, even of one."""
+        tree = packed.fetch()
+        return tree if self.stacked else jax.tree.map(lambda leaf: leaf[None], tree)
+
+    def adopt(self, result: ChunkResult, members: Mask | None = None) -> None:
+        """Take on a result's state, for all members or for some."""
+        new = result.state
+        self.state = new if members is None else self.select(members, new, self.state)
+        self.kernel_name = str(result.kernel)
+
+    def select(self, chosen: Mask, new: PackedState, old: PackedState) -> PackedState:
+        """The `new` state for the chosen members and the `old` for the rest."""
+        if chosen.all():
+            return new
+        if not chosen.any():
+            return old
+        return self._programs.select(chosen, new, old)
+
+    def finite_steps(
+        self, replay: Callable[[Indices], ChunkResult], steps: Indices, was_finite: Mask
+    ) -> Indices:
+        """How many of its `steps` each member can take before it diverges, found by bisection."""
+        good, bad = np.where(was_finite, steps, 0), steps
+        while (bad - good > 1).any():
+            middle = (good + bad) // 2
+            _, is_finite = self.fetch(replay(middle).measured)
+            good = np.where(is_finite, middle, good)
+            bad = np.where(is_finite, bad, middle)
+        return good
+
+    def blamed_parts(self, failed: ChunkResult, member: int = 0) -> str:
+        """Words that name the parts which went wrong in a result's last step, if it has parts."""
+        tree, (opt_state, *_), (stats, _) = map(self.fetch, (*failed.state, failed.measured))
+        if type(tree) is not dict:
+            return ""
+        trained, takes_turns = self.rule.trained_parts(tree), None not in self.rule.objective.parts
+
+        def is_sound(part: str) -> bool:
+            # An optimizer's scalars may start at infinity. Here they have an axis of members.
+            moments = [a for a in jax.tree.leaves(opt_state[part] if trained else ()) if a.ndim > 1]
+            loss = stats.tallies.get(figure_of(part, "loss")) if takes_turns else None
+            arrays = (a for a in jax.tree.leaves((tree[part], moments, loss)) if not is_key(a))
+            return all(np.isfinite(array[member]).all() for array in arrays)
+
+        moving = (part for part in trained or tree if part not in self.rule.target_names)
+        blamed = [part for part in moving if not is_sound(part)]
+        if takes_turns:
+            blamed = blamed[:1]  # The parts after it have only caught its NaN.
+        if not blamed:
+            return ""
+        return f", in the part{'s' if len(blamed) > 1 else ''} {', '.join(map(quote, blamed))}"
+
+    def nets(self, like: PyTree, state: PackedState, member: int = 0) -> PyTree:
+        """A member's nets in this state, with the layers and names of `like`."""
+        models = state.model.fetch()
+        if self.stacked:
+            models = jax.tree.map(lambda leaf: leaf[member, ...], models)
+        return snapshot(like, models)
+
+    # The rest is for a trainer's lone member, between its calls.
 
     def models_on_device(self) -> PyTree:
         models = self._programs.unpack(self.state.model)
@@ -165,32 +213,51 @@ class Engine:
         )
         return replace(models, layers=tuple(layers))
 
-    def fetch(self, packed: Packed) -> PyTree:
-        """Wait for results, and give them on the host with a first axis of members, even of one."""
-        tree = packed.fetch()
-        return tree if self.stacked else jax.tree.map(lambda leaf: leaf[None], tree)
-
-    def read_state(self) -> State:
-        return self.state.fetch()
-
-    def read_step(self) -> int:
-        """A lone member's number of updates, without fetching the optimizer's state."""
-        return int(self.state.fetch_step())
-
     def write_state(self, state: State) -> None:
         self.state = jax.tree.map(self.placement.put, PackedState.of(state))
 
-    def select(self, chosen: Mask, new: PackedState, old: PackedState) -> PackedState:
-        """The `new` state for the chosen members and the `old` for the rest."""
-        if chosen.all():
-            return new
-        if not chosen.any():
-            return old
-        return self._programs.select(chosen, new, old)
+    def use(self, rule: UpdateRule) -> None:
+        """Go on with another rate. Only a schedule is compiled in."""
+        if rule.lr != self.rule.lr:
+            self.check_takes_new_rates()
+        as_data = replace(rule.with_numbers_as_data(), dropout=self._dropout)
+        structure: Any = jax.tree.structure(rule)
+        # A schedule that is set again may read other values than it did.
+        has_new_schedule = list(map(id, rule.schedules)) != list(map(id, self.rule.schedules))
+        if has_new_schedule or structure != jax.tree.structure(self.rule):
+            self._programs = programs_for(
+                as_data, self.state.model, self.placement, self.stacked, self._kernel
+            )
+        self.rule, self._numbers = rule, self.placement.put_all(_numbers_of(as_data))
 
-    def _move_optimizers_weights(self, old: Packed, old_units: TreeUnits) -> None:
-        """Move any copies of the weights in the optimizer's state as far as the weights have."""
-        state = self.read_state()
+    def check_takes_new_rates(self) -> None:
+        if not self._takes_new_rates:
+            with settings.for_running():
+                check_rate_can_change(self.rule, self.state.model.fetch())
+            self._takes_new_rates = True
+
+    def restart(self, nets: PyTree) -> None:
+        """Go on from other nets with a fresh optimizer. The count of updates carries on."""
+        old = self.state.fetch()
+        _, arguments = self._arguments(self.rule, nets, old.key)
+        self._units = arguments[-1]
+        self.write_state(self._programs.start(*arguments).fetch()._replace(step=old.step))
+
+    def replace_models(self, models: PyTree, units: TreeUnits | None) -> None:
+        """Go on from other weights with the same optimizer state, in new `units` if given."""
+        if self._dropout:
+            models = with_dropout(models, {})
+        old, old_units = self.state.model, self._units
+        if units is None:
+            packed = jax.tree.map(self.placement.put, pack_models(models))
+            self.state = self.state._replace(model=packed)
+        else:
+            self.write_state(in_units(self.rule, self.state.fetch()._replace(model=models), units))
+            self._units = units
+        if isinstance(self.rule.optimizer, str | Mapping):
+            return
+        # One of optax's may keep copies of the weights, which must move as far as the weights have.
+        state = self.state.fetch()
 
         def fresh(models: Packed, units: TreeUnits) -> PyTree:
             started = self._programs.start(self._numbers, models, state.key, units)
@@ -200,39 +267,39 @@ class Engine:
         opt_state = with_weights_moved(state.opt_state, before, after)
         self.write_state(state._replace(opt_state=opt_state))
 
-    def _run(
-        self, program: Callable[..., Result], state: PackedState, chunk: Chunk, context: PyTree
-    ) -> Result:
-        rows = chunk.rows if self.stacked else chunk.rows[0]
-        return chunk.batches.lend(
-            lambda arrays: program(self._numbers, state, arrays, rows, context)
+
+def diverged(what_happened: str, updates: int) -> DivergedError:
+    """The error for a lone member, whose last finite state is after so many updates."""
+    advice = "The trainer keeps its last finite state. Try a lower lr, clip_norm, or scaled data."
+    if updates == 0:
+        advice = (
+            "No update had been made yet, so look for the cause in the size of the data, or in the "
+            "loss or its gradient: 0 times -inf, say, or the logarithm or square root of 0."
         )
-
-    def _prefetch(self, packed: Packed) -> None:
-        if self.placement.accelerated:
-            packed.prefetch()
+    return DivergedError(f"{what_happened}. {advice}")
 
 
-def _arguments_of(start: MemberStart) -> tuple[Floats, Packed, AnyArray, TreeUnits]:
-    dropout = _own_dropout(start)
-    models = with_dropout(start.models, {}) if dropout else start.models
-    numbers = _numbers_of(_as_data(start.rule, dropout))
-    return numbers, pack_models(models), start.key_data, start.units
+def _kernel_for(
+    rule: UpdateRule, models: PyTree, placement: Placement, threads: int
+) -> Kernel | None:
+    """None stands for XLA, and then the reason is logged."""
+    if rule.dropout:
+        models = with_dropout(models, rule.dropout)
+    suited = [model for model in models_in(models) if suits_kernel(model.layers)]
+    if placement.accelerated or len(placement.devices) > 1:
+        explain_xla("the kernel is for one CPU device")
+    elif rule.precision == "bfloat16":
+        explain_xla("the kernel computes in float32, not bfloat16")
+    elif not suited:
+        explain_xla("the kernel cannot compute these layers (a softmax must be at the very end)")
+    else:
+        return choose(threads, max(np.size(array) for array in jax.tree.leaves(suited)))
+    return None
 
 
-def _own_dropout(start: MemberStart) -> dict[int, Any]:
-    """The rates that are moved from a lone model's layers to the rule."""
-    return dropout_rates(start.models) if start.rule.objective.has_one_net else {}
-
-
-def _as_data(rule: UpdateRule, dropout: dict[int, Any]) -> UpdateRule:
-    """The rule as the programs take it, so that another dropout or decay compiles nothing."""
-    return replace(rule.with_decay_as_number(), dropout=dropout | rule.dropout)
-
-
-def _numbers_of(rule: UpdateRule) -> Floats:
-    return np.array(jax.tree.leaves(rule), np.float32)
-
-
-def _stack(*leaves: AnyArray) -> AnyArray:
-    return np.stack(leaves)
+def _numbers_of(rule: UpdateRule) -> AnyArray:
+    """All the leaves of a rule as one vector, which `Programs` cuts up again."""
+    leaves = jax.tree.leaves(rule)
+    if all(isinstance(leaf, float) for leaf in leaves):
+        return np.array(leaves, np.float32)
+    return np.concatenate(leaves, axis=None, dtype=np.float32)

@@ -1,5 +1,9 @@
-"""What a run reports: a `Status` as it goes, and a `History` at the end."""
+"""The record of a run: the `Ledger` that the host keeps, and the `Status` and `History` made of it.
 
+A ledger's arrays have a first axis of members, so Python's work does not grow with their number.
+"""
+
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -10,11 +14,19 @@ from mlpfit.base import text
 from mlpfit.base.checks import choice
 from mlpfit.base.errors import printable
 from mlpfit.base.exporting import exported_from
-from mlpfit.base.types import Doubles
+from mlpfit.base.types import AnyArray, Doubles, Indices, Mask
 from mlpfit.training import plots
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+    from mlpfit.core.objectives import Objective, Tallies
+    from mlpfit.training.feed.feeds import Chunk
+
+_Curves = dict[str, Doubles]
+"""Figures by key, each `(members, epochs)`, with room for more epochs."""
+_STEPS_AT_ONCE = 2**17
+"""So many tallies are summed at a time, over all members. More would not stay in the cache."""
 
 
 @exported_from("mlpfit")
@@ -111,3 +123,204 @@ class Status:
 
 def describe(figures: Mapping[str, float]) -> str:
     return "  ".join(f"{printable(key)} {value:.4g}" for key, value in figures.items())
+
+
+class Ledger:
+    """The progress of members that share a timetable. All that still run are equally far."""
+
+    def __init__(
+        self,
+        objective: "Objective",
+        *,
+        epochs: int,
+        patience: int | None,
+        target_loss: float | None,
+        members: int,
+        steps_per_epoch: int,
+        validates: bool,
+    ) -> None:
+        self.steps_per_epoch = steps_per_epoch
+        self.steps: Indices = np.zeros(members, np.intp)
+        self.epochs: Indices = np.zeros(members, np.intp)
+        """The number of whole epochs of each member."""
+        self.rows: Indices = np.zeros(members, np.intp)
+        self.running: Mask = np.ones(members, bool)
+        """It is replaced and never changed, so an earlier one can be kept."""
+        self.divergences: dict[int, str] = {}
+        """Where each member that diverged did so, in words."""
+        self._latest_loss = math.nan
+        """The mean over the last chunk, of the first member."""
+
+        self._most_epochs, self._patience, self._target_loss = epochs, patience, target_loss
+        self._tally = Tally(objective)
+        self._stop_reasons = np.full(members, None, object)
+        self._best_epochs: Indices = np.zeros(members, np.intp)
+        self._best_losses = np.full(members, np.inf)
+        keys = ["loss", *(metric.key for metric in objective.metrics)]
+        self._training: _Curves = {key: np.empty((members, 0)) for key in keys}
+        self._validation: _Curves = {
+            f"val_{key}": np.empty((members, 0)) for key in keys if validates
+        }
+        self._epochs_validated: Indices = np.zeros(members, np.intp)
+        self._epochs_summed = 0
+        if not epochs:
+            self.stop("epochs")
+
+    def record(self, tallies: "Tallies", chunk: "Chunk", sound: Indices) -> Indices:
+        """Take in a chunk, of which each member's first `sound` steps stayed finite.
+
+        The result is how many steps of each stand: fewer if it reached the target.
+        """
+        pending = self._tally.steps
+        self._tally.add(tallies, chunk.rows, chunk.steps)
+        kept = sound * self.running
+        if epochs := self._tally.steps // self.steps_per_epoch:
+            figures = self._tally.take(epochs, self.steps_per_epoch)
+            self._training = _written(self._training, self._epochs_summed, figures)
+            self._epochs_summed += epochs
+            if self._target_loss is not None:
+                ends = np.arange(1, epochs + 1) * self.steps_per_epoch - pending
+                reached = (figures["loss"] <= self._target_loss) & (ends <= kept[:, None])
+                has_reached = np.count_nonzero(reached, axis=1) > 0
+                kept = np.where(has_reached, ends[reached.argmax(1)], kept)
+                self.stop("target_loss", has_reached)
+        if kept[0]:
+            self._latest_loss = float(tallies["loss"][0, : kept[0]].mean(dtype=float))
+        self.steps = self.steps + kept
+        self.rows = self.rows + chunk.rows_within(kept).sum(1)
+        self.epochs = self.steps // self.steps_per_epoch
+        return kept
+
+    def record_validation(self, figures: Mapping[str, Doubles], ended: Mask) -> Mask:
+        """Take in the figures of those that have `ended` an epoch. Say which are at their best."""
+        epoch, losses = self._epochs_summed, figures["loss"]
+        is_finite = np.isfinite(losses)
+        for i in np.flatnonzero(ended & ~is_finite).tolist():
+            self.diverge(i, f"The validation loss was {losses[i]} after epoch {epoch}")
+        ended = ended & is_finite
+        new = {f"val_{key}": values[:, None] for key, values in figures.items()}
+        self._validation = _written(self._validation, epoch - 1, new)
+        self._epochs_validated = self._epochs_validated + ended
+        improved = ended & (losses < self._best_losses)
+        self._best_losses = np.where(improved, losses, self._best_losses)
+        self._best_epochs = np.where(improved, epoch, self._best_epochs)
+        if self._patience is not None:
+            has_waited = epoch - self._best_epochs >= self._patience
+            self.stop("patience", ended & ~improved & has_waited)
+        return improved
+
+    def stop(self, reason: str, chosen: Mask | bool = True) -> None:
+        """The first reason that a member is given is the one that holds."""
+        stopping = self.running & chosen
+        self._stop_reasons[stopping] = reason
+        self.running = self.running & ~stopping
+
+    def diverge(self, member: int, where: str) -> None:
+        self.stop("diverged", self.only(member))
+        self._stop_reasons[member] = "diverged"
+        self.divergences[member] = where
+
+    def only(self, member: int) -> Mask:
+        return np.arange(len(self.running)) == member
+
+    def ends_on_best(self, member: int) -> bool:
+        """Whether it has stopped in a way that takes it back to its best epoch."""
+        ended_well = self._stop_reasons[member] not in (None, "diverged", "interrupted")
+        return self._patience is not None and self._best_epochs[member] > 0 and ended_well
+
+    def epochs_shuffled(self, member: int) -> int:
+        """The epochs that its net has begun, after which a later run goes on."""
+        if self.ends_on_best(member):
+            return int(self._best_epochs[member])
+        return math.ceil(self.steps[member] / self.steps_per_epoch)
+
+    def figures_at(self, member: int, epoch: int) -> dict[str, float]:
+        curves = self._curves(member)
+        return {key: float(v[epoch - 1]) for key, v in curves.items() if len(v) >= epoch}
+
+    def final_figures(self, member: int) -> dict[str, float]:
+        """Those of the epoch that its net is from. They are NaN if it has none, or diverged."""
+        figures = dict.fromkeys(self._curves(member), math.nan)
+        epochs = self._best_epochs if self.ends_on_best(member) else self.epochs
+        if epochs[member] and member not in self.divergences:
+            figures.update(self.figures_at(member, epochs[member]))
+        return figures
+
+    def history(self, member: int) -> History:
+        best_epoch = int(self._best_epochs[member]) or None
+        return History(self._curves(member), self._stop_reasons[member], best_epoch)
+
+    def progress(self) -> tuple[float, str, int]:
+        """For a lone member's bar: the share that is done, its state in words, and its rows."""
+        steps, whole_epochs, epochs = int(self.steps[0]), int(self.epochs[0]), self._most_epochs
+        each = self.steps_per_epoch
+        epoch, batch = divmod(max(0, steps - 1), each)
+        latest = self.figures_at(0, whole_epochs) if whole_epochs else {}
+        has_just_ended_epoch = whole_epochs > 0 and steps == whole_epochs * each
+        losses = {"loss": latest["loss"] if has_just_ended_epoch else self._latest_loss}
+        if "val_loss" in latest:
+            losses["val_loss"] = latest["val_loss"]
+        where = f"epoch {epoch + 1}/{epochs}  batch {batch + 1}/{each}  {describe(losses)}"
+        return steps / (each * epochs), where, int(self.rows[0])
+
+    def _curves(self, member: int) -> dict[str, Doubles]:
+        trained, validated = self.epochs[member], self._epochs_validated[member]
+        curves = {key: values[member, :trained] for key, values in self._training.items()}
+        return curves | {
+            key: values[member, :validated] for key, values in self._validation.items()
+        }
+
+
+def _written(curves: _Curves, start: int, figures: Mapping[str, Doubles]) -> _Curves:
+    """The curves with these figures from the epoch `start` on. Another thread may be reading."""
+    for key, new in figures.items():
+        values, stop = curves.get(key, new[:, :0]), start + new.shape[1]
+        if stop > values.shape[1]:
+            values = np.concatenate([values, np.empty((len(new), stop))], axis=1)
+            curves = curves | {key: values}
+        values[:, start:stop] = new
+    return curves
+
+
+class Tally:
+    """The tallies of the steps that have not yet been summed into an epoch, for all members."""
+
+    def __init__(self, objective: "Objective") -> None:
+        self._objective = objective
+        self._tallies: list[Tallies] = []
+        self._rows: list[Indices] = []
+        self.steps = 0
+
+    def add(self, tallies: "Tallies", rows: Indices, steps: int) -> None:
+        """Take the first `steps` of a chunk's tallies and rows, each `(members, capacity, ...)`."""
+        self._tallies.append({key: values[:, :steps] for key, values in tallies.items()})
+        self._rows.append(rows[:, :steps])
+        self.steps += steps
+
+    def take(self, epochs: int, steps_each: int) -> dict[str, Doubles]:
+        """The figures `(members, epochs)` of all whole epochs, summed in float64, and only here."""
+        members, at_once = len(self._rows[0]), max(1, _STEPS_AT_ONCE // self.steps)
+        blocks = [
+            self._figures(slice(start, start + at_once), epochs, steps_each)
+            for start in range(0, members, at_once)
+        ]
+        # An epoch has ended in the last chunk, so only that can have steps left over.
+        self.steps -= epochs * steps_each
+        left = slice(self._rows[-1].shape[1] - self.steps, None)
+        self._tallies = [{key: values[:, left] for key, values in self._tallies[-1].items()}]
+        self._rows = [self._rows[-1][:, left]]
+        return {key: np.concatenate([block[key] for block in blocks]) for key in blocks[0]}
+
+    def _figures(self, members: slice, epochs: int, steps_each: int) -> dict[str, Doubles]:
+        def by_epoch(parts: list[AnyArray], dtype: type | None = None) -> AnyArray:
+            values = np.concatenate([part[members] for part in parts], axis=1, dtype=dtype)
+            shape = len(values) * epochs, steps_each, *values.shape[2:]
+            return values[:, : epochs * steps_each].reshape(shape)
+
+        tallies = {
+            key: by_epoch([part[key] for part in self._tallies], float) for key in self._tallies[0]
+        }
+        # A metric is free to be NaN or infinite, and a member that has stopped has no rows.
+        with np.errstate(all="ignore"):
+            figures = self._objective.figures(tallies, by_epoch(self._rows))
+        return {key: values.reshape(-1, epochs) for key, values in figures.items()}

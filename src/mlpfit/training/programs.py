@@ -5,29 +5,29 @@ hold one belong to one trainer or call, and all others are shared by the trainer
 """
 
 import threading
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Hashable
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from mlpfit.base.types import AnyArray, PyTree, TreeStructure
+from mlpfit.base.types import PyTree
 from mlpfit.core import loops, update
-from mlpfit.core.model import pack_models, without_scaler
+from mlpfit.core.model import without_scaler
+from mlpfit.core.objectives import Supervised
 from mlpfit.core.packing import Layout, Packed, pack
 from mlpfit.core.route import Route
 from mlpfit.core.rule import UpdateRule
-from mlpfit.core.units import TreeUnits
 from mlpfit.core.update import State
-from mlpfit.kernel.choice import XLA, Kernel, explain_xla
-from mlpfit.training.chunk_size import UNROLL
-from mlpfit.training.compiling import Program
-from mlpfit.training.feed.placement import Placement
-from mlpfit.training.graphs import CapturedIfPossible, CompilerOptions
+from mlpfit.core.weights import TreeUnits, pack_models
+from mlpfit.kernel.library import XLA, Kernel, explain_xla
+from mlpfit.training.compiling import CompilerOptions, Program
+from mlpfit.training.devices import Placement
+from mlpfit.training.feed.schedule import UNROLL
 
 Result = TypeVar("Result")
 _MAX_SHARED_KINDS = 16
@@ -36,11 +36,12 @@ _MAX_UNROLLED_WEIGHTS = 2**18
 _cache_lock = threading.Lock()
 
 
-class Kind(NamedTuple):
+class ProgramKey(NamedTuple):
     """All that a trainer's programs depend on, beside the shapes of their arguments."""
 
-    rule_structure: TreeStructure
-    layout: Layout
+    rule: Layout
+    """How the rule is made again from its numbers."""
+    models: Layout
     """It is only here so that each architecture has its own allowance of batch sizes."""
     placement: Placement
     stacked: bool
@@ -64,12 +65,13 @@ class PackedState(NamedTuple):
     def fetch(self) -> State:
         return State(self.model.fetch(), *self.rest.fetch())
 
-    def fetch_step(self) -> AnyArray:
-        return self.rest.fetch_leaf(-2)  # Only the key comes after it.
+    def fetch_step(self) -> int:
+        """A lone member's number of updates, without fetching the optimizer's state."""
+        return int(self.rest.fetch_leaf(-2))  # Only the key comes after it.
 
 
 @jax.tree_util.register_static
-class _Name(str):
+class _StaticText(str):
     """Text that a compiled call can return."""
 
 
@@ -90,8 +92,8 @@ class Programs:
     program takes the rule's numbers as a vector, and the rest of the rule is closed over.
     """
 
-    def __init__(self, kind: Kind, scope: Hashable = None) -> None:
-        structure, _, placement, stacked, kernel, unroll = kind
+    def __init__(self, key: ProgramKey, scope: Hashable = None) -> None:
+        rule_layout, _, placement, stacked, kernel, unroll = key
         loop = loops.Loop(fixed=placement.needs_fixed_loops, stacked=stacked)
         # Each member has its own numbers, state, batches and rows. All share the context.
         over_data = (0, 0, 0, 0, None)
@@ -103,12 +105,11 @@ class Programs:
         ) -> Callable[..., Result]:
             if stacked:
                 function = jax.vmap(function, in_axes=member_axes, axis_name=loops.MEMBERS)
-            program = partial(Program, function, sharding=placement.replicated, scope=scope)
-            return CapturedIfPossible(program(options=options), program()) if options else program()
+            return Program(function, sharding=placement.replicated, options=options, scope=scope)
 
         def rule_of(numbers: jax.Array, kernel: Kernel | None) -> UpdateRule:
             return replace(
-                structure.unflatten(numbers),
+                rule_layout.cut([numbers]),
                 is_trainers=True,
                 stays_flat=kernel is not None or (placement.accelerated and not stacked),
                 route=Route(kernel) if kernel else None,
@@ -119,16 +120,26 @@ class Programs:
         ) -> PackedState:
             return PackedState.of(update.start(rule_of(numbers, None), models.unpack(), key, units))
 
+        def train_once(
+            rule: UpdateRule, state: State, *data: PyTree
+        ) -> tuple[State, PyTree, PyTree]:
+            state, stats = update.update(rule, state, *data)
+            return state, stats, update.is_finite(state, stats.tallies["loss"])
+
         def training(
-            updates: Callable[..., loops.Trained],
+            updates: Callable[..., tuple[State, PyTree, PyTree]],
             kernel: Kernel | None,
             options: CompilerOptions | None = None,
         ) -> Callable[..., ChunkResult]:
             def train(numbers: jax.Array, state: PackedState, *data: PyTree) -> ChunkResult:
-                rule = rule_of(numbers, kernel)
+                rule, taken = rule_of(numbers, kernel), XLA
                 new, stats, finite = updates(rule, state.unpack(), *data)
+                if rule.route and rule.route.was_taken:
+                    taken = rule.route.kernel.instruction_set
+                elif rule.route:
+                    explain_xla(rule.route.obstacle)
                 measured = pack([stats, finite.astype(jnp.float32)])
-                return ChunkResult(PackedState.of(new), measured, _kernel_taken(rule.route))
+                return ChunkResult(PackedState.of(new), measured, _StaticText(taken))
 
             return jit(train, over_data, options)
 
@@ -141,7 +152,7 @@ class Programs:
         in_turn = partial(loops.train, loop=loop._replace(unroll=unroll))
         self.start = jit(start)
         self.train = training(in_turn, kernel, placement.loop_options)
-        self.step = training(loops.train_once, kernel.from_rest() if kernel else None)
+        self.step = training(train_once, kernel.from_rest() if kernel else None)
         self.steps = training(partial(in_turn, by_row=True), kernel, placement.loop_options)
         self.score = jit(score, over_data, placement.loop_options)
         self.select = jit(select)
@@ -150,54 +161,37 @@ class Programs:
         self.predict = Program(lambda model, x: without_scaler(model.unpack())(x))
 
 
-def _kernel_taken(route: Route | None) -> _Name:
-    if route is None:
-        return _Name(XLA)
-    if not route.was_taken:
-        explain_xla(route.obstacle)
-        return _Name(XLA)
-    return _Name(route.kernel.instruction_set)
-
-
-OwnPrograms = dict[Kind, Programs]
-"""Those that hold a caller's functions, as one trainer, sweep or table's fit has traced them."""
-_of_this_call: ContextVar[OwnPrograms | None] = ContextVar("own_programs", default=None)
-
-
-@contextmanager
-def sharing(own: OwnPrograms) -> Iterator[None]:
-    """A block whose new engines share their traces with those of other blocks that have `own`."""
-    token = _of_this_call.set(own)
-    try:
-        yield
-    finally:
-        _of_this_call.reset(token)
+OwnPrograms = dict[ProgramKey, Programs]
+"""Those that hold a caller's functions, as one trainer or one runner has traced them."""
 
 
 def programs_for(
-    rule: UpdateRule, models: Packed, placement: Placement, stacked: bool, kernel: Kernel | None
+    rule: UpdateRule,
+    models: Packed,
+    placement: Placement,
+    stacked: bool,
+    kernel: Kernel | None,
+    own: OwnPrograms | None = None,
 ) -> Programs:
-    unroll = _unroll(rule, models, placement)
-    kind = Kind(jax.tree.structure(rule), models.layout, placement, stacked, kernel, unroll)
+    # Where a step is long beside the cost of a turn, copies of it would only slow compiling. But
+    # in a fixed loop, each turn is a launch.
+    is_small = sum(array.size for array in models.arrays) <= _MAX_UNROLLED_WEIGHTS
+    is_short = is_small and isinstance(rule.objective, Supervised)
+    unroll = UNROLL if placement.accelerated and (is_short or placement.needs_fixed_loops) else 1
+    numbers = jax.tree.map(np.asarray, rule)
+    layout = Layout.of(numbers, [0] * len(jax.tree.leaves(numbers)))
+    key = ProgramKey(layout, models.layout, placement, stacked, kernel, unroll)
     with _cache_lock:
         if not rule.has_callers_code:
-            return _shared(kind)
-        own = _of_this_call.get()
-        if own is None:
-            own = {}
-        if kind not in own:
-            own[kind] = Programs(kind, scope=object())
-        return own[kind]
-
-
-def _unroll(rule: UpdateRule, models: Packed, placement: Placement) -> int:
-    """Where a step is long beside the cost of a turn, copies of it would only slow compiling."""
-    if not placement.accelerated:
-        return 1
-    if placement.needs_fixed_loops:  # Each turn is a launch.
-        return UNROLL
-    is_small = sum(array.size for array in models.arrays) <= _MAX_UNROLLED_WEIGHTS
-    return UNROLL if is_small and rule.objective.has_one_net else 1
+            return _shared(key)
+        own = {} if own is None else own
+        if key not in own:
+            own[key] = Programs(key, scope=object())
+        return own[key]
 
 
 _shared = lru_cache(maxsize=_MAX_SHARED_KINDS)(Programs)
+
+
+# Until the table recipe has moved to `mlpfit.training.runner`.
+sharing = nullcontext

@@ -5,18 +5,10 @@ import sys
 import time
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any, Protocol
+from typing import Any
 
 _QUIET_SECONDS = 1.0
 _SECONDS_BETWEEN_DRAWS = 0.2
-
-
-class _Bar(Protocol):
-    """A place where a bar is drawn."""
-
-    def draw(self, share: float, text: str) -> None: ...
-
-    def close(self) -> None: ...
 
 
 class Progress:
@@ -30,7 +22,7 @@ class Progress:
         self._timeout = timeout
         self._is_on = _is_interactive() if wanted is None else wanted
         self._next_draw = self._started + (0 if wanted else _QUIET_SECONDS)
-        self._bar: _Bar | None = None
+        self._bar: _TerminalBar | _NotebookBar | None = None
 
     def is_due(self, *, last: bool = False) -> bool:
         """Whether `show` should be called, so that nothing is worked out when it should not."""

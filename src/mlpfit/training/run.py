@@ -1,145 +1,229 @@
-"""The loop that drives an engine through its epochs, for one net or for many at once."""
+"""A member, which is one net with all that it is trained on, and the run that trains members.
+
+`Run.train` is the loop of every fit. It takes each chunk of batches from the feed, has the engine
+update on it, and enters the results in the ledger, which says when to stop.
+"""
 
 import time
-from collections.abc import Callable, Sequence
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
-from mlpfit.base.types import Indices, Mask, PyTree
+from mlpfit.base.errors import InputError, warn
+from mlpfit.base.types import AnyArray, Indices, Mask, PyTree
+from mlpfit.core import settings
+from mlpfit.core.rule import UpdateRule
+from mlpfit.net.net import Net
 from mlpfit.training import interrupts
-from mlpfit.training.divergence import blamed_parts, finite_steps
-from mlpfit.training.engine import Engine
-from mlpfit.training.feed import hosts
-from mlpfit.training.feed.feeds import Chunk, Feed, overlap
-from mlpfit.training.feed.placement import memory_advice
-from mlpfit.training.feed.resident import Resident
-from mlpfit.training.feed.timetable import Timetable
-from mlpfit.training.fit_options import FitOptions
-from mlpfit.training.history import Status, describe
-from mlpfit.training.ledger import Ledger
-from mlpfit.training.member import BATCH_SIZE, Member
+from mlpfit.training.engine import Engine, diverged
+from mlpfit.training.feed.feeds import Chunk, Feed, Resident, overlap
+from mlpfit.training.feed.fields import Dataset
+from mlpfit.training.feed.schedule import Timetable, padded_width
+from mlpfit.training.feed.shuffling import Shuffler
+from mlpfit.training.feed.source import Source
+from mlpfit.training.history import History, Ledger, Status, describe
+from mlpfit.training.options import BATCH_SIZE, FitOptions
 from mlpfit.training.programs import ChunkResult, PackedState
 from mlpfit.training.progress import Progress
 from mlpfit.training.scoring import Scorer, Scoring
 
 
-class _Started(NamedTuple):
-    """The device's work on one chunk, which may not be done yet."""
+class Outcome(NamedTuple):
+    """What training has made of a member."""
 
-    result: ChunkResult
-    validation: list[Scoring]
-    """Of the result's state. It is empty unless the chunk ends an epoch."""
+    nets: PyTree
+    history: History
+    figures: dict[str, float]
+    """Those of the epoch that the nets are from."""
+    updates: int
+    divergence: str | None
+    """Where it diverged, in words, if it did."""
 
 
-@dataclass(kw_only=True)
+@dataclass(eq=False)
+class Member:
+    """One net, or one tree of them, with all that it takes to train it.
+
+    A lone fit has one member. A sweep has one for each setting, seed and fold.
+    """
+
+    rule: UpdateRule
+    nets: PyTree
+    key_data: AnyArray
+    shuffler: Shuffler
+    training: Dataset
+    validation: Dataset | None
+    options: FitOptions
+    batch_size: int
+    number: int | None = None
+    """Its place in a sweep."""
+    result: "Outcome | tuple[Run, int] | None" = None
+    """A runner puts here its run and its place in that, and at the end its outcome."""
+
+    @classmethod
+    def of(
+        cls,
+        rule: UpdateRule,
+        nets: PyTree,
+        streams: tuple[AnyArray, Shuffler],
+        source: Source,
+        *,
+        searches_line: bool,
+        fold: int = 0,
+        number: int | None = None,
+    ) -> "Member":
+        """One that trains on a fold of the source, with the source's options."""
+        options = source.options
+        scaling = nets._encoding.scaling if isinstance(nets, Net) else None
+        training, validation = source.divide(fold, scaling)
+        if options.patience is not None and validation is None:
+            raise InputError("patience watches val_loss: give validation_data or validation_split.")
+        rows = len(training.rows)
+        batch_size = options.batch_size or (rows if searches_line else BATCH_SIZE)
+        if searches_line and batch_size < rows:
+            warn(
+                "This optimizer compares gradients from one update to the next, so it does best "
+                "with all the rows in each. For that, leave batch_size out."
+            )
+        if options.drop_last and rows < batch_size:
+            raise InputError(
+                f"drop_last leaves no batch: batch_size is {batch_size}, with only {rows} rows."
+            )
+        return cls(rule, nets, *streams, training, validation, options, batch_size, number)
+
+    def width(self, devices: int = 1) -> int | None:
+        """The rows that its batches are padded to, or None if its objective allows no padding."""
+        if not self.rule.objective.allows_padding:
+            return None
+        return padded_width(len(self.training.rows), self.batch_size, devices)
+
+    def outcome(self) -> Outcome | None:
+        """As it stands now, even while a thread trains it. None if it has made no update."""
+        result = self.result
+        if result is None or isinstance(result, Outcome):
+            return result
+        # A device that has failed must not cost the members that had ended.
+        with settings.for_running(), suppress(MemoryError, jax.errors.JaxRuntimeError):
+            return result[0].outcome(result[1])
+        return None
+
+    def raise_if_diverged(self) -> None:
+        if (outcome := self.outcome()) and outcome.divergence:
+            raise diverged(outcome.divergence, outcome.updates)
+
+
 class Run:
     """One call's training of an engine's members, from its first chunk to its last."""
 
-    engine: Engine
-    members: Sequence[Member]
-    """All train on rows of the same fields, and likewise validate."""
-    options: FitOptions
-    context: PyTree
-    resident: Resident
-    started: float
-    """When the user's call began, on the clock of `time.monotonic`."""
-    net_of: Callable[[int], PyTree]
-    """A member's net as it is now."""
-    has_called_back: bool = False
-
-    def __post_init__(self) -> None:
-        self._timetable = Timetable([member.batching for member in self.members])
-        self._held_out = [member.validation for member in self.members if member.validation]
+    def __init__(
+        self,
+        engine: Engine,
+        members: Sequence[Member],
+        options: FitOptions,
+        context: PyTree,
+        resident: Resident,
+        started: float,
+    ) -> None:
+        """`started` is when the user's call began, on the clock of `time.monotonic`."""
+        self.engine, self.members, self.options = engine, members, options
+        self._context, self._resident, self._started = context, resident, started
+        self._timetable = Timetable(
+            resident.join([member.training for member in members]),
+            members[0].batch_size,
+            members[0].width(len(engine.placement.devices)),
+            drop_last=options.drop_last,
+            shufflers=[member.shuffler for member in members] if options.shuffle else (),
+        )
+        self._held_out = resident.join([own.validation for own in members if own.validation])
         self.ledger = Ledger(
-            self.engine.objective,
-            self.options,
-            members=len(self.members),
+            engine.rule.objective,
+            epochs=options.epochs,
+            patience=options.patience,
+            target_loss=options.target_loss,
+            members=len(members),
             steps_per_epoch=self._timetable.steps_per_epoch,
             validates=bool(self._held_out),
         )
-        self.best = self.engine.state
+        self._best = engine.state
         """With `patience`, each member's state after its best epoch so far."""
-        self._scorer: Scorer | None = None
-        self._steps_started = 0
-        self._state_ahead: PackedState | None = None
-        """That of the chunk started last, if the next is started before it has been adopted."""
+        self.has_called_back = False
 
     def train(self) -> None:
         """Train until every member has a reason to stop."""
-        wants_bar = self.options.progress if hosts.is_first(self.engine.placement) else False
+        options, placement = self.options, self.engine.placement
+        wants_bar = options.progress if placement.is_first else False
         try:
             with (
                 interrupts.deferred() as interrupt,
-                closing(Progress(wants_bar, self.options.timeout)) as progress,
-                memory_advice(),
+                closing(Progress(wants_bar, options.timeout)) as progress,
             ):
-                if self.options.epochs:
-                    self._train_chunks(interrupt.is_set, progress)
+                for _ in self._chunks() if options.epochs else ():
+                    spent = time.monotonic() - self._started
+                    if placement.interrupted_anywhere(here=interrupt.is_set()):
+                        self.ledger.stop("interrupted")
+                    elif placement.on_any_host(spent >= (options.timeout or np.inf)):
+                        self.ledger.stop("timeout")
+                    is_over = not self.ledger.running.any()
+                    if progress.is_due(last=is_over):
+                        progress.show(*self.ledger.progress(), last=is_over)
         finally:
             self.ledger.stop("interrupted")
 
-    def _train_chunks(self, is_interrupted: Callable[[], bool], progress: Progress) -> None:
+    def _chunks(self) -> Iterator[None]:
+        """Train on one chunk after another, and hand back after each, until all have stopped."""
         engine, ledger, options, timetable = self.engine, self.ledger, self.options, self._timetable
-        pause_every = self._epochs_between_pauses()
-        spans = timetable.spans(
-            options.epochs, engine.capacities(timetable, pause_every), pause_every
-        )
-        feed = Feed(timetable, engine.placement, self.resident, stacked=engine.stacked)
+        placement = engine.placement
+        # Validation and callbacks need the net as it is at the end of an epoch.
+        pause_every = 1 if self._held_out else options.epochs
+        if options.callback:
+            pause_every = min(pause_every, options.callback_every)
+        capacities = timetable.capacities(pause_every, engine.weights, placement)
+        feed = Feed(timetable, placement, self._resident, stacked=engine.stacked)
+        chunks = feed.chunks(timetable.spans(options.epochs, capacities, pause_every))
+        scorer = None
         if self._held_out:
             batch_size = options.batch_size or BATCH_SIZE
-            self._scorer = Scorer(engine, self._held_out, batch_size, self.resident)
-        self.context = engine.placement.put_all(self.context)
-        self.best = engine.state
+            scorer = Scorer(engine, self._held_out, batch_size, self._resident)
+        self._context, self._best = placement.put_all(self._context), engine.state
 
-        for chunk, started in overlap(feed.chunks(spans), self._start, ahead=self._runs_ahead):
+        # An accelerator starts each chunk before the last one's results are read. Those can only
+        # stop members, whose further steps are then dropped. But a callback may change the rate,
+        # hosts agree through the devices' own queue, and a CPU has no cores to spare.
+        ahead = placement.accelerated and not options.callback and not placement.spans_hosts
+        latest: PackedState | None = None
+        steps_started = 0
+
+        def start(chunk: Chunk) -> tuple[ChunkResult, Scoring]:
+            nonlocal latest, steps_started
+            steps = chunk.steps * ledger.running
+            result = engine.train(latest or engine.state, chunk, steps, self._context)
+            latest, steps_started = result.state if ahead else None, steps_started + chunk.steps
+            if scorer and steps_started % timetable.steps_per_epoch == 0:
+                return result, scorer.start(result.state, self._context)
+            return result, []
+
+        for chunk, (result, scoring) in overlap(chunks, start, ahead=ahead):
             epochs_before = ledger.epochs
-            self._settle(chunk, started.result)
+            self._settle(chunk, result)
             ended = ledger.epochs > epochs_before
-            if self._scorer and ended.any():
-                improved = ledger.record_validation(self._scorer.finish(started.validation), ended)
+            if scorer and ended.any():
+                improved = ledger.record_validation(scorer.finish(scoring), ended)
                 if options.patience is not None:
-                    self.best = engine.select(improved, engine.state, self.best)
-            self._report(ended, epochs_before)
+                    self._best = engine.select(improved, engine.state, self._best)
+            # Another host may have been asked to log, even if this one has not.
+            if options.logger or options.callback or placement.spans_hosts:
+                self._report(ended, epochs_before)
             ledger.stop("epochs", ledger.epochs == options.epochs)
-            self._check_outside_reasons(interrupted=is_interrupted())
-            is_over = not ledger.running.any()
-            if progress.is_due(last=is_over):
-                self._show(progress, last=is_over)
-            if is_over:
+            yield
+            if not ledger.running.any():
                 break
-        engine.state = engine.select(ledger.ending_on_best(), self.best, engine.state)
-
-    @property
-    def _runs_ahead(self) -> bool:
-        """Whether each chunk is started before the last one's results are read.
-
-        They can only stop members, whose further steps are then dropped. But a callback may change
-        the rate, hosts agree through the devices' own queue, and a CPU has no cores to spare.
-        """
-        placement = self.engine.placement
-        return placement.accelerated and not self.options.callback and not placement.spans_hosts
-
-    def _epochs_between_pauses(self) -> int:
-        """Validation and callbacks need the net as it is at the end of an epoch."""
-        if self._held_out:
-            return 1
-        if self.options.callback:
-            return min(self.options.callback_every, self.options.epochs)
-        return self.options.epochs
-
-    def _start(self, chunk: Chunk) -> _Started:
-        state = self._state_ahead or self.engine.state
-        result = self.engine.train(state, chunk.for_members(self.ledger.running), self.context)
-        if self._runs_ahead:
-            self._state_ahead = result.state
-        self._steps_started += chunk.steps
-        if self._scorer and self._steps_started % self._timetable.steps_per_epoch == 0:
-            return _Started(result, self._scorer.start(result.state, self.context))
-        return _Started(result, [])
+        ends_on_best = np.array(list(map(ledger.ends_on_best, range(len(self.members)))))
+        engine.state = engine.select(ends_on_best, self._best, engine.state)
 
     def _settle(self, chunk: Chunk, result: ChunkResult) -> None:
         """Adopt a chunk's result, replaying less of it if a member should have stopped inside."""
@@ -147,81 +231,56 @@ class Run:
         running = ledger.running
 
         def replay(steps: Indices) -> ChunkResult:
-            return engine.train(engine.state, chunk.first_steps(steps), self.context)
+            return engine.train(engine.state, chunk, steps, self._context)
 
         stats, was_finite = engine.fetch(result.measured)
         planned = sound = chunk.steps * running
         failed = result
         if not was_finite[running].all():
-            sound = finite_steps(engine, replay, planned, was_finite)
+            sound = engine.finite_steps(replay, planned, was_finite)
             failed = replay(np.minimum(sound + 1, planned))
         kept = ledger.record(stats.tallies, chunk, sound)
         for i in np.flatnonzero(ledger.running & (sound < planned)).tolist():
             epoch, batch = divmod(ledger.steps[i], ledger.steps_per_epoch)
-            where = f"epoch {epoch + 1}, at batch {batch + 1}{blamed_parts(engine, failed, i)}"
+            where = f"epoch {epoch + 1}, at batch {batch + 1}{engine.blamed_parts(failed, i)}"
             ledger.diverge(i, f"Training reached NaN or infinity in {where}")
         engine.adopt(result if (kept == planned).all() else replay(kept), running)
 
     def _report(self, ended: Mask, epochs_before: Indices) -> None:
         """Log the epochs that these members have just ended, and call back."""
-        placement, ledger = self.engine.placement, self.ledger
-        # Another host may have been asked to log, even if this one has not.
-        if not (self.options.logger or self.options.callback or placement.spans_hosts):
-            return
+        engine, ledger, options = self.engine, self.ledger, self.options
+        placement, logger, every = engine.placement, options.logger, options.log_every
+        steps_between_calls = options.callback_every * ledger.steps_per_epoch
         for i in np.flatnonzero(ended).tolist():
             if i in ledger.divergences:
                 continue
-            with hosts.together(placement):
-                if hosts.is_first(placement):
-                    self._log(i, since=int(epochs_before[i]))
-                wants_to_stop = self._call_back(i)
-            if any(hosts.on_any_host(placement, wants_to_stop)):
+            member, epoch, verdict = self.members[i], int(ledger.epochs[i]), None
+            with placement.together():
+                if logger and placement.is_first:
+                    who = "" if member.number is None else f"member {member.number}  "
+                    for n in range((int(epochs_before[i]) // every + 1) * every, epoch + 1, every):
+                        figures = describe(ledger.figures_at(i, n))
+                        logger(f"{who}epoch {n}/{options.epochs}  {figures}")
+                if options.callback and int(ledger.steps[i]) % steps_between_calls == 0:
+                    self.has_called_back = True
+                    nets = engine.nets(member.nets, engine.state, i)
+                    latest = MappingProxyType(ledger.figures_at(i, epoch))
+                    verdict = options.callback(Status(epoch, latest, nets, member.number))
+                # Only True stops the run: `lambda status: file.write(...)` returns a number.
+                is_flag = isinstance(verdict, bool) or getattr(verdict, "dtype", None) == np.bool_
+                wants_to_stop = is_flag and bool(verdict)
+            if placement.on_any_host(wants_to_stop):
                 ledger.stop("callback", ledger.only(i))
 
-    def _log(self, i: int, since: int) -> None:
-        logger, every, number = self.options.logger, self.options.log_every, self.members[i].number
-        if logger is None:
-            return
-        who = "" if number is None else f"member {number}  "
-        next_logged = (since // every + 1) * every
-        for epoch in range(next_logged, self.ledger.epochs[i] + 1, every):
-            figures = describe(self.ledger.figures_at(i, epoch))
-            logger(f"{who}epoch {epoch}/{self.options.epochs}  {figures}")
-
-    def _call_back(self, i: int) -> bool:
-        """Call the callback if it is due, and say whether it asks to stop."""
-        ledger, callback = self.ledger, self.options.callback
-        steps_between_calls = self.options.callback_every * ledger.steps_per_epoch
-        if callback is None or int(ledger.steps[i]) % steps_between_calls:
-            return False
-        epoch = int(ledger.epochs[i])
-        figures = MappingProxyType(ledger.figures_at(i, epoch))
-        self.has_called_back = True
-        verdict = callback(Status(epoch, figures, self.net_of(i), self.members[i].number))
-        # Only True stops the run: `lambda status: file.write(...)` returns a number.
-        is_boolean = isinstance(verdict, bool) or getattr(verdict, "dtype", None) == np.bool_
-        return is_boolean and bool(verdict)
-
-    def _check_outside_reasons(self, *, interrupted: bool) -> None:
-        placement, timeout = self.engine.placement, self.options.timeout
-        is_late = timeout is not None and time.monotonic() - self.started >= timeout
-        if hosts.interrupted_anywhere(placement, here=interrupted):
-            self.ledger.stop("interrupted")
-        elif any(hosts.on_any_host(placement, is_late)):
-            self.ledger.stop("timeout")
-
-    def _show(self, progress: Progress, *, last: bool) -> None:
-        """The bar of a lone member. A sweep has its own."""
-        ledger, epochs = self.ledger, self.options.epochs
-        steps, whole_epochs = int(ledger.steps[0]), int(ledger.epochs[0])
-        steps_per_epoch = ledger.steps_per_epoch
-        epoch, batch = divmod(max(0, steps - 1), steps_per_epoch)
-        has_just_ended_epoch = whole_epochs > 0 and steps == whole_epochs * steps_per_epoch
-        latest = ledger.figures_at(0, whole_epochs) if whole_epochs else {}
-        losses = {"loss": latest["loss"] if has_just_ended_epoch else ledger.latest_loss}
-        if "val_loss" in latest:
-            losses["val_loss"] = latest["val_loss"]
-        where = (
-            f"epoch {epoch + 1}/{epochs}  batch {batch + 1}/{steps_per_epoch}  {describe(losses)}"
-        )
-        progress.show(steps / (steps_per_epoch * epochs), where, int(ledger.rows[0]), last=last)
+    def outcome(self, i: int) -> Outcome | None:
+        """A member's, as the run stands now. One cut off before its first update has none."""
+        ledger = self.ledger
+        history, updates = ledger.history(i), int(ledger.steps[i])
+        if history.stop_reason is None:  # A second Ctrl-C does not wait for the threads.
+            history = History(history, "interrupted", history.best_epoch)
+        if not updates and history.stop_reason == "interrupted":
+            return None
+        # A run that raised has not gone back to the best epochs of the members that had ended.
+        state = self._best if ledger.ends_on_best(i) else self.engine.state
+        nets = self.engine.nets(self.members[i].nets, state, i)
+        return Outcome(nets, history, ledger.final_figures(i), updates, ledger.divergences.get(i))

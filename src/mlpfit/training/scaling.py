@@ -1,35 +1,31 @@
 """The option `scale`: measuring the inputs, and what that makes of a new net or a trained one."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from mlpfit.base import rules
-from mlpfit.base.arrays import is_shards
+from mlpfit.base.arrays import PROBABILITY
 from mlpfit.base.blocks import Matrix, blocks_of
 from mlpfit.base.checks import finite
 from mlpfit.base.errors import InputError, quote, warn
-from mlpfit.base.types import DataLike, Doubles, Json
+from mlpfit.base.types import AnyArray, Doubles, Json
 from mlpfit.base.vocabulary import Spec, Vocabulary, spec_to_json
 from mlpfit.net.affine import Scaling, reciprocal
 from mlpfit.net.folding import can_be_rescaled, rescaled
 from mlpfit.net.initializers import constant_of
 from mlpfit.net.net import Net
-from mlpfit.training.feed.datasets import Dataset
-from mlpfit.training.feed.fields import GivenField
-from mlpfit.training.feed.placement import Placement
+from mlpfit.training.options import Scalers
+
+if TYPE_CHECKING:
+    from mlpfit.training.feed.source import Source
 
 JUDGED_ROWS = 4096
 SOME_SHARE = 0.1
 """A net that explains more of the targets' variance has something to lose."""
 _GREAT_SHARE = 0.9
 """One that was just drawn does not explain so much by luck."""
-
-
-Scalers = Spec | Sequence[Spec | None]
-"""The option `scale`: one scaler for all inputs, or one or None for each."""
 
 
 class Spread(NamedTuple):
@@ -112,13 +108,15 @@ class Measurement:
     scaling: Scaling
 
     @classmethod
-    def of(cls, scale: Scalers, x: DataLike, training: Dataset, place: Placement) -> "Measurement":
-        """`training` is rows of `x`, whose shape is known to be right."""
-        given = GivenField.of(x, "x", place, sharded=is_shards(x))
-        scalers, counting = parse_scalers(scale, given.shape[1]), training.times_counted()
-        if not counting.any():
+    def of(cls, scale: Scalers, source: "Source", fold: int) -> "Measurement":
+        x, training = source.given_inputs(), source.training(fold, source.schema.encoding.scaling)
+        scalers = parse_scalers(scale, x.shape[1])
+        times: AnyArray = training.counting()
+        if not (isinstance(training.rows, range) and training.rows.start == 0):
+            times = np.bincount(np.asarray(training.rows)[times])  # A fold may repeat a row.
+        if not times.any():
             raise InputError("scale has no rows to measure, as all have a weight of 0.")
-        spread = Spread.measure(lambda: given.chosen_rows(counting))
+        spread = Spread.measure(lambda: x.repeated(times))
         return cls(scalers, learn_scaling(scalers, spread))
 
     def to_json(self) -> dict[str, Json]:
@@ -132,7 +130,12 @@ class Measurement:
 
 
 def scaled(
-    net: Net, asked: Measurement, earlier: Measurement | None, training: Dataset, *, updates: int
+    net: Net,
+    asked: Measurement,
+    source: "Source",
+    fold: int,
+    earlier: Measurement | None = None,
+    updates: int = 0,
 ) -> Net:
     """The net that the fit starts from. If it has learnt anything, it keeps its function.
 
@@ -149,7 +152,7 @@ def scaled(
             "which differs from that of these rows. Leave scale out of later fits."
         )
         return net
-    share = 1.0 if updates or encoding.units.inputs else _share_explained(net, training)
+    share = 1.0 if updates or encoding.units.inputs else _share_explained(net, source, fold)
     is_surely_trained = has_moved_biases(net) or share > _GREAT_SHARE
     if share > SOME_SHARE and (is_surely_trained or can_be_rescaled(net)):
         return _with_same_function(net, asked.scaling)
@@ -184,9 +187,10 @@ def _with_same_function(net: Net, scaling: Scaling) -> Net:
     return rescaled(net, scaling)
 
 
-def _share_explained(net: Net, training: Dataset) -> float:
-    rows = np.flatnonzero(training.counting())
-    rows = np.asarray(training.pick(rows[:: len(rows) // JUDGED_ROWS + 1]).rows)
+def _share_explained(net: Net, source: "Source", fold: int) -> float:
+    training = source.training(fold, source.schema.encoding.scaling)
+    rows = np.asarray(training.rows)[training.counting()]
+    rows = rows[:: len(rows) // JUDGED_ROWS + 1]
     fields, head = training.fields, net._head
     with np.errstate(all="ignore"):  # A new net may overflow on raw inputs.
         out, y = net._forward.run(net.weights, fields["x"].rows(rows)), fields["y"].rows(rows)
@@ -196,6 +200,6 @@ def _share_explained(net: Net, training: Dataset) -> float:
             head = head.of_one_output()
         if has_indices:
             y = y == np.arange(head.outputs)
-        if has_indices or fields["y"].intake.rule is rules.PROBABILITY:
+        if has_indices or source.schema.intake("y", y.dtype).rule is PROBABILITY:
             head = head.read_with("softmax" if (y.sum(1) == 1).all() else "sigmoid")
         return head.share_explained(out, y)

@@ -1,9 +1,11 @@
 """`Trainer`: a net, its optimizer state and its random state."""
 
+import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
-from typing import Any, Generic, NamedTuple, NoReturn, TypedDict, Unpack, overload
+from typing import Any, Generic, NoReturn, TypedDict, Unpack, overload
 
 import jax
 import numpy as np
@@ -11,7 +13,7 @@ from typing_extensions import TypeVar
 
 from mlpfit.base import forks
 from mlpfit.base.checks import whole
-from mlpfit.base.errors import InputError
+from mlpfit.base.errors import InputError, quote, warn
 from mlpfit.base.exporting import exported_from
 from mlpfit.base.files import as_path
 from mlpfit.base.saving import write_atomically
@@ -19,38 +21,30 @@ from mlpfit.base.types import ArrayLike, DataLike, FilePath, Floats, MlpJson, Py
 from mlpfit.core import settings
 from mlpfit.core.learning import Info
 from mlpfit.core.losses import Loss
-from mlpfit.core.model import Model, for_caller, let_flax_serialize, on_host
+from mlpfit.core.model import Model, for_caller, let_flax_serialize
 from mlpfit.core.objectives import ObjectiveFunction
 from mlpfit.core.optimizers import Optimizer, Schedule
 from mlpfit.core.rule import OrByPart, UpdateRule
 from mlpfit.core.update import searches_line
-from mlpfit.formats.registry import warn_if_named_for_a_net
 from mlpfit.net.net import Net
 from mlpfit.net.summary import Summary
-from mlpfit.training import checkpoint, interrupts, predicting, replacing, scaling, stepping, trees
-from mlpfit.training.divergence import diverged
-from mlpfit.training.engine import Engine, MemberStart
-from mlpfit.training.exclusive import Exclusive
-from mlpfit.training.feed import hosts
-from mlpfit.training.feed.class_weights import ClassWeights, weigh_classes
-from mlpfit.training.feed.datasets import Dataset
-from mlpfit.training.feed.placement import Devices, cores, memory_advice, place
-from mlpfit.training.feed.resident import Resident
-from mlpfit.training.feed.schema import Given, Schema
-from mlpfit.training.feed.shuffling import Shuffler
-from mlpfit.training.feed.validation import Validation
-from mlpfit.training.fit_options import Callback, FitOptions, Logger
-from mlpfit.training.history import History
-from mlpfit.training.ledger import Ledger
-from mlpfit.training.member import Member
+from mlpfit.training import checkpoint, interrupts, scoring, stepping
+from mlpfit.training import nets as trees
+from mlpfit.training.devices import Devices, cores, place, running
+from mlpfit.training.engine import Engine, diverged
+from mlpfit.training.feed.feeds import Resident
+from mlpfit.training.feed.labels import ClassWeight
+from mlpfit.training.feed.shuffling import Shuffler, streams_of
+from mlpfit.training.feed.source import Given, Schema, Source
+from mlpfit.training.history import History, Ledger
+from mlpfit.training.options import Callback, FitOptions, Logger, Scalers, checked
 from mlpfit.training.programs import PackedState
-from mlpfit.training.run import Run
-from mlpfit.training.scaling import Scalers
-from mlpfit.training.scoring import Scorer
-from mlpfit.training.seeds import Streams
+from mlpfit.training.run import Member, Run
+from mlpfit.training.scaling import Measurement, scaled
 
 Nets = TypeVar("Nets", default=Net)
 """What `Trainer.net` gives: a `Net`, or with an objective a tree of nets and arrays."""
+_ENDINGS_OF_NETS = (".json", ".onnx", ".h", ".js", ".mjs")
 
 
 class TrainerOptions(TypedDict, total=False):
@@ -76,15 +70,6 @@ class _Rates(dict[str, Any]):
 
     def __reduce__(self) -> tuple[type, tuple[dict[str, Any]]]:
         return dict, (dict(self),)
-
-
-class _Start(NamedTuple):
-    """What a fit has learnt of its data, which the trainer takes on once all is checked."""
-
-    schema: Schema
-    measured: scaling.Measurement | None
-    rescaled: Net | None = None
-    """The net, if its weights have had to make up for a new scaling."""
 
 
 @exported_from("mlpfit")
@@ -172,42 +157,28 @@ class Trainer(Generic[Nets]):
         devices: Devices = None,
         precision: str = "highest",
     ) -> None:
-        placement = place(devices)
-        with settings.for_running(), hosts.together(placement):
-            nets = trees.as_trained(net, is_tree=objective is not None)
-            rule = UpdateRule.of(
-                optimizer=optimizer,
-                lr=lr,
-                loss=loss,
-                metrics=metrics,
-                objective=objective,
-                clip_norm=clip_norm,
-                targets=targets,
-                every=every,
-                precision=precision,
-                class_counts=trees.encoding_of_tree(nets).class_counts,
-                positives=trees.encoding_of_tree(nets).positives,
-            )
-            nets = replacing.with_targets(trees.with_own_arrays(nets, rule), rule)
-            streams = Streams.of(seed)
-        models, units = trees.as_models(nets, rule.objective), trees.units_of_tree(nets)
-        with settings.for_running(), memory_advice():
-            weights = sum(leaf.size for leaf in jax.tree.leaves(models))
-            hosts.require_same(placement, weights=weights)
-            models, units, streams = hosts.from_first(placement, (models, units, streams))
-            start = MemberStart(rule, models, units, streams.key_data)
-            self._engine = Engine([start], placement, stacked=False, threads=cores())
+        arguments, placement = dict(locals()), place(devices)
+        with running():
+            with placement.together():
+                nets = trees.as_nets(net, is_tree=objective is not None)
+                rule = UpdateRule.of(arguments, trees.encoding_of(nets))
+                nets = trees.ready_for(rule, nets)
+                key_data, shuffler = streams_of(checked("seed", seed))
+            # The engine takes the first host's weights and key. This is its order of the rows.
+            shuffler = Shuffler(placement.from_first(np.array(shuffler.seed, np.uint32)).tolist())
+            self._engine = Engine([(rule, nets, key_data)], placement, threads=cores())
         self._nets = nets
         """The nets as they were given. They lend their layers and names to each snapshot."""
-        self._schema = Schema(rule.objective, models, placement, trees.encoding_of_tree(nets))
-        self._measured: scaling.Measurement | None = None
+        models = trees.as_models(nets, rule.objective)
+        self._schema = Schema.of(rule.objective, models, placement, trees.encoding_of(nets))
+        self._measured: Measurement | None = None
         """What the option `scale` last gave the net."""
-        self._shuffler = Shuffler(streams.shuffle_seed.tolist())
+        self._key_data, self._shuffler = key_data, shuffler
         self._history = History({"loss": []}, None)
         self._running: Ledger | None = None
         self._snapshot: tuple[PackedState | None, PyTree] = (None, None)
         """The latest state that was read, and its nets. They are one value, for other threads."""
-        self._training = Exclusive()
+        self._lock = threading.Lock()
 
     @property
     def net(self) -> Nets:
@@ -220,7 +191,7 @@ class Trainer(Generic[Nets]):
         if state is not self._engine.state:
             state = self._engine.state
             with settings.for_running():
-                nets = trees.snapshot(self._nets, state.model.fetch())
+                nets = self._engine.nets(self._nets, state)
             self._snapshot = state, nets
         if type(nets) is not Net:  # The caller gets containers of its own.
             nets = jax.tree.map(lambda leaf: leaf, nets)
@@ -229,13 +200,14 @@ class Trainer(Generic[Nets]):
     @net.setter
     def net(self, net: Nets | PyTree) -> None:
         engine, old = self._engine, self._nets
-        with self._training, settings.for_running(), memory_advice():
-            with hosts.together(engine.placement):
-                nets = replacing.replaced(old, net, engine.rule)
-                models = trees.as_models(nets, engine.objective)
-            units = None if trees.have_same_units(nets, old) else trees.units_of_tree(nets)
-            engine.replace_models(*hosts.from_first(engine.placement, (models, units)))
-            encoding = trees.encoding_of_tree(nets)
+        with self._training():
+            with engine.placement.together():
+                nets = trees.replaced(old, net, engine.rule)
+                models = trees.as_models(nets, engine.rule.objective)
+            before, after = ([n._encoding.units for n in trees.nets_in(t)] for t in (old, nets))
+            units = None if before == after else trees.units_of(nets)
+            engine.replace_models(*engine.placement.from_first((models, units)))
+            encoding = trees.encoding_of(nets)
             if encoding.scaling != self._schema.encoding.scaling:
                 self._measured = None
             self._nets, self._schema = nets, self._schema.with_encoding(encoding)
@@ -245,7 +217,7 @@ class Trainer(Generic[Nets]):
     def updates(self) -> int:
         """The number of updates made, which is what a schedule is given."""
         with settings.for_running():
-            return self._engine.read_step()
+            return self._engine.state.fetch_step()
 
     @property
     def model(self) -> PyTree:
@@ -270,8 +242,8 @@ class Trainer(Generic[Nets]):
     @property
     def history(self) -> History:
         """The latest run's history, even if it was interrupted or is still going."""
-        running = self._running
-        return self._history if running is None else running.history(0)
+        ledger = self._running
+        return self._history if ledger is None else ledger.history(0)
 
     @property
     def lr(self) -> OrByPart[float | Schedule] | None:
@@ -297,7 +269,7 @@ class Trainer(Generic[Nets]):
         shuffle: bool = True,
         drop_last: bool | None = None,
         sample_weight: ArrayLike = None,
-        class_weight: ClassWeights | None = None,
+        class_weight: ClassWeight | None = None,
         action: ArrayLike = None,
         context: PyTree = None,
         scale: Scalers | None = None,
@@ -329,8 +301,9 @@ class Trainer(Generic[Nets]):
                 batch before it, so that it needs no code of its own.
             sample_weight: A factor for each row's loss. The mean still divides by the number of
                 rows. Metrics and `scale` leave out a row of weight 0.
-            class_weight: A factor for the loss of each class, in the training rows only. Its keys
-                are read as `y` is.
+            class_weight: A factor for the loss of each class, in the training rows only. A dict's
+                keys are read as `y` is, and a class that it lacks has 1. `"balanced"` gives every
+                class the same weight in all.
             action: For each row, the number of the one output that is trained.
             context: A pytree of numbers and nets for the objective. New values compile nothing.
             scale: `"standard"` or `"min_max"`, or a list with one of those or None for each input.
@@ -354,62 +327,56 @@ class Trainer(Generic[Nets]):
             InputError: The data or an option cannot be used.
             DivergedError: Training reached NaN or infinity.
         """
-        started, placement = time.monotonic(), self._engine.placement
-        with hosts.together(placement):
-            options = FitOptions(
-                epochs=epochs,
-                batch_size=batch_size,
-                shuffle=shuffle,
-                drop_last=drop_last,
-                patience=patience,
-                target_loss=target_loss,
-                timeout=timeout,
-                callback=callback,
-                callback_every=callback_every,
-                log=log,
-                log_every=log_every,
-                progress=progress,
-            )
-        with self._training, settings.for_running():
-            with hosts.together(placement):
-                validation = Validation(data=validation_data, split=validation_split)
-                schema = self._schema.with_keys_of(x).with_frame_names_of(x, y)
+        arguments, started = dict(locals()), time.monotonic()
+        engine, placement = self._engine, self._engine.placement
+        with placement.together():
+            options = FitOptions.of(arguments)
+        with self._training():
+            # All is read and checked before anything of the trainer's changes.
+            with placement.together():
+                schema = self._schema.with_names_of(x, y, of_records=True)
                 given = schema.name_fields(x, y, action=action, sample_weight=sample_weight)
-                start, all_rows = _Start(schema, self._measured), schema.dataset(given)
+                source = Source(schema, given, options)
+                nets, measured, is_rescaled = self._named_by(schema), self._measured, False
                 if scale is not None:
-                    start = self._scaled(schema, scale, given, all_rows, validation, class_weight)
-                if start.schema is not schema:  # The rows now go through a new scaling.
-                    all_rows = start.schema.dataset(given)
-                data = validation.divide(start.schema, all_rows, class_weight)
+                    asked = Measurement.of(scale, source, fold=0)
+                    old = self._only_net("fit")._replace(encoding=schema.encoding)
+                    new = scaled(old, asked, source, 0, measured, self.updates)
+                    if new is not old:
+                        nets, measured, is_rescaled = new, asked, new.weights is not old.weights
+                        schema = schema.with_encoding(new._encoding)
+                streams, takes_all = (self._key_data, self._shuffler), self._searches_line
+                member = Member.of(engine.rule, nets, streams, source, searches_line=takes_all)
                 context = schema.context(context)
-                member = Member.of(
-                    self._engine.objective,
-                    data,
-                    self._shuffler,
-                    options,
-                    searches_line=self._searches_line,
-                    devices=len(placement.devices),
-                )
-            hosts.require_same(
-                placement,
-                rows=len(data.training.rows),
-                validation_rows=len(data.validation.rows) if data.validation else 0,
+            placement.require_same(
+                rows=len(member.training.rows),
+                validation_rows=len(member.validation.rows) if member.validation else 0,
                 epochs=options.epochs,
-                batch_size=member.batching.batch_size,
+                batch_size=min(member.batch_size, len(member.training.rows)),
                 callback_every=options.callback_every if options.callback else 0,
             )
-            run = Run(
-                engine=self._engine,
-                members=[member],
-                options=options,
-                context=context,
-                resident=Resident(placement),
-                started=started,
-                net_of=lambda _: self.net,
-            )
-            self._run(run, start)
+
+            run = Run(engine, [member], options, context, Resident(placement), started)
+            before = engine.state, self._nets, self._schema, self._measured
+            if is_rescaled:  # Its weights have had to make up for the new scaling.
+                engine.restart(nets)
+            self._take_on(nets, schema)
+            self._measured, self._running = measured, run.ledger
+            try:
+                run.train()
+            except InputError:
+                # Large data is checked as it is read, so its faults can turn up after some updates.
+                # They are undone, unless a callback has seen them.
+                if not run.has_called_back:
+                    engine.state, nets, schema, self._measured = before
+                    self._take_on(nets, schema)
+                    self._running = None
+                raise
+            finally:
+                self._history = self.history
+                self._shuffler, self._running = self._shuffler_now(), None
         if run.ledger.divergences:
-            raise diverged(self._engine, run.ledger.divergences[0])
+            raise diverged(run.ledger.divergences[0], self.updates)
         return self._history
 
     async def fit_async(self, x: DataLike, y: DataLike = None, **options: Any) -> History:
@@ -437,7 +404,7 @@ class Trainer(Generic[Nets]):
             The `loss`, `metrics` and `residuals`, all from before the update. With an objective
                 for each part, `loss` is their sum, and `metrics` has each as `"part/loss"`.
         """
-        schema = self._schema.with_frame_names_of(x, y)
+        schema = self._schema.with_names_of(x, y)
         given = schema.name_fields(x, y, action=action, sample_weight=sample_weight)
         return self._update(schema, given, context, many=False)
 
@@ -459,7 +426,7 @@ class Trainer(Generic[Nets]):
         Returns:
             What `step` does, with a first axis of K.
         """
-        schema = self._schema.with_frame_names_of(xs, ys)
+        schema = self._schema.with_names_of(xs, ys)
         given = schema.name_fields(xs, ys, action=action, sample_weight=sample_weight)
         return self._update(schema, given, context, many=True)
 
@@ -472,9 +439,9 @@ class Trainer(Generic[Nets]):
         state, net = self._snapshot
         if state is not self._engine.state or type(net) is not Net:  # Spares an RL loop two calls.
             net = self._only_net("predict")
-        if type(x) is np.ndarray and x.size < predicting.MIN_ROWS:
+        if type(x) is np.ndarray and x.size < scoring.MIN_PREDICTED_ROWS:
             return net.predict(x)
-        return predicting.predict(self._engine, net, x)
+        return scoring.predict(self._engine, net, x)
 
     def evaluate(
         self,
@@ -497,25 +464,13 @@ class Trainer(Generic[Nets]):
             The `loss`, the number of `rows` and each metric, with `correct` beside an accuracy.
         """
         forks.claim_jax()
-        schema, placement = self._schema, self._engine.placement
-        with settings.for_running(), memory_advice():
-            with hosts.together(placement):
+        schema = self._schema
+        with running():
+            with schema.placement.together():
                 given = schema.name_fields(x, y, action=action, sample_weight=sample_weight)
-                data = schema.dataset(given)
-                context = schema.context(context)
+                data, context = schema.dataset(given), schema.context(context)
                 batch_size = whole(batch_size, "batch_size")
-            rows = len(data.rows)
-            hosts.require_same(placement, rows=rows, batch_size=batch_size)
-            scorer = Scorer(self._engine, [data], batch_size, Resident(placement))
-            scores = scorer.finish(scorer.start(self._engine.state, placement.put_all(context)))
-        figures = {key: float(value) for key, (value,) in scores.items()}
-        figures = {"loss": figures["loss"], "rows": rows, **figures}
-        accuracies = [metric.key for metric in schema.objective.metrics if metric.is_accuracy]
-        if accuracies:
-            correct = figures[accuracies[0]] * int(data.counting().sum())
-            is_whole = abs(correct - round(correct)) < 1e-3  # Several labels can be half right.
-            figures["correct"] = round(correct) if is_whole else correct
-        return figures
+            return scoring.evaluate(self._engine, data, context, batch_size)
 
     def summary(self) -> Summary:
         """The net's table of layers, as `Net.summary` gives it."""
@@ -530,18 +485,19 @@ class Trainer(Generic[Nets]):
             path: Where to write. If the save fails, an old file there is left whole.
         """
         engine = self._engine
-        with settings.for_running(), hosts.together(engine.placement):
-            if hosts.is_first(engine.placement):
-                warn_if_named_for_a_net(as_path(path))
-                content = checkpoint.encode(
-                    self._nets,
-                    engine.rule,
-                    engine.read_state(),
-                    self._shuffler_now(),
-                    self.history,
-                    self._measured,
+        with settings.for_running(), engine.placement.together():
+            if not engine.placement.is_first:
+                return
+            if as_path(path).suffix.lower() in _ENDINGS_OF_NETS:
+                warn(
+                    f"{quote(as_path(path).name)} gets a binary checkpoint, which only mlpfit "
+                    "reads. To write the net in the format of that ending, use trainer.net.save."
                 )
-                write_atomically(path, content)
+            state, shuffler = engine.state.fetch(), self._shuffler_now()
+            content = checkpoint.encode(
+                self._nets, engine.rule, state, shuffler, self.history, self._measured
+            )
+            write_atomically(path, content)
 
     @classmethod
     def load(cls, path: FilePath, **options: Any) -> "Trainer[PyTree]":
@@ -554,10 +510,17 @@ class Trainer(Generic[Nets]):
                 If the tree has containers other than dicts, lists and tuples, pass one of the
                 same structure as `net`.
         """
-        with hosts.together(place(options.get("devices"))):
+        with place(options.get("devices")).together():
             saved = checkpoint.read(path, options)
         trainer = cls(saved.nets, **saved.options)
-        trainer._resume(saved)
+        engine = trainer._engine
+        saved.check_parts(engine.rule.trained_parts(trainer._nets))
+        if saved.has_new_rate:
+            engine.check_takes_new_rates()
+        with settings.for_running():
+            engine.write_state(saved.fill(engine.state.fetch(), engine.rule))
+        trainer._shuffler, trainer._history = saved.shuffler, saved.history
+        trainer._measured = saved.measured
         return trainer
 
     def __reduce__(self) -> NoReturn:
@@ -570,77 +533,40 @@ class Trainer(Generic[Nets]):
     def _searches_line(self) -> bool:
         return searches_line(self._engine.rule, self._schema.models)
 
-    def _resume(self, saved: checkpoint.Checkpoint) -> None:
-        saved.check_parts(self._engine.rule.trained_parts(self._nets))
-        if saved.has_new_rate:
-            self._engine.check_takes_new_rates()
-        with settings.for_running():
-            self._engine.write_state(saved.fill(self._engine.read_state(), self._engine.rule))
-        self._shuffler = saved.shuffler
-        self._history = saved.history
-        self._measured = saved.measured
-
-    def _use(self, schema: Schema) -> None:
-        """Take on the names or the scaling that a fit has learnt."""
-        if schema is not self._schema:
-            self._schema = schema
-            self._nets = self._nets._replace(encoding=schema.encoding)
-            self._snapshot = None, None
-
-    def _scaled(
-        self,
-        schema: Schema,
-        scale: Scalers,
-        given: Given,
-        data: Dataset,
-        validation: Validation,
-        class_weight: ClassWeights | None,
-    ) -> _Start:
-        schema.objective.check_option("scale")
-        (split,) = validation.splits_of(len(data.rows))
-        training = Dataset(weigh_classes(schema, data.fields, class_weight), split.training)
-        asked = scaling.Measurement.of(scale, given["x"], training, schema.placement)
-        net = self._only_net("fit")._replace(encoding=schema.encoding)
-        new = scaling.scaled(net, asked, self._measured, training, updates=self.updates)
-        if new is net:
-            return _Start(schema, self._measured)
-        rescaled = None if new.weights is net.weights else new
-        return _Start(schema.with_encoding(new._encoding), asked, rescaled)
-
-    def _run(self, run: Run, start: _Start) -> None:
-        old_state, old_schema, old_measured = self._engine.state, self._schema, self._measured
-        if start.rescaled is not None:
-            self._engine.restart(on_host(start.rescaled), trees.units_of_tree(start.rescaled))
-        self._use(start.schema)
-        self._measured = start.measured
-        self._running = run.ledger
+    @contextmanager
+    def _training(self) -> Iterator[None]:
+        """A block that changes the trainer, which only one call at a time may do."""
+        forks.claim_jax()
+        if not self._lock.acquire(blocking=False):
+            raise RuntimeError("This trainer is already training. Wait for that call to end.")
         try:
-            run.train()
-        except InputError:
-            # Large data is checked as it is read, so its faults can turn up after some updates.
-            # They are undone, unless a callback has seen them.
-            if not run.has_called_back:
-                self._running = None
-                self._engine.state = old_state
-                self._measured = old_measured
-                self._use(old_schema)
-            raise
+            with running():
+                yield
         finally:
-            self._history = self.history
-            self._shuffler, self._running = self._shuffler_now(), None
+            self._lock.release()
+
+    def _named_by(self, schema: Schema) -> PyTree:
+        """The nets, with any names that the schema has learnt from a call's data."""
+        if schema is self._schema:
+            return self._nets
+        return self._nets._replace(encoding=schema.encoding)
+
+    def _take_on(self, nets: PyTree, schema: Schema) -> None:
+        if nets is not self._nets:
+            self._nets, self._schema, self._snapshot = nets, schema, (None, None)
 
     def _shuffler_now(self) -> Shuffler:
-        shuffler, running = self._shuffler, self._running
-        return shuffler if running is None else shuffler.after(running.epochs_shuffled(0))
+        shuffler, ledger = self._shuffler, self._running
+        return shuffler if ledger is None else shuffler.after(ledger.epochs_shuffled(0))
 
     def _update(self, schema: Schema, given: Given, context: PyTree, *, many: bool) -> Info:
-        with self._training, settings.for_running(), memory_advice():
-            with hosts.together(schema.placement):
-                batch = schema.batch(given, stacked=many)
+        with self._training():
+            with schema.placement.together():
+                batch, check_values = schema.batch(given, stacked=many)
                 context = schema.context(context)
             update = stepping.step_many if many else stepping.step
-            info = update(self._engine, batch, context)
-            self._use(schema)
+            info = update(self._engine, batch, check_values, context)
+            self._take_on(self._named_by(schema), schema)
         return info
 
     def _only_net(self, method: str) -> Net:

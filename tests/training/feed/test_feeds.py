@@ -6,13 +6,12 @@ import pytest
 
 from helpers import close, numbers, regression
 from mlpfit import Trainer, fit_many, init
-from mlpfit.base.rules import FINITE
+from mlpfit.base.arrays import FINITE
+from mlpfit.training import devices as placement
 from mlpfit.training.engine import Engine
-from mlpfit.training.feed import fields, placement
-from mlpfit.training.feed.batching import Batching
-from mlpfit.training.feed.datasets import Dataset
+from mlpfit.training.feed import fields
 from mlpfit.training.feed.feeds import Feed, overlap
-from mlpfit.training.feed.timetable import Timetable
+from mlpfit.training.feed.schedule import Timetable
 
 NET = init([3, 5, 1], seed=0)
 X, Y = regression(3000)
@@ -83,12 +82,12 @@ class LateReader:
 @pytest.mark.parametrize("ahead", [False, True])
 def test_a_buffer_is_refilled_only_when_all_who_borrowed_it_are_done(ahead, on_cpu):
     place = placement.place(None)
-    x = fields.GivenField.of(X, "x", place, sharded=False).taken_in(fields.Intake(FINITE), (3,))
-    timetable = Timetable([Batching(Dataset.whole({"x": x}), 500, padded=True)])
+    x = fields.Field.of(X, "x", place, sharded=False).taken_in(fields.Intake(FINITE), (3,))
+    timetable = Timetable([fields.Dataset({"x": x}, range(len(x)))], 500, 500)
     chunks = Feed(timetable, place, None, stacked=False).chunks(timetable.spans(1, [1]))
     readers = []
-    for chunk, first in overlap(chunks, lambda chunk: chunk.batches.lend(LateReader), ahead=ahead):
-        readers += [first, chunk.first_steps(np.array([1])).batches.lend(LateReader)]  # A replay.
+    for chunk, first in overlap(chunks, lambda chunk: chunk.lend(LateReader), ahead=ahead):
+        readers += [first, chunk.lend(LateReader)]  # A replay.
     assert len(readers) == 12
     for reader in readers[:-4]:  # The last two buffers are not refilled.
         np.testing.assert_array_equal(reader.at_end, reader.at_start)

@@ -130,10 +130,10 @@ def test_two_hosts_equal_one_device_and_agree_on_every_stop(tmp_path):
 def test_all_hosts_stream_if_the_upload_of_one_runs_out_of_memory(tmp_path):
     code = """
         from mlpfit.training.feed import fields
-        from mlpfit.training.feed import placement
-        from mlpfit.training.feed import resident
+        from mlpfit.training import devices as placement
+        from mlpfit.training.feed import feeds
         placement.is_accelerator = lambda device: True
-        fields.SMALL_BYTES = resident.SMALL_BYTES = fields._BLOCK_BYTES = 256
+        fields.SMALL_BYTES = feeds.SMALL_BYTES = fields._BLOCK_BYTES = 256
         streamed, read = [], fields.Field.read
         fields.Field.read = lambda *given: streamed.append(read(*given))
 
@@ -150,7 +150,7 @@ def test_all_hosts_stream_if_the_upload_of_one_runs_out_of_memory(tmp_path):
         held = fitted()
         assert not streamed
         stages = {0: "mlpfit.training.feed.fields.Field.blocks", 1:
-                  "mlpfit.training.feed.resident.jnp"}
+                  "mlpfit.training.feed.feeds.jnp"}
         for full_host, stage in stages.items():
             with pytest.MonkeyPatch.context() as patch:
                 if host == full_host:

@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 
 from helpers import close, numbers, regression
 from mlpfit import InputError, Trainer, fit_many, init
-from mlpfit.training import chunk_size
-from mlpfit.training.feed import fields, shuffling
+from mlpfit.training.feed import fields, schedule, shuffling
 from mlpfit.training.feed.shuffling import Order, Shuffler
 
 NET = init([3, 5, 1], seed=0)
@@ -79,7 +78,7 @@ def test_memory_for_a_large_file_is_bounded_by_the_chunk(use, tmp_path, on_cpu):
     USES[use](trainer, x, y)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert peak < CHUNKS_HELD[use] * chunk_size.CPU.bytes < x.nbytes / 3
+    assert peak < CHUNKS_HELD[use] * schedule.CPU_BYTES < x.nbytes / 3
 
 
 @given(st.integers(1, 9000), st.sampled_from([0, shuffling.WINDOW_BYTES // 3000]), st.data())

@@ -10,8 +10,8 @@ import pytest
 
 from helpers import close, in_batches, numbers, regression, sgd_by_hand
 from mlpfit import InputError, Trainer, fit_many, init
-from mlpfit.training.feed import fields, resident
-from mlpfit.training.feed.placement import Placement, memory_advice
+from mlpfit.training.devices import Placement, running
+from mlpfit.training.feed import feeds, fields
 
 pytestmark = pytest.mark.usefixtures("as_gpu")
 NET = init([3, 5, 1], seed=0)
@@ -43,7 +43,7 @@ class FullCard:
 
     def __init__(self, monkeypatch, owner, name, fail):
         self.taken, self.held_when_streaming = [], None
-        make, hold, read = getattr(owner, name), resident.Resident.hold, fields.Field.read
+        make, hold, read = getattr(owner, name), feeds.Resident.hold, fields.Field.read
 
         def make_or_fail(*arguments):
             array = make(*arguments)
@@ -60,7 +60,7 @@ class FullCard:
                 self.held_when_streaming = sum(array() is not None for array in self.taken)
             read(*arguments)
 
-        monkeypatch.setattr(resident.Resident, "hold", hold_on_full_card)
+        monkeypatch.setattr(feeds.Resident, "hold", hold_on_full_card)
         monkeypatch.setattr(fields.Field, "read", read_on_host)
 
 
@@ -68,7 +68,7 @@ class FullCard:
 def large_data(monkeypatch):
     """`X` and `Y` are then uploaded in several blocks each."""
     monkeypatch.setattr(fields, "SMALL_BYTES", 100)
-    monkeypatch.setattr(resident, "SMALL_BYTES", 100)
+    monkeypatch.setattr(feeds, "SMALL_BYTES", 100)
     monkeypatch.setattr(fields, "_BLOCK_BYTES", Y.nbytes // 2)
 
 
@@ -128,5 +128,5 @@ def test_another_error_of_an_upload_is_raised(monkeypatch):
 
 
 def test_bad_input_that_speaks_of_memory_stays_bad_input():
-    with pytest.raises(InputError), memory_advice():
+    with pytest.raises(InputError), running():
         raise InputError("y[3] is 'Out of memory', which is no class of the net.")

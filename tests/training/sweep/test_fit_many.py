@@ -9,9 +9,9 @@ import pytest
 
 from helpers import classification, close, numbers, regression
 from mlpfit import Dense, DivergedError, InputError, Net, Trainer, fit_many, init
-from mlpfit.training.feed import placement
+from mlpfit.training import devices as placement
+from mlpfit.training import runner
 from mlpfit.training.run import Run
-from mlpfit.training.sweep import workers
 
 SIZES = [3, Dense(6, "relu", dropout=0.1), 1]
 X, Y = regression(70)
@@ -108,7 +108,7 @@ def test_groups_that_fit_the_memory_of_several_devices(
 
 
 def test_a_cpu_trains_one_member_on_each_core_at_once(monkeypatch, calls, on_cpu):
-    monkeypatch.setattr(workers, "cores", lambda: 3)
+    monkeypatch.setattr(runner, "cores", lambda: 3)
     together, train = threading.Barrier(3, timeout=60), Run.train
 
     def train_once_all_have_begun(run):
@@ -135,9 +135,9 @@ def test_a_time_limit_is_shared():
 
 def test_groups_that_take_turns_divide_a_time_limit(either_path, monkeypatch):
     clock = SimpleNamespace(now=0)
-    for module in "sweep.fit_many", "sweep.workers", "training.run":
+    for module in "training.runner", "training.run":
         monkeypatch.setattr(f"mlpfit.{module}.time", SimpleNamespace(monotonic=lambda: clock.now))
-    monkeypatch.setattr(workers, "_most_workers", lambda *given, stacked: 1)
+    monkeypatch.setattr(runner, "_most_workers", lambda *given, stacks: 1)
 
     def take_a_second(status):
         clock.now += 1

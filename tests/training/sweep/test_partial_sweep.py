@@ -10,9 +10,9 @@ import pytest
 
 from helpers import close, numbers, regression
 from mlpfit import InputError, Trainer, fit_many, init
+from mlpfit.training import runner
+from mlpfit.training.devices import Placement
 from mlpfit.training.engine import Engine
-from mlpfit.training.feed.placement import Placement
-from mlpfit.training.sweep import workers
 
 SIZES = [3, 5, 1]
 X, Y = regression(60)
@@ -21,7 +21,7 @@ X, Y = regression(60)
 @pytest.fixture
 def in_turn(on_cpu, monkeypatch):
     """One member after another, so that it is known which have begun."""
-    monkeypatch.setattr(workers, "_most_workers", lambda placement, stacked: 1)
+    monkeypatch.setattr(runner, "_most_workers", lambda placement, stacks: 1)
 
 
 def cut_short(member, epoch, error=KeyboardInterrupt, **options):
@@ -115,7 +115,7 @@ def test_a_stacked_member_that_had_ended_goes_back_to_its_best_epoch(path, reque
 
 @pytest.mark.slow
 def test_groups_on_an_accelerator(as_gpu, monkeypatch):
-    monkeypatch.setattr(workers, "_bytes_needed", lambda job: 1)
+    monkeypatch.setattr(runner, "_bytes_needed", lambda job: 1)
     monkeypatch.setattr(Placement, "free_bytes", lambda placement: 8)  # Two members to a group.
     options = {"vary": {"clip_norm": [1e-9, 9.0, 8.0]}, "optimizer": "sgd", "lr": 0.1}
     sweep = cut_short(2, 3, seed=0, folds=2, epochs=4, **options)

@@ -1,34 +1,50 @@
-"""Getting the rows of each chunk to the device while the chunk before it runs."""
+"""Getting the rows of each chunk to the device while the chunk before it runs.
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+An accelerator keeps the data if there is room, and gathers the batches itself. Otherwise the host
+gathers them, into two buffers in turn.
+"""
+
+import logging
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
 from math import prod
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Sharding
 
-from mlpfit.base.types import AnyArray, DType, Indices, Mask, PyTree, Shape
-from mlpfit.training.feed import hosts
-from mlpfit.training.feed.placement import Placement
-from mlpfit.training.feed.resident import DeviceGather, Resident
-from mlpfit.training.feed.timetable import Span, Timetable, is_within_formula
+from mlpfit.base.types import AnyArray, DType, Indices, PyTree, Rows, Shape
+from mlpfit.training.compiling import Program
+from mlpfit.training.devices import Placement, is_out_of_memory
+from mlpfit.training.feed.fields import SMALL_BYTES, Arrays, Dataset, Field
+from mlpfit.training.feed.schedule import RowFormula, Span, Timetable, bucket
 
 Result = TypeVar("Result")
-Arrays = dict[str, AnyArray]
 _ALIGNMENT = 64
 """JAX on a CPU uses an array in place if it starts at a multiple of this many bytes."""
+_RESIDENT_SHARE = 0.4
+"""The share of free device memory that data may take. Uploading needs twice its size at first."""
+_LEAST_PADDED_ROWS = 2**13
 
 
-class Batches:
-    """Arrays `(capacity, width, ...)`, or `(members, capacity, width, ...)` if stacked.
+@dataclass(eq=False)
+class Chunk:
+    """The batches that one compiled call works through.
 
-    A compiled call reads them after it has returned, and they may lie in a buffer that is used
-    again. So they can only be borrowed, which leaves a record of whom to wait for.
+    The call reads them after it has returned, and they may lie in a buffer that is used again. So
+    they can only be borrowed, which leaves a record of whom to wait for.
     """
 
-    def __init__(self, arrays: Arrays) -> None:
-        self._arrays = arrays
-        self._reader: PyTree = None
+    _arrays: Arrays
+    """Each is `(capacity, width, ...)`, or `(members, capacity, width, ...)` if stacked."""
+    rows: Indices
+    """How many rows of each step are real, `(members, capacity)`."""
+    steps: int
+    """How many steps are in use. In some of them, some members may have no rows."""
+    _reader: PyTree = None
 
     def lend(self, start: Callable[[Arrays], Result]) -> Result:
         """Start some work on the arrays. It is taken to read them until its result is ready."""
@@ -42,24 +58,11 @@ class Batches:
             jax.block_until_ready(self._reader)
             self._reader = None
 
-
-class Chunk(NamedTuple):
-    """The batches that one compiled call works through."""
-
-    batches: Batches
-    rows: Indices
-    """How many rows of each step are real, `(members, capacity)`."""
-    steps: int
-    """How many steps are in use. In some of them, some members may have no rows."""
-
-    def first_steps(self, steps: Indices) -> "Chunk":
-        """The chunk with only the first `steps` of each member left in it."""
-        is_kept = np.arange(self.rows.shape[1]) < steps[:, None]
-        return Chunk(self.batches, self.rows * is_kept, int(steps.max()))
-
-    def for_members(self, chosen: Mask) -> "Chunk":
-        """The chunk with no steps left for the other members."""
-        return self if chosen.all() else self._replace(rows=self.rows * chosen[:, None])
+    def rows_within(self, steps: Indices) -> Indices:
+        """`rows`, with only the first `steps` of each member left in it."""
+        if steps.min() >= self.steps:
+            return self.rows
+        return self.rows * (np.arange(self.rows.shape[1]) < steps[:, None])
 
 
 def overlap(
@@ -86,73 +89,180 @@ def overlap(
 
 
 class Feed:
-    """The source of a timetable's chunks.
-
-    They are gathered on the device if the data is there, and else into two host buffers in turn.
-    """
+    """The chunks of a timetable."""
 
     def __init__(
         self,
         timetable: Timetable,
         placement: Placement,
-        resident: Resident | None,
+        resident: "Resident | None",
         *,
         stacked: bool,
     ) -> None:
-        self._timetable = timetable
-        self._fields = timetable.fields
-        self._placement = placement
-        self._members = (len(timetable.batchings),) if stacked else ()
-        arrays = resident.hold(self._fields) if resident else None
-        self._on_device = DeviceGather(arrays, timetable, placement) if arrays else None
+        self._timetable, self._placement = timetable, placement
+        self._members = (len(timetable.data),) if stacked else ()
+        self._held = resident.hold(timetable) if resident else None
+        if self._held:
+            formula = timetable.formula
+            if formula.listed is not None:  # As for the fields, so that few lengths are compiled.
+                padding = bucket(len(formula.listed)) - len(formula.listed)
+                formula = formula._replace(listed=np.pad(formula.listed, (0, padding)))
+            self._formula = placement.put_all(formula)
         self._buffers: dict[tuple[int, Shape], Arrays] = {}
-        self._latest: dict[int, Batches] = {}
-        """What each turn's buffers were last filled with."""
+        self._latest: dict[int, Chunk] = {}
+        """The chunk that lies in the buffers of each turn."""
         self._turn = 0
 
     def chunks(self, spans: Iterable[Span]) -> Iterator[Chunk]:
+        timetable, placement = self._timetable, self._placement
         for span in spans:
             shape = (*self._members, span.capacity, span.width)
-            if self._on_device:
-                batches = Batches(self._on_device.batches(span, shape))
-            else:
-                with hosts.together(self._placement):
-                    batches = self._gather_on_host(span, shape)
-            yield Chunk(batches, self._timetable.rows(span), span.steps)
+            if self._held:  # The host sends only a position.
+                sharding, position = (
+                    placement.split(shape, len(shape) - 1),
+                    timetable.position(span),
+                )
+                numbers = row_numbers(self._formula, position, shape=shape, sharding=sharding)
+                yield Chunk(gather(self._held, numbers), timetable.rows(span), span.steps)
+                continue
+            with placement.together():
+                arrays = self._gather_on_host(span, shape)
+            self._latest[self._turn] = Chunk(arrays, timetable.rows(span), span.steps)
+            yield self._latest[self._turn]
 
-    def _gather_on_host(self, span: Span, shape: Shape) -> Batches:
-        buffers = self._next_buffers(shape)
-        for member, numbers in enumerate(self._row_numbers(span)):
-            if self._placement.spans_hosts:  # Leave the other hosts' rows unread.
-                numbers = numbers * self._placement.local_rows(span.width)
-            for name, field in self._fields.items():
+    def _gather_on_host(self, span: Span, shape: Shape) -> Arrays:
+        timetable, placement, fields = self._timetable, self._placement, self._timetable.fields
+        self._turn = turn = 1 - self._turn
+        if turn in self._latest:
+            self._latest[turn].reclaim()
+        if (turn, shape) not in self._buffers:
+            self._buffers[turn, shape] = {
+                name: _aligned((*shape, *field.shape[1:]), field.dtype)
+                for name, field in fields.items()
+            }
+        buffers = self._buffers[turn, shape]
+        steps = span.capacity if placement.needs_fixed_loops else span.steps  # Those that are read.
+        if placement.accelerated and timetable.has_formula:
+            each = timetable.formula.row_numbers(timetable.position(span), steps, span.width)
+        else:
+            each = timetable.drawn_row_numbers(span, steps)
+        for member, numbers in enumerate(each):
+            if placement.spans_hosts:  # Leave the other hosts' rows unread.
+                numbers = numbers * placement.local_rows(span.width)
+            for name, field in fields.items():
                 own = buffers[name][member] if self._members else buffers[name]
-                flat = own.reshape(span.capacity * span.width, *field.row_shape)
+                flat = own.reshape(span.capacity * span.width, *field.shape[1:])
                 field.read(numbers.ravel(), flat[: numbers.size])
         # On an accelerator, start the transfer now, while the chunk before is running.
-        placed = self._placement.put_rows(buffers, len(shape) - 1, now=self._placement.accelerated)
-        self._latest[self._turn] = Batches(placed)
-        return self._latest[self._turn]
+        return placement.put_rows(buffers, len(shape) - 1, now=placement.accelerated)
 
-    def _row_numbers(self, span: Span) -> Sequence[Indices]:
-        """Each member's, for the steps that the loop reads. A fixed one reads them all."""
-        timetable = self._timetable
-        steps = span.capacity if self._placement.needs_fixed_loops else span.steps
-        if self._placement.accelerated and is_within_formula(self._fields):
-            return timetable.formula.row_numbers(timetable.position(span), steps, span.width)
-        return timetable.drawn_row_numbers(span, steps)
 
-    def _next_buffers(self, shape: Shape) -> Arrays:
-        """The other buffers, once they are free to be filled."""
-        self._turn = 1 - self._turn
-        if self._turn in self._latest:
-            self._latest[self._turn].reclaim()
-        if (self._turn, shape) not in self._buffers:
-            self._buffers[self._turn, shape] = {
-                name: _aligned((*shape, *field.row_shape), field.dtype)
-                for name, field in self._fields.items()
-            }
-        return self._buffers[self._turn, shape]
+class Resident:
+    """The fields that a device has been given. It lives for one call, so it is never stale."""
+
+    def __init__(self, placement: Placement) -> None:
+        self.placement = placement
+        self._arrays: dict[Field, jax.Array] = {}
+        self._joined: dict[Hashable, Field] = {}
+        self._has_run_out = False
+        """Whether an upload ran out of memory. Another would take the room that streaming needs."""
+
+    def join(self, data: Sequence[Dataset]) -> Sequence[Dataset]:
+        """Data sets as rows of the same fields, so that one gather serves them all."""
+        if len(data) < 2:
+            return data
+        keys = [tuple(field.identity for field in own.fields.values()) for own in data]
+        different = {key: own.fields for key, own in zip(keys, data, strict=True)}
+        if len(different) == 1:
+            return data
+        fields = {}
+        for name, first in data[0].fields.items():
+            each = [own[name] for own in different.values()]
+            shards = tuple(shard for field in each for shard in field.shards)
+            whole = replace(first, shards=shards, shape=(sum(map(len, each)), *first.shape[1:]))
+            fields[name] = self._joined.setdefault(whole.identity, whole)
+        start_of = dict(zip(different, accumulate(map(len, each), initial=0), strict=False))
+        moved: dict[tuple[int, int], Rows] = {}  # The members of a fold go on sharing its rows.
+        joined = []
+        for key, own in zip(keys, data, strict=True):
+            rows, start = own.rows, start_of[key]
+            if isinstance(rows, range):
+                rows = range(rows.start + start, rows.stop + start)
+            else:
+                rows = moved.setdefault((id(rows), start), rows + start)
+            joined.append(Dataset(fields, rows))
+        return joined
+
+    def hold(self, timetable: Timetable) -> Arrays | None:
+        """Its fields on the device, or None if they are better streamed from the host."""
+        placement, fields = self.placement, timetable.fields
+        if not placement.accelerated:
+            return None
+        new = [field for field in fields.values() if field not in self._arrays]
+        if new and self._has_run_out:
+            return None
+        size = sum(len(own) * own.row_bytes for own in new if not own.is_ready_on(placement))
+        is_too_large = size > _RESIDENT_SHARE * placement.free_bytes()
+        if placement.on_any_host(is_too_large or not timetable.has_formula):
+            return None
+        # Joining blocks is a program, which all hosts must run or none. So they agree before it.
+        blocks = self._unless_memory_runs_out(lambda: [self._upload(field) for field in new])
+        if blocks is None:
+            return None
+        arrays = self._unless_memory_runs_out(
+            lambda: [own[0] if len(own) == 1 else jnp.concatenate(own) for own in blocks]
+        )
+        if arrays is None:
+            return None
+        self._arrays.update(zip(new, arrays, strict=True))
+        return {name: self._arrays[field] for name, field in fields.items()}
+
+    def _unless_memory_runs_out(self, make: Callable[[], Result]) -> Result | None:
+        """The arrays once they are ready, or None on every host if any host has no room for them.
+
+        JAX's figure of free memory leaves out what other programs have taken of a shared card.
+        """
+        with self.placement.together():
+            try:
+                arrays = make()
+                for array in jax.tree.leaves(arrays):
+                    array.block_until_ready()  # A device may report its failure only now.
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                arrays = None
+        self._has_run_out = self.placement.on_any_host(arrays is None)
+        if self._has_run_out:
+            message = "The data is streamed, as uploading it ran out of memory."
+            logging.getLogger("mlpfit").info(message)
+            return None
+        return arrays
+
+    def _upload(self, field: Field) -> list[jax.Array]:
+        """The field on the device, in blocks."""
+        if len(field) * field.row_bytes > SMALL_BYTES:
+            return list(field.blocks(self.placement))
+        # Padded, so that a growing data set seldom compiles the gather again.
+        length = max(_LEAST_PADDED_ROWS, 1 << (len(field) - 1).bit_length())
+        if length * field.row_bytes > SMALL_BYTES:
+            length = bucket(len(field))
+        padded = np.zeros((length, *field.shape[1:]), field.dtype)
+        np.concatenate(list(field.blocks()), out=padded[: len(field)])
+        return [self.placement.put(padded)]
+
+
+# These are two programs, so that only the second is compiled again for data of another size.
+@Program
+def row_numbers(
+    formula: RowFormula, position: AnyArray, shape: Shape, sharding: Sharding
+) -> jax.Array:
+    numbers = formula.row_numbers(position, *shape[-2:]).reshape(shape)
+    return jax.lax.with_sharding_constraint(numbers, sharding)
+
+
+@Program
+def gather(arrays: Arrays, numbers: jax.Array) -> Arrays:
+    return {name: array.at[numbers].get(mode="promise_in_bounds") for name, array in arrays.items()}
 
 
 def _aligned(shape: Shape, dtype: DType) -> AnyArray:

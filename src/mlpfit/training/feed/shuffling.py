@@ -14,6 +14,8 @@ import numpy as np
 
 from mlpfit.base.types import AnyArray, Indices
 
+_TRAINING = 0x7472
+"""Sets a trainer's random streams apart from those of `mlpfit.init` with the same seed."""
 _ROWS_A_DRAW = 4096
 """Tiny data sets are shuffled for many epochs at once, as a generator takes 20 µs to seed."""
 WINDOW_BYTES = 2**28
@@ -44,6 +46,12 @@ class Shuffler:
         return replace(self, epoch=self.epoch + epochs)
 
 
+def streams_of(seed: int | None) -> tuple[AnyArray, Shuffler]:
+    """What a seed stands for: key data for dropout and an objective, and the order of the rows."""
+    words = np.random.SeedSequence(seed, spawn_key=(_TRAINING,)).generate_state(6)
+    return words[:2], Shuffler(words[2:].tolist())
+
+
 class Order:
     """The rows of one epoch after another, as one endless sequence that can be sliced.
 
@@ -54,7 +62,6 @@ class Order:
 
     def __init__(self, length: int, shuffler: Shuffler | None, disk_row_bytes: int = 0) -> None:
         self._length = length
-        self.shuffler = shuffler
         self._seed = None if shuffler is None else shuffler.seed
         self._origin = 0 if shuffler is None else shuffler.epoch * length
         self.has_windows = length * disk_row_bytes > WINDOW_BYTES
@@ -63,11 +70,8 @@ class Order:
         if self.has_windows:
             self.run = max(1, min(WINDOW_BYTES // disk_row_bytes, _WINDOW_ROWS) // _RUNS_A_WINDOW)
             self.window = self.run * _RUNS_A_WINDOW
-        self.forget()
-
-    def forget(self) -> None:
-        """Drop the piece that was drawn last, of which a sweep would keep one for each member."""
         self._start, self._piece = 0, np.empty(0, np.intp)
+        """The piece that was drawn last, and where it starts."""
 
     def between(self, start: int, stop: int) -> Indices:
         if self._seed is None:

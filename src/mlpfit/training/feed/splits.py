@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlpfit.base.arrays import as_array, checked
-from mlpfit.base.checks import below_one, count, number_check, optional, whole
+from mlpfit.base.arrays import as_array, checked, index_below
+from mlpfit.base.checks import below_one, count, optional, whole
 from mlpfit.base.errors import InputError, quote
-from mlpfit.base.rules import index_below
 from mlpfit.base.types import ArrayLike, Doubles, Indices, Mask, Rows
 
 Folds = int | Iterable[ArrayLike]
@@ -18,7 +17,6 @@ Folds = int | Iterable[ArrayLike]
 _DEFAULT_SHARE, _MOST_DEFAULT_ROWS = 0.1, 20_000
 _SPLITTING = 0x7370
 """Sets a split's random numbers apart from the others that the same seed gives."""
-_proper_share = number_check("a number between 0 and 1", lambda value: 0 < value < 1)
 
 
 class Split(NamedTuple):
@@ -34,7 +32,7 @@ def none(rows: int) -> Split:
 
 def at_tail(rows: int, share: float) -> Split:
     """Validate on the last rows, as TensorFlow.js does."""
-    cut = math.floor(rows * (1 - _proper_share(share, "validation_split")))
+    cut = math.floor(rows * (1 - share))
     if not 0 < cut < rows:
         raise InputError(
             f"validation_split {share} of {rows} rows leaves no rows to "

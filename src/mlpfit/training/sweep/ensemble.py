@@ -1,5 +1,6 @@
 """One net that gives the mean of several, by running them side by side."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
@@ -8,17 +9,20 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from mlpfit.base.errors import InputError
-from mlpfit.base.types import AnyArray
+from mlpfit.base.types import AnyArray, Doubles
 from mlpfit.net import graph
 from mlpfit.net.affine import UNSCALED, Scaling, fold
 from mlpfit.net.dense import Dense, function_options
 from mlpfit.net.net import Net
-from mlpfit.training.sweep import mixing
 
 MAX_WEIGHTS = 50_000_000
 _ADVICE = "Use predict(x).mean(axis=0) on the members instead."
 Pair = tuple[AnyArray, AnyArray]
 """A kernel and a bias."""
+Layers = list[tuple[Dense, Doubles]]
+"""Layers that are added for the mean, each with its kernel. None has a bias."""
+_UNITS_A_LOGIT = 2.5
+"""In a typical layer: two carry it through, and the rest are its share of the sums."""
 
 
 def average(nets: Sequence[Net]) -> Net:
@@ -33,8 +37,19 @@ def average(nets: Sequence[Net]) -> Net:
     shares_inputs = graph.starts_with_affine(own_layers)
     averages_weights = graph.ends_with_affine(own_layers) and not link
     inputs, *_, outputs = first.sizes
-    size = _size(first.sizes, count, shares_inputs=shares_inputs, averages_weights=averages_weights)
-    _check_size(count, size + (mixing.weights_needed(count, outputs) if link else 0))
+    widths = [count * size for size in first.sizes]
+    if shares_inputs:
+        widths[0] = inputs
+    if averages_weights:
+        widths[-1] = outputs
+    size = sum(before * after for before, after in pairwise(widths))
+    if link:  # About as many as the layers for its mean have.
+        size += int((_UNITS_A_LOGIT * count * outputs) ** 2 * (math.ceil(math.log2(outputs)) + 1))
+    if size > MAX_WEIGHTS:
+        raise InputError(
+            f"One net of these {count} members would be too large: {size:,} weights, mostly "
+            f"zeros, where the limit is {MAX_WEIGHTS:,}. {_ADVICE}"
+        )
 
     each: list[list[Pair]] = [[(kernel, bias) for kernel, bias in net.weights] for net in nets]
     if not shares_inputs:
@@ -82,11 +97,11 @@ def _before_link(net: Net) -> tuple[list[Dense], str | None]:
     return layers, None
 
 
-def _mean_of_outputs(count: int, outputs: int, link: str | None) -> mixing.Layers:
+def _mean_of_outputs(count: int, outputs: int, link: str | None) -> Layers:
     if link == "sigmoid":
-        return mixing.mean_of_sigmoids(count, outputs)
+        return _mean_of_sigmoids(count, outputs)
     if link:
-        return mixing.mean_of_softmaxes(count, outputs, link)
+        return _mean_of_softmaxes(count, outputs, link)
     return [(Dense(outputs), np.tile(np.eye(outputs) / count, (count, 1)))]
 
 
@@ -110,18 +125,49 @@ def _check_operations(layers: Sequence[Dense]) -> None:
                 raise InputError(f"{refusal} {_ADVICE}")
 
 
-def _size(sizes: list[int], count: int, *, shares_inputs: bool, averages_weights: bool) -> int:
-    widths = [count * size for size in sizes]
-    if shares_inputs:
-        widths[0] = sizes[0]
-    if averages_weights:
-        widths[-1] = sizes[-1]
-    return sum(before * after for before, after in pairwise(widths))
+def _mean_of_softmaxes(members: int, classes: int, activation: str) -> Layers:
+    """`activation` is "softmax" or "log_softmax". The inputs are each member's logits in turn."""
+    logits = np.eye(members * classes)
+    layers, normalizers, logits = _log_sum_exp(logits.reshape(-1, members, classes), logits)
+    logarithms = logits.reshape(-1, members, classes) - normalizers[..., None]
+    if activation == "log_softmax":
+        return [*layers, (Dense(classes), logarithms.mean(1))]
+    more, sums, _ = _log_sum_exp(logarithms.transpose(0, 2, 1), logits[:, :0])
+    return [*layers, *more, (Dense(classes, "softmax"), sums)]
 
 
-def _check_size(count: int, size: int) -> None:
-    if size > MAX_WEIGHTS:
-        raise InputError(
-            f"One net of these {count} members would be too large: {size:,} weights, mostly "
-            f"zeros, where the limit is {MAX_WEIGHTS:,}. {_ADVICE}"
-        )
+def _mean_of_sigmoids(members: int, outputs: int) -> Layers:
+    """They end in a sigmoid, of `log(sum(p)) - log(sum(1 - p))`."""
+    logits = np.eye(members * outputs)
+    both_ways = np.hstack([-logits, logits])  # Their softplus is -log(p) and -log(1 - p).
+    units = both_ways.shape[1]
+    logarithms = -np.eye(units).reshape(units, 2, members, outputs).transpose(0, 1, 3, 2)
+    layers, sums, _ = _log_sum_exp(logarithms.reshape(units, -1, members), np.empty((units, 0)))
+    odds = sums[:, :outputs] - sums[:, outputs:]
+    return [(Dense(units, "softplus"), both_ways), *layers, (Dense(outputs, "sigmoid"), odds)]
+
+
+def _log_sum_exp(terms: Doubles, carried: Doubles) -> tuple[Layers, Doubles, Doubles]:
+    """The layers that reduce `terms`, which is `(inputs, sums, terms)`, over its last axis.
+
+    Beside them are the sums, and the `carried` values as they are after those layers. A value is
+    kept as the column of weights that gives it from the latest layer's outputs.
+
+    `log(e^a + e^b)` is `a + softplus(b - a)`, and `a` is `softplus(a) - softplus(-a)`. So softplus
+    layers can add in pairs until each member has its own normalizer, and then across the members.
+    """
+    layers = []
+    while terms.shape[2] > 1:
+        inputs, sums, count = terms.shape
+        firsts, seconds = terms[..., ::2], terms[..., 1::2]
+        through = np.hstack([carried, firsts.reshape(inputs, -1)])
+        differences = (seconds - firsts[..., : count // 2]).reshape(inputs, -1)
+        kernel = np.hstack([through, -through, differences])
+        units, passed = kernel.shape[1], through.shape[1]
+        layers.append((Dense(units, "softplus"), kernel))
+
+        ups, downs, rises = np.hsplit(np.eye(units), [passed, 2 * passed])
+        carried, firsts = np.hsplit(ups - downs, [carried.shape[1]])
+        terms = firsts.reshape(units, sums, -1)
+        terms[..., : count // 2] += rises.reshape(units, sums, -1)
+    return layers, terms[..., 0], carried

@@ -1,39 +1,38 @@
 """Many nets in one call."""
 
-import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
-from functools import partial
+from functools import cache, partial
+from typing import Any
 
+import jax
 import numpy as np
 
 from mlpfit.base.errors import DivergedError, InputError
 from mlpfit.base.exporting import exported_from
 from mlpfit.base.types import ArrayLike, DataLike, Floats, PyTree
-from mlpfit.core import settings as jax_settings
+from mlpfit.core import settings
 from mlpfit.core.losses import Loss
-from mlpfit.core.objectives import ObjectiveFunction
+from mlpfit.core.objectives import ObjectiveFunction, Supervised
 from mlpfit.core.optimizers import Optimizer, Schedule
-from mlpfit.core.rule import OrByPart, UpdateRule
+from mlpfit.core.rule import OrByPart
 from mlpfit.core.update import searches_line
-from mlpfit.training import interrupts, replacing, trees
-from mlpfit.training.feed import hosts
-from mlpfit.training.feed.class_weights import ClassWeights
-from mlpfit.training.feed.placement import Devices, place
-from mlpfit.training.feed.schema import Schema
-from mlpfit.training.feed.shuffling import Shuffler
+from mlpfit.net.affine import Scaling
+from mlpfit.training import interrupts
+from mlpfit.training import nets as trees
+from mlpfit.training.devices import Devices, Placement, place
+from mlpfit.training.feed.fields import Dataset
+from mlpfit.training.feed.labels import ClassWeight
+from mlpfit.training.feed.shuffling import streams_of
+from mlpfit.training.feed.source import Schema, Source
 from mlpfit.training.feed.splits import Folds
-from mlpfit.training.feed.validation import Division, Validation
-from mlpfit.training.fit_options import Callback, FitOptions, Logger
-from mlpfit.training.member import Member
-from mlpfit.training.scaling import Scalers
-from mlpfit.training.seeds import Streams
-from mlpfit.training.sweep import grid, sharing, workers
-from mlpfit.training.sweep.grid import GivenData, StartingNets
-from mlpfit.training.sweep.reading import Entry, Reader
-from mlpfit.training.sweep.result import Fold, Sweep, Trial, best_trials
-from mlpfit.training.sweep.settings import Setting, Vary, combinations, setting_of
+from mlpfit.training.options import Callback, FitOptions, Logger, Scalers
+from mlpfit.training.run import Member
+from mlpfit.training.runner import Runner
+from mlpfit.training.scaling import Measurement, scaled
+from mlpfit.training.sweep import grid
+from mlpfit.training.sweep.grid import GridPoint, StartingNets, Vary
+from mlpfit.training.sweep.result import Sweep, Trial, best_trials
 
 _PREDICTED_ROWS = 2**14
 
@@ -63,7 +62,7 @@ def fit_many(
     shuffle: bool = True,
     drop_last: bool | None = None,
     sample_weight: ArrayLike = None,
-    class_weight: ClassWeights | None = None,
+    class_weight: ClassWeight | None = None,
     action: ArrayLike = None,
     context: PyTree = None,
     scale: Scalers | None = None,
@@ -114,175 +113,141 @@ def fit_many(
         >>> len(many), {row["lr"] for row in many.best().table()}
         (8, {0.01})
     """
+    arguments = dict(locals())
     gather: Callable[[], Sweep] = partial(Sweep, [], [])  # It is replaced once there are members.
     with interrupts.carrying(lambda: gather() or None):
-        started, placement = time.monotonic(), place(devices)
-        with hosts.together(placement):
-            options = FitOptions(
-                epochs=epochs,
-                batch_size=batch_size,
-                shuffle=shuffle,
-                drop_last=drop_last,
-                patience=patience,
-                target_loss=target_loss,
-                timeout=timeout,
-                callback=callback,
-                callback_every=callback_every,
-                log=log,
-                log_every=log_every,
-                progress=progress,
-            )
-            validation = Validation(data=validation_data, split=validation_split, folds=folds)
-            choices = combinations(lr, vary)
-            given = GivenData(x, y, action, sample_weight)
-            own_data = grid.own_data(given)
+        runner = Runner(devices)
+        placement = runner.placement
+        with placement.together():
+            options, choices = FitOptions.of(arguments), grid.combinations(lr, vary)
+            shared = {"x": x, "y": y, "action": action, "sample_weight": sample_weight}
+            own_data = grid.data_sets(shared)
             starts = grid.starts(
                 net,
                 settings=len(choices),
                 seeds=seeds,
                 seed=seed,
-                data_sets=len(own_data or ()),
+                data_sets=len(own_data),
                 is_tree=objective is not None,
             )
-        with jax_settings.for_running():
-            starts = sharing.first_hosts_starts(placement, starts)
-
-        with hosts.together(placement):
-            encoding = trees.encoding_of_tree(starts[0].nets)
-            rule_with = partial(
-                UpdateRule.of,
-                optimizer=optimizer,
-                loss=loss,
-                metrics=metrics,
-                objective=objective,
-                clip_norm=clip_norm,
-                targets=targets,
-                every=every,
-                precision=precision,
-                class_counts=encoding.class_counts,
-                positives=encoding.positives,
-            )
-            settings = [setting_of(rule_with, rate, varied) for rate, varied in choices]
-            rule = settings[0].rule
-            starts = [
-                replace(
-                    each, nets=replacing.with_targets(trees.with_own_arrays(each.nets, rule), rule)
+        with settings.for_running():
+            starts = _of_first_host(placement, starts)
+            with placement.together():
+                encoding = trees.encoding_of(starts[0][1])
+                points = [GridPoint.of(arguments | {"lr": r}, v, encoding) for r, v in choices]
+                rule = points[0].rule
+                starts = [(seed, trees.ready_for(rule, nets)) for seed, nets in starts]
+                models = trees.as_models(starts[0][1], rule.objective)
+                schema = Schema.of(
+                    rule.objective, models, place(placement.local_devices[0]), encoding
                 )
-                for each in starts
-            ]
-            models = trees.as_models(starts[0].nets, rule.objective)
-            schema = Schema(rule.objective, models, place(placement.local_device), encoding)
-            first = own_data[0] if own_data else given
-            schema = schema.with_keys_of(x).with_frame_names_of(first.x, first.y)
-            if schema.encoding is not encoding:
-                starts = [
-                    replace(
-                        each,
-                        nets=each.nets._replace(
-                            encoding=schema.encoding.with_numbers_of(each.nets._encoding)
-                        ),
-                    )
-                    for each in starts
+                first, *_ = own_data or [shared]
+                schema = schema.with_names_of(first["x"], first["y"], of_records=not own_data)
+                held_out: dict[Scaling | None, Dataset] = {}
+                by_prefix = {f"data[{i}].": data for i, data in enumerate(own_data)} or {"": shared}
+                sources = [
+                    Source(schema, schema.name_fields(**data), options, prefix, held_out)
+                    for prefix, data in by_prefix.items()
                 ]
-            reader = Reader(
-                schema=schema,
-                data={f"data[{i}].": own for i, own in enumerate(own_data)}
-                if own_data
-                else {"": given},
-                validation=validation,
-                class_weight=class_weight,
-                scale=scale,
-                joins=workers.is_stacked(placement, options),
-            )
-            with jax_settings.for_running():
-                entries = reader.entries(starts)
+                members = _members(
+                    points, starts, sources, is_named=schema.encoding is not encoding
+                )
                 context = schema.context(context)
-                takes_all_rows = searches_line(rule, models)
-            jobs = [
-                _job(number, entry, settings[entry.start.setting], options, takes_all_rows)
-                for number, entry in enumerate(entries)
-            ]
-
-        outcomes = workers.Outcomes()
-        gather = partial(
-            _sweep_of,
-            dict(zip(jobs, entries, strict=True)),
-            settings,
-            outcomes,
-            has_folds=folds is not None,
-            shares_data=own_data is None,
-        )
-        with jax_settings.for_running():
-            sharing.train(jobs, placement, options, context, started, outcomes)
+            gather = partial(_sweep_of, members, None if own_data else sources[0])
+            runner.train(list(members), context)
         return gather()
 
 
-def _job(
-    number: int, entry: Entry, setting: Setting, options: FitOptions, searches_line: bool
-) -> workers.Job:
-    streams = Streams.of(entry.start.seed)
-    shuffler = Shuffler(streams.shuffle_seed.tolist())
-    rule, nets = setting.applied(entry.nets)
-    member = Member.of(
-        rule.objective, entry.data, shuffler, options, searches_line=searches_line, number=number
-    )
-    return workers.Job(rule, nets, streams.key_data, member)
+def _of_first_host(
+    placement: Placement, starts: list[tuple[int, PyTree]]
+) -> list[tuple[int, PyTree]]:
+    """The first host's seeds and nets, as each may have drawn its own."""
+    if not placement.spans_hosts:
+        return starts
+    placement.require_same(**{"the number of settings times seeds": len(starts)})
+    # Trees travel as their leaves, as a caller's own containers may not pickle.
+    own = [(seed, jax.tree.leaves(nets)) for seed, nets in starts]
+    first, *_ = placement.from_each(own if placement.is_first else [])
+    with placement.together():
+        return [
+            (seed, trees.with_leaves(nets, leaves))
+            for (_, nets), (seed, leaves) in zip(starts, first, strict=True)
+        ]
 
 
-def _sweep_of(
-    entries: Mapping[workers.Job, Entry],
-    settings: Sequence[Setting],
-    outcomes: workers.Outcomes,
+def _members(
+    points: Sequence[GridPoint],
+    starts: Sequence[tuple[int, PyTree]],
+    sources: Sequence[Source],
     *,
-    has_folds: bool,
-    shares_data: bool,
-) -> Sweep:
-    """The members that have been trained so far."""
-    done = outcomes.so_far()
-    kept = [(entry, done[job]) for job, entry in entries.items() if job in done]
-    incomplete = {entry.start.setting for job, entry in entries.items() if job not in done}
+    is_named: bool,
+) -> dict[Member, dict[str, Any]]:
+    """One for each start and fold, with the fields of its `Trial` that are known beforehand.
+
+    `is_named` says that the data has given the nets names.
+    """
+    schema, options = sources[0].schema, sources[0].options
+    takes_all = searches_line(points[0].rule, schema.models)
+    measure = cache(partial(Measurement.of, options.scale)) if options.scale is not None else None
+    members: dict[Member, dict[str, Any]] = {}
+    for i, (seed, start) in enumerate(starts):
+        setting, source = i * len(points) // len(starts), sources[i % len(sources)]
+        point, streams = points[setting], streams_of(seed)
+        if is_named:
+            start = start._replace(encoding=schema.encoding.with_numbers_of(start._encoding))
+        for fold in range(len(source.splits)):
+            own = scaled(start, measure(source, fold), source, fold) if measure else start
+            rule, nets = point.applied(own)
+            member = Member.of(
+                rule, nets, streams, source, searches_line=takes_all, fold=fold, number=len(members)
+            )
+            members[member] = {
+                "setting": setting,
+                "lr": rule.lr_as_given,
+                "seed": seed,
+                "fold": None if options.folds is None else fold,
+                "varied": point.varied,
+            }
+    return members
+
+
+def _sweep_of(members: Mapping[Member, dict[str, Any]], shared: Source | None) -> Sweep:
+    """The members that have been trained so far. `shared` is their data, if they have the same."""
+    done = {member: outcome for member in members if (outcome := member.outcome())}
+    incomplete = {known["setting"] for member, known in members.items() if member not in done}
     trials = [
         Trial(
-            setting=entry.start.setting,
-            lr=settings[entry.start.setting].rule.lr_as_given,
-            seed=entry.start.seed,
-            fold=entry.fold if has_folds else None,
+            **members[member],
             net=outcome.nets,
             history=outcome.history,
             figures=outcome.figures,
-            varied=settings[entry.start.setting].varied,
-            has_whole_setting=entry.start.setting not in incomplete,
+            has_whole_setting=members[member]["setting"] not in incomplete,
         )
-        for entry, outcome in kept
+        for member, outcome in done.items()
     ]
-    if not (trials and has_folds and shares_data):
+    if not trials or shared is None or shared.options.folds is None:
         return Sweep(trials, folds=[])
-    start = kept[0][0].start
-    folds = [_fold_of(entry.data) for entry in entries.values() if entry.start is start]
+    folds = [(np.asarray(training), np.asarray(held_out)) for training, held_out in shared.splits]
     out_of_fold = None
-    if settings[0].rule.objective.has_one_net:
+    if isinstance(shared.schema.objective, Supervised):
         # Worked out now, as the caller is free to overwrite x once this call returns.
         with suppress(DivergedError, InputError, MemoryError):
-            out_of_fold = _out_of_fold(trials, [entry for entry, _ in kept])
+            out_of_fold = _out_of_fold(trials, [own.validation for own in done], shared.length)
     return Sweep(trials, folds, out_of_fold)
 
 
-def _fold_of(division: Division) -> Fold:
-    return np.asarray(division.split.training), np.asarray(division.split.validation)
-
-
-def _out_of_fold(trials: Sequence[Trial], entries: Sequence[Entry]) -> Floats | None:
+def _out_of_fold(
+    trials: Sequence[Trial], held_out: Sequence[Dataset | None], length: int
+) -> Floats | None:
     """Each row's mean prediction by the best members that held it out. None unless all have one."""
-    best, length = set(map(id, best_trials(trials))), entries[0].length
+    best = set(map(id, best_trials(trials)))
     sums, counts = np.zeros((length, trials[0].net.sizes[-1])), np.zeros(length)
-    for trial, entry in zip(trials, entries, strict=True):
-        if id(trial) not in best or entry.data.validation is None:
+    for trial, data in zip(trials, held_out, strict=True):
+        if id(trial) not in best or data is None:
             continue
-        # The member's own fields, which have been through its own scaling.
-        x, in_x = entry.data.validation.fields["x"], np.asarray(entry.data.validation.rows)
-        held_out = np.asarray(entry.data.split.validation)
-        for start in range(0, len(held_out), _PREDICTED_ROWS):
-            block = slice(start, start + _PREDICTED_ROWS)
-            sums[held_out[block]] += trial.net._forward.run(trial.net.weights, x.rows(in_x[block]))
-            counts[held_out[block]] += 1
+        for start in range(0, len(data.rows), _PREDICTED_ROWS):
+            rows = np.asarray(data.rows[start : start + _PREDICTED_ROWS])
+            # The member's own field, which has been through its own scaling.
+            sums[rows] += trial.net._forward.run(trial.net.weights, data.fields["x"].rows(rows))
+            counts[rows] += 1
     return (sums / counts[:, None]).astype(np.float32) if counts.all() else None

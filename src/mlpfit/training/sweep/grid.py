@@ -1,60 +1,115 @@
-"""Which members `fit_many` trains: the product of settings, seeds and folds."""
+"""Which members `fit_many` trains: the product of settings, seeds and folds.
 
+A setting is one rate with one value from each list in `vary`.
+"""
+
+import inspect
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache, partial, reduce
-from typing import NamedTuple, TypeAlias
+from itertools import product
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
 
-from mlpfit.base.checks import count
+from mlpfit.base.checks import below_one, choice, count, finite
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import ArrayLike, DataLike, PyTree
+from mlpfit.base.vocabulary import name_of
 from mlpfit.core.model import NetLike, is_net
+from mlpfit.core.objectives import Supervised
+from mlpfit.core.optimizers import OPTIMIZERS, RATE_KEYS, Optimizer
+from mlpfit.core.rule import UpdateRule
 from mlpfit.net.init import Sizes, init
+from mlpfit.net.names import Encoding
 from mlpfit.net.net import Net
 from mlpfit.net.rows import is_records
-from mlpfit.net.surgery import matched_to
-from mlpfit.training import trees
-from mlpfit.training.sweep.settings import listed
+from mlpfit.net.surgery import layers_for_dropout, matched_to, with_hidden_dropout
+from mlpfit.training.nets import as_nets, map_nets, nets_in
 
 StartingNets: TypeAlias = Sizes | NetLike | Sequence[NetLike] | PyTree
 """The option `net` of `fit_many`: sizes to draw from, one net or tree for all, or a list."""
+Vary = Mapping[str, Iterable[Any]]
+"""The option `vary`: the values to try for each of some numbers."""
+_OWN_NAMES = ("dropout", "clip_norm")
+"""Any other name is that of an optimizer's argument."""
 
 
-@dataclass(frozen=True, eq=False)
-class Start:
-    """Where the members of one setting and one seed begin. There is one member for each fold."""
+class GridPoint(NamedTuple):
+    """One setting: what some members share, whatever their seeds and folds."""
 
-    setting: int
-    """Its number."""
-    seed: int
-    nets: PyTree
-    data_set: int
+    rule: UpdateRule
+    dropout: float | None
+    """None leaves the nets' own."""
+    varied: dict[str, Any]
+    """Its values, under the keys of `vary`."""
+
+    @classmethod
+    def of(
+        cls, options: Mapping[str, Any], varied: dict[str, Any], encoding: Encoding
+    ) -> "GridPoint":
+        """`options` are the call's, with this setting's `lr`."""
+        rule = UpdateRule.of(options, encoding)
+        keys: dict[str, str] = {}
+        for key in varied:
+            name = _name(key, rule.optimizer)
+            if keys.setdefault(name, key) != key:
+                both = f"{quote(keys[name])} and {quote(key)}"
+                raise InputError(f"vary has both {both}, which are one.")
+        checked, dropout = {}, None
+        if key := keys.pop("clip_norm", ""):
+            rule = UpdateRule.of({**options, "clip_norm": varied[key]}, encoding)
+            checked[key] = rule.clip_norm
+        if key := keys.pop("dropout", ""):
+            dropout = checked[key] = below_one(varied[key], f"vary[{quote(key)}]")
+        arguments = {}
+        for name, key in keys.items():
+            check = finite if callable(rule.optimizer) else OPTIMIZERS.checks[name]
+            arguments[name] = checked[key] = check(varied[key], f"vary[{quote(key)}]")
+        if arguments and isinstance(rule.optimizer, str | Mapping):
+            OPTIMIZERS.bind(rule.optimizer)(**arguments)  # It refuses what does not go together.
+        return cls(replace(rule, arguments=arguments), dropout, {k: checked[k] for k in varied})
+
+    def applied(self, nets: PyTree) -> tuple[UpdateRule, PyTree]:
+        """The rule and the starting nets of a member."""
+        if self.dropout is None:
+            return self.rule, nets
+        if not any(map(layers_for_dropout, nets_in(nets))):
+            raise InputError("vary has dropout, but there is no hidden layer that is trained.")
+        rule = self.rule
+        if isinstance(rule.objective, Supervised):  # Then even a rate of 0 shares the program.
+            rule = replace(rule, dropout=dict.fromkeys(layers_for_dropout(nets), self.dropout))
+        return rule, map_nets(partial(with_hidden_dropout, rate=self.dropout), nets)
 
 
-class GivenData(NamedTuple):
-    """One data set, as the caller gave it."""
+def combinations(lr: object, vary: Vary | None) -> list[tuple[Any, dict[str, Any]]]:
+    """The rate and the varied values of each setting. The last key varies fastest."""
+    if vary is None:
+        vary = {}
+    if not isinstance(vary, Mapping) or not all(isinstance(key, str) for key in vary):
+        raise InputError(
+            f"vary is {quote(vary)}, but must be a dict of lists, as in {{'dropout': [0, 0.1]}}."
+        )
+    lists = [_listed(values, f"vary[{quote(key)}]") for key, values in vary.items()]
+    return [
+        (rate, dict(zip(vary, values, strict=True)))
+        for rate, *values in product(_listed(lr, "lr"), *lists)
+    ]
 
-    x: DataLike
-    y: DataLike
-    action: ArrayLike
-    sample_weight: ArrayLike
 
-
-def own_data(given: GivenData) -> list[GivenData] | None:
-    """Each data set, if `x` lists data sets and not rows."""
-    x = given.x
+def data_sets(given: dict[str, DataLike]) -> list[dict[str, DataLike]]:
+    """From `x`, `y` and the other data, those of each data set. Empty if `x` lists rows."""
+    x = given["x"]
     is_list = isinstance(x, list | tuple) or getattr(x, "ndim", 0) == 3
     if not (is_list and len(x) and _is_data_set(x[0])) or is_records(x):
-        return None
-    for name, values in given._asdict().items():
+        return []
+    for name, values in given.items():
         if values is not None and (not hasattr(values, "__len__") or len(values) != len(x)):
             raise InputError(f"x lists {len(x)} data sets, so {name} must have one entry for each.")
     return [
-        GivenData(*(None if values is None else values[i] for values in given))
+        {name: None if values is None else values[i] for name, values in given.items()}
         for i in range(len(x))
     ]
 
@@ -67,8 +122,8 @@ def starts(
     seed: int | None,
     data_sets: int,
     is_tree: bool,
-) -> list[Start]:
-    """`data_sets` is 0 if all members share one."""
+) -> list[tuple[int, PyTree]]:
+    """The seed and the nets of each setting and seed. `data_sets` is 0 if all share one."""
     given = _given_nets(net, is_tree=is_tree)
     listed_nets = len(given) if isinstance(net, list | tuple) else 0
     each_seed = _seeds(seeds, seed, default_count=max(1, listed_nets, data_sets))
@@ -80,15 +135,7 @@ def starts(
             )
     draw = cache(lambda seed: init(net, seed=seed))  # type: ignore[arg-type]
     nets = given or [draw(seed) for seed in each_seed]
-    return [
-        Start(
-            setting=i // len(each_seed),
-            seed=seed,
-            nets=nets[i % len(nets)],
-            data_set=i % max(1, data_sets),
-        )
-        for i, seed in enumerate(each_seed * settings)
-    ]
+    return [(seed, nets[i % len(nets)]) for i, seed in enumerate(each_seed * settings)]
 
 
 def _seeds(seeds: Iterable[int] | None, seed: int | None, default_count: int) -> list[int]:
@@ -100,7 +147,7 @@ def _seeds(seeds: Iterable[int] | None, seed: int | None, default_count: int) ->
         raise InputError("Give seed or seeds, not both.")
     if not isinstance(seeds, Iterable):
         raise InputError(f"seeds is {quote(seeds)}, but must list them, as range(8) does.")
-    return [count(value, f"seeds[{i}]") for i, value in enumerate(listed(seeds, "seeds"))]
+    return [count(value, f"seeds[{i}]") for i, value in enumerate(_listed(seeds, "seeds"))]
 
 
 def _given_nets(net: PyTree, *, is_tree: bool) -> list[PyTree]:
@@ -111,7 +158,7 @@ def _given_nets(net: PyTree, *, is_tree: bool) -> list[PyTree]:
         if not lists_nets:
             return []
         by_name = {f"net[{i}]": part for i, part in enumerate(net)}
-    nets = [trees.as_trained(part, is_tree=is_tree, name=name) for name, part in by_name.items()]
+    nets = [as_nets(part, is_tree=is_tree, name=name) for name, part in by_name.items()]
     for i, name in enumerate(by_name):
         if jax.tree.map(_layout, nets[i]) != jax.tree.map(_layout, nets[0]):
             raise InputError(f"{name} and net[0] differ in sizes or layers, but must not.")
@@ -147,3 +194,42 @@ def _is_data_set(value: object) -> bool:
     if isinstance(value, list | tuple):
         return len(value) > 0 and hasattr(value[0], "__len__") and not isinstance(value[0], str)
     return isinstance(value, Mapping) or getattr(value, "ndim", 0) == 2
+
+
+def _listed(value: object, name: str) -> list[Any]:
+    """The values of an option that takes one or several."""
+    if (
+        not isinstance(value, Iterable)
+        or isinstance(value, str | Mapping)
+        or getattr(value, "ndim", 1) == 0
+    ):
+        return [value]
+    values = list(value)
+    if not values:
+        raise InputError(f"{name} is empty.")
+    return values
+
+
+def _name(key: str, optimizer: Optimizer) -> str:
+    if key in RATE_KEYS:
+        raise InputError(f"vary has {quote(key)}, but rates are given as lr=[...].")
+    if key in _OWN_NAMES:
+        return key
+    if isinstance(optimizer, str | Mapping):
+        defaults = OPTIMIZERS.defaults[name_of(optimizer)]
+        numbers = [
+            name for name, value in defaults.items() if type(value) is float and name != "lr"
+        ]
+        if key == "weight_decay" and key not in numbers:
+            raise InputError(
+                f"vary has 'weight_decay', which {name_of(optimizer)} does not take. Give "
+                "optimizer='adamw'."
+            )
+        aliases = {k: name for k, name in OPTIMIZERS.argument_aliases.items() if name in numbers}
+        return choice(key, "A key of vary", [*_OWN_NAMES, *numbers], aliases)
+    if not callable(optimizer):
+        return choice(key, "As the optimizer is a ready transformation, a key of vary", _OWN_NAMES)
+    _, *parameters = inspect.signature(optimizer).parameters.values()
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+        return key
+    return choice(key, "A key of vary", [*_OWN_NAMES, *(p.name for p in parameters)])

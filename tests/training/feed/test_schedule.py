@@ -9,13 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from mlpfit.base.rules import FINITE
 from mlpfit.training.feed import shuffling
-from mlpfit.training.feed.batching import Batching
-from mlpfit.training.feed.datasets import Dataset
-from mlpfit.training.feed.fields import Field, Intake, Shard
+from mlpfit.training.feed.fields import Dataset, Field
+from mlpfit.training.feed.schedule import Timetable
 from mlpfit.training.feed.shuffling import Shuffler, key_for, scramble, scramble_in_windows
-from mlpfit.training.feed.timetable import Timetable
 
 
 def words(*numbers):
@@ -59,16 +56,10 @@ def test_a_disk_is_read_in_long_runs_and_sorted_data_still_mixes():
 
 def timetable_of(own_rows, batch_size, *, row_floats=0, shuffled=True, epoch=0, seeds=None):
     """`row_floats` is the width of the rows if they are on disk."""
-    shard = Shard("x", np.empty((5000, 0)))
-    fields = {"x": Field((shard,), Intake(FINITE), (row_floats,), on_disk=row_floats > 0)}
-    seeds = seeds or range(len(own_rows))
-    shufflers = [Shuffler([seed], epoch) if shuffled else None for seed in seeds]
-    return Timetable(
-        [
-            Batching(Dataset(fields, rows), batch_size, padded=True, shuffler=own)
-            for rows, own in zip(own_rows, shufflers, strict=True)
-        ]
-    )
+    fields = {"x": Field((), (5000, row_floats), np.dtype("f4"), on_disk=row_floats > 0)}
+    shufflers = [Shuffler([seed], epoch) for seed in seeds or range(len(own_rows)) if shuffled]
+    data = [Dataset(fields, rows) for rows in own_rows]
+    return Timetable(data, batch_size, batch_size, shufflers=shufflers)
 
 
 def by_formula(timetable, span):
@@ -76,12 +67,12 @@ def by_formula(timetable, span):
 
 
 def as_drawn(timetable, span):
-    return np.array(timetable.drawn_row_numbers(span, span.capacity))
+    return np.array(list(timetable.drawn_row_numbers(span, span.capacity)))
 
 
 def taken(timetable, way, epochs, capacity):
     """The real rows of each member's steps, one after another."""
-    found = [[] for _ in timetable.batchings]
+    found = [[] for _ in timetable.data]
     for span in timetable.spans(epochs, [capacity]):
         is_real = np.arange(span.width) < timetable.rows(span)[..., None]
         for own, numbers, mask in zip(found, way(timetable, span), is_real, strict=True):

@@ -1,0 +1,229 @@
+"""Between a user's tree of nets and arrays, and the tree of models that is trained."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from mlpfit.base.arrays import (
+    FINITE,
+    FLOAT32,
+    as_array,
+    as_floats,
+    cast,
+    checked,
+    read_only,
+    within,
+)
+from mlpfit.base.errors import InputError, quote, warn
+from mlpfit.base.functions import blaming
+from mlpfit.base.types import AnyArray, DType, PyTree
+from mlpfit.core.model import NetLike, as_net, for_objective, is_model, is_net, on_host
+from mlpfit.core.objectives import Objective, Supervised
+from mlpfit.core.rule import UpdateRule, target_of, with_targets
+from mlpfit.core.trees import map_leaves
+from mlpfit.core.weights import TreeUnits
+from mlpfit.net.affine import NO_UNITS, Units
+from mlpfit.net.dense import Dense
+from mlpfit.net.flax_params import from_params
+from mlpfit.net.graph import starts_with_affine
+from mlpfit.net.names import NO_ENCODING, Encoding
+from mlpfit.net.net import Net
+from mlpfit.net.surgery import matched_to
+
+Leaf = Net | AnyArray
+_UNUSED_OPTIONS = {
+    option: getattr(Dense, option) for option in ("kernel_initializer", "bias_initializer", "name")
+}
+"""They have no effect on a net that has its weights, so they may differ."""
+
+
+def as_nets(value: NetLike | PyTree, *, is_tree: bool, name: str = "net") -> PyTree:
+    """The option `net`, with a `Net` for each net: a tree for an objective, and one for a loss."""
+
+    def convert(path: tuple[object, ...], leaf: PyTree) -> PyTree:
+        return as_net(leaf, f"net{jax.tree_util.keystr(path)}") if is_net(leaf) else leaf
+
+    if not is_tree:
+        return as_net(value, name)
+    with blaming("Reading net as a pytree"):
+        return jax.tree.map_with_path(convert, value, is_leaf=is_net)
+
+
+def ready_for(rule: UpdateRule, nets: PyTree) -> PyTree:
+    """A tree of `as_nets` as a trainer keeps it: with its own arrays, and the rule's targets."""
+    return _with_matched_targets(_with_own_arrays(nets, rule), rule)
+
+
+def _with_own_arrays(nets: PyTree, rule: UpdateRule) -> PyTree:
+    """With a private copy of each array: in float32 if it is trained, and else in its own dtype."""
+
+    def convert(leaf: PyTree, place: str, is_trained: bool) -> PyTree:
+        if isinstance(leaf, Net):
+            return leaf
+        if is_trained or type(leaf) is float:
+            return read_only(as_floats(leaf, place))
+        array = as_array(leaf, place)
+        checked(
+            array,
+            place,
+            within(_on_device(array)) if array.dtype.kind in "biu" else FINITE,
+        )
+        return read_only(array, array.dtype)
+
+    return map_leaves(convert, nets, "net", rule.still_parts(nets))
+
+
+def _with_matched_targets(nets: PyTree, rule: UpdateRule) -> PyTree:
+    """The tree with the rule's targets, each of which orders and scales inputs as its part does."""
+
+    def following(part: str, target: Leaf, online: Leaf) -> Leaf:
+        if target is online or not isinstance(target, Net) or not isinstance(online, Net):
+            return target
+        if target._encoding.scaling and not online._encoding.scaling:
+            raise InputError(
+                f"net[{target_of(part)!r}] scales its inputs, but net[{part!r}] does not, so their "
+                "weights cannot be mixed. Scale both, or leave the target out to get a new copy."
+            )
+        target = matched_to(target, online, f"net[{target_of(part)!r}]")
+        theirs = online._encoding
+        return target._replace(
+            encoding=target._encoding.for_weights_of(theirs).with_numbers_of(theirs)
+        )
+
+    nets = with_targets(nets, rule.targets)
+    for part, name in zip(rule.targets, rule.target_names, strict=True):
+        _check_alike(nets[part], nets[name], f"net[{name!r}]", f"net[{part!r}]")
+        nets[name] = jax.tree.map(partial(following, part), nets[name], nets[part])
+    return nets
+
+
+def as_models(nets: PyTree, objective: Objective) -> PyTree:
+    """The inputs of a loss's one net are scaled on the host. An objective's models do it."""
+    as_model = on_host if isinstance(objective, Supervised) else for_objective
+
+    def convert(leaf: Net | AnyArray) -> PyTree:
+        return as_model(leaf) if isinstance(leaf, Net) else cast(leaf, _on_device(leaf))
+
+    return jax.tree.map(convert, nets)
+
+
+def map_nets(function: Callable[[Net], PyTree], nets: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: function(leaf) if isinstance(leaf, Net) else leaf, nets)
+
+
+def encoding_of(nets: PyTree) -> Encoding:
+    """Only a lone net's encoding applies to a trainer's data."""
+    return nets._encoding if isinstance(nets, Net) else NO_ENCODING
+
+
+def nets_in(tree: PyTree) -> list[Net]:
+    return [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, Net)]
+
+
+def has_scaling(nets: PyTree) -> bool:
+    return any(net._encoding.scaling for net in nets_in(nets))
+
+
+def units_of(nets: PyTree) -> TreeUnits:
+    return TreeUnits.of([net._encoding.units for net in nets_in(nets)])
+
+
+def with_leaves(tree: PyTree, leaves: list[PyTree]) -> PyTree:
+    return jax.tree.unflatten(jax.tree.structure(tree), leaves)
+
+
+def snapshot(nets: PyTree, models: PyTree) -> PyTree:
+    """`nets` with the numbers of `models`. On a CPU nothing is copied."""
+    if isinstance(nets, Net):
+        # An editor finds from this annotation that `Trainer.net` is a `Net`.
+        net: Net = nets._with_trusted_weights(from_params(models.params, len(nets.layers)))
+        return net
+
+    def of_leaf(model: PyTree, given: Net | AnyArray) -> PyTree:
+        if isinstance(given, Net):
+            return snapshot(given, model)
+        # Only an array that stands still has another dtype, and the device may lack its digits.
+        return np.asarray(model) if given.dtype == FLOAT32 else given
+
+    return jax.tree.map(of_leaf, models, nets, is_leaf=is_model)
+
+
+def _on_device(array: AnyArray) -> DType:
+    """The dtype that JAX holds an array in, which has at most 32 bits."""
+    return np.dtype(f"{array.dtype.kind}4") if array.dtype.itemsize > 4 else array.dtype
+
+
+def replaced(old: PyTree, given: PyTree, rule: UpdateRule) -> PyTree:
+    """A trainer's tree with the numbers and the scaling of the given one. It keeps its names."""
+    new = as_nets(given, is_tree=not isinstance(rule.objective, Supervised))
+    new = _with_own_arrays(new, rule)
+    if type(new) is dict and new.keys() >= rule.targets.keys():
+        new = with_targets(new, rule.targets)
+    _check_alike(old, new, "net", "the trainer's")
+    return jax.tree.map_with_path(_taking_over, old, _with_matched_targets(new, rule))
+
+
+def _taking_over(path: tuple[object, ...], old: Leaf, new: Leaf) -> Leaf:
+    if not isinstance(old, Net) or not isinstance(new, Net):
+        return new
+    new = matched_to(new, old, f"net{jax.tree_util.keystr(path)}")
+    theirs = new._encoding
+    ours = old._encoding.for_weights_of(theirs)
+    if theirs.units == NO_UNITS and theirs.scaling is None:
+        # Raw weights, such as a `Model`'s. No one rate suits them, so the old units carry on.
+        inputs = ours.units.inputs
+        if ours.scaling is not None:
+            inputs = (
+                None if not starts_with_affine(new.layers) else ours.scaling.as_units(then=inputs)
+            )
+            warn(
+                f"net{jax.tree_util.keystr(path)} has no scaling, unlike the net that it replaces, "
+                "so its layers now see raw inputs. To keep that scaling, give it "
+                "with_scaling(*old.scaling)."
+            )
+        theirs = replace(theirs, units=Units(inputs, ours.units.outputs))
+    elif theirs.units == NO_UNITS and theirs.scaling == ours.scaling:
+        theirs = replace(theirs, units=ours.units)
+    return old._with_trusted_weights(new.weights)._replace(encoding=ours.with_numbers_of(theirs))
+
+
+def _check_alike(model: PyTree, given: PyTree, name: str, model_name: str) -> None:
+    """Refuse a tree that differs from its model in more than numbers, names and scaling."""
+    structure: Any = jax.tree.structure(model)
+    same_structure = structure == jax.tree.structure(given)
+    outlines = [list(map(_outline, jax.tree.leaves(tree))) for tree in (model, given)]
+    if same_structure and outlines[0] == outlines[1]:
+        return
+    wanted, found = (
+        {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+        for tree in (model, given)
+    )
+    if not same_structure:
+        absent = [f"lacks {place}" for place in wanted if place and place not in found]
+        extra = [f"also has {place}" for place in found if place and place not in wanted]
+        difference = [*absent, *extra, "has other containers"][0]
+        raise InputError(
+            f"{name} {difference}, but must be built like {model_name}: {quote(model)}."
+        )
+    for place, leaf in wanted.items():
+        if _outline(found[place]) != _outline(leaf):
+            raise InputError(
+                f"{name}{place} is {_describe(found[place])}, but must be like {model_name}: "
+                f"{_describe(leaf)}."
+            )
+
+
+def _outline(leaf: Leaf) -> object:
+    if not isinstance(leaf, Net):
+        return leaf.shape
+    return leaf.sizes[0], [vars(layer) | _UNUSED_OPTIONS for layer in leaf.layers]
+
+
+def _describe(leaf: Leaf) -> str:
+    if isinstance(leaf, Net):
+        return f"a net of {leaf.sizes[0]} inputs and {list(leaf.layers)}"
+    return f"an array of shape {leaf.shape}"

@@ -1,0 +1,324 @@
+"""Training many members: sharing them out over cores, devices and hosts, in one run for each group.
+
+An accelerator trains a group of members in one vectorised program. On a CPU that gains nothing,
+so each core trains one member after another.
+"""
+
+import math
+import threading
+import time
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from contextlib import ExitStack, closing
+from contextvars import copy_context
+from dataclasses import replace
+from queue import Empty, SimpleQueue
+from typing import Any
+
+import jax
+import numpy as np
+
+from mlpfit.base.types import DataLike, PyTree
+from mlpfit.core import update
+from mlpfit.core.objectives import RawTargets, Supervised
+from mlpfit.core.optimizers import Optimizer
+from mlpfit.core.rule import DEFAULTS as UPDATE_OPTIONS
+from mlpfit.core.rule import UpdateRule
+from mlpfit.net.net import Net
+from mlpfit.training import interrupts
+from mlpfit.training.devices import Devices, Placement, cores, place, running
+from mlpfit.training.engine import Engine
+from mlpfit.training.feed.feeds import Resident
+from mlpfit.training.feed.shuffling import streams_of
+from mlpfit.training.feed.source import Schema, Source
+from mlpfit.training.history import Ledger
+from mlpfit.training.nets import as_models, nets_in, units_of, with_leaves
+from mlpfit.training.options import BATCH_SIZE, FitOptions, checked
+from mlpfit.training.options import DEFAULTS as FIT_OPTIONS
+from mlpfit.training.programs import OwnPrograms
+from mlpfit.training.progress import Progress
+from mlpfit.training.run import Member, Outcome, Run
+from mlpfit.training.scoring import evaluate
+
+_GROUP_SHARE = 0.25
+"""The share of free device memory for a group. Its data and its batches take more beside that."""
+_SECONDS_BETWEEN_LOOKS, _SECONDS_BETWEEN_HOSTS_LOOKS = 0.1, 1.0
+"""Hosts look together, and their devices stand still until the last has come."""
+
+
+class Runner:
+    """The threads and devices that train members, for one call of a user's.
+
+    By default the members are equals, as those of a sweep are. They are shared out over the devices
+    and hosts, get equal shares of a time limit, and have one bar.
+
+    If they are `led`, the first is trained as a lone fit is: in the calling thread, with its own
+    bar, and with its batches split over all the devices. The others help it, `at_once` in all on a
+    CPU. A member that a callback or the time limit stops then ends the whole `train`.
+    """
+
+    def __init__(
+        self,
+        devices: Devices,
+        *,
+        started: float | None = None,
+        led: bool = False,
+        at_once: int = 1,
+    ) -> None:
+        """Time limits count from `started`, on the clock of `time.monotonic`."""
+        self.placement = placement = place(devices)
+        self._started = time.monotonic() if started is None else started
+        self._is_led, self._programs = led, OwnPrograms()
+        is_one_cpu = not placement.accelerated and len(placement.devices) == 1
+        self._at_once = min(cores(), at_once) if is_one_cpu else 1
+
+    def member(
+        self,
+        net: Net,
+        data: DataLike,
+        *,
+        seed: int | None,
+        raw_targets: RawTargets | None = None,
+        **options: Any,
+    ) -> Member:
+        """What `Trainer(net, seed=seed, ...).fit(data, ...)` would train, with a loss.
+
+        If `y` has been standardized, `raw_targets` lets metrics see it as it was.
+        """
+        assert options.keys() <= {*UPDATE_OPTIONS, *FIT_OPTIONS} - {"objective", "scale", "folds"}
+        with self.placement.together():
+            fit_options = FitOptions.of(options)
+            with running():
+                rule = UpdateRule.of(options, net._encoding).with_numbers_as_data()
+                assert isinstance(rule.objective, Supervised)
+                rule = replace(rule, objective=replace(rule.objective, raw_targets=raw_targets))
+                schema = self._schema(rule, net)
+                source = Source(schema, schema.name_fields(data, None), fit_options)
+                streams = streams_of(checked("seed", seed))
+                takes_all = update.searches_line(rule, schema.models)
+                return Member.of(rule, net, streams, source, searches_line=takes_all)
+
+    def evaluate(self, member: Member, data: DataLike) -> dict[str, float]:
+        """What `Trainer.evaluate` gives for a member's net as it stands."""
+        outcome = member.outcome()
+        start = member.rule, outcome.nets if outcome else member.nets, member.key_data
+        with running():
+            schema, threads = self._schema(member.rule, member.nets), cores() // self._at_once
+            engine = Engine([start], self.placement, threads=threads, own_programs=self._programs)
+            return evaluate(
+                engine, schema.dataset(schema.name_fields(data, None)), None, BATCH_SIZE
+            )
+
+    def _schema(self, rule: UpdateRule, net: Net) -> Schema:
+        models = as_models(net, rule.objective)
+        return Schema.of(rule.objective, models, self.placement, net._encoding)
+
+    def train(self, members: Sequence[Member], context: PyTree = None) -> None:
+        """Train the members, each of which then has its `outcome` on every host."""
+        placement = self.placement
+        if self._is_led or not placement.spans_hosts:
+            self._train_here(members, members[0].options, context)
+            return
+        # Otherwise a member would be listed with one host's rate and trained with another's.
+        numbers = np.array(jax.tree.leaves([member.rule for member in members]), np.float32)
+        placement.require_same(
+            members=len(members),
+            rows=sum(len(member.training.rows) for member in members),
+            epochs=members[0].options.epochs,
+            batch_size=min(members[0].batch_size, len(members[0].training.rows)),
+            **{"the checksum of lr and vary": zlib.crc32(numbers.tobytes())},
+        )
+        # Each host's share goes by its devices.
+        owners = [device.process_index for device in placement.devices]
+        own = [i for i in range(len(members)) if owners[i % len(owners)] == jax.process_index()]
+        self._train_here([members[i] for i in own], members[0].options, context)
+        # Trees travel as their leaves, as a caller's own containers may not pickle.
+        sent = {
+            i: outcome._replace(nets=jax.tree.leaves(outcome.nets))
+            for i in own
+            if isinstance(outcome := members[i].result, Outcome)
+        }
+        for of_host in placement.from_each(sent):
+            for i, outcome in of_host.items():
+                nets = with_leaves(members[i].nets, outcome.nets)
+                members[i].result = outcome._replace(nets=nets)
+
+    def _train_here(self, members: Sequence[Member], first: FitOptions, context: PyTree) -> None:
+        """Train this host's members, on threads that each take one group after another."""
+        placement, is_led = self.placement, self._is_led
+        if is_led:
+            places, workers = [placement], self._at_once
+            stacks = placement.accelerated and len(placement.devices) == 1
+        else:
+            places = [place(device) for device in placement.local_devices]
+            # Members that took turns would not share a time limit fairly, so a CPU stacks them too.
+            stacks = placement.accelerated or first.timeout is not None
+            workers = _most_workers(placement, stacks=stacks)
+        waiting: SimpleQueue[Sequence[Member]] = SimpleQueue()
+        for group in _groups(members, places[0], workers) if stacks else zip(members):
+            waiting.put(group)
+        workers = max(1, min(workers, waiting.qsize()))
+        # Under a leader it is the same in every call, so that all use the same compiled code.
+        threads = max(1, cores() // (self._at_once if is_led else workers))
+        stop, calling_back = threading.Event(), threading.Lock()
+        ledgers: list[Ledger] = []
+
+        def train_group(group: Sequence[Member], resident: Resident) -> None:
+            options = group[0].options
+            if not is_led:
+                turns_left = 1 + waiting.qsize() // workers
+                options = _among_equals(options, calling_back, self._started, turns_left)
+            engine = Engine(
+                [(member.rule, member.nets, member.key_data) for member in group],
+                resident.placement,
+                threads=threads,
+                stacked=stacks and not (is_led and len(group) == 1),
+                own_programs=self._programs,
+            )
+            run = Run(engine, group, options, context, resident, self._started)
+            ledgers.append(run.ledger)
+            for i, member in enumerate(group):
+                member.result = run, i
+            run.train()
+            for i, member in enumerate(group):
+                member.result = outcome = run.outcome(i)
+                if is_led and outcome and outcome.history.stop_reason in ("callback", "timeout"):
+                    stop.set()
+
+        def work(own_place: Placement, ending: threading.Event, group: Sequence[Member]) -> None:
+            """Train any `group`, and then those that wait. `ending` stops a run in this thread."""
+            interrupts.stop_request.set(ending)
+            resident = Resident(own_place)
+            try:
+                with running():
+                    group = group or _next_of(waiting)
+                    while group:
+                        train_group(group, resident)
+                        group = () if stop.is_set() or ending.is_set() else _next_of(waiting)
+            except BaseException:
+                stop.set()
+                raise
+
+        seconds = _SECONDS_BETWEEN_HOSTS_LOOKS if placement.spans_hosts else _SECONDS_BETWEEN_LOOKS
+        wants_bar = first.progress if placement.is_first and not is_led else False
+        with (
+            interrupts.deferred() as interrupt,
+            closing(Progress(wants_bar, first.timeout)) as progress,
+            ThreadPoolExecutor(workers, "mlpfit") as pool,
+            ExitStack() as at_end,
+        ):
+            at_end.callback(stop.set)
+            leaders = waiting.get() if is_led else ()
+            busy = {
+                pool.submit(work, places[i % len(places)], stop, ()) for i in range(is_led, workers)
+            }
+            if is_led:
+                copy_context().run(work, placement, interrupt, leaders)
+            while placement.on_any_host(bool(busy)):
+                done, busy = wait(busy, timeout=seconds, return_when=FIRST_EXCEPTION)
+                with placement.together():
+                    for future in done:
+                        future.result()
+                if placement.interrupted_anywhere(here=interrupt.is_set()):
+                    raise KeyboardInterrupt
+                if progress.is_due(last=not busy):
+                    _show(progress, ledgers[:], len(members), first.epochs)
+
+
+def searches_line(optimizer: Optimizer, net: Net) -> bool:
+    """Whether an optimizer needs all the rows in each batch."""
+    rule = UpdateRule.of({"optimizer": optimizer})
+    return update.searches_line(rule, as_models(net, rule.objective))
+
+
+def _most_workers(placement: Placement, *, stacks: bool) -> int:
+    devices = len(placement.local_devices)
+    spare = 0 if stacks else 1  # It gets the next member ready while the others train.
+    return devices if placement.accelerated else max(devices, cores() + spare)
+
+
+def _next_of(waiting: SimpleQueue[Sequence[Member]]) -> Sequence[Member]:
+    try:
+        return waiting.get_nowait()
+    except Empty:
+        return ()
+
+
+def _groups(
+    members: Sequence[Member], placement: Placement, workers: int
+) -> Iterator[Sequence[Member]]:
+    """Members that can share a run, in even groups that fit a device."""
+    by_kind = defaultdict(list)
+    for member in members:
+        by_kind[_kind_of(member)].append(member)
+    for alike in by_kind.values():
+        most = max(1, int(_GROUP_SHARE * placement.free_bytes() / _bytes_needed(alike[0])))
+        rounds = math.ceil(len(alike) / (most * workers))
+        size = math.ceil(len(alike) / (rounds * workers))
+        yield from (alike[i : i + size] for i in range(0, len(alike), size))
+
+
+def _kind_of(member: Member) -> Hashable:
+    """What members must have in common to be stacked."""
+    data = [own for own in (member.training, member.validation) if own]
+    return (
+        jax.tree.structure((member.rule, units_of(member.nets))),
+        # Layers are compiled in. Where the rule has their dropout, nets may differ in just that.
+        *(tuple(net.sizes) if member.rule.dropout else net.layers for net in nets_in(member.nets)),
+        *((name, f.shape[1:], f.dtype) for own in data for name, f in own.fields.items()),
+        member.options.of_run,
+        member.batch_size,
+        # Batches that are not padded have to be equally short.
+        member.width() or tuple(len(own.rows) for own in data),
+    )
+
+
+def _bytes_needed(member: Member) -> int:
+    """A generous guess: three states and a gradient, and each layer's values both ways."""
+    models = as_models(member.nets, member.rule.objective)
+    weights = sum(leaf.size for leaf in jax.tree.leaves(models))
+    units = sum(sum(net.sizes) for net in nets_in(member.nets))
+    rows = max(256, member.width() or min(member.batch_size, len(member.training.rows)))
+    floats = 16 * weights + 4 * rows * units
+    return 4 * floats
+
+
+def _among_equals(
+    options: FitOptions, lock: threading.Lock, started: float, turns_left: int
+) -> FitOptions:
+    """A group's options: with no bar, and with the user's functions run by one thread at a time.
+
+    Groups that take turns divide the time that is left, so that the last is trained too.
+    """
+
+    def locked(function: Callable[[Any], object]) -> Callable[[Any], object]:
+        def call(argument: object) -> object:
+            with lock:
+                return function(argument)
+
+        return call
+
+    timeout, spent = options.timeout, time.monotonic() - started
+    if timeout is not None and spent < timeout:
+        timeout = spent + (timeout - spent) / turns_left
+    return replace(
+        options,
+        callback=locked(options.callback) if options.callback else None,
+        log=locked(options.logger) if options.logger else False,
+        progress=False,
+        timeout=timeout,
+    )
+
+
+def _show(progress: Progress, ledgers: Sequence[Ledger], members: int, epochs: int) -> None:
+    """`ledgers` are those of the groups that have begun."""
+    finished = sum(int((~ledger.running).sum()) for ledger in ledgers)
+    begun = sum(
+        int(ledger.steps[ledger.running].sum()) / (ledger.steps_per_epoch * max(1, epochs))
+        for ledger in ledgers
+    )
+    rows = sum(int(ledger.rows.sum()) for ledger in ledgers)
+    where = f"{finished}/{members} nets"
+    progress.show((finished + begun) / members, where, rows, last=finished == members)
