@@ -58,6 +58,20 @@ def test_sample_weights_and_actions(either_path):
     close(trainer.evaluate(X, Y, action=action, sample_weight=weight)["loss"], loss)
 
 
+def test_class_weights_and_a_split_of_0_mean_what_they_do_for_a_table():
+    x, y = classification(50)
+
+    def fitted(**options):
+        trainer = Trainer(init([3, 3], seed=0), loss="sparse_categorical_crossentropy", seed=0)
+        trainer.fit(x, y, epochs=2, **options)
+        return trainer.net
+
+    assert fitted(class_weight={1: 4}) == fitted(class_weight=[1, 4, 1])
+    of_training_rows = {"class_weight": 40 / 3 / np.bincount(y[:40]), "validation_split": 0.2}
+    assert fitted(class_weight="balanced", validation_split=0.2) == fitted(**of_training_rows)
+    assert fitted(validation_split=0) == fitted()
+
+
 def test_class_weights_multiply_sample_weights():
     x, y = classification(50)
     first, second = (
@@ -187,7 +201,9 @@ LABELS = np.arange(50) % 3
         ({"y": np.eye(3)[LABELS]}, "one class index"),
         ({"sample_weight": -np.ones(50)}, r"sample_weight\[0\]"),
         ({"sample_weight": np.ones(5)}, "sample_weight has 5 rows"),
-        ({"class_weight": {0: 1, 1: 1}}, "class 2"),
+        ({"class_weight": [1, 1]}, "lists 2 weights, but there are 3"),
+        ({"class_weight": {3: 1}}, "class 3, but there are only 3"),
+        ({"class_weight": [0, 0, 0]}, "every training row a weight of 0"),
         ({"class_weight": {0: 1, 1: 1, 2: -1}}, r"class_weight\[2\]"),
         ({"validation_split": 0.999}, "no rows to train"),
         ({"validation_split": 1}, "between 0 and 1"),
