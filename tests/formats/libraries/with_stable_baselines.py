@@ -66,7 +66,9 @@ def test_the_nets_of_other_algorithms():
         close(torque, agent.predict(STATES, deterministic=True)[0])
 
 
-def test_a_whole_agent_is_refused_with_what_to_pass(tmp_path):
+def test_a_whole_agent_is_refused_with_what_to_pass(tmp_path, monkeypatch):
+    # torch.compile turns this off for the whole process, and then another call is refused first.
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
     agent = PPO(env="CartPole-v1", **SMALL)
     sampling = SAC(env="Pendulum-v1", buffer_size=10, **SMALL).actor
     for whole in agent, agent.policy, sampling:
