@@ -115,6 +115,16 @@ def test_metrics_see_standardized_targets_as_they_were():
     close([scores["loss"], scores["mae"]], [np.mean(errors**2), 10 * np.abs(errors).mean()])
 
 
+def test_a_factory_may_need_the_keywords_of_its_partial():
+    def factory(lr, weight_decay):
+        return optax.adamw(lr, weight_decay=weight_decay)
+
+    runner, optimizer = led(), jax.tree_util.Partial(factory, weight_decay=0.5)
+    member = runner.member(NETS[0], DATA, seed=0, optimizer=optimizer, **FIT)
+    runner.train([member])
+    assert member.outcome().updates == 18
+
+
 def steady(step, rate):
     return rate
 

@@ -241,12 +241,14 @@ def build(
     return optax.GradientTransformationExtraArgs(lambda params: inner.init(join(params)), update)
 
 
-def searches_line(optimizer: Optimizer, params: PyTree) -> bool:
+def searches_line(
+    optimizer: Optimizer, params: PyTree, arguments: Mapping[str, Number] = {}
+) -> bool:
     """Whether a parsed optimizer expects the same loss at every update, and so all the rows."""
     if isinstance(optimizer, str | Mapping):
         return name_of(optimizer) == "lbfgs"
     with blaming("optimizer"):
-        state = jax.eval_shape(build(optimizer, FACTORY_LR, None, {}).init, params)
+        state = jax.eval_shape(build(optimizer, FACTORY_LR, None, arguments).init, params)
     return any(_states_in(state, _LINE_SEARCHES))
 
 

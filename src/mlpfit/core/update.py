@@ -341,4 +341,4 @@ def searches_line(rule: UpdateRule, models: PyTree) -> bool:
     """Whether the rule's optimizer expects the same loss at every update, and so all the rows."""
     params = params_of(rule.split(models)[_trained(rule, models)[0]])
     with jax.numpy_rank_promotion("allow"):
-        return optimizers.searches_line(rule.optimizer, params)
+        return optimizers.searches_line(rule.optimizer, params, rule.arguments)
