@@ -25,7 +25,7 @@ ROOT = Path(__file__).resolve().parents[2]
 TESTS = [
     "tests/training/test_graphs.py",
     "tests/training/feed/test_resident.py",
-    "tests/training/feed/test_timetable.py",
+    "tests/training/feed/test_schedule.py",
     "tests/training/test_accelerator.py",
     "tests/training/sweep/test_vary_and_scale.py",
 ]

@@ -22,7 +22,7 @@ FLOAT32 = np.dtype(np.float32)
 
 
 @dataclass(frozen=True)
-class Rule:
+class ElementRule:
     """A condition on every element of an array, and the dtype that the array is kept in."""
 
     wanted: str
@@ -36,14 +36,14 @@ def _is_finite(values: AnyArray) -> AnyArray:
     return xp.isfinite(values)
 
 
-FINITE = Rule("a finite float32 number", _is_finite)
-FINITE_OR_MASK = Rule("a finite float32 number, or -inf in a mask", lambda v: v < np.inf)
-WEIGHT = Rule("a finite weight, 0 or more", lambda w: (w >= 0) & (w < np.inf))
-PROBABILITY = Rule("from 0 to 1, for cross-entropy", lambda y: (y >= 0) & (y <= 1))
+FINITE = ElementRule("a finite float32 number", _is_finite)
+FINITE_OR_MASK = ElementRule("a finite float32 number, or -inf in a mask", lambda v: v < np.inf)
+WEIGHT = ElementRule("a finite weight, 0 or more", lambda w: (w >= 0) & (w < np.inf))
+PROBABILITY = ElementRule("from 0 to 1, for cross-entropy", lambda y: (y >= 0) & (y <= 1))
 
 
 @lru_cache(maxsize=64)
-def index_below(limit: int) -> Rule:
+def index_below(limit: int) -> ElementRule:
     """Whole numbers from 0 up to, but not, `limit`. They may be given as floats."""
 
     def accepts(index: AnyArray) -> AnyArray:
@@ -52,13 +52,13 @@ def index_below(limit: int) -> Rule:
         index = index.astype(np.promote_types(index.dtype, np.float32))
         return (index >= 0) & (index < limit) & (index == index.round())
 
-    return Rule(f"a whole number from 0 to {limit - 1}", accepts, np.dtype(np.int32))
+    return ElementRule(f"a whole number from 0 to {limit - 1}", accepts, np.dtype(np.int32))
 
 
 @cache
-def within(dtype: DType) -> Rule:
+def within(dtype: DType) -> ElementRule:
     """Integers or booleans that a cast to `dtype` leaves as they are."""
-    return Rule(f"within the range of {dtype}", lambda v: v.astype(dtype) == v, dtype)
+    return ElementRule(f"within the range of {dtype}", lambda v: v.astype(dtype) == v, dtype)
 
 
 @cache
@@ -98,7 +98,7 @@ def as_array(value: ArrayLike, name: str) -> NDArray[Any]:
 def checked(
     array: AnyArray,
     name: str,
-    rule: Rule = FINITE,
+    rule: ElementRule = FINITE,
     rows: Rows | None = None,
     *,
     quoting: AnyArray | None = None,

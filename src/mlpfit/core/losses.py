@@ -31,7 +31,7 @@ _POWERS = ("mean_squared_error", "mean_absolute_error")
 _LINEAR_IN_THE_END = ("huber", "logcosh")
 DISTANCES = (*_POWERS, *_LINEAR_IN_THE_END)
 """The losses that still make sense of standardized targets."""
-_TELLTALE_ROWS = 1009
+_TRIAL_ROWS = 1009
 """A number of rows that no other axis is likely to have."""
 
 
@@ -246,14 +246,17 @@ def rank_promotion_refusal(culprit: str, error: ValueError) -> InputError:
 
 
 def _pairs_rows(function: Callable[[Array, Array], Array], width: int) -> bool:
-    """Whether the function sets every row against every other."""
+    """Whether the function sets every row against every other, as `(n,)` minus `(n, 1)` does.
+
+    Refusing every broadcast between ranks would also refuse a loss that weighs its outputs.
+    """
 
     def has_pairs(jaxpr: Jaxpr) -> bool:
         shapes = (getattr(made.aval, "shape", ()) for step in jaxpr.eqns for made in step.outvars)
-        is_here = any(shape.count(_TELLTALE_ROWS) > 1 for shape in shapes)
+        is_here = any(shape.count(_TRIAL_ROWS) > 1 for shape in shapes)
         return is_here or any(map(has_pairs, subjaxprs(jaxpr)))
 
-    rows = jax.ShapeDtypeStruct((_TELLTALE_ROWS, width), jnp.float32)
+    rows = jax.ShapeDtypeStruct((_TRIAL_ROWS, width), jnp.float32)
     with suppress(TypeError, ValueError):  # It may be made for one size of batch.
         return has_pairs(jax.make_jaxpr(lambda y, p: function(y, p))(rows, rows).jaxpr)
     return False

@@ -85,7 +85,7 @@ def crossentropy(batch: Scored) -> Array:
 
 
 def class_tallies(batch: Scored) -> Array:
-    """The right yeses, all yeses and all that should have been, as `(3, targets, classes)`.
+    """True positives, predicted positives and actual positives, as `(3, targets, classes)`.
 
     Only the positive of two classes is counted. Labels that do not exclude each other count as one.
     """

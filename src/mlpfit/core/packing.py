@@ -111,8 +111,10 @@ class Packed:
 
 def pack(tree: PyTree, groups: Iterable[Hashable] | None = None) -> Packed:
     """By default, the small leaves of each dtype share a vector."""
-    tree = jax.tree.map(lambda leaf: leaf if hasattr(leaf, "dtype") else jnp.asarray(leaf), tree)
-    layout = Layout.of(tree, map(group_of, jax.tree.leaves(tree)) if groups is None else groups)
+    leaves = jax.tree.leaves(tree)
+    if not all(hasattr(leaf, "dtype") for leaf in leaves):  # A state may start with Python's 0.
+        return pack(jax.tree.map(jnp.asarray, tree), groups)
+    layout = Layout.of(tree, map(group_of, leaves) if groups is None else groups)
     return Packed(layout.join(tree), layout)
 
 

@@ -4,6 +4,7 @@ import logging
 import math
 import os
 import pickle
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -233,8 +234,14 @@ def is_out_of_memory(error: Exception) -> bool:
 
 
 @contextmanager
-def running() -> Iterator[None]:
-    """A block that gives JAX work: under our settings, and with advice if memory runs out."""
+def running(lock: "threading.Lock | None" = None) -> Iterator[None]:
+    """A block that gives JAX work: under our settings, and with advice if memory runs out.
+
+    A trainer's `lock` is held meanwhile, as only one call at a time may change it.
+    """
+    forks.claim_jax()
+    if lock and not lock.acquire(blocking=False):
+        raise RuntimeError("This trainer is already training. Wait for that call to end.")
     try:
         with settings.for_running():
             yield
@@ -247,6 +254,9 @@ def running() -> Iterator[None]:
             "of a GPU: XLA_CLIENT_MEM_FRACTION=.95 gives it more, and "
             "XLA_PYTHON_CLIENT_PREALLOCATE=false lets it share the card with other programs."
         ) from error
+    finally:
+        if lock:
+            lock.release()
 
 
 def options_for_loops(devices: Sequence[Device]) -> CompilerOptions | None:

@@ -52,13 +52,15 @@ class Engine:
         self.placement, self.stacked = placement, stacked
         self.rule = starts[0][0]
         """The first member's. The others' differ only in their numbers."""
-        each = [self._arguments(*start) for start in starts]
-        rule, (_, models, _, self._units) = each[0]
-        self._dropout = rule.dropout
-        self._kernel = _kernel_for(rule, models.unpack(), placement, threads)
+        models_of_each = [as_models(nets, rule.objective) for rule, nets, _ in starts]
+        self.first_models = models_of_each[0]
+        """Those that the first member started from, on the host."""
+        self._kernel = _kernel_for(self.rule, self.first_models, placement, threads)
         self.kernel_name = self._kernel.instruction_set if self._kernel else XLA
 
-        arguments = [own for _, own in each]
+        rules, arguments = zip(*map(self._arguments, starts, models_of_each), strict=True)
+        rule, self._units = rules[0], arguments[0][-1]
+        self._dropout = rule.dropout
         numbers, models, *rest = (
             jax.tree.map(lambda *leaves: np.stack(leaves), *arguments) if stacked else arguments[0]
         )
@@ -72,16 +74,17 @@ class Engine:
         """Whether the optimizer has been found to follow a change of its rate."""
 
     def _arguments(
-        self, rule: UpdateRule, nets: PyTree, key_data: AnyArray
+        self, start: tuple[UpdateRule, PyTree, AnyArray], models: PyTree
     ) -> tuple[UpdateRule, tuple[PyTree, Packed, AnyArray, TreeUnits]]:
         """The rule as the programs take it, and what a member's state is started from.
 
         A loss's net hands its rates of dropout to the rule, so that other rates compile nothing.
         """
-        models, units = as_models(nets, rule.objective), units_of(nets)
-        weights = sum(leaf.size for leaf in jax.tree.leaves(models))
-        self.placement.require_same(weights=weights)
-        models, key_data, units = self.placement.from_first((models, key_data, units))
+        (rule, nets, key_data), placement = start, self.placement
+        units = units_of(nets)
+        if placement.spans_hosts:
+            placement.require_same(weights=sum(leaf.size for leaf in jax.tree.leaves(models)))
+            models, key_data, units = placement.from_first((models, key_data, units))
         dropout = dropout_rates(models) if isinstance(rule.objective, Supervised) else {}
         if dropout:
             models = with_dropout(models, {})
@@ -239,7 +242,9 @@ class Engine:
     def restart(self, nets: PyTree) -> None:
         """Go on from other nets with a fresh optimizer. The count of updates carries on."""
         old = self.state.fetch()
-        _, arguments = self._arguments(self.rule, nets, old.key)
+        _, arguments = self._arguments(
+            (self.rule, nets, old.key), as_models(nets, self.rule.objective)
+        )
         self._units = arguments[-1]
         self.write_state(self._programs.start(*arguments).fetch()._replace(step=old.step))
 
@@ -283,8 +288,6 @@ def _kernel_for(
     rule: UpdateRule, models: PyTree, placement: Placement, threads: int
 ) -> Kernel | None:
     """None stands for XLA, and then the reason is logged."""
-    if rule.dropout:
-        models = with_dropout(models, rule.dropout)
     suited = [model for model in models_in(models) if suits_kernel(model.layers)]
     if placement.accelerated or len(placement.devices) > 1:
         explain_xla("the kernel is for one CPU device")
@@ -293,7 +296,7 @@ def _kernel_for(
     elif not suited:
         explain_xla("the kernel cannot compute these layers (a softmax must be at the very end)")
     else:
-        return choose(threads, max(np.size(array) for array in jax.tree.leaves(suited)))
+        return choose(threads, max(array.size for array in jax.tree.leaves(suited)))
     return None
 
 

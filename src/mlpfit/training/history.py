@@ -126,7 +126,7 @@ def describe(figures: Mapping[str, float]) -> str:
 
 
 class Ledger:
-    """The progress of members that share a timetable. All that still run are equally far."""
+    """The progress of members that share a schedule. All that still run are equally far."""
 
     def __init__(
         self,
@@ -145,14 +145,14 @@ class Ledger:
         """The number of whole epochs of each member."""
         self.rows: Indices = np.zeros(members, np.intp)
         self.running: Mask = np.ones(members, bool)
-        """It is replaced and never changed, so an earlier one can be kept."""
+        """Which members still train. It is replaced and never changed, so an old one stays true."""
         self.divergences: dict[int, str] = {}
         """Where each member that diverged did so, in words."""
         self._latest_loss = math.nan
         """The mean over the last chunk, of the first member."""
 
         self._most_epochs, self._patience, self._target_loss = epochs, patience, target_loss
-        self._tally = Tally(objective)
+        self._tally = PendingTallies(objective)
         self._stop_reasons = np.full(members, None, object)
         self._best_epochs: Indices = np.zeros(members, np.intp)
         self._best_losses = np.full(members, np.inf)
@@ -239,7 +239,7 @@ class Ledger:
         return {key: float(v[epoch - 1]) for key, v in curves.items() if len(v) >= epoch}
 
     def final_figures(self, member: int) -> dict[str, float]:
-        """Those of the epoch that its net is from. They are NaN if it has none, or diverged."""
+        """The figures of the epoch that a member's net is from: NaN if it has none, or diverged."""
         figures = dict.fromkeys(self._curves(member), math.nan)
         epochs = self._best_epochs if self.ends_on_best(member) else self.epochs
         if epochs[member] and member not in self.divergences:
@@ -282,7 +282,7 @@ def _written(curves: _Curves, start: int, figures: Mapping[str, Doubles]) -> _Cu
     return curves
 
 
-class Tally:
+class PendingTallies:
     """The tallies of the steps that have not yet been summed into an epoch, for all members."""
 
     def __init__(self, objective: "Objective") -> None:

@@ -42,7 +42,7 @@ class ProgramKey(NamedTuple):
     rule: Layout
     """How the rule is made again from its numbers."""
     models: Layout
-    """It is only here so that each architecture has its own allowance of batch sizes."""
+    """With this in the key, each architecture may keep code for its own `MAX_SHAPES` batches."""
     placement: Placement
     stacked: bool
     kernel: Kernel | None

@@ -5,7 +5,7 @@ update on it, and enters the results in the ledger, which says when to stop.
 """
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from types import MappingProxyType
@@ -23,9 +23,9 @@ from mlpfit.training import interrupts
 from mlpfit.training.engine import Engine, diverged
 from mlpfit.training.feed.feeds import Chunk, Feed, Resident, overlap
 from mlpfit.training.feed.fields import Dataset
-from mlpfit.training.feed.schedule import Timetable, padded_width
+from mlpfit.training.feed.schedule import BatchSchedule, padded_width
 from mlpfit.training.feed.shuffling import Shuffler
-from mlpfit.training.feed.source import Source
+from mlpfit.training.feed.source import DataSource
 from mlpfit.training.history import History, Ledger, Status, describe
 from mlpfit.training.options import BATCH_SIZE, FitOptions
 from mlpfit.training.programs import ChunkResult, PackedState
@@ -39,7 +39,7 @@ class Outcome(NamedTuple):
     nets: PyTree
     history: History
     figures: dict[str, float]
-    """Those of the epoch that the nets are from."""
+    """The figures of the epoch that the nets are from."""
     updates: int
     divergence: str | None
     """Where it diverged, in words, if it did."""
@@ -55,6 +55,7 @@ class Member:
     rule: UpdateRule
     nets: PyTree
     key_data: AnyArray
+    """What its engine starts from, with the rule and the nets. A trainer has its engine already."""
     shuffler: Shuffler
     training: Dataset
     validation: Dataset | None
@@ -71,7 +72,7 @@ class Member:
         rule: UpdateRule,
         nets: PyTree,
         streams: tuple[AnyArray, Shuffler],
-        source: Source,
+        source: DataSource,
         *,
         searches_line: bool,
         fold: int = 0,
@@ -132,7 +133,7 @@ class Run:
         """`started` is when the user's call began, on the clock of `time.monotonic`."""
         self.engine, self.members, self.options = engine, members, options
         self._context, self._resident, self._started = context, resident, started
-        self._timetable = Timetable(
+        self._schedule = BatchSchedule(
             resident.join([member.training for member in members]),
             members[0].batch_size,
             members[0].width(len(engine.placement.devices)),
@@ -146,7 +147,7 @@ class Run:
             patience=options.patience,
             target_loss=options.target_loss,
             members=len(members),
-            steps_per_epoch=self._timetable.steps_per_epoch,
+            steps_per_epoch=self._schedule.steps_per_epoch,
             validates=bool(self._held_out),
         )
         self._best = engine.state
@@ -162,29 +163,21 @@ class Run:
                 interrupts.deferred() as interrupt,
                 closing(Progress(wants_bar, options.timeout)) as progress,
             ):
-                for _ in self._chunks() if options.epochs else ():
-                    spent = time.monotonic() - self._started
-                    if placement.interrupted_anywhere(here=interrupt.is_set()):
-                        self.ledger.stop("interrupted")
-                    elif placement.on_any_host(spent >= (options.timeout or np.inf)):
-                        self.ledger.stop("timeout")
-                    is_over = not self.ledger.running.any()
-                    if progress.is_due(last=is_over):
-                        progress.show(*self.ledger.progress(), last=is_over)
+                if options.epochs:
+                    self._train_chunks(interrupt.is_set, progress)
         finally:
             self.ledger.stop("interrupted")
 
-    def _chunks(self) -> Iterator[None]:
-        """Train on one chunk after another, and hand back after each, until all have stopped."""
-        engine, ledger, options, timetable = self.engine, self.ledger, self.options, self._timetable
+    def _train_chunks(self, is_interrupted: Callable[[], bool], progress: Progress) -> None:
+        engine, ledger, options, schedule = self.engine, self.ledger, self.options, self._schedule
         placement = engine.placement
         # Validation and callbacks need the net as it is at the end of an epoch.
         pause_every = 1 if self._held_out else options.epochs
         if options.callback:
             pause_every = min(pause_every, options.callback_every)
-        capacities = timetable.capacities(pause_every, engine.weights, placement)
-        feed = Feed(timetable, placement, self._resident, stacked=engine.stacked)
-        chunks = feed.chunks(timetable.spans(options.epochs, capacities, pause_every))
+        capacities = schedule.capacities(pause_every, engine.weights, placement)
+        feed = Feed(schedule, placement, self._resident, stacked=engine.stacked)
+        chunks = feed.chunks(schedule.spans(options.epochs, capacities, pause_every))
         scorer = None
         if self._held_out:
             batch_size = options.batch_size or BATCH_SIZE
@@ -203,7 +196,7 @@ class Run:
             steps = chunk.steps * ledger.running
             result = engine.train(latest or engine.state, chunk, steps, self._context)
             latest, steps_started = result.state if ahead else None, steps_started + chunk.steps
-            if scorer and steps_started % timetable.steps_per_epoch == 0:
+            if scorer and steps_started % schedule.steps_per_epoch == 0:
                 return result, scorer.start(result.state, self._context)
             return result, []
 
@@ -219,8 +212,15 @@ class Run:
             if options.logger or options.callback or placement.spans_hosts:
                 self._report(ended, epochs_before)
             ledger.stop("epochs", ledger.epochs == options.epochs)
-            yield
-            if not ledger.running.any():
+            is_late = time.monotonic() - self._started >= (options.timeout or np.inf)
+            if placement.interrupted_anywhere(here=is_interrupted()):
+                ledger.stop("interrupted")
+            elif placement.on_any_host(is_late):
+                ledger.stop("timeout")
+            is_over = not ledger.running.any()
+            if progress.is_due(last=is_over):
+                progress.show(*ledger.progress(), last=is_over)
+            if is_over:
                 break
         ends_on_best = np.array(list(map(ledger.ends_on_best, range(len(self.members)))))
         engine.state = engine.select(ends_on_best, self._best, engine.state)

@@ -32,7 +32,7 @@ from mlpfit.training.devices import Devices, Placement, cores, place, running
 from mlpfit.training.engine import Engine
 from mlpfit.training.feed.feeds import Resident
 from mlpfit.training.feed.shuffling import streams_of
-from mlpfit.training.feed.source import Schema, Source
+from mlpfit.training.feed.source import DataSource, Schema
 from mlpfit.training.history import Ledger
 from mlpfit.training.nets import as_models, nets_in, units_of, with_leaves
 from mlpfit.training.options import BATCH_SIZE, FitOptions, checked
@@ -68,8 +68,8 @@ class Runner:
         at_once: int = 1,
     ) -> None:
         """Time limits count from `started`, on the clock of `time.monotonic`."""
-        self.placement = placement = place(devices)
         self._started = time.monotonic() if started is None else started
+        self.placement = placement = place(devices)
         self._is_led, self._programs = led, OwnPrograms()
         is_one_cpu = not placement.accelerated and len(placement.devices) == 1
         self._at_once = min(cores(), at_once) if is_one_cpu else 1
@@ -95,7 +95,7 @@ class Runner:
                 assert isinstance(rule.objective, Supervised)
                 rule = replace(rule, objective=replace(rule.objective, raw_targets=raw_targets))
                 schema = self._schema(rule, net)
-                source = Source(schema, schema.name_fields(data, None), fit_options)
+                source = DataSource(schema, schema.name_fields(data, None), fit_options)
                 streams = streams_of(checked("seed", seed))
                 takes_all = update.searches_line(rule, schema.models)
                 return Member.of(rule, net, streams, source, searches_line=takes_all)
@@ -118,6 +118,8 @@ class Runner:
     def train(self, members: Sequence[Member], context: PyTree = None) -> None:
         """Train the members, each of which then has its `outcome` on every host."""
         placement = self.placement
+        if not members:
+            return
         if self._is_led or not placement.spans_hosts:
             self._train_here(members, members[0].options, context)
             return
@@ -207,7 +209,7 @@ class Runner:
             interrupts.deferred() as interrupt,
             closing(Progress(wants_bar, first.timeout)) as progress,
             ThreadPoolExecutor(workers, "mlpfit") as pool,
-            ExitStack() as at_end,
+            ExitStack() as at_end,  # However this block ends, the threads stop before it waits.
         ):
             at_end.callback(stop.set)
             leaders = waiting.get() if is_led else ()

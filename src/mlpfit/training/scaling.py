@@ -19,13 +19,14 @@ from mlpfit.net.net import Net
 from mlpfit.training.options import Scalers
 
 if TYPE_CHECKING:
-    from mlpfit.training.feed.source import Source
+    from mlpfit.training.feed.source import DataSource
 
 JUDGED_ROWS = 4096
+"""The most rows on which a net is tried, to tell whether it has been trained."""
 SOME_SHARE = 0.1
 """A net that explains more of the targets' variance has something to lose."""
 _GREAT_SHARE = 0.9
-"""One that was just drawn does not explain so much by luck."""
+"""A net with freshly drawn weights does not explain so much of that variance by luck."""
 
 
 class Spread(NamedTuple):
@@ -108,7 +109,7 @@ class Measurement:
     scaling: Scaling
 
     @classmethod
-    def of(cls, scale: Scalers, source: "Source", fold: int) -> "Measurement":
+    def of(cls, scale: Scalers, source: "DataSource", fold: int) -> "Measurement":
         x, training = source.given_inputs(), source.training(fold, source.schema.encoding.scaling)
         scalers = parse_scalers(scale, x.shape[1])
         times: AnyArray = training.counting()
@@ -132,7 +133,7 @@ class Measurement:
 def scaled(
     net: Net,
     asked: Measurement,
-    source: "Source",
+    source: "DataSource",
     fold: int,
     earlier: Measurement | None = None,
     updates: int = 0,
@@ -187,7 +188,7 @@ def _with_same_function(net: Net, scaling: Scaling) -> Net:
     return rescaled(net, scaling)
 
 
-def _share_explained(net: Net, source: "Source", fold: int) -> float:
+def _share_explained(net: Net, source: "DataSource", fold: int) -> float:
     training = source.training(fold, source.schema.encoding.scaling)
     rows = np.asarray(training.rows)[training.counting()]
     rows = rows[:: len(rows) // JUDGED_ROWS + 1]

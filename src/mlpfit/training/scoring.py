@@ -16,8 +16,8 @@ from mlpfit.training.devices import place, running
 from mlpfit.training.engine import Engine
 from mlpfit.training.feed.feeds import Feed, Resident, overlap
 from mlpfit.training.feed.fields import Dataset, Field, Intake, as_data
-from mlpfit.training.feed.schedule import Timetable, padded_width
-from mlpfit.training.history import Tally
+from mlpfit.training.feed.schedule import BatchSchedule, padded_width
+from mlpfit.training.history import PendingTallies
 from mlpfit.training.programs import PackedState
 
 Scoring = list[tuple[Packed, Indices, int]]
@@ -42,20 +42,20 @@ class Scorer:
             is_wide = placement.accelerated and not engine.stacked
             batch_size = _DEVICE_ROWS if is_wide else _CPU_ROWS
             width = padded_width(len(data[0].rows), batch_size, len(placement.devices))
-        self._engine, self._timetable = engine, Timetable(data, batch_size, width)
-        self._capacities = self._timetable.capacities(1, engine.weights, placement)
-        self._feed = Feed(self._timetable, placement, resident, stacked=engine.stacked)
+        self._engine, self._schedule = engine, BatchSchedule(data, batch_size, width)
+        self._capacities = self._schedule.capacities(1, engine.weights, placement)
+        self._feed = Feed(self._schedule, placement, resident, stacked=engine.stacked)
 
     def start(self, state: PackedState, context: PyTree) -> Scoring:
         """Set the device to work on a state, which may itself not be ready yet."""
         return [
             (self._engine.score(state, chunk, context), chunk.rows, chunk.steps)
-            for chunk in self._feed.chunks(self._timetable.spans(1, self._capacities))
+            for chunk in self._feed.chunks(self._schedule.spans(1, self._capacities))
         ]
 
     def finish(self, started: Scoring) -> dict[str, Doubles]:
         """Wait for the figures. Each has one value a member."""
-        tally = Tally(self._engine.rule.objective)
+        tally = PendingTallies(self._engine.rule.objective)
         for tallies, rows, steps in started:
             tally.add(self._engine.fetch(tallies), rows, steps)
         return {key: values[:, 0] for key, values in tally.take(1, tally.steps).items()}
@@ -101,12 +101,12 @@ def predict(engine: Engine, net: Net, x: DataLike) -> Floats:
             large = max(1, _BLOCK_BYTES // (FLOAT32.itemsize * (inputs + 2 * max(net.sizes[1:]))))
             small = min(large, _SMALL_BLOCK_ROWS)
             block_rows = small if rows <= max(small, large // 4) else large
-        timetable = Timetable([Dataset({"x": field}, range(rows))], block_rows, block_rows)
+        schedule = BatchSchedule([Dataset({"x": field}, range(rows))], block_rows, block_rows)
         is_on_device = any(isinstance(shard.array, jax.Array) for shard in field.shards)
         feed = Feed(
-            timetable, placement, Resident(placement) if is_on_device else None, stacked=False
+            schedule, placement, Resident(placement) if is_on_device else None, stacked=False
         )
-        chunks = feed.chunks(timetable.spans(1, capacities=[1]))
+        chunks = feed.chunks(schedule.spans(1, capacities=[1]))
         out, start = np.empty((rows, outputs), np.float32), 0
         for chunk, result in overlap(chunks, engine.predictor(), ahead=placement.accelerated):
             count = chunk.rows[0, 0]

@@ -2,8 +2,7 @@
 
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, Generic, NoReturn, TypedDict, Unpack, overload
 
@@ -35,7 +34,7 @@ from mlpfit.training.engine import Engine, diverged
 from mlpfit.training.feed.feeds import Resident
 from mlpfit.training.feed.labels import ClassWeight
 from mlpfit.training.feed.shuffling import Shuffler, streams_of
-from mlpfit.training.feed.source import Given, Schema, Source
+from mlpfit.training.feed.source import DataSource, Given, Schema
 from mlpfit.training.history import History, Ledger
 from mlpfit.training.options import Callback, FitOptions, Logger, Scalers, checked
 from mlpfit.training.programs import PackedState
@@ -164,12 +163,12 @@ class Trainer(Generic[Nets]):
                 rule = UpdateRule.of(arguments, trees.encoding_of(nets))
                 nets = trees.ready_for(rule, nets)
                 key_data, shuffler = streams_of(checked("seed", seed))
-            # The engine takes the first host's weights and key. This is its order of the rows.
-            shuffler = Shuffler(placement.from_first(np.array(shuffler.seed, np.uint32)).tolist())
+            if placement.spans_hosts:  # The engine likewise takes the first host's weights and key.
+                shuffler = placement.from_each(shuffler)[0]
             self._engine = Engine([(rule, nets, key_data)], placement, threads=cores())
         self._nets = nets
         """The nets as they were given. They lend their layers and names to each snapshot."""
-        models = trees.as_models(nets, rule.objective)
+        models = self._engine.first_models
         self._schema = Schema.of(rule.objective, models, placement, trees.encoding_of(nets))
         self._measured: Measurement | None = None
         """What the option `scale` last gave the net."""
@@ -200,7 +199,7 @@ class Trainer(Generic[Nets]):
     @net.setter
     def net(self, net: Nets | PyTree) -> None:
         engine, old = self._engine, self._nets
-        with self._training():
+        with running(self._lock):
             with engine.placement.together():
                 nets = trees.replaced(old, net, engine.rule)
                 models = trees.as_models(nets, engine.rule.objective)
@@ -331,12 +330,12 @@ class Trainer(Generic[Nets]):
         engine, placement = self._engine, self._engine.placement
         with placement.together():
             options = FitOptions.of(arguments)
-        with self._training():
+        with running(self._lock):
             # All is read and checked before anything of the trainer's changes.
             with placement.together():
                 schema = self._schema.with_names_of(x, y, of_records=True)
                 given = schema.name_fields(x, y, action=action, sample_weight=sample_weight)
-                source = Source(schema, given, options)
+                source = DataSource(schema, given, options)
                 nets, measured, is_rescaled = self._named_by(schema), self._measured, False
                 if scale is not None:
                     asked = Measurement.of(scale, source, fold=0)
@@ -463,7 +462,6 @@ class Trainer(Generic[Nets]):
         Returns:
             The `loss`, the number of `rows` and each metric, with `correct` beside an accuracy.
         """
-        forks.claim_jax()
         schema = self._schema
         with running():
             with schema.placement.together():
@@ -533,18 +531,6 @@ class Trainer(Generic[Nets]):
     def _searches_line(self) -> bool:
         return searches_line(self._engine.rule, self._schema.models)
 
-    @contextmanager
-    def _training(self) -> Iterator[None]:
-        """A block that changes the trainer, which only one call at a time may do."""
-        forks.claim_jax()
-        if not self._lock.acquire(blocking=False):
-            raise RuntimeError("This trainer is already training. Wait for that call to end.")
-        try:
-            with running():
-                yield
-        finally:
-            self._lock.release()
-
     def _named_by(self, schema: Schema) -> PyTree:
         """The nets, with any names that the schema has learnt from a call's data."""
         if schema is self._schema:
@@ -560,7 +546,7 @@ class Trainer(Generic[Nets]):
         return shuffler if ledger is None else shuffler.after(ledger.epochs_shuffled(0))
 
     def _update(self, schema: Schema, given: Given, context: PyTree, *, many: bool) -> Info:
-        with self._training():
+        with running(self._lock):
             with schema.placement.together():
                 batch, check_values = schema.batch(given, stacked=many)
                 context = schema.context(context)

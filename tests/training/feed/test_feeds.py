@@ -11,7 +11,7 @@ from mlpfit.training import devices as placement
 from mlpfit.training.engine import Engine
 from mlpfit.training.feed import fields
 from mlpfit.training.feed.feeds import Feed, overlap
-from mlpfit.training.feed.schedule import Timetable
+from mlpfit.training.feed.schedule import BatchSchedule
 
 NET = init([3, 5, 1], seed=0)
 X, Y = regression(3000)
@@ -83,8 +83,8 @@ class LateReader:
 def test_a_buffer_is_refilled_only_when_all_who_borrowed_it_are_done(ahead, on_cpu):
     place = placement.place(None)
     x = fields.Field.of(X, "x", place, sharded=False).taken_in(fields.Intake(FINITE), (3,))
-    timetable = Timetable([fields.Dataset({"x": x}, range(len(x)))], 500, 500)
-    chunks = Feed(timetable, place, None, stacked=False).chunks(timetable.spans(1, [1]))
+    schedule = BatchSchedule([fields.Dataset({"x": x}, range(len(x)))], 500, 500)
+    chunks = Feed(schedule, place, None, stacked=False).chunks(schedule.spans(1, [1]))
     readers = []
     for chunk, first in overlap(chunks, lambda chunk: chunk.lend(LateReader), ahead=ahead):
         readers += [first, chunk.lend(LateReader)]  # A replay.

@@ -11,7 +11,7 @@ from scipy import stats
 
 from mlpfit.training.feed import shuffling
 from mlpfit.training.feed.fields import Dataset, Field
-from mlpfit.training.feed.schedule import Timetable
+from mlpfit.training.feed.schedule import BatchSchedule
 from mlpfit.training.feed.shuffling import Shuffler, key_for, scramble, scramble_in_windows
 
 
@@ -54,28 +54,28 @@ def test_a_disk_is_read_in_long_runs_and_sorted_data_still_mixes():
     assert len(np.unique(window[:256] // 200_000)) == 10
 
 
-def timetable_of(own_rows, batch_size, *, row_floats=0, shuffled=True, epoch=0, seeds=None):
+def schedule_of(own_rows, batch_size, *, row_floats=0, shuffled=True, epoch=0, seeds=None):
     """`row_floats` is the width of the rows if they are on disk."""
     fields = {"x": Field((), (5000, row_floats), np.dtype("f4"), on_disk=row_floats > 0)}
     shufflers = [Shuffler([seed], epoch) for seed in seeds or range(len(own_rows)) if shuffled]
     data = [Dataset(fields, rows) for rows in own_rows]
-    return Timetable(data, batch_size, batch_size, shufflers=shufflers)
+    return BatchSchedule(data, batch_size, batch_size, shufflers=shufflers)
 
 
-def by_formula(timetable, span):
-    return timetable.formula.row_numbers(timetable.position(span), span.capacity, span.width)
+def by_formula(schedule, span):
+    return schedule.formula.row_numbers(schedule.position(span), span.capacity, span.width)
 
 
-def as_drawn(timetable, span):
-    return np.array(list(timetable.drawn_row_numbers(span, span.capacity)))
+def as_drawn(schedule, span):
+    return np.array(list(schedule.drawn_row_numbers(span, span.capacity)))
 
 
-def taken(timetable, way, epochs, capacity):
+def taken(schedule, way, epochs, capacity):
     """The real rows of each member's steps, one after another."""
-    found = [[] for _ in timetable.data]
-    for span in timetable.spans(epochs, [capacity]):
-        is_real = np.arange(span.width) < timetable.rows(span)[..., None]
-        for own, numbers, mask in zip(found, way(timetable, span), is_real, strict=True):
+    found = [[] for _ in schedule.data]
+    for span in schedule.spans(epochs, [capacity]):
+        is_real = np.arange(span.width) < schedule.rows(span)[..., None]
+        for own, numbers, mask in zip(found, way(schedule, span), is_real, strict=True):
             own += numbers[mask].tolist()
     return found
 
@@ -95,32 +95,32 @@ def test_a_member_takes_each_row_once_an_epoch_and_as_if_it_were_alone(
     way, own_rows, batch_size, row_floats, capacity
 ):
     options = {"batch_size": batch_size, "row_floats": row_floats}
-    together = taken(timetable_of(own_rows, **options), way, 2, capacity)
+    together = taken(schedule_of(own_rows, **options), way, 2, capacity)
     for seed, (rows, found) in enumerate(zip(own_rows, together, strict=True)):
         assert sorted(found[: len(rows)]) == sorted(found[len(rows) :]) == sorted(rows)
         assert len(rows) < 20 or found[: len(rows)] != found[len(rows) :]
-        later = timetable_of([rows], epoch=1, seeds=[seed], **options)
+        later = schedule_of([rows], epoch=1, seeds=[seed], **options)
         assert taken(later, way, 1, 30) == [found[len(rows) :]]
 
 
 @pytest.mark.parametrize("way", [by_formula, as_drawn])
 def test_unshuffled_rows_keep_their_order(way):
-    timetable = timetable_of([range(3, 8), np.array([9, 1, 9])], 2, shuffled=False)
-    assert taken(timetable, way, 2, 4) == [[3, 4, 5, 6, 7] * 2, [9, 1, 9] * 2]
+    schedule = schedule_of([range(3, 8), np.array([9, 1, 9])], 2, shuffled=False)
+    assert taken(schedule, way, 2, 4) == [[3, 4, 5, 6, 7] * 2, [9, 1, 9] * 2]
 
 
 def test_a_device_works_out_the_same_rows_as_the_host():
     rows = [range(3000), np.arange(900)[::-1]]
-    timetable = timetable_of(rows, 700, row_floats=shuffling.WINDOW_BYTES // 4 // 2100)
-    *_, span = timetable.spans(3, [4])
+    schedule = schedule_of(rows, 700, row_floats=shuffling.WINDOW_BYTES // 4 // 2100)
+    *_, span = schedule.spans(3, [4])
     on_device = jax.jit(lambda formula, position: formula.row_numbers(position, 4, 700))
-    found = on_device(timetable.formula, timetable.position(span))
-    np.testing.assert_array_equal(found, by_formula(timetable, span))
+    found = on_device(schedule.formula, schedule.position(span))
+    np.testing.assert_array_equal(found, by_formula(schedule, span))
 
 
 @given(st.integers(1, 3000))
 def test_fixed_loops_leave_at_most_an_eighth_of_their_steps_empty(steps):
-    spans = list(timetable_of([range(steps)], 1).spans(1, [1, 4, 32, 128]))
+    spans = list(schedule_of([range(steps)], 1).spans(1, [1, 4, 32, 128]))
     assert sum(span.steps for span in spans) == steps
     assert sum(span.capacity for span in spans) <= 1.125 * steps
     assert len(spans) <= steps // 128 + 13

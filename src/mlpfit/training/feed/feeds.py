@@ -20,7 +20,7 @@ from mlpfit.base.types import AnyArray, DType, Indices, PyTree, Rows, Shape
 from mlpfit.training.compiling import Program
 from mlpfit.training.devices import Placement, is_out_of_memory
 from mlpfit.training.feed.fields import SMALL_BYTES, Arrays, Dataset, Field
-from mlpfit.training.feed.schedule import RowFormula, Span, Timetable, bucket
+from mlpfit.training.feed.schedule import BatchSchedule, RowFormula, Span, bucket
 
 Result = TypeVar("Result")
 _ALIGNMENT = 64
@@ -60,7 +60,7 @@ class Chunk:
 
     def rows_within(self, steps: Indices) -> Indices:
         """`rows`, with only the first `steps` of each member left in it."""
-        if steps.min() >= self.steps:
+        if min(steps.tolist()) >= self.steps:
             return self.rows
         return self.rows * (np.arange(self.rows.shape[1]) < steps[:, None])
 
@@ -89,21 +89,21 @@ def overlap(
 
 
 class Feed:
-    """The chunks of a timetable."""
+    """The chunks of a schedule."""
 
     def __init__(
         self,
-        timetable: Timetable,
+        schedule: BatchSchedule,
         placement: Placement,
         resident: "Resident | None",
         *,
         stacked: bool,
     ) -> None:
-        self._timetable, self._placement = timetable, placement
-        self._members = (len(timetable.data),) if stacked else ()
-        self._held = resident.hold(timetable) if resident else None
+        self._schedule, self._placement = schedule, placement
+        self._members = (len(schedule.data),) if stacked else ()
+        self._held = resident.hold(schedule) if resident else None
         if self._held:
-            formula = timetable.formula
+            formula = schedule.formula
             if formula.listed is not None:  # As for the fields, so that few lengths are compiled.
                 padding = bucket(len(formula.listed)) - len(formula.listed)
                 formula = formula._replace(listed=np.pad(formula.listed, (0, padding)))
@@ -114,24 +114,24 @@ class Feed:
         self._turn = 0
 
     def chunks(self, spans: Iterable[Span]) -> Iterator[Chunk]:
-        timetable, placement = self._timetable, self._placement
+        schedule, placement = self._schedule, self._placement
         for span in spans:
             shape = (*self._members, span.capacity, span.width)
             if self._held:  # The host sends only a position.
                 sharding, position = (
                     placement.split(shape, len(shape) - 1),
-                    timetable.position(span),
+                    schedule.position(span),
                 )
                 numbers = row_numbers(self._formula, position, shape=shape, sharding=sharding)
-                yield Chunk(gather(self._held, numbers), timetable.rows(span), span.steps)
+                yield Chunk(gather(self._held, numbers), schedule.rows(span), span.steps)
                 continue
             with placement.together():
                 arrays = self._gather_on_host(span, shape)
-            self._latest[self._turn] = Chunk(arrays, timetable.rows(span), span.steps)
+            self._latest[self._turn] = Chunk(arrays, schedule.rows(span), span.steps)
             yield self._latest[self._turn]
 
     def _gather_on_host(self, span: Span, shape: Shape) -> Arrays:
-        timetable, placement, fields = self._timetable, self._placement, self._timetable.fields
+        schedule, placement, fields = self._schedule, self._placement, self._schedule.fields
         self._turn = turn = 1 - self._turn
         if turn in self._latest:
             self._latest[turn].reclaim()
@@ -142,10 +142,10 @@ class Feed:
             }
         buffers = self._buffers[turn, shape]
         steps = span.capacity if placement.needs_fixed_loops else span.steps  # Those that are read.
-        if placement.accelerated and timetable.has_formula:
-            each = timetable.formula.row_numbers(timetable.position(span), steps, span.width)
+        if placement.accelerated and schedule.has_formula:
+            each = schedule.formula.row_numbers(schedule.position(span), steps, span.width)
         else:
-            each = timetable.drawn_row_numbers(span, steps)
+            each = schedule.drawn_row_numbers(span, steps)
         for member, numbers in enumerate(each):
             if placement.spans_hosts:  # Leave the other hosts' rows unread.
                 numbers = numbers * placement.local_rows(span.width)
@@ -193,9 +193,9 @@ class Resident:
             joined.append(Dataset(fields, rows))
         return joined
 
-    def hold(self, timetable: Timetable) -> Arrays | None:
+    def hold(self, schedule: BatchSchedule) -> Arrays | None:
         """Its fields on the device, or None if they are better streamed from the host."""
-        placement, fields = self.placement, timetable.fields
+        placement, fields = self.placement, schedule.fields
         if not placement.accelerated:
             return None
         new = [field for field in fields.values() if field not in self._arrays]
@@ -203,7 +203,7 @@ class Resident:
             return None
         size = sum(len(own) * own.row_bytes for own in new if not own.is_ready_on(placement))
         is_too_large = size > _RESIDENT_SHARE * placement.free_bytes()
-        if placement.on_any_host(is_too_large or not timetable.has_formula):
+        if placement.on_any_host(is_too_large or not schedule.has_formula):
             return None
         # Joining blocks is a program, which all hosts must run or none. So they agree before it.
         blocks = self._unless_memory_runs_out(lambda: [self._upload(field) for field in new])

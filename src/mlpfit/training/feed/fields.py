@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mlpfit.base.arrays import FLOAT32, Rule, as_array, cast, checked
+from mlpfit.base.arrays import FLOAT32, ElementRule, as_array, cast, checked
 from mlpfit.base.errors import InputError
 from mlpfit.base.types import AnyArray, DataLike, Doubles, DType, Indices, Mask, Rows, Shape
 from mlpfit.core.model import scale_inputs
@@ -34,7 +34,7 @@ _MEASURED_ROWS = 4096
 class Intake:
     """The way from a caller's values to the device's: a rule to meet, after any scaling."""
 
-    rule: Rule
+    rule: ElementRule
     scaling: Scaling | None = None
 
     def prepare(self, values: AnyArray, name: str, rows: Rows | None = None) -> AnyArray:
@@ -286,7 +286,7 @@ def take_in_on_device(
 
 @Program
 def _convert(
-    arrays: Arrays, scalers: dict[str, Float32Scaling], rules: tuple[tuple[str, Rule], ...]
+    arrays: Arrays, scalers: dict[str, Float32Scaling], rules: tuple[tuple[str, ElementRule], ...]
 ) -> tuple[Arrays, jax.Array]:
     """Those of the arrays that change, and whether all meet their rules."""
     changed, verdicts = {}, []

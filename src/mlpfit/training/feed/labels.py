@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from mlpfit.base.arrays import as_array, checked, index_below
-from mlpfit.base.blocks import MAX_CELLS
 from mlpfit.base.checks import choice, count, non_negative
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import AnyArray, DataLike, Doubles, Indices, Label
@@ -25,6 +24,7 @@ if TYPE_CHECKING:
 ClassWeight = str | Mapping[Any, float] | Sequence[float]
 """`"balanced"`, a dict from classes to their weights, or a list in the order of the classes."""
 _BLOCK_CELLS, _BLOCK_ROWS = 2**16, 2**14
+_MOST_ONE_HOT_CELLS = 2**27
 _MOST_SMOOTHING = 0.25
 """Targets that are further from 0 and 1 are shares, such as those of a policy."""
 
@@ -77,10 +77,10 @@ def _of_numbers(
     if len(shape) != 1 and shape[-1:] != (1,):  # A probability for each class.
         return y
     numbers = as_array(y, name)
-    if numbers.size * outputs > MAX_CELLS["outputs"]:
+    if numbers.size * outputs > _MOST_ONE_HOT_CELLS:
         raise InputError(
             f"{name} has too many labels to make one-hot rows of: the limit is "
-            f"{MAX_CELLS['outputs']:,} cells. Use sparse_categorical_crossentropy."
+            f"{_MOST_ONE_HOT_CELLS:,} cells. Use sparse_categorical_crossentropy."
         )
     column = _places(classes, numbers, name)
     return (column[:, None] if len(shape) == 1 else column) == np.arange(outputs)
@@ -127,12 +127,12 @@ def weight_of_each_class(class_weight: Any, names: Sequence[Label], totals: Doub
     if isinstance(class_weight, str):
         choice(class_weight, "class_weight, unless it is a dict by class,", ["balanced"])
         return totals.sum() / classes / np.where(totals, totals, np.inf)
-    if not hasattr(class_weight, "items"):  # A pandas Series has, as `value_counts` gives it.
+    if not hasattr(class_weight, "items"):  # A pandas Series, as of `value_counts`, has items.
         if not isinstance(class_weight, list | tuple) and np.ndim(class_weight) != 1:
             raise InputError(
                 f"class_weight is {quote(class_weight)}, but must map classes to weights."
             )
-        if len(class_weight) < classes:
+        if totals[len(class_weight) :].any():
             raise InputError(
                 f"class_weight lists {len(class_weight)} weights, but there are {classes} classes."
             )

@@ -71,7 +71,7 @@ class Span(NamedTuple):
     """The rows that a batch is compiled for, padding included."""
 
 
-class Timetable:
+class BatchSchedule:
     """The steps of members that train, or are scored, together, on rows of the same fields.
 
     All begin each epoch in the same step, and one with fewer batches sits out the end of it. So
@@ -233,7 +233,7 @@ class Timetable:
 
 
 class RowFormula(NamedTuple):
-    """What an accelerator needs to work out a timetable's rows. It is uploaded once a run.
+    """What an accelerator needs to work out a schedule's rows. It is uploaded once a run.
 
     The first six are `(members, 1, 1)`, and all but the last are uint32.
     """
@@ -253,7 +253,7 @@ class RowFormula(NamedTuple):
     """The row numbers of every different data set, unless each is a stretch of the fields."""
 
     def row_numbers(self, position: AnyArray, steps: int, width: int) -> AnyArray:
-        """`(members, steps, width)`, in NumPy or in JAX, from a `Timetable.position` on.
+        """`(members, steps, width)`, in NumPy or in JAX, from a `BatchSchedule.position` on.
 
         Padding repeats the last row of its batch, and an empty step that of its epoch.
         """

@@ -22,9 +22,9 @@ WINDOW_BYTES = 2**28
 _WINDOW_ROWS = 2**21
 _RUNS_A_WINDOW = 1024
 MAX_SCRAMBLED_ROWS = 2**31 - 1
-"""So that a difference of places shows by its size that it has wrapped around."""
+"""Up to this many rows, a negative difference of places is known in uint32 by its size."""
 _ROUNDS = 16
-"""Each one halves the chance that two rows are still as far apart as they began."""
+"""Each round halves the chance that two rows are still as far apart as they began."""
 _GOLDEN = np.uint32(0x9E3779B9)
 _FIRST_FACTOR, _SECOND_FACTOR = np.uint32(0x7FEB352D), np.uint32(0x846CA68B)
 

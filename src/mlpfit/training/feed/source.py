@@ -1,6 +1,6 @@
 """From a caller's data to checked fields, and to the rows that are trained and validated on.
 
-A `Schema` says what a trainer's data must look like. A `Source` is one data set of one call.
+A `Schema` says what a trainer's data must look like. A `DataSource` is one data set of one call.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -302,7 +302,7 @@ class LossSchema(Schema):
 
 
 @dataclass(eq=False)
-class Source:
+class DataSource:
     """One data set of a call. It is read, weighted and divided once for all who train on it."""
 
     schema: Schema

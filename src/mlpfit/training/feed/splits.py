@@ -59,7 +59,7 @@ def at_random(classes: Indices, share: float | None, seed: int | None) -> Split:
 
 
 def by_groups(groups: Indices, share: float | None, seed: int | None) -> Split:
-    """Validate on random whole groups. There are two groups or more."""
+    """Validate on random whole groups, of which there must be two or more."""
     wanted = _rows_to_hold_out(len(groups), share)
     if not wanted:
         return none(len(groups))
@@ -71,7 +71,7 @@ def by_groups(groups: Indices, share: float | None, seed: int | None) -> Split:
 
 
 def by_time(times: Doubles, share: float | None) -> Split:
-    """Validate on the latest rows, and never cut a moment in two. There are two or more."""
+    """Validate on the latest rows, and never cut a moment in two. It takes two moments or more."""
     wanted = _rows_to_hold_out(len(times), share)
     if not wanted:
         return none(len(times))
@@ -88,7 +88,7 @@ def parts_by_class(classes: Indices, number: int, seed: int | None) -> Indices:
 
 
 def parts_by_group(groups: Indices, number: int, seed: int | None) -> Indices:
-    """The same with whole groups. They are dealt to and fro by size, so that parts are even."""
+    """Each row's part, by whole groups. They are dealt to and fro by size, to even the parts."""
     _, group_of_row, sizes = np.unique(groups, return_inverse=True, return_counts=True)
     turns = np.arange(len(sizes)) % (2 * number)
     parts = np.empty(len(sizes), np.intp)
@@ -97,7 +97,7 @@ def parts_by_group(groups: Indices, number: int, seed: int | None) -> Indices:
 
 
 def parts_by_time(times: Doubles, number: int) -> Indices:
-    """The same with stretches of time, the earliest first. There are that many moments or more."""
+    """Each row's part, by stretches of time from the earliest. Each part takes a moment or more."""
     _, moment_of_row, sizes = np.unique(times, return_inverse=True, return_counts=True)
     parts = (sizes.cumsum() - sizes) * number // len(times)
     if len(np.unique(parts)) < number:  # A few moments have most of the rows.

@@ -22,7 +22,7 @@ Pair = tuple[AnyArray, AnyArray]
 Layers = list[tuple[Dense, Doubles]]
 """Layers that are added for the mean, each with its kernel. None has a bias."""
 _UNITS_A_LOGIT = 2.5
-"""In a typical layer: two carry it through, and the rest are its share of the sums."""
+"""The units for each logit in a layer of the mean: two carry it through, and the rest add."""
 
 
 def average(nets: Sequence[Net]) -> Net:

@@ -24,7 +24,7 @@ from mlpfit.training.devices import Devices, Placement, place
 from mlpfit.training.feed.fields import Dataset
 from mlpfit.training.feed.labels import ClassWeight
 from mlpfit.training.feed.shuffling import streams_of
-from mlpfit.training.feed.source import Schema, Source
+from mlpfit.training.feed.source import DataSource, Schema
 from mlpfit.training.feed.splits import Folds
 from mlpfit.training.options import Callback, FitOptions, Logger, Scalers
 from mlpfit.training.run import Member
@@ -146,7 +146,7 @@ def fit_many(
                 held_out: dict[Scaling | None, Dataset] = {}
                 by_prefix = {f"data[{i}].": data for i, data in enumerate(own_data)} or {"": shared}
                 sources = [
-                    Source(schema, schema.name_fields(**data), options, prefix, held_out)
+                    DataSource(schema, schema.name_fields(**data), options, prefix, held_out)
                     for prefix, data in by_prefix.items()
                 ]
                 members = _members(
@@ -178,7 +178,7 @@ def _of_first_host(
 def _members(
     points: Sequence[GridPoint],
     starts: Sequence[tuple[int, PyTree]],
-    sources: Sequence[Source],
+    sources: Sequence[DataSource],
     *,
     is_named: bool,
 ) -> dict[Member, dict[str, Any]]:
@@ -211,7 +211,7 @@ def _members(
     return members
 
 
-def _sweep_of(members: Mapping[Member, dict[str, Any]], shared: Source | None) -> Sweep:
+def _sweep_of(members: Mapping[Member, dict[str, Any]], shared: DataSource | None) -> Sweep:
     """The members that have been trained so far. `shared` is their data, if they have the same."""
     done = {member: outcome for member in members if (outcome := member.outcome())}
     incomplete = {known["setting"] for member, known in members.items() if member not in done}

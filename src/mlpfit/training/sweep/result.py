@@ -31,14 +31,14 @@ class Trial:
     """One trained member. Pickles hold its fields by name."""
 
     setting: int
-    """Its number."""
+    """The number of its setting."""
     lr: Any
     seed: int
     fold: int | None
     net: PyTree
     history: History
     figures: dict[str, float]
-    """Those of the epoch that the net is from."""
+    """The figures of the epoch that the net is from."""
     varied: dict[str, Any] = field(default_factory=dict)
     """Its setting's values from `vary`."""
     has_whole_setting: bool = True
