@@ -8,8 +8,6 @@ import pytest
 import mlpfit
 from helpers import close, numbers, python, regression
 from mlpfit import Dense, InputError, Trainer, init
-from mlpfit.training import checkpoint
-from mlpfit.training.checkpoint_file import VERSION
 
 X, Y = regression(50)
 NET = init([3, Dense(8, "relu", dropout=0.3), 1], seed=0)
@@ -82,10 +80,9 @@ def test_any_damage_is_noticed(path):
             Trainer.load(path)
 
 
-def test_a_newer_version_is_refused(path, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(checkpoint.mlpjson, "our_section", lambda net: {"version": VERSION + 1})
-        Trainer(NET).save(path)
+def test_a_newer_version_is_refused(path):
+    Trainer(NET).save(path)
+    path.write_bytes(path.read_bytes().replace(rb"{\"version\": 1", rb"{\"version\": 9", 1))
     with pytest.raises(InputError, match="Upgrade"):
         Trainer.load(path)
 

@@ -46,6 +46,26 @@ def test_files_and_shards_equal_arrays(tmp_path, all_is_large, either_path, cuts
     close(streamed.predict(x), plain.predict(X))
 
 
+class MadeOnDemand:
+    """Rows that are not held anywhere."""
+
+    shape, dtype = X.shape, X.dtype
+
+    def __len__(self):
+        return len(X)
+
+    def __getitem__(self, rows):
+        assert not isinstance(rows, int), "NumPy is reading it row by row"
+        return X[rows].copy()
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+def test_rows_that_are_made_on_demand_equal_arrays(is_large, request, either_path):
+    if is_large:
+        request.getfixturevalue("all_is_large")
+    assert fitted(MadeOnDemand(), Y).net == fitted(X, Y).net
+
+
 def test_a_fault_deep_in_large_data_changes_nothing(all_is_large, either_path):
     x = X.copy()
     x[2900, 1] = np.nan

@@ -83,6 +83,16 @@ def test_given_nets_schedules_and_objectives(either_path):
     same(many, [lone(seed, made=each, **options) for each in made for seed in (1, 2)])
 
 
+def test_balanced_class_weights_are_those_of_each_folds_own_rows(either_path):
+    x, y = classification(60)
+    made, fit = {"loss": "sparse_categorical_crossentropy"}, {"class_weight": "balanced", **FIT}
+    many = fit_many([3, 3], x, y, seed=0, folds=2, **made, **fit)
+    for net, (rows, _) in zip(many, many.folds, strict=True):
+        trainer = Trainer(init([3, 3], seed=0), seed=0, **made)
+        trainer.fit(x[rows], y[rows], **fit)
+        close(numbers(net), numbers(trainer.net))
+
+
 def test_class_weights_leave_validation_alone(either_path):
     x, y = classification(70)
     made, fit = {"loss": "sparse_categorical_crossentropy"}, {"class_weight": [1, 5, 0], **FIT}
