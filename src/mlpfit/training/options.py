@@ -15,7 +15,7 @@ from mlpfit.base.errors import InputError
 from mlpfit.base.types import DataLike
 from mlpfit.base.vocabulary import Spec
 from mlpfit.training.feed.labels import ClassWeight
-from mlpfit.training.feed.splits import Folds
+from mlpfit.training.feed.splits import Folds, check_share
 from mlpfit.training.history import Status
 
 Scalers = Spec | Sequence[Spec | None]
@@ -26,7 +26,6 @@ Logger = Callable[[str], object]
 """A function that is given each line of the log."""
 BATCH_SIZE = 256
 """What a `batch_size` of None stands for, unless the optimizer needs all the rows."""
-_share = checks.number_check("a number between 0 and 1, or 0", lambda value: 0 <= value < 1)
 
 
 def _timeout(value: object, name: str) -> float | None:
@@ -64,7 +63,7 @@ class FitOptions:
     class_weight: ClassWeight | None = None
     scale: Scalers | None = None
     validation_data: DataLike = None
-    validation_split: float | None = field(default=None, metadata={"check": optional(_share)})
+    validation_split: float | None = field(default=None, metadata={"check": optional(check_share)})
     folds: Folds | None = field(default=None, metadata={"check": _folds})
 
     @classmethod

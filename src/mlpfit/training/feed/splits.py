@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mlpfit.base.arrays import as_array, checked, index_below
-from mlpfit.base.checks import below_one, count, optional, whole
+from mlpfit.base.checks import count, number_check, optional, whole
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import ArrayLike, Doubles, Indices, Mask, Rows
 
@@ -17,6 +17,8 @@ Folds = int | Iterable[ArrayLike]
 _DEFAULT_SHARE, _MOST_DEFAULT_ROWS = 0.1, 20_000
 _SPLITTING = 0x7370
 """Sets a split's random numbers apart from the others that the same seed gives."""
+check_share = number_check("a number between 0 and 1, or 0", lambda value: 0 <= value < 1)
+"""The check of `validation_split`, where 0 holds nothing out."""
 
 
 class Split(NamedTuple):
@@ -142,7 +144,7 @@ def _rows_to_hold_out(rows: int, share: float | None) -> int:
     if share is None:
         return min(math.ceil(_DEFAULT_SHARE * rows), _MOST_DEFAULT_ROWS)
     # Rounded first, as 0.07 * 100 is a little over 7.
-    return math.ceil(round(below_one(share, "validation_split") * rows, 6))
+    return math.ceil(round(check_share(share, "validation_split") * rows, 6))
 
 
 def _generator(seed: int | None) -> np.random.Generator:
