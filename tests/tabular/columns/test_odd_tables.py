@@ -14,11 +14,6 @@ import mlpfit
 from helpers import close, javascript, shop
 from mlpfit import InputError
 from mlpfit.sklearn import MLPRegressor
-from mlpfit.tabular.columns import dividing, encoder
-from mlpfit.tabular.columns.choices import ColumnChoices
-from mlpfit.tabular.columns.reading import read_problem
-from mlpfit.tabular.reading.options import ReadOptions
-from mlpfit.training.feed import splits
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -26,22 +21,43 @@ ROWS = shop(60)
 NOISE = np.random.default_rng(0).normal(size=60)
 
 
-def problem(table, target="y", net=None, reading=None, **choices):
-    options = ReadOptions(**reading or {})
-    return read_problem(table, options, ColumnChoices(target=target, **choices), net)
+def fit(table, target="y", **options):
+    """A fit that trains nothing and scores every row, with the warnings that it gave."""
+    layers = {} if "net" in options else {"hidden": []}
+    scoring = {} if "folds" in options else {"validation_split": 0}
+    with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
+        result = mlpfit.fit_table(table, target, epochs=0, seed=0, **layers, **scoring, **options)
+    return result, [str(warning.message) for warning in caught]
 
 
-def net_for(table, target="y"):
-    """An untrained net that reads tables as one fitted to this table would."""
-    whole = problem(table, target)
-    found = dividing.divide(whole, splits.none(len(whole)), seed=0).training
-    start = mlpfit.init([found.x.whole().shape[1], found.y.whole().shape[1]], seed=0)
-    return start._replace(encoding=found.encoding)
+def net_for(table, target="y", **options):
+    """A net with random weights that reads tables as one fitted to this table does."""
+    net = fit(table, target, **options)[0].net
+    return net.with_weights(mlpfit.init(net.sizes, seed=0))
+
+
+def columns_of(net):
+    return net.to_json()["mlpfit"]["inputs"]["columns"]
+
+
+def rows_kept(table, **options):
+    """Their numbers in the table. Folds score every row that is used."""
+    return fit(table, folds=2, **options)[0].validation_rows.tolist()
+
+
+def encoded(table, target, **options):
+    net = net_for(table, target, **options)
+    with warnings.catch_warnings(action="ignore"):
+        return net.encode(table)
+
+
+def warnings_of(table, target="y", **options):
+    return fit(table, target, **options)[1]
 
 
 def test_an_ambiguous_number_among_labels_is_a_label():
-    found = problem({"a": ["1,234", "b", "c", "d"] * 15, "y": NOISE})
-    assert found.encoding.inputs.columns[0].levels == ("1,234", "b", "c", "d")
+    net = net_for({"a": ["1,234", "b", "c", "d"] * 15, "y": NOISE})
+    assert columns_of(net)[0]["levels"] == ["1,234", "b", "c", "d"]
 
 
 # Unlike training
@@ -102,15 +118,13 @@ def test_booleans_as_pandas_writes_them_beside_gaps(net, tmp_path):
 
 def test_the_names_that_are_asked_for_show_the_header(saved):
     rows = [f"{'xy'[i % 2]},{i * i % 97},{i * 37 % 101}" for i in range(30)]
-    found = problem(saved("town,10,90", *rows), "90")
-    assert (found.encoding.inputs.names, len(found.rows)) == (("town", "10"), 30)
-    assert found.warnings == []
-    net = net_for(saved("town,10,90", *rows), "90")
-    assert len(net.predict(saved("town,10,90", *rows))) == 30
+    result, warned = fit(saved("town,10,90", *rows), "90")
+    assert (result.net.inputs, result.scores["rows"], warned) == (["town", "10"], 30, [])
+    assert len(result.net.predict(saved("town,10,90", *rows))) == 30
     with pytest.raises(InputError, match="The first row was read as data"):
-        problem(saved("town,10,90", *rows), "95")
+        fit(saved("town,10,90", *rows), "95")
     with pytest.raises(InputError, match="If that is more than one column, give sep"):
-        problem(saved("hours y", "1 100", "2 107"))
+        fit(saved("hours y", "1 100", "2 107"))
 
 
 def test_one_odd_row_after_another_is_told_once(net):
@@ -156,17 +170,17 @@ def test_what_the_reader_left_out_is_told_by_any_net(saved):
 
 def test_a_further_fit_widens_a_range_that_it_goes_far_beyond():
     net = net_for({"a": [1, 2], "y": [0.5, 1.5]})
-    found = problem({"a": [3, 500], "y": [0.5, 1.5]}, net=net)
-    assert "'a' is far outside its range of 0.8 to 2.2" in found.warnings[0]
-    assert found.encoding.inputs.columns[0].range == (0.6, 600)
-    nameless = problem({"a": [3, 500], "y": [0.5, 1.5]}, net=mlpfit.init([1, 1]))
-    assert nameless.encoding.inputs.columns[0].range == (2.5, 600)
+    result, warned = fit({"a": [3, 500], "y": [0.5, 1.5]}, net=net)
+    assert "'a' is far outside its range of 0.8 to 2.2" in warned[0]
+    assert columns_of(result.net)[0]["range"] == [0.6, 600]
+    nameless = net_for({"a": [3, 500], "y": [0.5, 1.5]}, net=mlpfit.init([1, 1]))
+    assert columns_of(nameless)[0]["range"] == [2.5, 600]
 
 
 @pytest.mark.parametrize("empty", [[None] * 60, np.full(60, np.nan)])
 def test_a_column_that_was_empty_may_hold_text(tmp_path, empty):
     table = {"x": NOISE, "remark": empty, "y": 2 * NOISE}
-    assert problem(table).warnings == ["The column 'remark' is empty, so it has no effect."]
+    assert warnings_of(table) == ["The column 'remark' is empty, so it has no effect."]
     net, row = net_for(table), {"x": 1, "remark": "late"}
     close(net.predict(row), net.predict([1, 0]))
     net.save(tmp_path / "net.mjs")
@@ -199,9 +213,9 @@ DATA = [f"{'xy'[i % 2]},{i % 7},{i * 1.5}" for i in range(40)]
 )
 def test_summary_rows_are_left_out(saved, rows, lines):
     places = "; ".join(f"t.csv, line {line}" for line in lines)
-    found, clean = problem(saved("c,b,y", *rows)), problem(saved("c,b,y", *DATA))
-    assert f"are left out: {places}." in found.warnings[0]
-    np.testing.assert_array_equal(found.y.whole(), clean.y.whole())
+    (result, warned), (clean, _) = fit(saved("c,b,y", *rows)), fit(saved("c,b,y", *DATA))
+    assert f"are left out: {places}." in warned[0]
+    assert result.scores == clean.scores
 
 
 @pytest.mark.parametrize("label", ["Subtotal", "s{} total", ""])
@@ -213,17 +227,14 @@ def test_any_number_of_subtotals_is_left_out(saved, label, least):
         kept += range(len(lines), len(lines) + len(units))
         lines += [f"s{shop_number % 4},2024-01-{1 + u % 28},{u},{50 + 9 * u}" for u in units]
         lines += [f",{label.format(shop_number % 4)},{units.sum()},{(50 + 9 * units).sum()}"]
-    found = problem(saved("shop,day,units,y", *lines))
-    assert found.given_rows().tolist() == kept
-    assert [column.kind for column in found.encoding.inputs.columns] == [
-        "category",
-        "date",
-        "number",
-    ]
+    file = saved("shop,day,units,y", *lines)
+    assert rows_kept(file) == kept
+    kinds = [column.get("kind", "number") for column in columns_of(net_for(file))]
+    assert kinds == ["category", "date", "number"]
 
 
 def test_subtotals_that_have_been_sorted_away_are_left_out(saved):
-    assert len(problem(saved("c,b,y", "Subtotal,57,285", "Subtotal,58,885", *DATA[::-3]))) == 14
+    assert len(rows_kept(saved("c,b,y", "Subtotal,57,285", "Subtotal,58,885", *DATA[::-3]))) == 14
 
 
 @pytest.mark.parametrize("label", ["{} Total", "Total: {}", "{} Average"])
@@ -235,15 +246,15 @@ def test_summaries_that_name_their_group_are_found_in_any_order(saved, label):
         of = np.mean if "Average" in label else np.sum
         summaries.append(f"{label.format(region)},{of(units)},{of(50 + 9 * units)}")
     mixed = rng.permutation(lines + summaries).tolist()
-    found = problem(saved("region,units,y", *mixed))
-    assert sorted(mixed[row] for row in found.given_rows()) == sorted(lines)
+    kept = rows_kept(saved("region,units,y", *mixed))
+    assert sorted(mixed[row] for row in kept) == sorted(lines)
 
 
 def test_a_product_that_is_called_total_is_kept():
     rng = np.random.default_rng(0)
     table = {name: rng.integers(10, 200, 60) for name in ("units", "y")}
     table["product"] = rng.choice(["Paste", "Paste Total", "Brush"], 60)
-    assert len(problem(table)) == 60
+    assert len(rows_kept(table)) == 60
 
 
 def test_rows_are_numbered_as_they_were_given(saved):
@@ -268,19 +279,19 @@ def test_random_tables_lose_no_row():
         table = {name: draw(rows) for name in "yabcd"[: rng.integers(1, 6)]}
         table["grade"] = rng.choice(["Poor", "Average", "Total loss"], rows)
         table["note"] = rng.choice(["", "late"], rows)
-        assert len(problem(table, task="regression")) == rows
+        assert fit(table, task="regression")[0].scores["rows"] == rows
 
 
 def test_a_last_row_may_sum_one_column_and_average_the_others(saved):
     rows = [f"{row},{i * i % 17}" for i, row in enumerate(DATA)]
-    found = problem(saved("c,b,y,d", *rows, "Razem,2.875,1170,7.7"))
-    assert "are left out: t.csv, line 42." in found.warnings[-1]
+    warned = warnings_of(saved("c,b,y,d", *rows, "Razem,2.875,1170,7.7"))
+    assert "are left out: t.csv, line 42." in warned[-1]
 
 
 def test_summary_rows_in_a_frame_and_at_prediction(saved):
     frame = pd.DataFrame({"a": NOISE + 5, "y": NOISE**2})
     frame.loc[60] = frame.mean()
-    assert "are left out: Row 60." in problem(frame).warnings[0]
+    assert "are left out: Row 60." in warnings_of(frame)[0]
     with pytest.warns(UserWarning, match=r"get predictions too: t\.csv, line 62\."):
         net_for(frame[:60]).predict(saved(*frame.to_csv(index=False).splitlines()))
 
@@ -313,7 +324,8 @@ def test_summary_rows_in_a_frame_and_at_prediction(saved):
     ],
 )
 def test_regular_numbers_are_neither_summaries_nor_sentinels(columns):
-    assert problem(columns).warnings == []
+    # A single net is still told of outliers, as in the column of years and zeros.
+    assert [told for told in warnings_of(columns) if "a single net" not in told] == []
 
 
 @pytest.mark.parametrize(
@@ -338,12 +350,12 @@ def test_a_sentinel_is_refused_until_missing_says_what_it_is(usual, sentinels, n
     for target in "ab":
         for missing in None, ["unknown"]:
             with pytest.raises(InputError, match=f"Row 60, column 'a': .*{re.escape(named)}"):
-                problem(table, target, reading={"missing": missing})
+                fit(table, target, missing=missing)
     for missing in [], ["unknown", ""]:
-        real_values = problem(table, "b", reading={"missing": missing}).x.whole()
-        np.testing.assert_array_equal(real_values[:, 0], table["a"])
+        real_values = encoded(table, "b", missing=missing)
+        np.testing.assert_array_equal(real_values[:, 0], np.float32(table["a"]))
     for own in table, table | {"a": np.float32(table["a"])}:
-        flags = problem(own, "b", reading={"missing": sentinels}).x.whole()[:, 1]
+        flags = encoded(own, "b", missing=sentinels)[:, 1]
         assert flags.tolist() == [0] * 60 + [1] * len(sentinels)
 
 
@@ -361,10 +373,10 @@ def test_a_net_remembers_that_a_sentinel_is_real():
 def test_a_date_may_be_a_sentinel(sentinel, spell):
     rows = [r | {"sold": spell(r["sold"] if i % 20 else sentinel)} for i, r in enumerate(ROWS)]
     with pytest.raises(InputError, match=f"'sold': 3 of 60 rows have {sentinel},"):
-        problem(rows, "price")
+        fit(rows, "price")
     gaps = [row | {"sold": row["sold"] if i % 20 else None} for i, row in enumerate(ROWS)]
-    found = problem(rows, "price", reading={"missing": [str(sentinel)]})
-    np.testing.assert_array_equal(found.x.whole(), problem(gaps, "price").x.whole())
+    found = encoded(rows, "price", missing=[str(sentinel)])
+    np.testing.assert_array_equal(found, encoded(gaps, "price"))
 
 
 def test_a_fit_gives_each_warning_once_and_as_a_note(saved):
@@ -382,9 +394,13 @@ def test_real_tables_give_no_warning():
     for frame in wine, diabetes, real.mpg, real.economics, real.faithful:
         target = frame.select_dtypes("number").columns[-1]
         held_out = frame.iloc[::4]
-        found = problem(frame.drop(held_out.index), target)
-        assert found.warnings == []
-        assert len(encoder.encode(found.encoding.inputs, held_out)) == len(held_out)
+        training = frame.drop(held_out.index)
+        result, warned = fit(training, target)
+        assert warned == []
+        # A net keeps no category that is in fewer than five training rows.
+        for name in frame.select_dtypes(exclude=["number", "datetime"]):
+            held_out = held_out[training[name].value_counts()[held_out[name]].to_numpy() >= 5]
+        assert len(result.net.predict(held_out)) == len(held_out)
 
 
 # Labels and identifiers
@@ -402,13 +418,12 @@ def test_real_tables_give_no_warning():
 )
 def test_spellings_of_a_whole_number_are_one_class(saved, labels, classes):
     rows = [f"{value},{labels[i % len(labels)]}" for i, value in enumerate(NOISE)]
-    found = problem(saved("a,y", *rows), task="classification")
-    assert (found.targets.classes, found.y.whole().sum()) == ((classes,), 60)
+    result, _ = fit(saved("a,y", *rows), task="classification")
+    assert (tuple(result.net.classes), result.scores["rows"]) == (classes, 60)
 
 
 @pytest.mark.parametrize("form", ["{n}-{a}QZX", "{n}{a}", "{n}-EU", "{n} {a}"])
 def test_digits_then_letters_are_an_identifier(form):
     letters = [chr(65 + i % 26) + chr(65 + i // 26) for i in range(60)]
     ids = [form.format(n=1000 + 137 * i, a=a) for i, a in enumerate(letters)]
-    found = problem({"customer": ids, "a": NOISE, "y": NOISE**2})
-    assert found.encoding.inputs.names == ("a",)
+    assert net_for({"customer": ids, "a": NOISE, "y": NOISE**2}).inputs == ["a"]
