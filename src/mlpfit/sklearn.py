@@ -1,8 +1,8 @@
 """scikit-learn estimators that scale, train and choose as `mlpfit.fit_table` does."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from inspect import signature
 from numbers import Integral
 from typing import Any, Self
 
@@ -10,16 +10,17 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from mlpfit.base import rules
-from mlpfit.base.arrays import as_array, checked
-from mlpfit.base.blocks import Matrix, blocks_of
+from mlpfit.base.arrays import WEIGHT, as_array, checked
+from mlpfit.base.blocks import Expanding, Matrix, blocks_of
 from mlpfit.base.errors import InputError, quote, warn
 from mlpfit.base.extras import require
 from mlpfit.base.types import AnyArray, ArrayLike, Doubles, TableLike
 from mlpfit.core.optimizers import Optimizer
+from mlpfit.net.affine import Scaling
 from mlpfit.net.dense import Dense
 from mlpfit.net.head import Head
 from mlpfit.net.names import (
+    Column,
     Columns,
     Encoding,
     Names,
@@ -31,16 +32,22 @@ from mlpfit.net.names import (
     storable_labels,
 )
 from mlpfit.net.net import Net
-from mlpfit.tabular.columns import dividing, encoder, features
-from mlpfit.tabular.columns.class_weights import ClassWeight
-from mlpfit.tabular.columns.problem import Problem
-from mlpfit.tabular.fitting import fitting
-from mlpfit.tabular.fitting.choices import TrainingChoices
-from mlpfit.tabular.fitting.net_fitter import BestSoFar
-from mlpfit.tabular.fitting.stream import Stream
-from mlpfit.tabular.reading.table import Table
+from mlpfit.net.rows import is_frame
+from mlpfit.tabular.columns import encoder, splitting
+from mlpfit.tabular.columns.data import TableData
+from mlpfit.tabular.columns.inference import Inference
+from mlpfit.tabular.fitting import settings, starting
+from mlpfit.tabular.fitting.fit import Fit, class_weights, with_class_counts
+from mlpfit.tabular.fitting.optimizing import trainer_options
+from mlpfit.tabular.fitting.recipe import Recipe
+from mlpfit.tabular.reading.options import ReadOptions
+from mlpfit.tabular.reading.sources import as_table
+from mlpfit.tabular.reading.table import CellArrays, Table
 from mlpfit.training import interrupts
 from mlpfit.training.feed import splits
+from mlpfit.training.feed.labels import ClassWeight
+from mlpfit.training.runner import searches_line
+from mlpfit.training.trainer import Trainer
 
 require("sklearn", extra="sklearn")
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin  # noqa: E402
@@ -56,6 +63,13 @@ from sklearn.utils.validation import (  # noqa: E402
 
 __all__ = ["MLPClassifier", "MLPRegressor"]
 _MEDIAN_ROWS = 10_000
+_SMALL_CELLS, _MOST_COPIES = 2**18, 4
+_TRUTH_TABLE = 2**3
+"""This few different rows may be a whole truth table, of which none can be held out."""
+_ALL_REAL = ReadOptions(missing=[])
+"""An estimator has no option to say what a value such as -999 is, so it is taken as it stands."""
+_SMOOTHING_OF_0_1 = 0.1
+"""Release 0.1.0 smoothed labels. A net that it stored goes on with the loss that it had."""
 
 
 class _MLP(BaseEstimator):  # type: ignore[misc]
@@ -95,84 +109,143 @@ class _MLP(BaseEstimator):  # type: ignore[misc]
         return tags
 
     def __getstate__(self) -> dict[str, Any]:
+        """`_plan` is the fit as plain data, in the layout that every release reads.
+
+        The trainer is left out, so `partial_fit` goes on with a fresh optimizer.
+        """
         state = dict(super().__getstate__())
-        stream = state.pop("_stream", None)
-        if stream is not None:
-            state["_plan"] = stream.to_state()
+        state.pop("_trainer", None)
+        if "_last_fit" in state:
+            fit: Fit = state.pop("_last_fit")
+            standardizer = {
+                "inputs": fit.x_scaling and fit.x_scaling.to_json(),
+                "mean": fit.y_scaling.shift if fit.y_scaling else 0.0,
+                "deviation": fit.y_scaling.scale if fit.y_scaling else 1.0,
+            }
+            state["_plan"] = {
+                "net": fit.net,
+                "standardizer": standardizer,
+                "heads": fit.net._encoding.class_counts,
+                "smoothing": state.pop("_smoothing", 0),
+            }
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict.fromkeys(self._get_param_names()) | state  # 0.1.0 had fewer options.
         if "_plan" in state:
-            state["_stream"] = Stream.from_state(state.pop("_plan"))
+            plan = state.pop("_plan")
+            stored, x_scaling, y_scaling = plan["standardizer"], None, None
+            if stored["inputs"] is not None:
+                x_scaling = Scaling(stored["inputs"]["offset"], stored["inputs"]["scale"])
+            if np.ndim(stored["mean"]):
+                y_scaling = Scaling(scale=stored["deviation"], shift=stored["mean"])
+            net = with_class_counts(plan["net"], plan["heads"])
+            state["_last_fit"] = Fit(net, state["net_"]._encoding, x_scaling, y_scaling)
+            state["_smoothing"] = plan.get("smoothing", _SMOOTHING_OF_0_1 if plan["heads"] else 0)
         super().__setstate__(state)
 
-    def _fit(self, read: Callable[[], Problem]) -> Self:
-        best = BestSoFar()
-        with interrupts.carrying(best.net), self._unchanged_by_errors():
-            problem, seed = features.with_copies_merged(read()), self._seed()
-            split = dividing.holding_out(problem, self.validation_split, seed)
-            division = dividing.divide(problem, split, seed)
-            for message in division.training.warnings:
-                warn(message)
-            fit = fitting.fit(division, None, self._choices(seed), best)
-            return self._keep(fit, Stream(fit.scaled_net))
-
-    @contextmanager
-    def _unchanged_by_errors(self) -> Iterator[None]:
-        """Reading sets `classes_` and the names, which must not be left beside an earlier net."""
-        before = dict(vars(self))
-        try:
-            yield
-        except BaseException:
-            self.__dict__ = before
-            raise
-
-    def _partial_fit(self, problem: Problem) -> Self:
-        if problem.readings is not None:
-            problem = dividing.divide(problem, splits.none(len(problem)), seed=0).training
-            for message in problem.warnings:
-                warn(message)
-        stream = self._stream if hasattr(self, "net_") else Stream()
-        return self._keep(stream.fit(problem, self._choices(seed=None), self._seed), stream)
-
-    def _keep(self, fit: fitting.Fit, stream: Stream) -> Self:
-        self._stream: Stream = stream
-        self.net_: Net = fit.net
-        self.history_ = fit.history
+    def _fit(self, read: Callable[[], TableData]) -> Self:
+        before, recipe = dict(vars(self)), None
+        with interrupts.carrying(lambda: recipe and recipe.best_so_far()):
+            try:
+                data, seed = _with_copies_merged(read()), self._seed()
+                options = self._options(seed)
+                rows = splitting.hold_out(data, options.get("validation_split"), seed)
+                split = splitting.encode_split(data, rows, seed)
+                for message in split.training.warnings:
+                    warn(message)
+                recipe = Recipe(split, None, options)
+                self._keep(recipe.run())
+            except BaseException:
+                # Reading sets `classes_` and the names, which must not stay beside an earlier net.
+                self.__dict__ = before
+                raise
+        self._trainer: tuple[object, Trainer[Net]] | None = None
+        self._smoothing = 0.0
         return self
 
+    def _partial_fit(self, data: TableData) -> Self:
+        """One pass at a steady rate. A seed is drawn only to make a net or a trainer."""
+        if data.readings is not None:
+            data = splitting.encode_split(data, splits.none(len(data)), seed=0).training
+            for message in data.warnings:
+                warn(message)
+        options = self._options(seed=None)
+        if hasattr(self, "net_"):
+            fit = self._last_fit
+        else:
+            # The net gets layers and so no ramps, as the first rows may be too few to place any.
+            first = {"hidden": settings.MEMBER_LAYERS, **options, "seed": self._seed()}
+            fit, *_ = starting.start(None, data, data.pick(range(0)), first)
+            fit = replace(fit, net=starting.without_idle_dropout(fit.net))
+        # A column that has been constant so far may vary in the rows to come.
+        x_scaling, y_scaling = (s and s.keeping_constants() for s in (fit.x_scaling, fit.y_scaling))
+        fit = Fit(fit.net, data.encoding, x_scaling, y_scaling)
+
+        takes_all = "optimizer" in options and searches_line(options["optimizer"], fit.net)
+        usual = len(data) if takes_all else settings.batch_size_for(len(data))
+        batch_size = options.get("batch_size", usual)
+        # The optimizer's state is kept from call to call, until `set_params` changes one of these.
+        wanted = self.optimizer, self.lr, self.weight_decay
+        made_for, trainer = getattr(self, "_trainer", None) or (None, None)
+        if trainer is None or made_for != wanted:
+            setting = settings.UNSEARCHED
+            chosen = trainer_options(fit, setting, options, batch_size=batch_size, steps=None)
+            trainer = Trainer(fit.net, seed=self._seed(), **chosen)
+
+        arrays = fit.arrays(data, class_weights(data, options.get("class_weight")))
+        if smoothing := getattr(self, "_smoothing", 0):
+            arrays["y"] += smoothing * (1 / fit.net.sizes[-1] - arrays["y"])
+        history = trainer.fit(arrays, epochs=1, batch_size=batch_size, progress=False)
+        self._trainer = wanted, trainer
+        self._keep(replace(fit, net=trainer.net, history=history))
+        return self
+
+    def _keep(self, fit: Fit) -> None:
+        self.net_: Net = fit.raw_net
+        self.history_ = fit.history
+        self._last_fit: Fit = fit
+
+    def _options(self, seed: int | None) -> settings.Options:
+        given = {name: getattr(self, name, None) for name in signature(MLPClassifier).parameters}
+        renamed = {"hidden": self.hidden_layer_sizes, "seed": seed, "progress": False}
+        return settings.checked_options(given | renamed)
+
     def _x(self, X: TableLike, *, reset: bool) -> Matrix | Table:
-        """Numbers with no gaps are a matrix. Anything else is a table, and from then on all is."""
+        """A matrix if the first fit had only numbers and none missing, and otherwise a table."""
         columns = None if reset else self._learnt_columns()
-        if columns or (reset and features.is_raw_frame(X)):
-            if not hasattr(type(X), "columns"):
+        if columns or (reset and _is_raw_frame(X)):
+            if not is_frame(X):
                 X = check_array(X, dtype=None, ensure_all_finite=False)
             validate_data(self, X, reset=reset, skip_check_array=True)
-            return features.table_of(X, columns.names if columns else self._names())
-        may_have_gaps = not sparse.issparse(X) and (reset or hasattr(self, "_medians"))
-        finite = "allow-nan" if may_have_gaps else True
+            return _table_of(X, columns.names if columns else self._names())
+        may_have_missing = not sparse.issparse(X) and (reset or hasattr(self, "_medians"))
+        finite = "allow-nan" if may_have_missing else True
         x = validate_data(
             self, X, reset=reset, dtype=float, accept_sparse="csr", ensure_all_finite=finite
         )
         if sparse.issparse(x):
             if reset:
                 self._medians = np.zeros(x.shape[1])
-            return features.matrix_of(x)
-        is_gap = np.isnan(x)
-        if reset and is_gap.any():
-            return features.table_of(x, self._names())
+            if x.shape[0] * x.shape[1] <= _SMALL_CELLS:
+                return x.toarray()
+            return Expanding(lambda rows: x[rows].toarray(), np.arange(x.shape[0]), x.shape[1])
+        is_missing = np.isnan(x)
+        if reset and is_missing.any():
+            return _table_of(x, self._names())
         if reset:
             self._medians = np.median(x[:: len(x) // _MEDIAN_ROWS + 1], axis=0)
-        return np.where(is_gap, self._medians, x) if is_gap.any() else x
+        return np.where(is_missing, self._medians, x) if is_missing.any() else x
 
     def _names(self) -> list[str]:
         numbered = [f"x{i}" for i in range(self.n_features_in_)]
         return list(map(str, getattr(self, "feature_names_in_", numbered)))
 
     def _learnt_columns(self) -> Columns | None:
+        """The net's columns, unless they take numbers as they are and have learnt nothing."""
         inputs = of_table(self.net_._encoding.inputs)
-        return inputs if inputs and not features.are_bare(inputs) else None
+        has_learnt = inputs and any(column != Column(column.name) for column in inputs.columns)
+        return inputs if has_learnt else None
 
     def _y(self, y: ArrayLike, X: TableLike, *, numeric: bool) -> AnyArray:
         if y is None:
@@ -183,7 +256,7 @@ class _MLP(BaseEstimator):  # type: ignore[misc]
         check_consistent_length(X, y)
         return y
 
-    def _problem(
+    def _data(
         self,
         x: Matrix | Table,
         y: Doubles,
@@ -192,27 +265,32 @@ class _MLP(BaseEstimator):  # type: ignore[misc]
         *,
         named: Targets | None,
         reset: bool,
-    ) -> Problem:
+    ) -> TableData:
         """`targets` describe `y`, and `named` are those that `net_` is told of."""
         inputs = None if reset else self.net_._encoding.inputs
         if reset and hasattr(self, "feature_names_in_") and not isinstance(x, Table):
             inputs = plain_inputs(self._names(), "table")
         weights = None if sample_weight is None else _weights(sample_weight, len(y))
-        return features.problem_of(x, y, weights, targets, Encoding(inputs, named))
-
-    def _choices(self, seed: int | None) -> TrainingChoices:
-        return TrainingChoices(
-            hidden=self.hidden_layer_sizes,
-            seed=seed,
-            dropout=self.dropout,
-            weight_decay=self.weight_decay,
-            optimizer=self.optimizer,
-            lr=self.lr,
-            epochs=self.epochs,
-            batch_size=self.batch_size,
-            patience=self.patience,
-            progress=False,
+        readings, rows, warnings = None, np.arange(len(y)), []
+        if isinstance(x, Table) and (learnt := of_table(inputs)):
+            x = encoder.inputs_of(learnt, x)
+        elif isinstance(x, Table):
+            inference = Inference(x, categorical=())
+            inputs = inference.inputs(list(x.columns), are_chosen=True)
+            readings, warnings = encoder.read_inputs(inputs, x), [*x.warnings, *inference.warnings]
+            x = encoder.expanding(inputs, readings, rows)
+        data = TableData(
+            x=x,
+            y=y,
+            rows=rows,
+            table_length=len(rows),
+            encoding=Encoding(inputs, named),
+            targets=targets,
+            readings=readings,
+            weights=weights,
+            warnings=warnings,
         )
+        return data if weights is None else data.pick(np.flatnonzero(weights))
 
     def _outputs(self, X: TableLike) -> Doubles:
         check_is_fitted(self)
@@ -285,13 +363,13 @@ class MLPRegressor(RegressorMixin, _MLP):  # type: ignore[misc]
 
     def _read(
         self, X: TableLike, y: ArrayLike, sample_weight: ArrayLike, *, reset: bool
-    ) -> Problem:
+    ) -> TableData:
         x, y = self._x(X, reset=reset), self._y(y, X, numeric=True)
         y = y.reshape(len(y), -1)
         if not reset and y.shape[1] != self.net_.sizes[-1]:
             raise InputError(f"y has {y.shape[1]} columns, but had {self.net_.sizes[-1]} before.")
         targets = Names(tuple(Target(str(i)) for i in range(y.shape[1])))
-        return self._problem(x, y, sample_weight, targets, named=None, reset=reset)
+        return self._data(x, y, sample_weight, targets, named=None, reset=reset)
 
 
 class MLPClassifier(ClassifierMixin, _MLP):  # type: ignore[misc]
@@ -385,9 +463,6 @@ class MLPClassifier(ClassifierMixin, _MLP):  # type: ignore[misc]
     def _is_multilabel(self) -> bool:
         return len(self.net_._encoding.classes) > 1
 
-    def _choices(self, seed: int | None) -> TrainingChoices:
-        return replace(super()._choices(seed), class_weight=self.class_weight)
-
     def _read(
         self,
         X: TableLike,
@@ -396,8 +471,8 @@ class MLPClassifier(ClassifierMixin, _MLP):  # type: ignore[misc]
         *,
         classes: ArrayLike,
         reset: bool,
-    ) -> Problem:
-        """The problem of telling these `classes`, or else those of `y`, apart."""
+    ) -> TableData:
+        """The rows, with a one-hot `y` of these `classes`, or else of those that `y` has."""
         x, y = self._x(X, reset=reset), self._y(y, X, numeric=False)
         check_classification_targets(y)
         if not reset and is_multilabel(y) != self._is_multilabel():
@@ -422,7 +497,57 @@ class MLPClassifier(ClassifierMixin, _MLP):  # type: ignore[misc]
             storable = storable_labels(labels.tolist())
             named = Names((Target("target", storable),)) if storable else None
         self.classes_: NDArray[Any] = labels
-        return self._problem(x, hot, sample_weight, targets, named=named, reset=reset)
+        return self._data(x, hot, sample_weight, targets, named=named, reset=reset)
+
+
+def _is_raw_frame(X: TableLike) -> bool:
+    """Whether this is a frame with a column of something other than numbers.
+
+    Categories that are numbers count as numbers, so that the net of such a frame takes arrays.
+    """
+
+    def is_numeric(dtype: AnyArray) -> bool:
+        if hasattr(dtype, "is_numeric"):  # polars
+            return bool(dtype.is_numeric())
+        if hasattr(dtype, "categories"):
+            return is_numeric(dtype.categories.dtype)
+        return getattr(dtype, "kind", "O") in "fiub"
+
+    return is_frame(X) and not all(map(is_numeric, getattr(X, "dtypes", [None])))
+
+
+def _table_of(X: TableLike, names: Sequence[str]) -> Table:
+    """A frame or an array, with its columns under these names."""
+    if not is_frame(X):
+        return as_table(dict(zip(names, np.asarray(X).T, strict=True)), _ALL_REAL)
+    table = as_table(X, _ALL_REAL)
+    arrays = list(table.columns.values())
+    renamed = dict(zip(table.columns, names, strict=True))
+    return replace(
+        table,
+        columns=CellArrays(names, arrays.__getitem__),
+        zones={renamed[name]: zone for name, zone in table.zones.items()},
+        categorical=frozenset(map(renamed.__getitem__, table.categorical)),
+    )
+
+
+def _with_copies_merged(data: TableData) -> TableData:
+    """Small numeric data in a fixed order, with each row once and its copies as its weight.
+
+    So a weight of 2 is exactly a repeated row, and no row of a bootstrap sample is validated on
+    its own copy. If the rows are mostly copies they are left alone: holding out one merged row
+    would take all that training could learn of it.
+    """
+    width = data.x.shape[1]
+    if data.readings is not None or len(data) * width > _SMALL_CELLS:
+        return data
+    rows = np.arange(len(data))
+    both = np.hstack([data.x[rows], data.y[rows]])
+    _, firsts, places = np.unique(both, axis=0, return_index=True, return_inverse=True)
+    if len(firsts) < min(len(rows), max(_TRUTH_TABLE + 1, len(rows) / _MOST_COPIES)):
+        return data
+    weights = np.bincount(places.ravel(), data.weights).astype(float)
+    return replace(data.pick(firsts), weights=weights)
 
 
 def _one_hot(y: AnyArray, classes: AnyArray) -> Doubles:
@@ -440,7 +565,7 @@ def _weights(sample_weight: ArrayLike, rows: int) -> Doubles:
     if weights.shape not in ((), (rows,)):
         raise InputError(f"sample_weight has shape {weights.shape}, but must be ({rows},).")
     weights = np.broadcast_to(weights, rows)
-    checked(weights, "sample_weight", rules.WEIGHT)
+    checked(weights, "sample_weight", WEIGHT)
     if not weights.any():
         raise InputError("sample_weight must have at least one weight that is not zero.")
     return weights

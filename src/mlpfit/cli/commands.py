@@ -24,7 +24,7 @@ from mlpfit.formats.files import format_for
 from mlpfit.net.names import firm
 from mlpfit.net.net import Net
 from mlpfit.tabular import scores
-from mlpfit.tabular.columns import encoder, matching
+from mlpfit.tabular.columns import encoder, roles
 from mlpfit.tabular.reading import numerals
 from mlpfit.tabular.reading.cells import MISSING, Cells
 from mlpfit.tabular.reading.options import Expected, ReadOptions
@@ -278,7 +278,7 @@ def predict(
     x: DataLike = rows
     if source is None:  # The net has no names, so it takes the other columns in order.
         names = [name for name in rows.columns if name not in skipped]
-        x = encoder.encode(matching.input_columns(fitted, rows, names), rows)
+        x = encoder.encode(roles.input_columns(fitted, rows, names), rows)
         if any(numerals.parse(name, ".") for name in names):
             warn("The header has numbers. If it is data, give --header 0.")
     columns = [(cells.name, _as_given(cells)) for cells in kept]

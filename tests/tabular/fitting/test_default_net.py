@@ -12,7 +12,6 @@ from sklearn import metrics
 import mlpfit
 from helpers import close, javascript, shop
 from mlpfit import InputError, fit_table
-from mlpfit.tabular.fitting import workers
 from mlpfit.tabular.fitting.ramps import Ramps
 
 ROWS = 600
@@ -70,16 +69,16 @@ def test_twenty_columns_take_under_four_megabytes(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:Unlike in training")
-def test_a_wild_input_moves_a_prediction_no_further_than_a_large_one(default):
+def test_an_outlier_moves_a_prediction_no_further_than_a_large_one(default):
     for sign in 1, -1:
-        large, *wild = default.net.predict([[45, sign * size] for size in (20, 1e6, 1e30)])
-        close(wild, [large] * 2)
+        large, *outliers = default.net.predict([[45, sign * size] for size in (20, 1e6, 1e30)])
+        close(outliers, [large] * 2)
         assert abs(large[0]) < 5
 
 
 @pytest.mark.parametrize("hidden", [None, [64, 64]])
 @pytest.mark.parametrize(("column", "value"), [("age", 999_999), ("z", -1e12)])
-def test_a_few_wild_cells_do_not_ruin_a_fit(default, column, value, hidden):
+def test_a_few_outliers_do_not_ruin_a_fit(default, column, value, hidden):
     dirty = smooth()
     dirty.loc[np.setdiff1d(range(ROWS), default.validation_rows)[:3], column] = value
     clean, spoilt = (
@@ -89,7 +88,7 @@ def test_a_few_wild_cells_do_not_ruin_a_fit(default, column, value, hidden):
     assert spoilt > clean - 0.02 > 0.9
 
 
-def test_many_wild_inputs_suit_the_default_net_and_are_named_for_a_single_one():
+def test_many_outliers_suit_the_default_net_and_are_named_for_a_single_one():
     dirty = smooth()
     dirty.loc[:30, "age"] = -9999
     assert r2(fit_table(dirty, "y", epochs=30, missing=[], seed=0).net, smooth(1)) > 0.95
@@ -122,7 +121,7 @@ def test_frozen_layers_compute_the_ramps_that_were_trained_on():
 def test_the_seed_alone_decides_the_net_whatever_the_threads(monkeypatch):
     nets = []
     for cores in 1, 3:
-        monkeypatch.setattr(workers, "cores", lambda cores=cores: cores)
+        monkeypatch.setattr("mlpfit.training.runner.cores", lambda cores=cores: cores)
         nets.append(fit_table(smooth(), "y", epochs=3, seed=0).net)
     assert nets[0] == nets[1]
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("mlpfit_")]
@@ -194,7 +193,7 @@ def test_the_poisson_loss_fits_the_mean_of_counts():
 
 
 @pytest.mark.parametrize("kind", [pd.Categorical, list])
-def test_the_label_none_beside_real_gaps_is_no_gap(kind, tmp_path):
+def test_the_label_none_beside_missing_values_is_a_label(kind, tmp_path):
     belt = np.random.default_rng(0).choice(np.array(["belted", "none", None], object), ROWS)
     table = pd.DataFrame({"belt": kind(belt), "y": (belt == "none") * 10 + smooth().z})
     net, rows = fit_table(table, "y", epochs=20, seed=0).net, [{"belt": "none"}, {"belt": None}]

@@ -1,16 +1,17 @@
 """A table's fit that is cut short carries its best net in `error.partial`."""
 
 from itertools import count
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import mlpfit
 from helpers import close, regression, shop
-from mlpfit import InputError, Trainer, fit_table
+from mlpfit import InputError, fit_table
 from mlpfit.sklearn import MLPClassifier
-from mlpfit.tabular.fitting import fitting, workers
-from mlpfit.tabular.fitting.net_fitter import NetFitter
+from mlpfit.tabular.fitting.recipe import Recipe
+from mlpfit.training.run import Run
 
 ROWS = shop()
 SMALL = {"hidden": [8], "epochs": 30, "seed": 0}
@@ -68,7 +69,7 @@ def test_there_is_no_net_before_the_first_update():
 
 def test_a_fit_that_ends_in_its_folds_has_the_finished_net(monkeypatch):
     whole = fit_table(ROWS, "price", folds=2, **SMALL).net
-    raising_at(3, "fit", monkeypatch, fitting)
+    raising_at(3, "run", monkeypatch, Recipe)
     close(partial_of(MemoryError, folds=2, **SMALL).predict(ROWS), whole.predict(ROWS), 0)
 
 
@@ -82,20 +83,23 @@ def test_a_net_that_is_continued():
     assert partial_of(net=start, seed=0, callback=callback) == nets[0] != start
 
 
+@pytest.fixture(scope="module")
+def runs_of_a_fit():
+    with mock.patch.object(Run, "train", autospec=True, side_effect=Run.train) as train:
+        fit_table(ROWS, "price", seed=0)
+    return train.call_count
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("owner", "function", "call", "after", "members"),
-    [
-        (Trainer, "fit", 1, True, 1),
-        (NetFitter, "pilot", 4, False, 1),
-        (NetFitter, "member", 1, False, 1),
-        (NetFitter, "member", 3, False, None),
-    ],
+    ("call", "after", "members"),
+    [(1, True, 1), (4, False, 1), (-5, False, 1), (-3, False, None)],
     ids=["in the first pilot", "in the search", "after the search", "between members"],
 )
-def test_each_stage_of_the_default_recipe(owner, function, call, after, members, monkeypatch):
-    monkeypatch.setattr(workers, "cores", lambda: 1)
-    raising_at(call, function, monkeypatch, owner, after=after)
+def test_each_stage_of_the_default_recipe(call, after, members, runs_of_a_fit, monkeypatch):
+    """The last five runs are those of the members."""
+    monkeypatch.setattr("mlpfit.training.runner.cores", lambda: 1)
+    raising_at(call % (runs_of_a_fit + 1), "train", monkeypatch, Run, after=after)
     net = partial_of(MemoryError, seed=0)
     assert mlpfit.evaluate(net, shop(seed=1))["r2"] > 0.9
     width = net.sizes[-2] // 96
@@ -106,7 +110,7 @@ def test_an_estimator_stays_as_it_was(monkeypatch):
     x, y = regression(60)
     estimator = MLPClassifier(8, epochs=3, random_state=0).fit(x, np.where(y[:, 0] > 0, "a", "b"))
     before = estimator.predict(x)
-    raising_at(1, "fit", monkeypatch, Trainer, after=True)
+    raising_at(1, "train", monkeypatch, Run, after=True)
     with pytest.raises(MemoryError) as caught:
         estimator.fit(x[:, :2], np.where(y[:, 0] > 0, "yes", "no"))
     assert (estimator.predict(x) == before).all()

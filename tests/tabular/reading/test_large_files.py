@@ -6,19 +6,19 @@ import numpy as np
 import pytest
 
 from mlpfit import InputError
-from mlpfit.tabular.columns.choices import ColumnChoices
-from mlpfit.tabular.columns.reading import read_problem
+from mlpfit.tabular.columns.data import read_data
+from mlpfit.tabular.columns.roles import ColumnOptions
 from mlpfit.tabular.reading import delimited
 from mlpfit.tabular.reading.options import ReadOptions
 
 
 def read(path, options, choices):
     try:
-        problem = read_problem(path, ReadOptions(**options), ColumnChoices(**choices), None)
+        data = read_data(path, ReadOptions(**options), ColumnOptions(**choices), None)
     except InputError as error:
         return str(error)
-    x, y = (matrix.whole().tolist() for matrix in (problem.x, problem.y))
-    return x, y, problem.encoding, problem.notes, problem.warnings
+    x, y = (matrix.whole().tolist() for matrix in (data.x, data.y))
+    return x, y, data.encoding, data.notes, data.warnings
 
 
 @pytest.mark.parametrize(
@@ -66,8 +66,8 @@ def test_plain_numbers_never_become_pythons_strings(tmp_path, monkeypatch):
     monkeypatch.setattr(delimited, "MANY_CELLS", 0)
     options = ReadOptions(encoding="utf-8")
     tracemalloc.start()
-    problem = read_problem(tmp_path / "t.csv", options, ColumnChoices(target="y"), None)
+    data = read_data(tmp_path / "t.csv", options, ColumnOptions(target="y"), None)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    np.testing.assert_array_equal(problem.x.whole(), x[:, :-1])
+    np.testing.assert_array_equal(data.x.whole(), x[:, :-1])
     assert peak / x.size < 60

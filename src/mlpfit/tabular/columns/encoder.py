@@ -1,7 +1,7 @@
 """Encoding a table as the columns that a net has stored, with warnings of what is unlike training.
 
 A warning about a single row holds none of its numbers. Python then shows it once, and not at every
-move of a bot.
+call of a program that predicts one row at a time.
 """
 
 from collections.abc import Iterator, Sequence
@@ -23,8 +23,8 @@ from mlpfit.net.names import (
     plain_inputs,
 )
 from mlpfit.net.rows import refuse_misspelt, require_names
-from mlpfit.tabular.reading import dates, numerals, ranges, sentinels, summaries
-from mlpfit.tabular.reading.cells import GAP, GAPS_OR_CLASSES, Cells
+from mlpfit.tabular.reading import dates, numerals, ranges, summaries
+from mlpfit.tabular.reading.cells import MISSING, MISSING_OR_CLASSES, Cells
 from mlpfit.tabular.reading.date_cells import DateCells
 from mlpfit.tabular.reading.labels import UNKNOWN, Labels
 from mlpfit.tabular.reading.options import NO_SENTINELS, Expected
@@ -32,7 +32,7 @@ from mlpfit.tabular.reading.sources import as_table
 from mlpfit.tabular.reading.table import Table
 
 _MOST_LEVELS_OF_0_1 = 256
-"""A net stored by 0.1.0 has no more, so a column with so many may have had others in training."""
+"""Release 0.1.0 kept no more levels, so a column with this many may have had others in training."""
 _MANY_ROWS = 10
 """In fewer rows, a column may by chance have only missing values, or rare categories."""
 
@@ -58,7 +58,9 @@ def encode(side: Names[Any], given: TableLike) -> Doubles:
     _warn_once(table.warnings)
     has_missing = np.isnan(values).any(0)
     if has_missing.any():
-        raise table[side.names[has_missing.argmax()]].fault(GAP, "but a target must have a value")
+        raise table[side.names[has_missing.argmax()]].fault(
+            MISSING, "but a target must have a value"
+        )
     return expand_targets(side, values)
 
 
@@ -73,7 +75,7 @@ def with_target_of(encoding: Encoding, y: TableLike) -> Encoding:
 
 
 def expected_for(side: Names[AnyColumn]) -> Expected:
-    """What these names say of a file before it is read."""
+    """What a net's names tell the reader about a file before it is read."""
     all_have_flags = all(isinstance(column, Column) and column.flag for column in side.columns)
     return Expected(side.names, side.encoding, all_have_flags)
 
@@ -96,7 +98,7 @@ def _warn_once(messages: Sequence[str]) -> None:
 
 
 def inputs_of(columns: Columns, table: Table) -> Expanding:
-    """The inputs, with one warning of all that is unlike training.
+    """A table's encoded inputs, with one warning that names all that is unlike training.
 
     A caller that gathers its warnings uses `read_inputs`, `unlike_training` and `expanding`.
     """
@@ -108,7 +110,7 @@ def inputs_of(columns: Columns, table: Table) -> Expanding:
         # A net with no notation is from a release that never asked what a sentinel is.
         if column.notation == UNSETTLED or not column.range or column.range[0] == column.range[1]:
             continue
-        if ranges.are_far(own, column.range).sum() >= sentinels.REPEATED:
+        if ranges.are_far(own, column.range).sum() >= ranges.REPEATED:
             refuse_sentinels(column, table, own)
     if table.is_file:
         numbers = {column.name: own for column, own in each if column.kind == "number"}
@@ -134,13 +136,13 @@ def read_inputs(columns: Columns, table: Table) -> list[Doubles]:
 
 def read_column(column: Column, cells: Cells) -> Doubles:
     """One number a row: the value, a category's place among the levels, or NaN if it is missing."""
-    cells = cells.with_gaps(column.missing)
+    cells = cells.with_missing(column.missing)
     if column.kind == "category":
         lookup = vars(column)
         if "labels" not in lookup:
             lookup["labels"] = Labels(column.levels + column.rare, are_hashed=column.hashed)
         places = cells.positions(lookup["labels"], column.notation)
-        return np.where(places == GAP, np.nan, places)
+        return np.where(places == MISSING, np.nan, places)
     try:
         if column.kind == "boolean":
             values = cells.booleans()
@@ -151,9 +153,9 @@ def read_column(column: Column, cells: Cells) -> Doubles:
     except InputError:
         if not column.was_empty:
             raise
-        return np.full(len(cells.array), np.nan)  # Nothing showed that it was for numbers.
+        return np.full(len(cells.array), np.nan)  # It was empty in training, so may be text.
     if column.fill is None and np.isnan(values).any():
-        raise cells.fault(GAP, "but this net has nothing to put in its place")
+        raise cells.fault(MISSING, "but this net has nothing to put in its place")
     return values
 
 
@@ -216,7 +218,7 @@ def read_numbers(names: Sequence[str], table: Table) -> Doubles:
     for i, name in enumerate(found):
         values = table[name].numbers()
         if np.isnan(values).any():
-            raise table[name].fault(GAP, "but must be a number")
+            raise table[name].fault(MISSING, "but must be a number")
         numbers[:, i] = values
     return numbers
 
@@ -225,7 +227,7 @@ def refuse_sentinels(column: Column, table: Table, values: Doubles) -> None:
     """Refuse a value such as -999, unless the caller says, now or in the fit, that it is real."""
     are_real = NO_SENTINELS in (*column.missing, *(table.options.missing or ()))
     if column.kind in ("number", "date") and not are_real:
-        sentinels.refuse(table, column.name, values, is_date=column.kind == "date")
+        ranges.refuse_sentinels(table, column.name, values, is_date=column.kind == "date")
 
 
 # Targets
@@ -235,18 +237,18 @@ def read_targets(targets: Targets, table: Table) -> Doubles:
     """`(rows, targets)`: values or the places of classes, with NaN where one is missing."""
     columns = []
     for target in targets.columns:
-        cells = table[target.name].with_gaps(target.missing)
+        cells = table[target.name].with_missing(target.missing)
         if not target.classes:
             columns.append(cells.numbers(target.notation))
             continue
         if any(isinstance(label, str | bool) for label in target.classes):
-            cells = cells.with_labels(GAPS_OR_CLASSES)
+            cells = cells.with_labels(MISSING_OR_CLASSES)
         places = cells.positions(Labels(target.classes), target.notation)
         is_unknown = places == UNKNOWN
         if is_unknown.any():
             problem = f"but the net's classes are {quote(list(target.classes))}"
             raise cells.fault_in_row(int(is_unknown.argmax()), problem)
-        columns.append(np.where(places == GAP, np.nan, places))
+        columns.append(np.where(places == MISSING, np.nan, places))
     return np.column_stack(columns)
 
 
@@ -276,7 +278,7 @@ def unlike_training(columns: Columns, table: Table, values: Sequence[Doubles]) -
         has_missing |= np.isnan(own)
         has_value |= own >= 0 if column.kind == "category" else ~np.isnan(own)
     is_blank: Mask = has_missing & ~has_value  # As a row of units under the header may be.
-    if is_blank.any() and not is_blank.all():  # If all are, each column has been named.
+    if is_blank.any() and not is_blank.all():  # If all are blank, each column has its warning.
         warnings.append(
             f"{is_blank.sum():,} of {table.length:,} rows have no value for any input. The first: "
             f"{table.where(int(is_blank.argmax()))}."
@@ -285,12 +287,12 @@ def unlike_training(columns: Columns, table: Table, values: Sequence[Doubles]) -
 
 
 def _how_unlike(column: Column, cells: Cells, values: Doubles) -> str | None:
-    """A clause on how the values differ from those of training, if they do."""
+    """A clause that says how the values differ from those of training, if they do."""
     rows, known = len(values), column.range
     if column.was_empty or not rows or (column.kind == "category" and not column.levels):
         return None
     if known and rows == 1 and known[0] <= values[0] <= known[1]:
-        return None  # A bot asks at every move, and this saves it the calls to NumPy.
+        return None  # A shortcut past NumPy, for programs that predict one row at a time.
 
     is_missing = np.isnan(values)
     if is_missing.all() and (rows >= _MANY_ROWS or not column.flag):
@@ -299,14 +301,14 @@ def _how_unlike(column: Column, cells: Cells, values: Doubles) -> str | None:
         return f"{quote(cells.name)} has gaps in {is_missing.sum():,} of {rows:,} rows"
 
     if column.kind == "category":
-        # Before there were hashes, a net did not say whether it knew all its values.
+        # Only a hashed column stores whether training met values that it does not keep.
         may_be_open = column.rare or len(column.levels) >= _MOST_LEVELS_OF_0_1
         are_usual = column.open if column.hashed else may_be_open
         is_unknown = values == UNKNOWN
         are_all = rows >= _MANY_ROWS and not (values >= 0).any()
         if not is_unknown.any() or (are_usual and not are_all):
             return None
-        unknown = list(dict.fromkeys(map(cells.gaps.clean, cells.array[is_unknown])))
+        unknown = list(dict.fromkeys(map(cells.missing.clean, cells.array[is_unknown])))
         said = f"{quote(cells.name)} has the unknown categories {quote(unknown)}"
         return said if rows == 1 else f"{said} in {is_unknown.sum():,} of {rows:,} rows"
 

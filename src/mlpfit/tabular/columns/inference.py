@@ -23,21 +23,21 @@ MAX_CLASSES = 1000
 FEW = 12
 """Up to this many distinct values may be codes, not amounts."""
 _NEARLY_ALL = 0.9
-"""As a share of the rows that are not gaps."""
+"""What counts as nearly all of a column's rows, of those that have a value."""
 _ROWS_PER_CODE = 5
-"""Whole numbers are codes only if each stands in so many rows, on average."""
+"""Whole numbers are codes only if each stands in this many rows, on average."""
 _FEWEST_IDENTIFIERS = 5
 """Fewer whole numbers than this may well all differ by chance."""
 
 # A stray is a value that does not parse, in a column where others do. The shares are of its rows.
-_MARKER_WORDS = 3
-"""Up to so many distinct strays among many amounts are markers, such as "unknown"."""
+_SENTINEL_WORDS = 3
+"""Up to this many distinct strays among many amounts are sentinels, such as "unknown"."""
 _TYPO_ROWS = 2
 _TYPO_SHARE = 0.1
-"""Strays in no more rows than either of these are mistakes, so long as they are a minority."""
+"""Strays are typos if they are a minority, and in at most this many rows or this share."""
 _MINORITY = 0.5
 _MIXED_SHARE = 0.7
-"""With fewer strays than this, a column of categories may not have been meant as one."""
+"""With a smaller share of strays, a column of categories may not have been meant as one."""
 
 _IDENTIFIER_NAME = re.compile(
     r"(?i:(^|[\W_])(id|uuid|guid|key)([\W_]|$))"  # user_id
@@ -50,7 +50,7 @@ _COUNTER_NAME = re.compile(
     r"|(?i:^(row|line|record|serial|obs|case|sample|customer|account|order|invoice|patient|subject|)"
     r"[\W_]?(num|number|counter|)$)"
 )
-"""Names of identifiers only if their column counts the rows without a break."""
+"""Such a name marks an identifier only if its column counts the rows without a break."""
 _SEASON = re.compile(r"\d\d(\d\d)[-/](\d\d)")
 _MONTH_AND_TWO_DIGITS = re.compile(r"(0[1-9]|1[0-2])/\d\d")
 _LEADING_ZERO = re.compile(r"0\d")
@@ -61,7 +61,7 @@ _KINDS_BY_DTYPE = {"b": "boolean", "M": "date"}
 
 @dataclass
 class Inference:
-    """The judge of one table's columns: what kind each is, and how a net should encode it."""
+    """Infers the kind of each column of one table, and gathers warnings of its decisions."""
 
     table: Table
     categorical: Collection[str]
@@ -71,7 +71,7 @@ class Inference:
     """The decisions so far that a user may want to overrule."""
 
     def inputs(self, names: list[str], *, are_chosen: bool) -> Columns:
-        """Those columns, with all their categories, and nothing yet learnt of their numbers.
+        """The named columns, with all their categories, and nothing yet learnt of their numbers.
 
         Identifiers are left out, unless the caller chose them.
         """
@@ -92,13 +92,13 @@ class Inference:
         if not columns:
             raise InputError(" ".join(["There is no column to learn from.", *self.warnings]))
         encoding = codecs.lookup(self.table.encoding or "utf-8").name
-        # A Western file that needed the option would be misjudged again.
+        # A Western encoding is stored only if the caller gave it, as detection may miss it again.
         is_western = encoding in _WESTERN and not self.table.options.encoding
         is_usual = is_western or encoding.startswith(_UNICODE)
         return Names(tuple(columns), encoding=None if is_usual else encoding)
 
     def targets(self, names: list[str], task: str | None) -> Targets:
-        """Those columns as outputs, all numbers or all classes. Without `task`, cells decide."""
+        """The named columns as outputs: all numbers or all classes, by `task` or by their cells."""
         columns = [self.table[name].as_labels() for name in names]
         for cells in columns:
             if _is_empty(cells):
@@ -119,14 +119,14 @@ class Inference:
         return tuple(self.table.options.missing or ())
 
     def _are_amounts(self, targets: list[Cells]) -> bool:
-        """Whether these call for a regression. Beside an amount, codes are numbers too."""
+        """Whether the targets call for a regression. Beside an amount, codes are numbers too."""
         by_kind: dict[str, list[Cells]] = {}
         for cells in targets:
             by_kind.setdefault(self.kind(cells), []).append(cells)
         if "date" in by_kind:
             raise InputError(f"The target {quote(by_kind['date'][0].name)} must not be a date.")
         may_follow_loss = self.loss_is_for_numbers and by_kind.keys() == {"number"}
-        # Two values stay classes: a loss of their probability is one of the number itself.
+        # Two values stay classes, as such a loss of their probability is that of a 0/1 target.
         if may_follow_loss and any(len(np.unique(cells.as_numbers)) > 2 for cells in targets):
             return True
         amounts = [cells for cells in by_kind.get("number", []) if not _are_codes(cells)]
@@ -141,8 +141,8 @@ class Inference:
         kind = self.kind(cells)
         if kind == "boolean" and cells.array.dtype == object:
             as_levels = cells.as_levels()
-            # Yes, no and none are three levels, if the column has another way to write a gap.
-            if not as_levels.are_truths() and (as_levels.has_gaps or cells.context.is_typed):
+            # Yes, no and none are three levels, if the column has another way to say missing.
+            if not as_levels.are_truths() and (as_levels.has_missing or cells.context.is_typed):
                 kind = "category"
         if kind == "category":
             cells = cells.as_levels() if cells.values or cells.context.is_typed else cells
@@ -150,19 +150,20 @@ class Inference:
                 levels = tuple(sorted(self._labels(cells), key=_level_order))
                 notation = _notation_of(cells, levels)
                 return Column(
-                    cells.name, kind, flag=cells.has_gaps, levels=levels, notation=notation
+                    cells.name, kind, flag=cells.has_missing, levels=levels, notation=notation
                 )
             kind = "number"  # A category needs a level, while an empty number is just a constant.
         notation = UNSETTLED
         if kind != "boolean":
             notation = DateCells(cells).notation() if kind == "date" else cells.number_notation()
         column = Column(cells.name, kind, fill=0.0, notation=notation)
-        is_gap = np.isnan(encoder.read_column(column, cells))
-        if is_gap.all():
+        is_missing = np.isnan(encoder.read_column(column, cells))
+        if is_missing.all():
             return Column(cells.name, kind, fill=0.0, range=(0.0, 0.0))
-        return replace(column, flag=bool(is_gap.any()))
+        return replace(column, flag=bool(is_missing.any()))
 
     def kind(self, cells: Cells) -> str:
+        """Whether the cells are a "number", a "boolean", a "date" or a "category"."""
         if cells.name in self.categorical or cells.name in self.table.categorical:
             return "category"
         if cells.array.dtype != object:
@@ -192,9 +193,9 @@ class Inference:
         first_stray = int(is_stray.argmax())
         stray_rows = cells.counts[is_stray].sum()
         share = stray_rows / cells.counts.sum()
-        are_markers = is_stray.sum() <= _MARKER_WORDS and (~is_stray).sum() > FEW
+        are_sentinels = is_stray.sum() <= _SENTINEL_WORDS and (~is_stray).sum() > FEW
         are_typos = share < _MINORITY and (share <= _TYPO_SHARE or stray_rows <= _TYPO_ROWS)
-        if are_markers or are_typos:
+        if are_sentinels or are_typos:
             raise cells.fault(
                 first_stray,
                 f"but most of the column is {what} of one kind. Correct it, or remove its row if "
@@ -261,7 +262,7 @@ class Inference:
 
 
 def _level_order(level: Label) -> tuple[bool, Label]:
-    """It does not depend on which spelling of a level is the usual one."""
+    """A sort key that does not depend on which spelling of a level is the usual one."""
     return (True, label_key(level)) if isinstance(level, str) else (False, level)
 
 
@@ -272,7 +273,7 @@ def _notation_of(cells: Cells, labels: Collection[Label]) -> Notation:
 
 
 def _is_season(value: object) -> bool:
-    """Such as 2011-12, which beside 2012-13 is no month."""
+    """Whether this is two years in a row, as 2011-12 is. Beside 2012-13, that is no month."""
     match = _SEASON.fullmatch(value) if isinstance(value, str) else None
     return match is not None and (int(match[1]) + 1) % 100 == int(match[2])
 
@@ -312,7 +313,7 @@ def _refuse_short_months(cells: Cells) -> None:
 
 
 def label_keys(cells: Cells) -> list[str]:
-    """What the spellings of one label share, for each value. 1 and 1.0 are one, unlike 01."""
+    """For each value, a key that all spellings of its label share. 1.0 is 1, but 01 is not."""
     keys = [label_key(value) for value in cells.values]
     if len(cells.marks()) > 1:
         return keys
@@ -343,7 +344,7 @@ def _are_codes(cells: Cells) -> bool:
 
 
 def _hardly_repeat(distinct: int, cells: Cells) -> bool:
-    """Whether so many distinct labels are nearly one a row."""
+    """Whether nearly every row has a label of its own."""
     return distinct > max(FEW, _NEARLY_ALL * cells.counts.sum())
 
 

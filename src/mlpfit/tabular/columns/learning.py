@@ -1,139 +1,166 @@
-"""Learning the columns' medians, ranges, cycles and levels, from the training rows alone."""
+"""Learning how to encode one column from the training rows.
 
-import dataclasses
+A number or a date gets its median, its range and its cycles. A category gets an input for each of
+its commonest levels. If it has more than a few, each also gets statistics: how common it is, and
+the mean of its targets. So many levels may be people's names, so the net keeps only their hashes.
+"""
+
+from collections.abc import Sequence
 
 import numpy as np
 from msgspec.structs import replace
 
-from mlpfit.base.blocks import Expanding, check_size
-from mlpfit.base.errors import quote
 from mlpfit.base.types import Doubles, Indices
-from mlpfit.net.names import Column
-from mlpfit.tabular.columns import encoder, levels
-from mlpfit.tabular.columns.problem import Problem
-from mlpfit.tabular.reading.labels import UNKNOWN
-from mlpfit.tabular.reading.ranges import range_of
-from mlpfit.training.feed import splits
+from mlpfit.net.names import Column, Columns, Names
+from mlpfit.tabular.reading.labels import UNKNOWN, hashes, storable
+from mlpfit.tabular.reading.ranges import are_far, range_of
 
+FEWEST_ROWS = 5
+"""All that a net keeps of a table rests on this many rows or more, so it tells of no single row."""
+FEW_LEVELS = 16
+"""A column with up to this many levels needs no statistics, and keeps its levels as text."""
+MOST_LEVELS = 50_000
+_MOST_LEVELS_WITH_INPUTS = 128
+_OPEN_SHARE = 0.01
+"""A column is open if the values that it does not keep stand in this share of the rows."""
+_DIGITS = 6
 _PERIODS = (365.2425, 7.0, 1.0)
 """The year, the week and the day, in days."""
 _SAME_PHASE = 1e-4
 """Moments this close in a cycle, in days, are at one point of it. It is about nine seconds."""
-_PARTS = 5
-_MOST_MEANS = 8
-"""For each column. With more outputs, a column of categories has only counts."""
 
 
-class Encoder:
-    """A table's columns, as they have been learnt from some of its rows."""
+def learn_numbers(column: Column, values: Doubles, training: Indices) -> tuple[Column, Doubles]:
+    """A column of numbers, booleans or dates as a net will keep it, and what that reads.
 
-    def __init__(self, training: Problem, seed: int) -> None:
-        provisional, readings = training.encoding.inputs, training.readings
-        assert provisional is not None
-        assert readings is not None
-        has_many_levels = any(len(c.levels) > levels.FEW_LEVELS for c in provisional.columns)
-        outcomes = _outcomes(training, seed) if has_many_levels else _NO_OUTCOMES
-        self._before = provisional.columns
-        self._each = [
-            levels.learn(column, values, training.rows, outcomes)
-            if column.kind == "category"
-            else _of_numbers(column, values, training.rows)
-            for column, values in zip(provisional.columns, readings, strict=True)
-        ]
-        self._columns = dataclasses.replace(
-            provisional, columns=tuple(one.column for one in self._each)
-        )
-        check_size(training.table_length, inputs=self._columns.width)
-
-    def encoded(self, problem: Problem) -> Problem:
-        """Any rows of the table, as a fitted net will read them."""
-        return dataclasses.replace(
-            problem,
-            x=encoder.expanding(
-                self._columns, [learnt.places for learnt in self._each], problem.rows
-            ),
-            encoding=dataclasses.replace(problem.encoding, inputs=self._columns),
-            readings=None,
-        )
-
-    def for_training(self, training: Problem) -> Problem:
-        """The rows that were learnt from, with target means that leave out each row's own."""
-        encoded = self.encoded(training)
-        stand_ins = [
-            (place.start + len(learnt.column.levels) + 1, learnt.means_in_training)
-            for learnt, place in zip(self._each, self._columns.slices, strict=True)
-            if learnt.means_in_training is not None
-        ]
-
-        def expand(rows: Indices) -> Doubles:
-            x = encoded.x[rows]
-            for start, means in stand_ins:
-                x[:, start : start + means.shape[1]] = means[rows]
-            return x
-
-        notes, warnings = list(training.notes), list(training.warnings)
-        for (column, places, _), before in zip(self._each, self._before, strict=True):
-            name, lost = quote(column.name), np.count_nonzero(places[training.rows] == UNKNOWN)
-            if len(column.levels) + len(column.rare) == levels.MOST_KNOWN:
-                warnings.append(
-                    f"Only the {levels.MOST_KNOWN:,} commonest values of {name} are known."
-                )
-            elif column.kind == "category" and not column.levels:
-                warnings.append(
-                    f"No value of {name} is in five training rows, so it has no effect."
-                )
-            elif column.kind == "category" and lost:
-                notes.append(
-                    f"The net keeps no value of {name} that is in fewer than five training rows. "
-                    f"Such values are in {lost:,} of {len(training):,}."
-                )
-            elif np.isnan(places).all() and not before.was_empty:
-                warnings.append(
-                    f"Under five training rows have a value for {name}, so it has no effect."
-                )
-        x = Expanding(expand, np.arange(len(training)), self._columns.width)
-        return dataclasses.replace(encoded, x=x, notes=notes, warnings=warnings)
-
-
-_NO_OUTCOMES = levels.Outcomes(np.zeros((0, 0)), np.zeros(0, np.intp))
-
-
-def _outcomes(training: Problem, seed: int) -> levels.Outcomes:
-    rows, counts = np.arange(len(training)), training.targets.class_counts
-    outputs = np.arange(training.y.shape[1])
-    # Of two classes, the first says nothing that the second does not.
-    firsts = np.cumsum([0, *counts])[:-1]
-    outputs = np.setdiff1d(outputs, firsts[np.equal(counts, 2)])
-    y = training.y[rows][:, outputs] if len(outputs) <= _MOST_MEANS else np.zeros((len(rows), 0))
-    if training.groups:
-        parts = splits.parts_by_group(training.groups.values, _PARTS, seed)
-    else:
-        parts = splits.parts_by_class(np.zeros_like(rows), _PARTS, seed + 1)
-    return levels.Outcomes(y, parts)
-
-
-def _of_numbers(column: Column, values: Doubles, training: Indices) -> levels.Learnt:
-    """A column with too few values is taken for empty, unless the table itself is that small."""
+    `values` are those of the whole table. A column with too few in the `training` rows is taken
+    for empty, unless the table itself is that small.
+    """
     own = values[training]
     known = np.sort(own[~np.isnan(own)])
-    if len(known) < levels.FEWEST_ROWS and 2 * len(known) < len(own):
+    if len(known) < FEWEST_ROWS and 2 * len(known) < len(own):
         empty = Column(column.name, column.kind, fill=0.0, missing=column.missing, range=(0.0, 0.0))
-        return levels.Learnt(empty, np.full_like(values, np.nan))
+        return empty, np.full_like(values, np.nan)
     # The median of an odd number of rows would be the value of one, so it is the mean of three.
     outer = max(len(known) - 2, 0) // 2
     middle = known[outer : len(known) - outer]
+    # A cycle counts if the dates span it, and are not all at one point of it.
+    periods = tuple(
+        period
+        for period in (_PERIODS if column.kind == "date" else ())
+        if np.ptp(known) >= period and np.ptp(known % period) > _SAME_PHASE
+    )
     learnt = replace(
         column,
         fill=float(middle[0] + np.mean(middle - middle[0])),
-        periods=_periods(known) if column.kind == "date" else (),
+        periods=periods,
         range=None if column.kind == "boolean" else range_of(known),
     )
-    return levels.Learnt(learnt, values)
+    return learnt, values
 
 
-def _periods(days: Doubles) -> tuple[float, ...]:
-    """The cycles that the dates go through, at more than one point."""
-    span = np.ptp(days)
-    return tuple(
-        period for period in _PERIODS if span >= period and np.ptp(days % period) > _SAME_PHASE
+def learn_levels(column: Column, places: Doubles, training: Indices) -> tuple[Column, Doubles]:
+    """A column of categories with only the levels that a net will keep, and what that reads.
+
+    `column` has every level of the table, and `places` says which of them each row has.
+    """
+    own = places[training]
+    counts = np.bincount(own[own >= 0].astype(np.intp), minlength=len(column.levels))
+    known = min(np.count_nonzero(counts >= FEWEST_ROWS), MOST_LEVELS)
+    commonest = np.argsort(-counts, kind="stable")[:known].tolist()
+    are_many = len(column.levels) > FEW_LEVELS
+    labels = hashes(column.levels) if are_many else list(map(storable, column.levels))
+    order = labels.__getitem__ if are_many else None  # The order of the text would hint at it.
+    with_inputs = sorted(commonest[:_MOST_LEVELS_WITH_INPUTS], key=order)
+    rare = sorted(commonest[_MOST_LEVELS_WITH_INPUTS:], key=order)
+    kept = np.array(with_inputs + rare, np.intp)
+    column = replace(
+        column,
+        levels=tuple(labels[place] for place in with_inputs),
+        rare=tuple(labels[place] for place in rare),
+        hashed=are_many,
+        open=bool(counts.sum() - counts[kept].sum() >= max(FEWEST_ROWS, _OPEN_SHARE * len(own))),
     )
+    if not known:  # Every column needs an input, so this one gets a constant.
+        column = replace(column, statistics=((0.0,),))
+
+    new_places = np.full(len(counts), float(UNKNOWN))
+    new_places[kept] = np.arange(len(kept))
+    places = places.copy()
+    places[places >= 0] = new_places[places[places >= 0].astype(np.intp)]
+    return column, places
+
+
+def learn_statistics(
+    column: Column, places: Doubles, y: Doubles, parts: Indices
+) -> tuple[Column, Doubles]:
+    """The column with each level's log count and mean targets, and the means for training to see.
+
+    `places`, `y` and `parts` are of the training rows. A row is trained on the means of the other
+    parts, which know nothing of its own target. No mean is weighted, as it might then be the
+    target of one heavy row.
+    """
+    levels = len(column.levels) + len(column.rare)
+    # Missing values and unknown levels share the last place, which has the mean of all rows.
+    codes = np.where(places >= 0, places, levels).astype(np.intp)
+    prior = y.mean(0)
+    means = prior + _effects(codes, y - prior, levels)
+    out_of_fold = np.empty_like(y)
+    for part in np.unique(parts):
+        is_own = parts == part
+        effects = _effects(codes[~is_own], y[~is_own] - prior, levels)
+        out_of_fold[is_own] = prior + effects[codes[is_own]]
+    counts = np.bincount(codes, minlength=levels)[:levels]
+    sizes = np.log(counts)
+    # A net that has hardly met an unknown value could not read a low count, so it gets the mean.
+    sizes = np.append(sizes, 0 if column.open else np.average(sizes, weights=counts))
+    return replace(column, statistics=(_rounded(sizes), *map(_rounded, means.T))), out_of_fold
+
+
+def continued(inputs: Columns, readings: Sequence[Doubles], *, has_ranges: bool) -> Columns:
+    """The columns of an existing net that goes on to learn from the values that they have read.
+
+    A net that `has_ranges` keeps each, unless new values lie far outside it.
+    """
+    columns = []
+    for column, own in zip(inputs.columns, readings, strict=True):
+        if not has_ranges and column.kind == "number":
+            column = replace(column, range=range_of(own))
+        elif column.range and are_far(own, column.range).any():
+            column = replace(column, range=range_of(np.append(own, column.range)))
+        # An older net may keep the text of many levels. Hashes give the same inputs without it.
+        if not column.hashed and len(column.levels) + len(column.rare) > FEW_LEVELS:
+            labels, first = tuple(hashes(column.levels + column.rare)), len(column.levels)
+            levels, rare = labels[:first], labels[first:]
+            column = replace(column, levels=levels, rare=rare, hashed=True, open=bool(rare))
+        columns.append(column)
+    return Names(tuple(columns), encoding=inputs.encoding)
+
+
+def _effects(codes: Indices, y: Doubles, levels: int) -> Doubles:
+    """The mean of centred `y` for each level, and a last row of 0.
+
+    Each is drawn towards 0 by as much as it may be noise, which is the empirical Bayes estimate.
+    """
+    effects = np.zeros((levels + 1, y.shape[1]))
+    is_known = codes < levels
+    codes, y = codes[is_known], y[is_known]
+    sizes = np.bincount(codes, minlength=levels)
+    seen, total = np.count_nonzero(sizes), sizes.sum()
+    if seen < 2 or seen == len(codes):
+        return effects
+    for i, values in enumerate(y.T):
+        sums = np.bincount(codes, values, levels)
+        means = sums / np.where(sizes, sizes, 1)
+        within = np.square(values - means[codes]).sum() / (len(codes) - seen)
+        between = (sums @ means - (seen - 1) * within) / (total - sizes @ sizes / total)
+        if between > 0:
+            effects[:levels, i] = sums / np.where(sizes, sizes + within / between, 1)
+    return effects
+
+
+def _rounded(values: Doubles) -> tuple[float, ...]:
+    """The values to a millionth of their range, which keeps a file short."""
+    width = np.ptp(values)
+    digits = _DIGITS - int(np.floor(np.log10(width))) if width else 15
+    return tuple(round(value, digits) for value in values.tolist())

@@ -1,36 +1,54 @@
-"""From a table to a fitted net in one call."""
+"""`fit_table`: reading a table, fitting a net, and scoring it only on rows that can test it."""
 
+import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from itertools import chain
 
-from mlpfit.base.errors import InputError
+import numpy as np
+
+from mlpfit.base.blocks import blocks_of
+from mlpfit.base.errors import InputError, quote, warn
 from mlpfit.base.exporting import exported_from
 from mlpfit.base.files import about
 from mlpfit.base.types import ColumnNames, FilePath, TableLike
 from mlpfit.core.losses import Loss, is_for_numbers, parse_loss
 from mlpfit.core.model import NetLike, as_net
 from mlpfit.core.optimizers import Optimizer, Schedule
-from mlpfit.formats.load import load_start
-from mlpfit.formats.superalgos import Setup
 from mlpfit.net.dense import Dense
+from mlpfit.net.intervals import Errors, TargetErrors
+from mlpfit.net.names import Encoding
 from mlpfit.net.net import Net
-from mlpfit.tabular.columns.choices import ColumnChoices, ValidationChoices
-from mlpfit.tabular.columns.class_weights import ClassWeight
-from mlpfit.tabular.columns.positive import Positive, with_positive
-from mlpfit.tabular.columns.problem import Problem
-from mlpfit.tabular.columns.reading import read_like, read_problem
-from mlpfit.tabular.fitting import fitting
-from mlpfit.tabular.fitting.choices import TrainingChoices
-from mlpfit.tabular.fitting.net_fitter import BestSoFar
-from mlpfit.tabular.fitting.table_result import TableResult
-from mlpfit.tabular.fitting.validating import fit_and_score
+from mlpfit.tabular.columns import splitting
+from mlpfit.tabular.columns.data import Positive, TableData, read_data, read_like, with_positive
+from mlpfit.tabular.columns.learning import FEWEST_ROWS
+from mlpfit.tabular.columns.roles import ColumnOptions
+from mlpfit.tabular.columns.splitting import EncodedSplit, encode_split
+from mlpfit.tabular.fitting import outliers, starting
+from mlpfit.tabular.fitting.recipe import Recipe
+from mlpfit.tabular.fitting.result import Sample, TableResult
+from mlpfit.tabular.fitting.settings import Options, checked_options
 from mlpfit.tabular.reading.options import ReadOptions
 from mlpfit.tabular.reading.sources import as_table
+from mlpfit.tabular.scores import Predictions
 from mlpfit.training import interrupts
-from mlpfit.training.feed.placement import Devices
+from mlpfit.training.devices import Devices, place
+from mlpfit.training.feed import splits
+from mlpfit.training.feed.labels import ClassWeight
 from mlpfit.training.feed.splits import Folds
-from mlpfit.training.fit_options import Callback, Logger
+from mlpfit.training.history import History
+from mlpfit.training.options import Callback, Logger
+
+_MAY_HAVE_SEEN = "The net that was given may have been trained on rows of this table"
+_NOT_TESTED = (
+    f"{_MAY_HAVE_SEEN}. So the scores are those of training rows, and there are no intervals. For "
+    "both, give validation."
+)
+_REPEATS_TRAINING = (
+    "Most rows of validation are also in the table. So the scores are those of training rows, and "
+    "there are no intervals. For both, take those rows out of the table."
+)
 
 
 @exported_from("mlpfit")
@@ -147,8 +165,14 @@ def fit_table(
         >>> result.task, round(float(result.net.predict({"size": 3, "kind": "b"})[0]), 1)
         ('regression', 3.5)
     """
-    best = BestSoFar()
-    with interrupts.carrying(best.net):
+    arguments = dict(locals())
+    recipes: list[Recipe] = []
+
+    def best_so_far() -> Net | None:
+        """A second fit, to all rows, replaces the first once it has a finished member."""
+        return recipes[-1].finished_net() or recipes[0].best_so_far() if recipes else None
+
+    with interrupts.carrying(best_so_far):
         reading = ReadOptions(
             sep=sep,
             decimal=decimal,
@@ -158,79 +182,224 @@ def fit_table(
             dayfirst=dayfirst,
             missing=missing,
         )
-        columns = ColumnChoices(
+        columns = ColumnOptions(
             target=target,
             task=task,
-            positive=positive,
             inputs=inputs,
             ignore=ignore,
             categorical=categorical,
             weight=weight,
             group=group,
             time=time,
+            loss_is_for_numbers=loss is not None and is_for_numbers(parse_loss(loss)),
         )
-        validating = ValidationChoices(share=validation_split, folds=folds, table=validation)
-        training = TrainingChoices(
-            hidden=hidden,
-            seed=seed,
-            dropout=dropout,
-            weight_decay=weight_decay,
-            class_weight=class_weight,
-            optimizer=optimizer,
-            lr=lr,
-            loss=loss,
-            metrics=metrics,
-            clip_norm=clip_norm,
-            devices=devices,
-            precision=precision,
-            epochs=epochs,
-            batch_size=batch_size,
-            shuffle=shuffle,
-            patience=patience,
-            timeout=timeout,
-            callback=callback,
-            log=log,
-            progress=progress,
-        )
-        return read_fit_and_score(table, net, reading, columns, validating, training, best)
+        ways = [n for n in ("validation_split", "folds", "validation") if arguments[n] is not None]
+        if len(ways) > 1:
+            raise InputError(f"Give {ways[0]} or {ways[1]}, not both: each picks rows to score.")
+        options = checked_options(arguments)
+        if net is not None and hidden is not None:
+            raise InputError("Give net or hidden, not both: a net has its own layers.")
+        if folds is not None and patience is not None:
+            raise InputError(
+                "patience watches held-out rows, but with folds the net trains on all."
+            )
+        if seed is None:  # Every host must have the same.
+            drawn = np.random.default_rng().integers(2**31, dtype=np.int32)
+            options["seed"] = int(place(devices).from_first(drawn))
+
+        tree = None
+        if isinstance(net, str | os.PathLike):
+            from mlpfit.formats.files import load_with_options
+
+            net, tree = load_with_options(net, seed=options["seed"])
+        start = None if net is None else as_net(net)
+        if start is not None and tree is not None:
+            # The caller's options override a Superalgos tree's, as the tree's do the recipe's.
+            columns = replace(columns, target=target or tree["target"] or None)
+            options = checked_options(tree) | {"scale": tree["scale"]} | options
+            # The formulas of a tree name its inputs. If none is a column, they go by their order.
+            table = as_table(table, reading)
+            is_named = any(map(table.find, start.inputs or ()))
+            start = start._replace(encoding=Encoding(start._encoding.inputs if is_named else None))
+
+        data = read_data(table, reading, columns, start)
+        has_classes = start is not None and bool(start._encoding.classes)
+        data = with_positive(data, positive, is_stored=has_classes)
+
+        def read_validation(like: TableData) -> TableData:
+            with about("validation"):
+                return read_like(validation, reading, like, weight)
+
+        read = None if validation is None else read_validation
+        return _fit_and_score(data, start, options, read, recipes)
 
 
-def read_fit_and_score(
-    table: TableLike,
-    net: NetLike | FilePath | None,
-    reading: ReadOptions,
-    columns: ColumnChoices,
-    validating: ValidationChoices,
-    training: TrainingChoices,
-    best_so_far: BestSoFar,
+def _fit_and_score(
+    data: TableData,
+    net: Net | None,
+    options: Options,
+    read_validation: Callable[[TableData], TableData] | None,
+    recipes: list[Recipe],
 ) -> TableResult:
-    """`fit_table`, with its options as records."""
-    if net is not None and training.hidden is not None:
-        raise InputError("Give net or hidden, not both: a net has its own layers.")
-    if validating.folds is not None and training.patience is not None:
-        raise InputError("patience watches held-out rows, but with folds the net trains on all.")
-    training = fitting.seeded(training)
-    origin = _origin(net, training.seed)
-    if training.loss is not None:
-        columns = replace(columns, loss_is_for_numbers=is_for_numbers(parse_loss(training.loss)))
-    if isinstance(origin, Setup):
-        table = as_table(table, reading)
-        columns = replace(columns, target=columns.target or origin.labels or None)
-        problem = read_problem(table, reading, columns, origin.net_for(table))
+    """Fit the net that is shipped, and any others that it takes to score it.
+
+    The first fit has the history. If it holds out whole groups or the latest rows, those are too
+    much to lose, so a second fit to all rows is shipped. Each fold has one more fit.
+
+    `read_validation` gives the table to validate on, encoded like the rows that it is given. The
+    recipes whose net may be shipped are added to `recipes`.
+    """
+    notes, seed = list(data.notes), options["seed"]
+
+    def tell(warnings: Iterable[str]) -> None:
+        for message in warnings:
+            if message not in notes:
+                warn(message)
+                notes.append(message)
+
+    tell([*data.warnings, *outliers.target_warnings(data)])
+    first, second, folds, may_have_seen = _plan(data, net, options, read_validation)
+    learnt = (second or first).training
+    notes += [note for note in learnt.notes if note not in notes]
+    tell([*learnt.warnings, *first.scored.warnings])
+
+    more_fits = len(folds) + bool(second)
+    repeats_training = read_validation is not None and splitting.repeats_training(first)
+    if may_have_seen or repeats_training:
+        tell([_NOT_TESTED if may_have_seen else _REPEATS_TRAINING])
     else:
-        problem = read_problem(table, reading, columns, origin)
-    is_settled = isinstance(origin, Net) and bool(origin._encoding.classes)
-    problem = with_positive(problem, columns.positive, is_settled=is_settled)
+        has_table = read_validation is not None
+        notes += _notes_on_scores(data, first.scored, more_fits, options, has_table=has_table)
 
-    def read_validation(like: Problem) -> Problem:
-        with about("validation"):
-            return read_like(validating.table, reading, like, columns.weight)
+    if "timeout" in options:
+        options = options | {"timeout": options["timeout"] / (1 + more_fits)}
+    quietly = {name: value for name, value in options.items() if name not in ("callback", "log")}
+    recipes.append(Recipe(first, net, options))
+    watched = shipped = recipes[0].run(is_rehearsal=bool(second))
+    assert watched.history is not None
+    if second:
+        recipes.append(Recipe(second, net, _as_long_as(watched.history, quietly)))
+        shipped = recipes[1].run()
 
-    read = None if validating.table is None else read_validation
-    return fit_and_score(problem, origin, validating, read, training, best_so_far)
+    trials = []
+
+    def score(fitted: Net, scored: TableData, guess_from: TableData) -> None:
+        sample = Sample.of(fitted, scored, one_of=len(folds) or 1)
+        trials.append((Predictions.of(fitted, scored, guess_from), sample, scored.given_rows()))
+
+    if may_have_seen:
+        score(shipped.raw_net, data, data)
+    elif not folds:
+        score(watched.raw_net, first.scored, first.training)
+    for fold in folds:
+        own = encode_split(data, fold, seed)
+        fit = Recipe(own, net, quietly).run(is_rehearsal=True)
+        score(fit.raw_net, own.scored, own.training)
+    of_trials, samples, rows = zip(*trials, strict=True)
+    predictions = Predictions.joined(of_trials)
+
+    is_tested = bool(folds or len(first.held_out)) and not (may_have_seen or repeats_training)
+    are_own_rows = is_tested and read_validation is None
+    unseen = _hash_of(first.held_out) if are_own_rows and not more_fits else ""
+    errors = _errors(predictions, data, unseen) if is_tested else None
+    return TableResult(
+        net=shipped.raw_net._replace(errors=errors),
+        history=watched.history,
+        scores=predictions.scores(data.targets),
+        task="classification" if data.targets.classes else "regression",
+        notes=[*notes, *shipped.notes],
+        validation_rows=np.unique(np.concatenate(rows)) if are_own_rows else data.rows[:0],
+        _targets=data.targets,
+        _predicted=predictions.predicted,
+        _actual=predictions.actual,
+        _weights=predictions.weights,
+        _folds=predictions.folds,
+        _samples=samples,
+        _is_held_out=is_tested,
+        _is_from_best_epoch=watched.is_from_best_epoch,
+    )
 
 
-def _origin(net: NetLike | FilePath | None, seed: int | None) -> Net | Setup | None:
-    if isinstance(net, str | os.PathLike):
-        return load_start(net, seed=seed)
-    return None if net is None else as_net(net)
+def _plan(
+    data: TableData,
+    net: Net | None,
+    options: Options,
+    read_validation: Callable[[TableData], TableData] | None,
+) -> tuple[EncodedSplit, EncodedSplit | None, list[splits.Split], bool]:
+    """The rows of the first fit, of any second, and of the folds.
+
+    The flag says whether `net` may have been trained on the rows that are held out.
+    """
+    seed, every_row = options["seed"], splits.none(len(data))
+    if "scale" in options:  # The net of a tree has just been drawn, so it has seen nothing.
+        net = None
+    if read_validation:
+        whole = encode_split(data, every_row, seed)
+        return whole._replace(held_out=read_validation(whole.as_predicted)), None, [], False
+    if "folds" in options:
+        folds = splitting.scoring_folds(data, options["folds"], seed)
+        if net is not None and starting.may_have_seen(net, data):
+            raise InputError(f"{_MAY_HAVE_SEEN}, so folds cannot score it. Give validation.")
+        return encode_split(data, every_row, seed), None, folds, False
+
+    split = splitting.hold_out(data, options.get("validation_split"), seed)
+    first = encode_split(data, split, seed)
+    if not len(first.held_out):
+        return first, None, [], False
+    may_have_seen = False
+    if net is not None:
+        were_held_out = net._errors is not None and net._errors.unseen == _hash_of(first.held_out)
+        may_have_seen = not were_held_out and starting.may_have_seen(net, data)
+    second = None if data.split_by is None else encode_split(data, every_row, seed)
+    return first, second, [], may_have_seen
+
+
+def _as_long_as(rehearsal: History, options: Options) -> Options:
+    """Options for the fit to all rows. It has nothing to watch, so it stops where the first did."""
+    if "patience" in options:
+        others = {name: value for name, value in options.items() if name != "patience"}
+        return others | {"epochs": rehearsal.best_epoch or rehearsal.epochs}
+    if rehearsal.stop_reason == "callback":
+        return options | {"epochs": rehearsal.epochs}
+    return options
+
+
+def _notes_on_scores(
+    data: TableData, scored: TableData, more_fits: int, options: Options, *, has_table: bool
+) -> list[str]:
+    """Which rows were scored, unless they were held out at random, and which classes were not."""
+    notes, are_listed = [], isinstance(options.get("folds"), Iterable)
+    if more_fits:
+        fits = "another fit" if more_fits == 1 else f"{more_fits} more fits"
+        notes.append(f"The net is trained on all rows. The scores are from {fits}.")
+    if has_table:
+        notes.append("The scores are those of the validation table.")
+    elif more_fits and not are_listed and data.groups is not None:
+        notes.append(f"Whole groups of {quote(data.split_by)} are held out.")
+    elif more_fits and not are_listed and data.times is not None:
+        notes.append(f"The rows held out are later by {quote(data.split_by)} than the rest.")
+    if len(data.targets.classes) == 1:
+        present = set(scored.strata().tolist())
+        absent = [label for i, label in enumerate(data.targets.classes[0]) if i not in present]
+        if absent:
+            notes.append(f"No scored row is of {quote(absent)}. With folds, more rows are scored.")
+    return notes
+
+
+def _hash_of(held_out: TableData) -> str:
+    """A net stores this, by which a later fit recognises the rows that it has never seen."""
+    found = hashlib.sha256()
+    for block in chain(blocks_of(held_out.x), blocks_of(held_out.y)):
+        found.update(block.astype("<f4").tobytes())
+    return found.hexdigest()[:16]
+
+
+def _errors(predictions: Predictions, data: TableData, unseen: str) -> Errors | None:
+    """What the net keeps of its held-out errors, for intervals."""
+    if len(predictions.actual) < FEWEST_ROWS:
+        return None
+    if data.targets.classes:
+        return Errors(unseen=unseen) if unseen else None
+    all_targets = data.y[np.arange(len(data))]
+    each = map(TargetErrors.of, predictions.predicted.T, predictions.actual.T, all_targets.T)
+    return Errors(tuple(each), unseen)

@@ -1,45 +1,37 @@
-"""The recipe's optimizer, schedule and loss, and the trainer that has them.
+"""The recipe's optimizer, schedule and loss, as options of a `Trainer`.
 
 They follow ideas of RealMLP (Holzmüller, Grinsztajn and Steinwart, 2024), moved from the
 architecture into the optimizer, so that the net is a plain one at every step.
 """
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.tree_util import Partial
 from jaxtyping import Array
 
 from mlpfit.base.checks import non_negative
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import PyTree
-from mlpfit.core import optimizers
 from mlpfit.core.losses import BINARY, CATEGORICAL, SPARSE, Loss, link_of, parse_loss
-from mlpfit.core.model import on_host
-from mlpfit.core.optimizers import (
-    OPTIMIZERS,
-    Decaying,
-    Number,
-    Optimizer,
-    Schedule,
-    Scheduled,
-    parse_optimizer,
-)
+from mlpfit.core.optimizers import OPTIMIZERS, Number, Optimizer, parse_optimizer
+from mlpfit.core.rule import DEFAULTS as UPDATE_OPTIONS
 from mlpfit.net.flax_params import Params, flax_name
 from mlpfit.net.head import Head
-from mlpfit.net.net import Net
-from mlpfit.tabular.fitting.choices import TrainingChoices
-from mlpfit.tabular.fitting.settings import Setting
-from mlpfit.training.trainer import Trainer
+from mlpfit.tabular.fitting.fit import Fit
+from mlpfit.tabular.fitting.settings import Options, Setting
 
 _BIAS_RATE = 0.1
+"""The rate of the biases, as a share of that of the kernels."""
 _WARM_UP = 0.1
+"""The share of the steps in which the rate rises to its peak."""
 _LR_BATCH = 256
-"""Smaller batches are noisier, so their rate falls with the root of their size."""
+"""Batches below this size are noisier, so their rate falls with the root of their size."""
 _STEADY_SHARE = 0.25
-"""Of the peak rate, for training that has no planned end."""
+"""The rate of training that has no planned end, as a share of the peak rate."""
 
 
 class GainState(NamedTuple):
@@ -79,7 +71,7 @@ def adam_with_gains(lr: Array, weight_decay: Number) -> optax.GradientTransforma
 
 
 def drawn_gains(lr: Array, weight_decay: Number) -> optax.GradientTransformation:
-    """`adam_with_gains`, whose gains start as the first kernel's rows stand to He's initializer."""
+    """`adam_with_gains`, with each gain starting at its kernel row's size over He's usual size."""
     adam = adam_with_gains(lr, weight_decay)
 
     def init(params: Params) -> GainState:
@@ -91,55 +83,31 @@ def drawn_gains(lr: Array, weight_decay: Number) -> optax.GradientTransformation
 
 
 def warm_cosine(step: Array, peak: Array, steps: Array) -> Array:
-    """Unlike optax's cosine schedules, this can have its length traced."""
+    """A warm-up and a cosine decay. Unlike optax's schedules, it takes its length as data."""
     done = jnp.minimum((step + 0.5) / steps, 1)
     return peak * jnp.minimum(done / _WARM_UP, 1) * (1 + jnp.cos(jnp.pi * done)) / 2
 
 
-def trainer_for(
-    net: Net,
-    setting: Setting,
-    choices: TrainingChoices,
-    *,
-    batch_size: int,
-    steps: int | None,
-    has_gains: bool = False,
-) -> Trainer[Net]:
-    """For a run of that many steps, or with None for one that has no planned end."""
-    if choices.optimizer is None:
-        decay = setting.weight_decay if choices.weight_decay is None else choices.weight_decay
-        optimizer: Optimizer = Decaying(drawn_gains if has_gains else adam_with_gains, decay)
-        lr: float | Schedule | None = _rate(choices.lr, setting, batch_size, steps)
+def trainer_options(
+    fit: Fit, setting: Setting, options: Options, *, batch_size: int, steps: int | None
+) -> dict[str, Any]:
+    """The keywords of `Trainer` for a run of that many steps, or with None for one with no end."""
+    lr = options.get("lr")
+    if "optimizer" in options:
+        optimizer = _with_decay(options["optimizer"], options.get("weight_decay"))
     else:
-        optimizer, lr = _with_decay(choices.optimizer, choices.weight_decay), choices.lr
-    return Trainer(
-        net,
-        optimizer=optimizer,
-        lr=lr,
-        loss=_loss(net._head, choices.loss),
-        metrics=() if choices.metrics is None else choices.metrics,
-        clip_norm=choices.clip_norm,
-        seed=choices.seed,
-        devices=choices.devices,
-        precision="highest" if choices.precision is None else choices.precision,
-    )
-
-
-def searches_line(optimizer: Optimizer, net: Net) -> bool:
-    """Whether a caller's optimizer needs all the rows in each batch."""
-    return optimizers.searches_line(parse_optimizer(optimizer, None)[0], on_host(net).params)
-
-
-def _rate(
-    chosen: float | Schedule | None, setting: Setting, batch_size: int, steps: int | None
-) -> float | Schedule:
-    if callable(chosen):
-        return chosen
-    if chosen is None:
-        peak = setting.lr * min(1, batch_size / _LR_BATCH) ** 0.5
-    else:
-        peak = non_negative(chosen, "lr")
-    return Scheduled(warm_cosine, (peak, steps)) if steps else peak * _STEADY_SHARE
+        # The numbers of a Partial are data, so another decay, rate or length compiles nothing.
+        decay = float(options.get("weight_decay", setting.weight_decay))
+        optimizer = Partial(drawn_gains if fit.ramps else adam_with_gains, weight_decay=decay)
+        if not callable(lr):
+            usual = setting.lr * min(1, batch_size / _LR_BATCH) ** 0.5
+            peak = usual if lr is None else non_negative(lr, "lr")
+            lr = peak * _STEADY_SHARE
+            if steps:
+                lr = Partial(warm_cosine, peak=peak, steps=float(steps))
+    loss = _loss(fit.net._head, options.get("loss"))
+    given = {name: value for name, value in options.items() if name in UPDATE_OPTIONS}
+    return given | {"optimizer": optimizer, "lr": lr, "loss": loss}
 
 
 def _with_decay(optimizer: Optimizer, weight_decay: float | None) -> Optimizer:
@@ -155,11 +123,12 @@ def _with_decay(optimizer: Optimizer, weight_decay: float | None) -> Optimizer:
 
 
 def _loss(head: Head, chosen: Loss | None) -> Loss:
+    """The caller's loss if it suits the net's last layer, or else the usual one for that layer."""
     if chosen is None:
-        return _loss_for(head)
+        return _usual_loss(head)
     loss = parse_loss(chosen)
     if head.is_exclusive and loss == SPARSE:
-        return CATEGORICAL  # The same loss, for the one-hot labels that a problem holds.
+        return CATEGORICAL  # The same loss, for the one-hot labels that `TableData` holds.
     if link_of(loss) and head.link is None and head.activation == "linear":
         raise InputError(
             f"loss is {loss!r}, which would train logits, but the target is read as numbers. Give "
@@ -168,7 +137,7 @@ def _loss(head: Head, chosen: Loss | None) -> Loss:
     return chosen
 
 
-def _loss_for(head: Head) -> Loss:
+def _usual_loss(head: Head) -> Loss:
     if not head.is_exclusive:
         return "mse"
     if head.link == "sigmoid" and head.activation in ("sigmoid", "linear"):

@@ -7,7 +7,7 @@ fitted net:
     layer 1:  each input's distance from its middle knot, upwards and downwards
     layer 2:  for each knot, relu(1 - distance / the knot's distance)
 
-Unlike a difference of two relus, the second layer keeps its digits however wild an input is.
+Unlike a difference of two relus, the second layer keeps its digits however far out an input is.
 """
 
 from dataclasses import dataclass
@@ -20,18 +20,20 @@ from mlpfit.base.types import AnyArray, Doubles, Floats, Indices, Mask
 from mlpfit.net.affine import Scaling
 from mlpfit.net.dense import Dense
 from mlpfit.net.net import Net
-from mlpfit.tabular.columns import wild
-from mlpfit.tabular.columns.levels import FEWEST_ROWS
-from mlpfit.tabular.columns.wild import Tally
+from mlpfit.tabular.columns.learning import FEWEST_ROWS
+from mlpfit.tabular.fitting import outliers
 from mlpfit.tabular.reading.ranges import rounded_outwards
 
-_ALL_RAMPS, _FEWEST_RAMPS, _MOST_RAMPS = 320, 4, 40
-_RAMPS_A_ROOT_OF_ROWS = 0.6
+_ALL_RAMPS = 320
+"""The ramps that the inputs share among them."""
+_FEWEST_RAMPS, _MOST_RAMPS, _RAMPS_A_ROOT_OF_ROWS = 4, 40, 0.6
+"""The limits on the ramps of one input."""
 _MANY_VALUES = 16
+"""An input with fewer distinct values counts as only a part of one when ramps are shared out."""
 _EVEN_SHARE = 0.25
-"""So many of the knots go by the range and not by the rows, for the sake of a long tail."""
-_LEAST_GAP = 2**-7
-"""Between two knots, over their distance from the middle one. float32 would blur a smaller one."""
+"""This share of the knots goes by the range and not by the rows, for the sake of a long tail."""
+_LEAST_STEP = 2**-7
+"""The least step between knots, over their distance from the middle one, that float32 keeps."""
 _PADDING = 16
 """Features come in multiples of this, so that like tables share compiled code."""
 _MOST_INPUTS, _MOST_FROZEN_WEIGHTS = 2048, 2**22
@@ -56,7 +58,7 @@ class Ramps:
     scaling: Scaling
     """What the inputs go through first. It puts their middle knots at 0."""
     inputs: Indices
-    """The one that each feature reads."""
+    """The input that each feature reads."""
     low: Floats
     high: Floats
     centre: Floats
@@ -69,14 +71,14 @@ class Ramps:
         """None if no input varies, or if there are so many that the frozen layers would be huge."""
         if x.shape[1] > _MOST_INPUTS:
             return None
-        tallies = wild.tallies(x)
-        numbers = sum(min(len(t.values) - 1, _MANY_VALUES) for t in tallies if len(t.values) > 2)
+        columns = outliers.value_counts(x)
+        numbers = sum(min(len(own) - 1, _MANY_VALUES) for own, _ in columns if len(own) > 2)
         wanted = min(
             _ALL_RAMPS * _MANY_VALUES / max(numbers, 1), _RAMPS_A_ROOT_OF_ROWS * len(x) ** 0.5
         )
         count = int(np.clip(wanted, _FEWEST_RAMPS, _MOST_RAMPS))
         offsets, scales, each = zip(
-            *(_of_input(i, tally, count) for i, tally in enumerate(tallies)), strict=True
+            *(_of_input(i, *column, count) for i, column in enumerate(columns)), strict=True
         )
         features = [feature for own in each for feature in own]
         if not features:
@@ -87,13 +89,14 @@ class Ramps:
         low, high, centre, scale, variance = (own.astype(np.float32) for own in numbers_of_each)
         ramps = cls(Scaling(offsets, scales), inputs, low, high, centre, scale, variance, is_ramp)
         sides, knots = ramps._sides_and_knots()
-        return ramps if len(sides) * (len(tallies) + len(knots)) <= _MOST_FROZEN_WEIGHTS else None
+        return ramps if len(sides) * (len(columns) + len(knots)) <= _MOST_FROZEN_WEIGHTS else None
 
     @property
     def width(self) -> int:
         return len(self.inputs)
 
     def of(self, scaled: Floats) -> Floats:
+        """The features of inputs that have gone through `scaling`."""
         features = scaled.take(self.inputs, axis=1)
         np.maximum(features, self.low, out=features)
         np.minimum(features, self.high, out=features)
@@ -107,7 +110,7 @@ class Ramps:
         return gains / max(gains**2 @ self.variance, 1) ** 0.5
 
     def in_front_of(self, net: Net) -> Net:
-        """A net of these features, as one of the scaled inputs."""
+        """A net that takes these features, behind the two frozen layers that compute them."""
         sides, knots = self._sides_and_knots()
         side_of_knot = {side: i for i, side in enumerate(sides)}
         distances = np.zeros((len(self.scaling.offset), len(sides)))
@@ -144,22 +147,24 @@ class Ramps:
         return sides, {knot: unit for unit, knot in enumerate(knots)}
 
 
-def _of_input(i: int, tally: Tally, count: int) -> tuple[float, float, list[_Feature]]:
-    """Its offset, its scale, and its features, among which are up to `count` ramps."""
-    values, counts = tally
+def _of_input(
+    i: int, values: Doubles, counts: Indices, count: int
+) -> tuple[float, float, list[_Feature]]:
+    """The offset, the scale and the features of input `i`, among which are up to `count` ramps."""
     if len(values) == 1:
         return values[0], 0, []
-    low, high = tally.tame_range(wild.OF_CLIPPED_INPUTS)
+    # However common outliers are, they may be clipped: the net can still tell them from the rest.
+    low, high = outliers.inlier_range(values, counts)
     is_flag = len(values) == 2 and (counts.min() >= FEWEST_ROWS or values.tolist() == [0, 1])
     if is_flag:
         knots = values
     else:
-        is_tame = (low <= values) & (values <= high)
-        knots = _knots(_pooled(Tally(values[is_tame], counts[is_tame])), count)
+        is_inlier = (low <= values) & (values <= high)
+        knots = _knots(*_pooled(values[is_inlier], counts[is_inlier]), count)
     # A float32 offset and a power of two fold into the first layer with no rounding.
     middle = knots[(len(knots) - 1) // 2]
     offset = float(np.float32(middle))
-    if abs(offset - middle) > _LEAST_GAP * np.diff(knots).min(initial=high - low):
+    if abs(offset - middle) > _LEAST_STEP * np.diff(knots).min(initial=high - low):
         offset = middle
     scale = 2.0 ** -round(float(np.log2(high - low)))
     z, knots = (values - offset) * scale, (knots - middle) * scale
@@ -173,28 +178,28 @@ def _of_input(i: int, tally: Tally, count: int) -> tuple[float, float, list[_Fea
 
     if is_flag:
         return offset, scale, [feature(*knots, is_ramp=False)]
-    lowest, highest = (np.array(rounded_outwards(low, high, wild.MARGIN)) - middle) * scale
+    lowest, highest = (np.array(rounded_outwards(low, high, outliers.MARGIN)) - middle) * scale
     whole = feature(lowest, highest, is_ramp=False, is_standard=True)
     return offset, scale, [whole, *(feature(*ends, is_ramp=True) for ends in _spaced(knots))]
 
 
-def _pooled(tally: Tally) -> Tally:
-    """The values that many rows have, and the means of runs of rarer ones that have as many.
+def _pooled(values: Doubles, counts: Indices) -> tuple[Doubles, Indices]:
+    """Values and their counts, with each run of rare values pooled into its mean.
 
     Knots can be read from a net's weights, so none may give away the value of a single row.
     """
     pools, rows, total = [], 0, 0.0
-    for value, count in zip(tally.values.tolist(), tally.counts.tolist(), strict=True):
+    for value, count in zip(values.tolist(), counts.tolist(), strict=True):
         rows, total = rows + count, total + count * value
         if rows >= FEWEST_ROWS:
             pools.append((value, count) if count >= FEWEST_ROWS else (total / rows, rows))
             rows, total = 0, 0.0
-    return Tally(*map(np.array, zip(*pools or [(total / rows, rows)], strict=True)))
+    means, sizes = zip(*pools or [(total / rows, rows)], strict=True)
+    return np.array(means), np.array(sizes)
 
 
-def _knots(tally: Tally, count: int) -> Doubles:
-    """Some of the distinct values, with both ends. A common one counts for one ramp at most."""
-    values, counts = tally
+def _knots(values: Doubles, counts: Indices, count: int) -> Doubles:
+    """The values that bound up to `count` ramps. A common value counts for one ramp at most."""
     if len(values) <= count + 1:
         return values
     capped = np.minimum(counts, counts.sum() / count)
@@ -209,7 +214,7 @@ def _spaced(knots: Doubles) -> list[tuple[float, float]]:
     """The ends of each ramp. One that would be too steep takes in the next."""
     ends, low = [], knots[0]
     for high in knots[1:]:
-        if np.float32(high - low) > _LEAST_GAP * max(abs(low), abs(high), _LEAST_GAP**3):
+        if np.float32(high - low) > _LEAST_STEP * max(abs(low), abs(high), _LEAST_STEP**3):
             ends.append((low, high))
             low = high
     return ends

@@ -1,14 +1,59 @@
-"""The settings that a fit chooses between, and how much work it spends.
+"""The caller's options, the settings that the recipe chooses between, and the work it spends.
 
 The numbers were tuned on the `TUNING` tables of `tests/benchmarks/yardstick.py`. Work is counted
 and never timed, so that a seed gives the same net on a busy machine.
 """
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+from typing import Any, NamedTuple
 
 import numpy as np
+
+from mlpfit.base.checks import below_one, non_negative, whole
+from mlpfit.base.errors import InputError, quote
+from mlpfit.core.rule import DEFAULTS as UPDATE_OPTIONS
+from mlpfit.net.dense import Dense
+from mlpfit.training.options import DEFAULTS as FIT_OPTIONS
+from mlpfit.training.options import checked
+
+Options = dict[str, Any]
+"""The training options that the caller gave, under `fit_table`'s names. The recipe picks the rest.
+
+There is always a `seed`. Only a Superalgos tree has `scale`: its scalers, or None.
+"""
+
+
+def checked_options(given: Mapping[str, Any]) -> Options:
+    """Those of a call's arguments that are about training and are not None.
+
+    The recipe checks its own three. The options of a fit get the checks of `Trainer.fit`, and those
+    of an update are checked when the first net is set up.
+    """
+    own = {"hidden": _hidden_layers, "dropout": below_one, "weight_decay": non_negative}
+    options = {}
+    for name, value in given.items():
+        if value is not None and name in own:
+            options[name] = own[name](value, name)
+        elif value is not None and name in ("seed", *FIT_OPTIONS):
+            options[name] = checked(name, value)
+        elif name in ("devices", *UPDATE_OPTIONS):
+            options[name] = value
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _hidden_layers(hidden: object, name: str) -> list[int | Dense]:
+    if isinstance(hidden, np.ndarray):
+        hidden = hidden.tolist()
+    if isinstance(hidden, Integral):
+        hidden = [hidden]
+    if not isinstance(hidden, Sequence) or isinstance(hidden, str):
+        raise InputError(f"{name} is {quote(hidden)}, but must list the hidden layers' sizes.")
+    return [
+        entry if isinstance(entry, Dense) else whole(entry, f"{name}[{i}]")
+        for i, entry in enumerate(hidden)
+    ]
 
 
 class Setting(NamedTuple):
@@ -40,22 +85,25 @@ SETTINGS = (
 )
 """From the least regularised to the most."""
 UNSEARCHED = Setting(0.1, 0.05, 0.4, epochs=40, fewest_steps=2000, most_steps=4000)
-"""For a fit whose length, optimizer or net is the caller's."""
+"""The setting of a fit that has no pilots, as its length, optimizer or net is the caller's."""
+MEMBER_LAYERS = (96, 96)
+"""The hidden layers of each net that a default fit averages."""
 MOST_MEMBERS = 5
 
 _LARGE_ROWS, _GROWTH = 50_000, 0.6
-"""Past so many rows, steps grow with this power of them."""
+"""Past this many rows, a setting's `most_steps` grow with this power of the rows."""
 _FEWEST_EPOCHS, _MOST_EPOCHS = 2, 400
 _BATCH_SIZES = {700: 32, 3000: 64, 15_000: 128, 200_000: 256, math.inf: 512}
-"""For fewer than so many rows. They are few, so that tables of like length share compiled code."""
+"""The batch size below each number of rows. With few sizes, like tables share compiled code."""
 _PILOT_FOLDS = {20: 0, 1500: 5, 4000: 3, 8000: 2, math.inf: 1}
-"""Likewise. Few rows give a noisy loss, so they need more folds."""
+"""The folds that try a setting, below each number of rows. Few rows give a noisier loss."""
 _FEWEST_MEMBERS = 2
 _FEW_ROWS = 1500
-"""With fewer, members are cheap, and would miss the rows that a pilot leaves out."""
+"""With fewer rows, no pilot replaces a member: members are cheap, and a pilot lacks a fold."""
 _FLOPS_OF_MEMBERS, _FLOPS_OF_A_SETTING = 2.8e11, 1e11
+"""The work for all members together, and for the pilots of one setting."""
 _FLOPS_OF_A_SEARCH, _CLEAR_GAIN = 2.5e11, 0.02
-"""Past so much work, a search goes on only after a step that took so much off the loss."""
+"""Past this much work, a search goes on only if its best loss leads by this share."""
 
 
 def batch_size_for(rows: int) -> int:
@@ -67,19 +115,19 @@ def first_settings(rows: int) -> tuple[int, int]:
     return (3, 2) if rows < 8000 else (2, 1)
 
 
-def pilot_folds(rows: int, flops: float) -> int:
-    """How many pilots try a setting, if one takes so much work."""
+def pilots_a_setting(rows: int, flops: float) -> int:
+    """How many pilots try each setting, if one takes `flops` of work."""
     wanted = next(folds for limit, folds in _PILOT_FOLDS.items() if rows < limit)
     return min(wanted, max(1, int(_FLOPS_OF_A_SETTING / flops)))
 
 
 def is_worth_more(losses: Sequence[float], flops: float) -> bool:
-    """Whether to go on with a search that has found these rising losses with so much work."""
+    """Whether to go on with a search that has spent `flops` on these losses, the lowest first."""
     best, second = losses[:2]
     return flops < _FLOPS_OF_A_SEARCH or second - best > _CLEAR_GAIN * abs(best)
 
 
 def new_members(rows: int, flops: float, pilots: int) -> int:
-    """How many nets to train on all rows, if one takes so much work and so many pilots can join."""
+    """How many nets to train on all rows, if one takes `flops` and `pilots` can join their mean."""
     wanted = int(np.clip(_FLOPS_OF_MEMBERS / max(flops, 1), _FEWEST_MEMBERS, MOST_MEMBERS))
     return wanted if rows < _FEW_ROWS else max(wanted - pilots, wanted // 2)

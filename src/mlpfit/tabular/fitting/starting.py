@@ -1,40 +1,43 @@
-"""What a table's fit starts from: the recipe's own nets, the caller's, or a Superalgos tree's."""
+"""What a fit starts from: the recipe's own net, the caller's, or a Superalgos tree's.
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+Each comes with the scalings that it is trained under, which are learnt from the training rows.
+"""
+
+from dataclasses import replace
 
 import numpy as np
 
-from mlpfit.base.blocks import blocks_of, mean_of
+from mlpfit.base.blocks import Matrix, blocks_of, mean_of
 from mlpfit.base.errors import InputError, quote
-from mlpfit.base.types import Doubles, Indices
+from mlpfit.base.types import AnyArray
 from mlpfit.core.losses import loss_name, parse_loss
-from mlpfit.formats.superalgos import Setup
 from mlpfit.net import graph
-from mlpfit.net.affine import NO_UNITS
+from mlpfit.net.affine import NO_UNITS, Scaling, fold
+from mlpfit.net.dense import Dense, is_free
+from mlpfit.net.folding import can_be_rescaled, rescaled
 from mlpfit.net.head import Head
+from mlpfit.net.init import init
 from mlpfit.net.net import Net
-from mlpfit.net.surgery import with_layer_weights
-from mlpfit.tabular.columns import wild
-from mlpfit.tabular.columns.problem import Problem
-from mlpfit.tabular.fitting import drawing
-from mlpfit.tabular.fitting.choices import TrainingChoices
+from mlpfit.net.surgery import with_hidden_dropout, with_layer_weights
+from mlpfit.tabular.columns.data import TableData
+from mlpfit.tabular.fitting import outliers
+from mlpfit.tabular.fitting.fit import Fit, with_class_counts
 from mlpfit.tabular.fitting.ramps import Ramps
-from mlpfit.tabular.fitting.settings import UNSEARCHED, Setting
-from mlpfit.tabular.fitting.standardizing import (
-    ScaledNet,
-    Standardizer,
-    standardizing,
-    to_raw_targets,
-    with_class_counts,
+from mlpfit.tabular.fitting.settings import MEMBER_LAYERS, UNSEARCHED, Options, Setting
+from mlpfit.training.scaling import (
+    JUDGED_ROWS,
+    SOME_SHARE,
+    Spread,
+    has_moved_biases,
+    learn_scaling,
+    standard,
 )
-from mlpfit.training.scaling import JUDGED_ROWS, SOME_SHARE, Spread, has_moved_biases, learn_scaling
-from mlpfit.training.sweep import ensemble
 
-_MERGED_RATE = 0.2
-"""The `lr_scale` of averaged members. Their layers are wide, and never see a negative input, so a
-step at the usual rate would move all their units a long way at once."""
+_WIDE_UNITS = 64
+"""A narrower layer gets no dropout, unless the caller asks for some."""
+_NO_DROPOUT = 1e-30
+"""This rate drops nothing, but lets a layer share its compiled code with those of other rates."""
+_LEAST_MEAN_COUNT = 1e-6
 _TAKEN_AS_TRAINED = (
     "The net looks untrained, but predicts better than the mean, so it is continued."
 )
@@ -48,163 +51,167 @@ _RAW_TARGETS = (
 )
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Start:
-    """The nets to train, the rows as they are to see them, and the way to one finished net."""
-
-    training: Problem
-    held_out: Problem
-    standardizer: Standardizer
-    draw: Callable[[Setting, int], Net]
-    """A net for a setting and a seed."""
-    ramps: Ramps | None = None
-    is_drawn: bool = False
-    """Whether the recipe has made the net, and not the caller."""
-    notes: Sequence[str] = ()
-
-    def net(self, setting: Setting, seed: int) -> Net:
-        targets = self.training.targets
-        return with_class_counts(self.draw(setting, seed), targets.class_counts, targets.positives)
-
-    @cached_property
-    def sizes(self) -> tuple[int, ...]:
-        """Those of its nets, whatever the setting and the seed."""
-        return tuple(self.draw(UNSEARCHED, 0).sizes)
-
-    def finished(self, members: Sequence[Net]) -> ScaledNet:
-        """The mean of some trained nets, which takes the standardized inputs."""
-        net = drawing.as_shipped(ensemble.average(members))
-        if self.is_drawn:
-            net = self._with_unseen_levels_as_average(net)
-        if self.ramps:
-            slowed = [replace(layer, lr_scale=_MERGED_RATE) for layer in net.layers]
-            net = self.ramps.in_front_of(net._replace(layers=slowed))
-        return ScaledNet.of(net, self.standardizer, self.training.targets.class_counts)
-
-    def _with_unseen_levels_as_average(self, net: Net) -> Net:
-        """Move the mean effect of a column's levels into the bias, which is all that others get."""
-        first = net.layers[0]
-        if first.kernel_constraint or not (graph.starts_with_affine(net.layers) and self._levels):
-            return net
-        kernel, bias = (array.astype(float) for array in net.weights[0])
-        for features, shares in self._levels:
-            mean = shares @ kernel[features] / shares.sum()
-            kernel[features] -= mean
-            if shares.sum() < 1 - 1e-9:  # The features are centred, and these are their sum.
-                bias += (1 - shares.sum()) * mean
-        return with_layer_weights(net, 0, kernel, bias)
-
-    @cached_property
-    def _levels(self) -> list[tuple[Indices, Doubles]]:
-        """For each column whose every level has an input, its features and their shares."""
-        source = self.training.encoding.inputs
-        if source is None or not any(column.levels for column in source.columns):
-            return []
-        means, found = mean_of(self.training.x), []
-        inputs = np.arange(len(means))
-        if self.ramps:
-            inputs = np.where(self.ramps.scale, self.ramps.inputs, -1)
-        for column, place in zip(source.columns, source.slices, strict=True):
-            if column.levels and not (column.rare or column.open):
-                own = list(range(place.start, place.start + len(column.levels)))
-                if column.flag:
-                    own.append(place.stop - 1)
-                features = np.flatnonzero(np.isin(inputs, own))
-                if len(features):
-                    found.append((features, means[inputs[features]]))
-        return found
-
-
 def start(
-    origin: Net | Setup | None, training: Problem, held_out: Problem, choices: TrainingChoices
-) -> Start:
-    """Only the training rows are learnt from."""
-    is_poisson = choices.loss is not None and loss_name(parse_loss(choices.loss)) == "poisson"
-    if is_poisson:
-        _refuse_negative_targets(training, held_out)
-    if origin is None:
-        return _drawn(training, held_out, choices, is_poisson=is_poisson)
-    notes = []
-    if isinstance(origin, Setup):  # A tree has its own scalers, and no others.
-        net, inputs = origin.net, None
-        if origin.scale:
-            inputs = learn_scaling(origin.scale, Spread.of_rows(training.x))
-        standardizer = Standardizer(inputs, None)
-    else:
-        training, held_out = wild.with_tame_inputs(training, held_out)
-        net, standardizer, is_trained = origin, Standardizer.learn(origin, training), True
-        if standardizer.targets is None and not training.targets.classes:
-            notes.append(_RAW_TARGETS)
-        if _looks_new(origin):
-            is_trained = _predicts_something(origin, training)
-            notes.append(_TAKEN_AS_TRAINED if is_trained else _TAKEN_AS_NEW)
-        if is_trained:
-            standardizer, net = standardizer.adopt(net)
-    net = drawing.with_dropout(net, choices.dropout)
-    return Start(
-        training=training,
-        held_out=held_out,
-        standardizer=standardizer,
-        draw=lambda setting, seed: net,
-        notes=notes,
-    )
-
-
-def _drawn(
-    training: Problem, held_out: Problem, choices: TrainingChoices, *, is_poisson: bool
-) -> Start:
-    hidden = drawing.MEMBER if choices.hidden is None else drawing.listed(choices.hidden)
-    ramps = Ramps.learn(training.x) if choices.hidden is None else None
-    if ramps is None:
-        training, held_out = wild.with_tame_inputs(training, held_out)
-    inputs = ramps.scaling if ramps else standardizing(training.x)
-    if training.targets.classes:
-        targets, rows = None, len(training)
-        last_bias = np.log(mean_of(training.y, training.weights) + 0.5 / rows)
-    else:
-        targets = to_raw_targets(training.y, are_counts=is_poisson)
-        last_bias = np.zeros(training.y.shape[1])
-
-    def draw(setting: Setting, seed: int) -> Net:
-        width = ramps.width if ramps else training.x.shape[1]
-        net = drawing.draw(width, hidden, last_bias, setting.dropout, seed)
-        net = drawing.with_dropout(net, choices.dropout)
-        return drawing.with_gains(net, ramps.gains(setting.ramp_gain)) if ramps else net
-
-    return Start(
-        training=training,
-        held_out=held_out,
-        standardizer=Standardizer(inputs, targets, has_softplus=is_poisson and bool(targets)),
-        draw=draw,
-        ramps=ramps,
-        is_drawn=True,
-    )
-
-
-def _refuse_negative_targets(*problems: Problem) -> None:
-    for problem in filter(len, problems):
-        least = np.min([block.min(0) for block in blocks_of(problem.y)], axis=0)
+    net: Net | None, training: TableData, held_out: TableData, options: Options
+) -> tuple[Fit, TableData, TableData, list[str]]:
+    """The untrained fit, the training and held-out rows as it is to see them, and any warnings."""
+    are_counts = "loss" in options and loss_name(parse_loss(options["loss"])) == "poisson"
+    for data in filter(len, (training, held_out)) if are_counts else ():
+        least = np.min([block.min(0) for block in blocks_of(data.y)], axis=0)
         if least.min() < 0:
-            name = quote(problem.targets.names[least.argmin()])
+            name = quote(data.targets.names[least.argmin()])
             raise InputError(f"The Poisson loss is for counts, but {name} has {least.min():g}.")
 
+    # Ramps clip their own inputs, and a tree is trained just as it says.
+    ramps = Ramps.learn(training.x) if net is None and "hidden" not in options else None
+    is_tree, warnings = "scale" in options, list[str]()
+    if not (ramps or is_tree):
+        training, held_out, warnings = outliers.winsorized(training, held_out)
 
-def may_have_seen(net: Net, problem: Problem) -> bool:
-    """Whether the net may have been trained on these rows, so that they cannot test it."""
-    return has_moved_biases(net) or _predicts_something(net, problem)
+    if net is None:
+        fit = _of_own_net(training, ramps, options, are_counts=are_counts)
+    elif is_tree:
+        scalers = options["scale"]
+        x_scaling = learn_scaling(scalers, _spread(training.x)) if scalers else None
+        fit = Fit(net, training.encoding, x_scaling, y_scaling=None)
+    else:
+        fit = _of_callers_net(net, training)
+    targets, first = training.targets, _with_dropout(fit.net, options)
+    first = with_class_counts(first, targets.class_counts, targets.positives)
+    return replace(fit, net=first, notes=[*fit.notes, *warnings]), training, held_out, warnings
 
 
-def _looks_new(net: Net) -> bool:
-    """Whether the net may be as it was drawn, and so suit standardized numbers as it is."""
+# The recipe's own nets
+
+
+def _of_own_net(
+    training: TableData, ramps: Ramps | None, options: Options, *, are_counts: bool
+) -> Fit:
+    x_scaling = ramps.scaling if ramps else _to_standard_inputs(training.x)
+    if training.targets.classes:
+        y_scaling = None
+        last_bias = np.log(mean_of(training.y, training.weights) + 0.5 / len(training))
+    else:
+        y_scaling = _to_raw_targets(training.y, are_counts=are_counts)
+        last_bias = np.zeros(training.y.shape[1])
+    inputs = ramps.width if ramps else training.x.shape[1]
+    net = draw(inputs, last_bias, ramps, options, UNSEARCHED, options["seed"])
+    has_softplus = are_counts and y_scaling is not None
+    return Fit(net, training.encoding, x_scaling, y_scaling, has_softplus, ramps)
+
+
+def draw(
+    inputs: int,
+    last_bias: AnyArray,
+    ramps: Ramps | None,
+    options: Options,
+    setting: Setting,
+    seed: int,
+) -> Net:
+    """A new net. Its last kernel is zero, so it starts by predicting the mean.
+
+    The recipe's initializers are used for the draw only, so that a file need not list them.
+    """
+    layers, drawn = [], []
+    for entry in options.get("hidden", MEMBER_LAYERS):
+        if isinstance(entry, Dense):
+            layers.append(entry)
+            drawn.append(entry)
+        else:
+            rate = (setting.dropout or _NO_DROPOUT) if entry >= _WIDE_UNITS else 0
+            layers.append(Dense(entry, "relu", dropout=rate))
+            drawn.append(Dense(entry, "relu", kernel_initializer="he_normal"))
+    last = Dense(len(last_bias))
+    weights = init([inputs, *drawn, replace(last, kernel_initializer="zeros")], seed=seed).weights
+    net = Net([*layers, last], [*weights[:-1], (weights[-1].kernel, last_bias)])
+    if ramps:
+        # The size of each row of the first kernel is its gain, which `drawn_gains` reads back.
+        kernel, bias = net.weights[0]
+        sizes = np.sqrt(np.square(kernel, dtype=float).mean(1) / 2)
+        gains = ramps.gains(setting.ramp_gain)
+        net = with_layer_weights(net, 0, kernel * (gains / sizes)[:, None], bias)
+    return _with_dropout(net, options)
+
+
+def _with_dropout(net: Net, options: Options) -> Net:
+    """The net with the caller's rate, if there is one, in every hidden layer that is trained."""
+    if "dropout" not in options:
+        return net
+    return with_hidden_dropout(net, options["dropout"] or _NO_DROPOUT)
+
+
+def without_idle_dropout(net: Net) -> Net:
+    """The net with a rate of 0 in place of those that drop nothing."""
+    layers = [replace(one, dropout=0) if one.dropout == _NO_DROPOUT else one for one in net.layers]
+    return net._replace(layers=layers)
+
+
+# The caller's net
+
+
+def _of_callers_net(net: Net, training: TableData) -> Fit:
+    """An untrained net suits standardized numbers as it is. A trained one keeps its function."""
+    x_scaling, y_scaling, notes = _to_standard_inputs(training.x), None, []
+    if not training.targets.classes:
+        if graph.ends_with_affine(net.layers) and is_free(net.layers[-1]):
+            y_scaling = _to_raw_targets(training.y)
+        else:
+            notes.append(_RAW_TARGETS)
+
     has_frozen_layer = not all(layer.trainable for layer in net.layers)
-    encoding = net._encoding
-    has_been_scaled = encoding.scaling is not None or encoding.units != NO_UNITS
-    return not (has_frozen_layer or has_moved_biases(net) or has_been_scaled)
+    has_been_scaled = net._encoding.scaling is not None or net._encoding.units != NO_UNITS
+    if not (has_frozen_layer or has_been_scaled or has_moved_biases(net)):
+        if not _predicts_something(net, training):
+            return Fit(net, training.encoding, x_scaling, y_scaling, notes=[*notes, _TAKEN_AS_NEW])
+        notes.append(_TAKEN_AS_TRAINED)
+
+    if can_be_rescaled(net):
+        net = rescaled(net, x_scaling)
+    if y_scaling:
+        y_scaling = y_scaling.keeping_constants()
+        net = with_layer_weights(net, -1, *fold(*net.weights[-1], after=y_scaling.inverse()))
+    return Fit(net, training.encoding, net._encoding.scaling, y_scaling, notes=notes)
 
 
-def _predicts_something(net: Net, problem: Problem) -> bool:
-    rows = np.arange(0, len(problem), len(problem) // JUDGED_ROWS + 1)
-    head = Head.of(net.layers, problem.targets)
+def may_have_seen(net: Net, data: TableData) -> bool:
+    """Whether the net may have been trained on these rows, so that they cannot test it."""
+    return has_moved_biases(net) or _predicts_something(net, data)
+
+
+def _predicts_something(net: Net, data: TableData) -> bool:
+    rows = np.arange(0, len(data), len(data) // JUDGED_ROWS + 1)
+    head = Head.of(net.layers, data.targets)
     with np.errstate(all="ignore"):  # A new net may overflow on raw inputs.
-        out = net._predict_in_doubles(problem.x[rows])
-        return head.share_explained(out, problem.y[rows][:, -head.outputs :]) > SOME_SHARE
+        out = net._predict_in_doubles(data.x[rows])
+        return head.share_explained(out, data.y[rows][:, -head.outputs :]) > SOME_SHARE
+
+
+# Scalings
+
+
+def _to_standard_inputs(x: Matrix) -> Scaling:
+    """The standard scaling. It would blow a rare flag up, so a 0/1 column is only centred."""
+    offset, scale = standard(_spread(x))
+    is_flag = np.ones(len(scale), bool)
+    for block in blocks_of(x):
+        is_flag &= ((block == 0) | (block == 1)).all(0)
+        if not is_flag.any():
+            break
+    return Scaling(offset, np.where(is_flag & (scale > 0), 1, scale))
+
+
+def _to_raw_targets(y: Matrix, *, are_counts: bool = False) -> Scaling:
+    """From a net's standardized outputs to these targets, or for counts to a softplus's inputs.
+
+    A target that never varied has a scale of 0, and so is always predicted to be its mean.
+    """
+    spread = _spread(y)
+    if not are_counts:
+        return Scaling(scale=spread.deviation, shift=spread.mean)
+    mean = np.maximum(spread.mean, _LEAST_MEAN_COUNT)
+    # Below 1 a softplus is an exponential, so a step of 1 suits however small the counts are.
+    return Scaling(scale=np.maximum(spread.deviation, 1), shift=mean + np.log(-np.expm1(-mean)))
+
+
+def _spread(matrix: Matrix) -> Spread:
+    return Spread.measure(lambda: blocks_of(matrix))

@@ -8,10 +8,11 @@ from sklearn import metrics
 import mlpfit
 from helpers import shop
 from mlpfit import InputError, fit_table
-from mlpfit.tabular.columns import dividing
-from mlpfit.tabular.columns.choices import ColumnChoices
-from mlpfit.tabular.columns.reading import read_problem
+from mlpfit.tabular.columns import splitting
+from mlpfit.tabular.columns.data import read_data
+from mlpfit.tabular.columns.roles import ColumnOptions
 from mlpfit.tabular.reading.options import ReadOptions
+from mlpfit.training.runner import Runner
 
 FRAME = pd.DataFrame(shop(400)).assign(firm=[f"f{i**2 % 41}" for i in range(400)], share=1.0)
 UNTRAINED = {"hidden": [], "epochs": 0, "seed": 0}
@@ -19,8 +20,8 @@ QUICK = {"hidden": [16], "epochs": 60, "seed": 0}
 
 
 def folds_of(table, number, **roles):
-    problem = read_problem(table, ReadOptions(), ColumnChoices(target="price", **roles), None)
-    return dividing.in_folds(problem, number, seed=0)
+    data = read_data(table, ReadOptions(), ColumnOptions(target="price", **roles), None)
+    return splitting.scoring_folds(data, number, seed=0)
 
 
 def test_groups_are_held_out_whole_and_are_no_input():
@@ -83,11 +84,11 @@ def test_what_scores_cannot_show_is_said():
 def test_folds_share_a_timeout(monkeypatch):
     given = []
 
-    def spy(trainer, *data, fit=mlpfit.Trainer.fit, **options):
+    def spy(*arguments, member=Runner.member, **options):
         given.append(options["timeout"])
-        return fit(trainer, *data, **options)
+        return member(*arguments, **options)
 
-    monkeypatch.setattr(mlpfit.Trainer, "fit", spy)
+    monkeypatch.setattr(Runner, "member", spy)
     fit_table(FRAME, "price", folds=3, timeout=4000, **UNTRAINED)
     assert sum(given) == pytest.approx(4000, rel=0.1)
 
@@ -122,18 +123,18 @@ def test_a_level_does_not_give_away_the_target_of_its_own_row():
     rng = np.random.default_rng(0)
     y = np.repeat(rng.normal(size=200), 5) + rng.normal(size=1000)
     table = pd.DataFrame({"code": pd.Categorical(np.arange(1000) // 5), "price": y})
-    problem = read_problem(table, ReadOptions(), ColumnChoices(target="price"), None)
-    division = dividing.divide(problem, dividing.holding_out(problem, 0, 0), seed=0)
+    data = read_data(table, ReadOptions(), ColumnOptions(target="price"), None)
+    split = splitting.encode_split(data, splitting.hold_out(data, 0, 0), seed=0)
     trained_on, shipped = (
         np.corrcoef(own.x[np.arange(1000)][:, -1], y)[0, 1]
-        for own in (division.training, division.scored)
+        for own in (split.training, split.scored)
     )
     assert 0.5 < trained_on < 0.66
     assert shipped > 0.74
 
 
 @pytest.mark.parametrize("option", ["group", "time", "weight"])
-def test_a_named_column_that_is_absent_or_has_a_gap_is_refused(option):
+def test_a_named_column_that_is_absent_or_lacks_a_value_is_refused(option):
     with pytest.raises(InputError, match=f"{option} must name a column.*'shares'"):
         fit_table(FRAME, "price", **{option: "shares"})
     with pytest.raises(InputError, match=r"Row 3.*'age'"):

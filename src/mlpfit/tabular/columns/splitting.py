@@ -1,0 +1,214 @@
+"""Choosing the rows to hold out, and encoding all rows by what the training rows alone show."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from mlpfit.base.blocks import Expanding, blocks_of, check_size, in_blocks
+from mlpfit.base.errors import InputError, quote
+from mlpfit.base.types import Doubles, Indices, Mask
+from mlpfit.net.names import Column
+from mlpfit.tabular.columns import encoder, learning
+from mlpfit.tabular.columns.data import TableData
+from mlpfit.tabular.reading.labels import UNKNOWN
+from mlpfit.training.feed import splits
+from mlpfit.training.feed.splits import Folds, Split
+
+_PILOT_PARTS = 5
+_MOST_PILOTS_IN_TIME = 2
+"""Earlier folds would train on too few rows to say what suits a fit to all of them."""
+_PARTS_FOR_MEANS = 5
+_MOST_MEANS = 8
+"""With more outputs than this, the levels of a category get their counts but no target means."""
+
+
+class EncodedSplit(NamedTuple):
+    """The rows of one fit, encoded by what was learnt from its training rows."""
+
+    training: TableData
+    """The training rows. The target means of a row's levels leave out its own target."""
+    held_out: TableData
+    """What training validates on. It may have no rows."""
+    as_predicted: TableData
+    """The training rows again, as the fitted net will read them."""
+
+    @property
+    def scored(self) -> TableData:
+        """The held-out rows, or without any the training rows."""
+        return self.held_out if len(self.held_out) else self.as_predicted
+
+
+# Choosing rows
+
+
+def hold_out(data: TableData, share: float | None, seed: int) -> Split:
+    """Hold out whole groups, the latest rows, or else rows at random."""
+    if share != 0:
+        _check_enough(data, 2, "Holding some out")
+    if data.groups is not None:
+        return splits.by_groups(data.groups, share, seed)
+    if data.times is not None:
+        return splits.by_time(data.times, share)
+    split = splits.at_random(data.strata(), share, seed)
+    if not (data.targets.classes and len(split.validation)):
+        return split
+
+    def classes_in(part: TableData) -> Mask:
+        return np.any([block.any(0) for block in blocks_of(part.y)], axis=0)
+
+    # The split is stratified by the first target alone, so another may lose a class.
+    is_lost = classes_in(data.pick(split.validation)) & ~classes_in(data.pick(split.training))
+    if is_lost.any():
+        labels = [label for classes in data.targets.classes for label in classes]
+        lost = [labels[i] for i in np.flatnonzero(is_lost)]
+        raise InputError(
+            f"The rows held out have every row of the classes {quote(lost)}, which would never be "
+            "trained on. With folds, or a validation_split of 0, the net is trained on all rows."
+        )
+    return split
+
+
+def scoring_folds(data: TableData, folds: Folds, seed: int) -> list[Split]:
+    """The option `folds`. A list numbers the rows of the caller's table, even those not used."""
+    if not isinstance(folds, Iterable):
+        number = splits.number_of_folds(len(data), folds)
+        parts = number if data.times is None else number + 1
+        _check_enough(data, parts, f"folds={number}")
+        return _folds(data, parts, seed)
+    found, used = [], data.given_rows()
+    for i, fold in enumerate(splits.in_folds(data.table_length + len(data.left_out), folds)):
+        found.append(Split(*(np.flatnonzero(np.isin(used, rows)) for rows in fold)))
+        if not all(map(len, found[-1])):
+            raise InputError(f"folds[{i}] is left empty, as its rows have no target or no weight.")
+    return found
+
+
+def pilot_folds(training: TableData, most: int, seed: int) -> list[Split]:
+    """Up to `most` folds of the training rows, by group or time if the held-out rows are."""
+    parts = min(_PILOT_PARTS, _units(training))
+    if parts < 2 or not most:
+        return []
+    if training.times is not None:
+        most = min(most, _MOST_PILOTS_IN_TIME)
+    return _folds(training, parts, seed)[-most:]
+
+
+def _folds(data: TableData, parts: int, seed: int) -> list[Split]:
+    if data.times is not None:
+        return splits.going_forward(splits.parts_by_time(data.times, parts))
+    if data.groups is not None:
+        return splits.leaving_out(splits.parts_by_group(data.groups, parts, seed))
+    return splits.leaving_out(splits.parts_by_class(data.strata(), parts, seed))
+
+
+def _units(data: TableData) -> int:
+    """How many things there are to share out among folds: groups, moments or rows."""
+    keys = data.times if data.groups is None else data.groups
+    return len(data) if keys is None else len(np.unique(keys))
+
+
+def _check_enough(data: TableData, wanted: int, deed: str) -> None:
+    if data.split_by is not None and _units(data) < wanted:
+        units = "times" if data.groups is None else "groups"
+        raise InputError(
+            f"{deed} takes {wanted} different {units} or more, but {quote(data.split_by)} has "
+            f"{_units(data)}. That would leave a fold empty."
+        )
+
+
+def repeats_training(split: EncodedSplit) -> bool:
+    """Whether most held-out rows equal a row that training has just once.
+
+    New rows may do so too if the columns have few values, but no more than 1 in e is expected to.
+    """
+
+    def hashes(data: TableData) -> Iterator[int]:
+        for rows in in_blocks(np.arange(len(data)), data.x.shape[1]):
+            block = np.hstack([data.x[rows], data.y[rows]], dtype=np.float32)
+            yield from (hash(row.tobytes()) for row in block)
+
+    counts, held_out = Counter(hashes(split.as_predicted)), split.held_out
+    copies = sum(counts[each] == 1 for each in hashes(held_out))
+    return copies > len(held_out) / 2 + math.sqrt(len(held_out))
+
+
+# Encoding them
+
+
+def encode_split(data: TableData, split: Split, seed: int) -> EncodedSplit:
+    """Learn the input columns from the split's training rows, unless a net has brought its own."""
+    training, held_out = map(data.pick, split)
+    provisional = data.encoding.inputs
+    if data.readings is None or provisional is None:
+        return EncodedSplit(training, held_out, training)
+
+    columns, readings = [], []
+    notes, warnings = list(data.notes), list(data.warnings)
+    for before, values in zip(provisional.columns, data.readings, strict=True):
+        learn = learning.learn_levels if before.kind == "category" else learning.learn_numbers
+        column, values = learn(before, values, training.rows)
+        columns.append(column)
+        readings.append(values)
+        name, lost = quote(column.name), np.count_nonzero(values[training.rows] == UNKNOWN)
+        if len(column.levels) + len(column.rare) == learning.MOST_LEVELS:
+            most = learning.MOST_LEVELS
+            warnings.append(f"Only the {most:,} commonest values of {name} are known.")
+        elif column.kind == "category" and not column.levels:
+            warnings.append(f"No value of {name} is in five training rows, so it has no effect.")
+        elif column.kind == "category" and lost:
+            notes.append(
+                f"The net keeps no value of {name} that is in fewer than five training rows. "
+                f"Such values are in {lost:,} of {len(training):,}."
+            )
+        elif np.isnan(values).all() and not before.was_empty:
+            warnings.append(
+                f"Under five training rows have a value for {name}, so it has no effect."
+            )
+
+    columns, out_of_fold = _with_statistics(columns, readings, training, seed)
+    inputs = replace(provisional, columns=tuple(columns))
+    check_size(data.table_length, inputs=inputs.width)
+
+    def encoded(part: TableData) -> TableData:
+        x = encoder.expanding(inputs, readings, part.rows)
+        return replace(part, x=x, encoding=replace(data.encoding, inputs=inputs), readings=None)
+
+    as_predicted, slices = encoded(training), inputs.slices
+
+    def for_training(rows: Indices) -> Doubles:
+        x = as_predicted.x[rows]
+        for i, means in out_of_fold.items():
+            start = slices[i].start + len(columns[i].levels) + 1  # The log count comes first.
+            x[:, start : start + means.shape[1]] = means[rows]
+        return x
+
+    x = Expanding(for_training, np.arange(len(training)), inputs.width)
+    training = replace(as_predicted, x=x, notes=notes, warnings=warnings)
+    return EncodedSplit(training, encoded(held_out), as_predicted)
+
+
+def _with_statistics(
+    columns: list[Column], readings: list[Doubles], training: TableData, seed: int
+) -> tuple[list[Column], dict[int, Doubles]]:
+    """The columns, with statistics for those of many levels, and by index their training means."""
+    with_many = [i for i, column in enumerate(columns) if column.hashed and column.levels]
+    if not with_many:
+        return columns, {}
+    rows, counts = np.arange(len(training)), training.targets.class_counts
+    # Of two classes, the first says nothing that the second does not.
+    firsts = np.cumsum([0, *counts])[:-1]
+    outputs = np.setdiff1d(np.arange(training.y.shape[1]), firsts[np.equal(counts, 2)])
+    y = training.y[rows][:, outputs] if len(outputs) <= _MOST_MEANS else np.zeros((len(rows), 0))
+    if training.groups is not None:
+        parts = splits.parts_by_group(training.groups, _PARTS_FOR_MEANS, seed)
+    else:
+        parts = splits.parts_by_class(np.zeros_like(rows), _PARTS_FOR_MEANS, seed + 1)
+    columns, out_of_fold = list(columns), {}
+    for i in with_many:
+        places = readings[i][training.rows]
+        columns[i], out_of_fold[i] = learning.learn_statistics(columns[i], places, y, parts)
+    return columns, out_of_fold
