@@ -12,6 +12,7 @@ import mlpfit
 from helpers import close, numbers, random_net, shop
 from mlpfit import InputError, fit_table
 from mlpfit.base import blocks
+from mlpfit.sklearn import MLPClassifier
 
 ROWS = shop(400)
 FRAME = pd.DataFrame(ROWS)
@@ -299,3 +300,35 @@ def test_a_loss_for_numbers_overrules_the_guess_that_they_are_classes(values, ta
     table = {"x": np.linspace(0, 1, 60) ** 2, "stars": np.arange(60) % values}
     assert fit_table(table, "stars", hidden=[], epochs=0).task == "classification"
     assert fit_table(table, "stars", loss="mae", hidden=[], epochs=0).task == task
+
+
+@pytest.mark.parametrize(
+    "form", [[1, 3, 1], pd.Series({"Nice": 3}), {1: 3}], ids=["list", "Series", "index"]
+)
+def test_class_weight_takes_every_form_that_a_trainer_takes(form):
+    def nets(class_weight):
+        options = {"epochs": 2, "class_weight": class_weight}
+        estimator = MLPClassifier([16], random_state=0, **options).fit(FRAME[["area"]], FRAME.town)
+        return fit_table(FRAME, "town", **QUICK | options).net, estimator.net_
+
+    assert nets(form) == nets({"Nice": 3}) != nets(None)
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"patience": -1},
+        {"shuffle": "no"},
+        {"log": 0},
+        {"progress": "yes"},
+        {"validation_split": 1},
+        {"timeout": 0},
+    ],
+    ids=str,
+)
+def test_a_bad_option_is_refused_as_a_trainer_does_and_before_any_pilot(option, calls):
+    with pytest.raises(InputError) as of_trainer:
+        mlpfit.Trainer(mlpfit.init([1, 1])).fit([[0], [1]], [0, 1], epochs=1, **option)
+    with pytest.raises(InputError) as of_table:
+        fit_table(FRAME, "price", **option)
+    assert (str(of_table.value), calls) == (str(of_trainer.value), [])

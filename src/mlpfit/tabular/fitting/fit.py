@@ -1,6 +1,6 @@
 """A fit: a net that is trained on standardized numbers, with the way from and to a table's own."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -9,7 +9,6 @@ import numpy as np
 
 from mlpfit.base.arrays import checked
 from mlpfit.base.blocks import Expanding, picked
-from mlpfit.base.checks import choice
 from mlpfit.base.errors import InputError
 from mlpfit.base.types import Doubles, Floats, Indices
 from mlpfit.net.affine import NO_UNITS, Scaling, Units, fold, scaled_inputs
@@ -101,8 +100,6 @@ def class_weights(training: TableData, option: ClassWeight | None) -> Doubles | 
         raise InputError("class_weight is for one target with classes. Weigh the rows.")
     (classes,) = training.targets.classes
     totals = np.bincount(training.strata(), training.weights, len(classes)).astype(float)
-    if not isinstance(option, Mapping):
-        choice(option, "class_weight, unless it is a dict by class,", ["balanced"])
     return weight_of_each_class(option, classes, totals)
 
 

@@ -133,7 +133,8 @@ def fit_table(
         weight_decay: The optimizer's weight decay. By default pilot fits choose it.
         weight: A column that says how much each row counts, in training and in the scores. It is
             not an input.
-        class_weight: `"balanced"`, or a dict from labels to weights. It counts in training only.
+        class_weight: `"balanced"`, a dict from labels to weights, or a list in the order of the
+            classes. It counts in the losses that training watches, but not in the scores.
         validation_split: The share of rows to hold out. By default it is a tenth, and at most
             20,000 rows. 0 trains on them all.
         folds: Train on all rows, and get the scores from this many more fits that each hold some
