@@ -200,10 +200,10 @@ class Engine:
 
     def nets(self, like: PyTree, state: PackedState, member: int = 0) -> PyTree:
         """A member's nets in this state, with the layers and names of `like`."""
-        models = state.model.fetch()
-        if self.stacked:
-            models = jax.tree.map(lambda leaf: leaf[member, ...], models)
-        return snapshot(like, models)
+        if not self.stacked:
+            return snapshot(like, state.model.fetch())
+        packed = state.model
+        return snapshot(like, packed.layout.cut([np.asarray(a)[member] for a in packed.arrays]))
 
     # The rest is for a trainer's lone member, between its calls.
 

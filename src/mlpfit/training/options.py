@@ -7,6 +7,7 @@ Those of the update itself are in `mlpfit.core.rule`.
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from functools import cached_property
 from typing import Any
 
 from mlpfit.base import checks
@@ -88,7 +89,7 @@ class FitOptions:
             return self.log
         return print if self.log else None
 
-    @property
+    @cached_property
     def of_run(self) -> tuple[object, ...]:
         """The values that members must share to train in one run: all but those about data."""
         return tuple(getattr(self, name) for name in DEFAULTS if name not in _OF_DATA)

@@ -195,10 +195,10 @@ class Runner:
             resident = Resident(own_place)
             try:
                 with running():
-                    group = group or _next_of(waiting)
-                    while group:
+                    if group:
                         train_group(group, resident)
-                        group = () if stop.is_set() or ending.is_set() else _next_of(waiting)
+                    while not (stop.is_set() or ending.is_set()) and (group := _next_of(waiting)):
+                        train_group(group, resident)
             except BaseException:
                 stop.set()
                 raise

@@ -169,7 +169,7 @@ class Resident:
 
     def join(self, data: Sequence[Dataset]) -> Sequence[Dataset]:
         """Data sets as rows of the same fields, so that one gather serves them all."""
-        if len(data) < 2:
+        if all(own.fields is data[0].fields for own in data):
             return data
         keys = [tuple(field.identity for field in own.fields.values()) for own in data]
         different = {key: own.fields for key, own in zip(keys, data, strict=True)}
