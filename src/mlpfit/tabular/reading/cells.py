@@ -50,7 +50,6 @@ _MISSING_OR_LEVELS = frozenset({"none", "nil"})
 """Spellings of an empty cell that are labels among other labels, as in belted and none."""
 MISSING_OR_CLASSES = _MISSING_OR_LEVELS | {"missing", "-"}
 """Spellings of an empty cell that are classes in a target: none, mild and severe, or + and -."""
-GAP, GAPS, GAPS_OR_CLASSES = MISSING, MISSING_SPELLINGS, MISSING_OR_CLASSES
 _CODE = re.compile(r"[A-Z]{2,5}")
 _ZERO_FRACTION = re.compile(r"(?<=\d)[.,]0$")
 """pandas writes a column of booleans with missing cells as 1.0 and 0.0."""
@@ -141,16 +140,6 @@ class Cells:
         # A copy would have to parse the column again.
         return self if missing == self.missing else replace(self, missing=missing)
 
-    with_gaps = with_missing
-
-    @property
-    def gaps(self) -> Missing:
-        return self.missing
-
-    @property
-    def has_gaps(self) -> bool:
-        return self.has_missing
-
     def with_labels(self, spellings: frozenset[str]) -> "Cells":
         """The same cells, in which these spellings are labels, unless the caller listed them."""
         if self.array.dtype != object:
@@ -220,13 +209,9 @@ class Cells:
         return (value for value in values if isinstance(value, str))
 
     def spread(
-        self,
-        each: Doubles | Mask | Sequence[float],
-        fill: float = math.nan,
-        gap: float | None = None,
+        self, each: Doubles | Mask | Sequence[float], fill: float = math.nan
     ) -> NDArray[Any]:
         """From one entry for each of `values` to one a row, all of the type of `fill`."""
-        fill = fill if gap is None else gap
         # As an index, `MISSING` picks the last entry.
         return np.append(np.asarray(each, type(fill)), fill)[self.codes]
 
@@ -314,9 +299,8 @@ class Cells:
         """Whether it has numbers such as 1.250, and neither an option nor a cell shows the mark."""
         if self.array.dtype != object or all(map(_is_plain_number, self.array)):
             return False
-        return not (self.context.options.decimal or self.shown_mark) and bool(
-            self.are_ambiguous.any()
-        )
+        is_settled = self.context.options.decimal or self.shown_mark
+        return not is_settled and bool(self.are_ambiguous.any())
 
     def open_mark(self, code: int) -> InputError:
         """The error for a value that may be either of two numbers."""

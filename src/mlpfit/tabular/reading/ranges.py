@@ -155,6 +155,3 @@ def _is_sentinel(value: float, count: int, rest: Doubles, *, is_date: bool) -> b
 def _as_text(value: float) -> str:
     """A number with no more digits of a fraction than float32 has."""
     return f"{value:.15g}" if value % 1 == 0 else f"{value:.7g}"
-
-
-refuse = refuse_sentinels

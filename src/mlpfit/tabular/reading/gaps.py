@@ -1,3 +1,0 @@
-"""Forwarding."""
-
-from mlpfit.tabular.reading.cells import *  # noqa: F403

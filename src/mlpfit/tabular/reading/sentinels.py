@@ -1,3 +1,0 @@
-"""Forwarding."""
-
-from mlpfit.tabular.reading.ranges import *  # noqa: F403
