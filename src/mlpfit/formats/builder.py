@@ -4,9 +4,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from mlpfit.base.arrays import cast
+from mlpfit.base.arrays import FLOAT32, cast
 from mlpfit.base.errors import InputError, warn
-from mlpfit.base.rules import FLOAT32
 from mlpfit.base.types import AnyArray, ArrayLike
 from mlpfit.base.vocabulary import Spec, name_of
 from mlpfit.net import graph

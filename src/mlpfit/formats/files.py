@@ -9,7 +9,7 @@ import zipfile
 from fnmatch import fnmatchcase
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mlpfit.base.checks import choice
 from mlpfit.base.errors import InputError, quote, told, warn
@@ -18,9 +18,6 @@ from mlpfit.base.files import about, as_path, read_json
 from mlpfit.base.types import FilePath
 from mlpfit.net import mlpjson
 from mlpfit.net.net import Net
-
-if TYPE_CHECKING:
-    from mlpfit.formats.superalgos import Setup
 
 _WRITERS = {
     "mlpjson": None,
@@ -136,14 +133,6 @@ def load_with_options(path: FilePath, *, seed: int | None) -> tuple[Net, dict[st
         return Net.from_json(content), None  # It says what the file lacks.
 
 
-def load_start(path: FilePath, *, seed: int | None) -> "Net | Setup":
-    """A net, or all that a Superalgos tree says."""
-    from mlpfit.formats.superalgos import Setup
-
-    net, options = load_with_options(path, seed=seed)
-    return net if options is None else Setup(net=net, labels=options.pop("target"), **options)
-
-
 def _model_in(folder: Path) -> Path:
     from mlpfit.formats.tfjs.folder import MODEL
 
@@ -206,15 +195,6 @@ def _read_unless_json(file: Path) -> Net | None:
 def format_for(path: Path) -> str:
     """The format that a path's ending calls for."""
     return _BY_SUFFIX.get(path.suffix.lower(), "mlpjson")
-
-
-def warn_if_named_for_a_net(checkpoint: Path) -> None:
-    """`trainer.save` and `trainer.net.save` are easily taken for each other."""
-    if checkpoint.suffix.lower() in (".json", *_BY_SUFFIX):
-        warn(
-            f"{quote(checkpoint.name)} gets a binary checkpoint, which only mlpfit reads. To write "
-            "the net in the format of that ending, use trainer.net.save."
-        )
 
 
 def save(net: Net, path: Path, format: str | None, *, plain: bool) -> None:

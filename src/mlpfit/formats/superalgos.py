@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass
 from typing import Any
 
 import mlpfit
@@ -17,7 +16,6 @@ from mlpfit.net.dense import Dense, layer_from_options
 from mlpfit.net.init import init
 from mlpfit.net.names import Encoding, plain_inputs, plain_outputs
 from mlpfit.net.net import Net
-from mlpfit.tabular.reading.table import Table
 
 _WAY_TO_MODEL = {
     "machineLearningLibrary": "TensorFlow Library",
@@ -29,31 +27,6 @@ _INSTANCES = {
     f"{name} Instance": name
     for name in ("SGD", "Momentum", "Adagrad", "Adadelta", "Adam", "Adamax", "Rmsprop")
 }
-
-
-@dataclass(frozen=True, kw_only=True)
-class Setup:
-    """All that a tree says: a net, and how to train it."""
-
-    net: Net
-    """Freshly drawn. The formulas of the features name its inputs."""
-    labels: list[str]
-    optimizer: Spec
-    lr: float | None
-    loss: str
-    metrics: list[Spec]
-    epochs: int
-    batch_size: int
-    shuffle: bool
-    log: bool
-    scale: list[Spec | None] | None
-    """A scaler or None for each input, unless none has one."""
-
-    def net_for(self, table: Table) -> Net:
-        """The net, left to read columns by their order if none is named by a formula."""
-        is_named = any(map(table.find, self.net.inputs or ()))
-        inputs = self.net._encoding.inputs if is_named else None
-        return self.net._replace(encoding=Encoding(inputs))
 
 
 @exported_from("mlpfit")
