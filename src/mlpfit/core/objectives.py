@@ -114,7 +114,7 @@ class Supervised:
             out = _shielded_outputs(models, batch["x"], key, mask)
         scored, residuals = self._scored(models, batch, out, mask)
         in_raw_units = scored
-        if raw := self.raw_targets or (context if isinstance(context, RawTargets) else None):
+        if raw := self.raw_targets:
             y, values = (
                 v * raw.deviation[None] + raw.mean[None] for v in (scored.y, scored.out.values)
             )

@@ -241,9 +241,7 @@ def build(
     return optax.GradientTransformationExtraArgs(lambda params: inner.init(join(params)), update)
 
 
-def searches_line(
-    optimizer: Optimizer, params: PyTree, arguments: Mapping[str, Number] = {}
-) -> bool:
+def searches_line(optimizer: Optimizer, params: PyTree, arguments: Mapping[str, Number]) -> bool:
     """Whether a parsed optimizer expects the same loss at every update, and so all the rows."""
     if isinstance(optimizer, str | Mapping):
         return name_of(optimizer) == "lbfgs"
@@ -418,12 +416,3 @@ def _states_with_iterates(state: PyTree) -> list[PyTree]:
     """SAM in its opaque mode goes uphill and back within one update, and keeps no cache."""
     found = _states_in(state, (contrib.ScheduleFreeState, contrib.SAMState))
     return [own for own in found if not isinstance(own, contrib.SAMState) or own.cache is not None]
-
-
-# Until the table recipe has moved to `jax.tree_util.Partial`.
-def Decaying(factory: Callable[..., Transformation], weight_decay: float) -> Optimizer:
-    return jax.tree_util.Partial(factory, weight_decay=float(weight_decay))
-
-
-def Scheduled(function: Callable[..., ArrayLike], numbers: tuple[float, int]) -> Schedule:
-    return jax.tree_util.Partial(function, peak=float(numbers[0]), steps=float(numbers[1]))

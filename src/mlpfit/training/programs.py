@@ -6,7 +6,6 @@ hold one belong to one trainer or call, and all others are shared by the trainer
 
 import threading
 from collections.abc import Callable, Hashable
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import NamedTuple, TypeVar
@@ -191,7 +190,3 @@ def programs_for(
 
 
 _shared = lru_cache(maxsize=_MAX_SHARED_KINDS)(Programs)
-
-
-# Until the table recipe has moved to `mlpfit.training.runner`.
-sharing = nullcontext

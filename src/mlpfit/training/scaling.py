@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from mlpfit.base.arrays import PROBABILITY
-from mlpfit.base.blocks import Matrix, blocks_of
 from mlpfit.base.checks import finite
 from mlpfit.base.errors import InputError, quote, warn
 from mlpfit.base.types import AnyArray, Doubles, Json
@@ -51,10 +50,6 @@ class Spread(NamedTuple):
         low, high = np.min(lows, 0), np.max(highs, 0)
         squares = sum(np.square(block - mean).sum(0) for block in blocks())
         return cls(mean, np.where(low < high, np.sqrt(squares / rows), 0), low, high)
-
-    @classmethod
-    def of_rows(cls, values: Matrix) -> "Spread":
-        return cls.measure(lambda: blocks_of(values))
 
     def of_column(self, index: int) -> "Spread":
         return Spread(*(figures[index] for figures in self))

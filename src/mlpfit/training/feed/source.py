@@ -28,7 +28,7 @@ from mlpfit.base.functions import blaming
 from mlpfit.base.types import AnyArray, ArrayLike, DataLike, DType, Indices, PyTree, Shape
 from mlpfit.core.losses import BINARY, CATEGORICAL, SPARSE, link_of, loss_name
 from mlpfit.core.model import with_nets_as_models
-from mlpfit.core.objectives import Objective, RawTargets, Supervised, batch_length
+from mlpfit.core.objectives import Objective, Supervised, batch_length
 from mlpfit.core.packing import is_key
 from mlpfit.core.trees import flatten_fields
 from mlpfit.net import rows
@@ -155,8 +155,6 @@ class Schema:
         """The `context` that an objective is given, checked. Arrays on the host are copied."""
         if context is None:
             return None
-        if isinstance(context, RawTargets):
-            return jax.tree.map(np.float32, context)
         if isinstance(self, LossSchema):
             raise InputError("context is for an objective, but this trainer has a loss.")
         with blaming("Reading context as a pytree"):

@@ -1,3 +1,0 @@
-"""Forwarding."""
-
-from mlpfit.base.arrays import *  # noqa: F403

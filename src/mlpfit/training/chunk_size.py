@@ -1,3 +1,0 @@
-"""Forwarding."""
-
-from mlpfit.training.feed.schedule import *  # noqa: F403
