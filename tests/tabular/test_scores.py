@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from sklearn import metrics
 
 import mlpfit
-from helpers import close, random_net
+from helpers import close, python, random_net, shop
 from mlpfit import Dense, InputError, evaluate, fit_table
 
 RNG = np.random.default_rng(0)
@@ -155,3 +155,15 @@ def test_importance_is_what_whole_predictions_of_shuffled_columns_give(ill, hidd
         shuffled = table.assign(**{name: table[name].to_numpy()[order]})
         expected = evaluate(result.net, shuffled)["log_loss"] - result.scores["log_loss"]
         assert rise == pytest.approx(expected, abs=1e-5)
+
+
+def test_scoring_and_predicting_from_a_table_need_no_jax(tmp_path):
+    mlpfit.fit_table(shop(), "price", hidden=[], epochs=0).net.save(tmp_path / "net.json")
+    pd.DataFrame(shop()).to_csv(tmp_path / "t.csv", index=False)
+    code = """
+        import sys, mlpfit
+        net = mlpfit.load(sys.argv[1])
+        print(mlpfit.evaluate(net, sys.argv[2])["rows"], len(net.predict(sys.argv[2])))
+        print("jax" in sys.modules)
+    """
+    assert python(code, tmp_path / "net.json", tmp_path / "t.csv") == "120 120\nFalse\n"

@@ -127,6 +127,14 @@ def test_the_seed_alone_decides_the_net_whatever_the_threads(monkeypatch):
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("mlpfit_")]
 
 
+@pytest.mark.slow
+def test_an_accelerator_trains_pilots_and_members_together(as_gpu, calls):
+    result = fit_table(smooth(), "y", validation_split=0, seed=0)
+    *pilots, first, others = {call.engine: call.members for call in calls}.values()
+    assert (set(pilots), first, others) == ({5}, 1, 4)
+    assert r2(result.net, smooth(1)) > 0.998
+
+
 def test_other_dropout_and_weight_decay_compile_nothing(default, compilations):
     options = [(0, 0), (0.3, 0), (0, 2.0)]
     nets = [

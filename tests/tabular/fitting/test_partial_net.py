@@ -83,8 +83,9 @@ def test_a_net_that_is_continued():
     assert partial_of(net=start, seed=0, callback=callback) == nets[0] != start
 
 
-@pytest.fixture(scope="module")
-def runs_of_a_fit():
+@pytest.fixture
+def runs_of_a_fit(on_cpu):
+    """A CPU has a run for each pilot and member."""
     with mock.patch.object(Run, "train", autospec=True, side_effect=Run.train) as train:
         fit_table(ROWS, "price", seed=0)
     return train.call_count
