@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from mlpfit.base.arrays import WEIGHT, as_array, checked
-from mlpfit.base.blocks import Expanding, Matrix, blocks_of
 from mlpfit.base.errors import InputError, quote, warn
 from mlpfit.base.extras import require
 from mlpfit.base.types import AnyArray, ArrayLike, Doubles, TableLike
@@ -33,6 +32,7 @@ from mlpfit.net.names import (
 )
 from mlpfit.net.net import Net
 from mlpfit.net.rows import is_frame
+from mlpfit.tabular.blocks import Expanding, Matrix, blocks_of
 from mlpfit.tabular.columns import encoder, splitting
 from mlpfit.tabular.columns.data import TableData
 from mlpfit.tabular.columns.inference import Inference
@@ -63,7 +63,11 @@ from sklearn.utils.validation import (  # noqa: E402
 
 __all__ = ["MLPClassifier", "MLPRegressor"]
 _MEDIAN_ROWS = 10_000
-_SMALL_CELLS, _MOST_COPIES = 2**18, 4
+"""The rows whose medians fill values that are missing only after the fit."""
+_SMALL_CELLS = 2**18
+"""Up to this many cells, a sparse matrix is made dense at once, and copies of a row are merged."""
+_MOST_COPIES = 4
+"""Copies are not merged if a row has more than this many on average."""
 _TRUTH_TABLE = 2**3
 """This few different rows may be a whole truth table, of which none can be held out."""
 _ALL_REAL = ReadOptions(missing=[])

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlpfit.base.blocks import blocks_of, mean_of
 from mlpfit.base.errors import InputError, quote, warn
 from mlpfit.base.exporting import exported_from
 from mlpfit.base.text import Grid
@@ -15,6 +14,7 @@ from mlpfit.base.types import ColumnNames, Doubles, Floats, Indices, TableLike
 from mlpfit.net.head import Head, split_columns
 from mlpfit.net.names import Names, Target, Targets
 from mlpfit.net.net import Net
+from mlpfit.tabular.blocks import blocks_of, mean_of
 from mlpfit.tabular.columns.data import TableData, read_data
 from mlpfit.tabular.columns.roles import ColumnOptions
 from mlpfit.tabular.reading.options import ReadOptions

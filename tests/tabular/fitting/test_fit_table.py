@@ -11,8 +11,8 @@ from sklearn import datasets, metrics
 import mlpfit
 from helpers import close, numbers, random_net, shop
 from mlpfit import InputError, fit_table
-from mlpfit.base import blocks
 from mlpfit.sklearn import MLPClassifier
+from mlpfit.tabular import blocks
 
 ROWS = shop(400)
 FRAME = pd.DataFrame(ROWS)

@@ -8,7 +8,6 @@ import numpy as np
 from msgspec import structs
 
 from mlpfit.base.arrays import as_array, checked
-from mlpfit.base.blocks import Expanding, Matrix, blocks_of, check_size, in_blocks, mean_of, picked
 from mlpfit.base.checks import names
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import DataLike, Doubles, Indices, Label, TableLike
@@ -32,6 +31,15 @@ from mlpfit.net.rows import (
     read,
     side_of,
     with_keys_of,
+)
+from mlpfit.tabular.blocks import (
+    Expanding,
+    Matrix,
+    blocks_of,
+    check_size,
+    in_blocks,
+    mean_of,
+    picked,
 )
 from mlpfit.tabular.columns import encoder, learning, roles
 from mlpfit.tabular.columns.inference import Inference

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from mlpfit.base.blocks import Expanding, blocks_of, check_size
 from mlpfit.base.errors import InputError, quote, warn
 from mlpfit.base.types import Doubles, Indices, Mask, TableLike
 from mlpfit.net.names import (
@@ -23,6 +22,7 @@ from mlpfit.net.names import (
     plain_inputs,
 )
 from mlpfit.net.rows import refuse_misspelt, require_names
+from mlpfit.tabular.blocks import Expanding, blocks_of, check_size
 from mlpfit.tabular.reading import dates, numerals, ranges, summaries
 from mlpfit.tabular.reading.cells import MISSING, MISSING_OR_CLASSES, Cells
 from mlpfit.tabular.reading.date_cells import DateCells

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlpfit.base.blocks import Expanding, blocks_of, check_size, in_blocks
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import Doubles, Indices, Mask
 from mlpfit.net.names import Column
+from mlpfit.tabular.blocks import Expanding, blocks_of, check_size, in_blocks
 from mlpfit.tabular.columns import encoder, learning
 from mlpfit.tabular.columns.data import TableData
 from mlpfit.tabular.reading.labels import UNKNOWN

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from mlpfit.base.arrays import checked
-from mlpfit.base.blocks import Expanding, picked
 from mlpfit.base.errors import InputError
 from mlpfit.base.types import Doubles, Floats, Indices
 from mlpfit.net.affine import NO_UNITS, Scaling, Units, fold, scaled_inputs
@@ -16,6 +15,7 @@ from mlpfit.net.folding import folded_in_place
 from mlpfit.net.names import Encoding, numbered_targets
 from mlpfit.net.net import Net
 from mlpfit.net.surgery import with_layer_weights
+from mlpfit.tabular.blocks import Expanding, picked
 from mlpfit.tabular.columns.data import TableData
 from mlpfit.tabular.fitting.ramps import Ramps
 from mlpfit.training.feed.labels import ClassWeight, weight_of_each_class
@@ -34,7 +34,7 @@ class Fit:
     """A net in the units of training, before it has been trained or after. It holds no rows."""
 
     net: Net
-    """It takes and gives standardized numbers, and has no names but `with_class_counts`."""
+    """It takes and gives standardized numbers, and its only encoding is its class counts."""
     names: Encoding
     """The names that `raw_net` is given."""
     x_scaling: Scaling | None

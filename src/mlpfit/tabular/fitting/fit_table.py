@@ -8,7 +8,6 @@ from itertools import chain
 
 import numpy as np
 
-from mlpfit.base.blocks import blocks_of
 from mlpfit.base.errors import InputError, quote, warn
 from mlpfit.base.exporting import exported_from
 from mlpfit.base.files import about
@@ -20,6 +19,7 @@ from mlpfit.net.dense import Dense
 from mlpfit.net.intervals import Errors, TargetErrors
 from mlpfit.net.names import Encoding
 from mlpfit.net.net import Net
+from mlpfit.tabular.blocks import blocks_of
 from mlpfit.tabular.columns import splitting
 from mlpfit.tabular.columns.data import Positive, TableData, read_data, read_like, with_positive
 from mlpfit.tabular.columns.learning import FEWEST_ROWS

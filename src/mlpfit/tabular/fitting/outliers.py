@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from mlpfit.base.blocks import Expanding, Matrix, blocks_of
 from mlpfit.base.errors import quote
 from mlpfit.base.types import Doubles, Indices
 from mlpfit.net.names import firm
+from mlpfit.tabular.blocks import Expanding, Matrix, blocks_of
 from mlpfit.tabular.columns.data import TableData
 from mlpfit.tabular.columns.inference import FEW
 from mlpfit.tabular.reading.ranges import FAR_WIDTHS, Range

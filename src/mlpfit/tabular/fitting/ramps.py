@@ -15,11 +15,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlpfit.base.blocks import Matrix
 from mlpfit.base.types import AnyArray, Doubles, Floats, Indices, Mask
 from mlpfit.net.affine import Scaling
 from mlpfit.net.dense import Dense
 from mlpfit.net.net import Net
+from mlpfit.tabular.blocks import Matrix
 from mlpfit.tabular.columns.learning import FEWEST_ROWS
 from mlpfit.tabular.fitting import outliers
 from mlpfit.tabular.reading.ranges import rounded_outwards

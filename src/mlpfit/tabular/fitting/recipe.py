@@ -16,13 +16,13 @@ from typing import Any
 
 import numpy as np
 
-from mlpfit.base.blocks import mean_of
 from mlpfit.base.errors import warn
 from mlpfit.base.types import Doubles, Indices
 from mlpfit.core.objectives import RawTargets
 from mlpfit.net import graph
 from mlpfit.net.net import Net
 from mlpfit.net.surgery import with_layer_weights
+from mlpfit.tabular.blocks import mean_of
 from mlpfit.tabular.columns import splitting
 from mlpfit.tabular.columns.splitting import EncodedSplit
 from mlpfit.tabular.fitting import settings, starting
@@ -193,13 +193,13 @@ class Recipe:
         return results
 
     def _is_past(self, deadline: float) -> bool:
-        """Every host gives the same answer."""
+        """Whether the deadline has passed on any host, so that all hosts take the same turn."""
         return self._runner.placement.on_any_host(time.monotonic() >= deadline)
 
     # One pilot or member
 
     def _member(self, setting: Setting, number: int, arrays: Arrays, **of_fit: Any) -> Member:
-        """Each `number` has a seed of its own. That of 0 is the caller's."""
+        """A net to train on these arrays. Number 0 has the caller's seed, and others their own."""
         start, options, seed = self._start, self._options, self._options["seed"]
         if number:
             seed = int(np.random.SeedSequence([seed, number]).generate_state(1)[0])
@@ -230,7 +230,7 @@ class Recipe:
     def _watching(
         self, setting: Setting, number: int, held_out: Arrays | None, *, keeps_best_epoch: bool
     ) -> dict[str, Any]:
-        """How a member is validated and stopped. The caller's callback, log and bar follow 0."""
+        """How a member is validated and stopped. Only member 0 calls back and logs."""
         options, patience = self._options, self._options.get("patience")
         if patience is None and held_out and keeps_best_epoch:
             patience = self._epochs(setting, len(self._training))  # It never runs out.

@@ -7,7 +7,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from mlpfit.base.blocks import Matrix, blocks_of, mean_of
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import AnyArray
 from mlpfit.core.losses import loss_name, parse_loss
@@ -19,6 +18,7 @@ from mlpfit.net.head import Head
 from mlpfit.net.init import init
 from mlpfit.net.net import Net
 from mlpfit.net.surgery import with_hidden_dropout, with_layer_weights
+from mlpfit.tabular.blocks import Matrix, blocks_of, mean_of
 from mlpfit.tabular.columns.data import TableData
 from mlpfit.tabular.fitting import outliers
 from mlpfit.tabular.fitting.fit import Fit, with_class_counts

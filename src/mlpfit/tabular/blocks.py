@@ -9,11 +9,11 @@ from mlpfit.base.errors import InputError
 from mlpfit.base.types import AnyArray, Doubles, DType, Floats, Indices
 
 MAX_CELLS = {"inputs": 2**30, "outputs": 2**27}
-"""Scoring takes several float64 copies of outputs."""
+"""The limit on outputs is lower, as scoring takes several float64 copies of them."""
 _DOUBLE = np.dtype(np.float64)
 _BLOCK_CELLS = 2**19
 _FEWEST_ROWS, _MOST_CELLS = 512, 2**23
-"""Each column of a block takes a call, so a wide table gets larger blocks."""
+"""Encoding a block takes a call for each column, so a wide table gets larger blocks."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,8 +21,9 @@ class Expanding:
     """A matrix that is not held. Indexing it with row numbers makes those rows."""
 
     expand: Callable[[Indices], AnyArray]
-    """From the table's own row numbers."""
+    """Makes the rows that have these numbers in the whole table."""
     rows: Indices
+    """The number in the whole table of each of this matrix's rows."""
     width: int
     dtype: DType = _DOUBLE
 
@@ -71,12 +72,13 @@ def in_blocks(rows: Indices, width: int) -> list[Indices]:
 
 
 def blocks_of(matrix: Matrix, rows: Indices | None = None) -> Iterator[Doubles]:
-    """These rows, or all, some at a time."""
+    """The matrix's `rows`, or all its rows, a block at a time."""
     chosen = np.arange(len(matrix)) if rows is None else rows
     return (matrix[block] for block in in_blocks(chosen, matrix.shape[1]))
 
 
 def mean_of(matrix: Matrix, weights: Doubles | None = None) -> Doubles:
+    """The weighted mean of each column."""
     shares = np.ones(len(matrix)) if weights is None else weights
     blocks = in_blocks(np.arange(len(matrix)), matrix.shape[1])
     return np.sum([shares[block] @ matrix[block] for block in blocks], 0) / shares.sum()
