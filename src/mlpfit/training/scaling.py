@@ -105,7 +105,8 @@ class Measurement:
 
     @classmethod
     def of(cls, scale: Scalers, source: "DataSource", fold: int) -> "Measurement":
-        x, training = source.given_inputs(), source.training(fold, source.schema.encoding.scaling)
+        x = source.schema.inputs_to_scale(source.given)
+        training = source.training(fold, source.schema.encoding.scaling)
         scalers = parse_scalers(scale, x.shape[1])
         times: AnyArray = training.counting()
         if not (isinstance(training.rows, range) and training.rows.start == 0):

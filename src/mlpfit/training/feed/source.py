@@ -92,8 +92,6 @@ class Schema:
             x, y = rows.side_of(x, "input"), rows.side_of(x, "output")
         beside_x = {name: value for name, value in {"y": y, **others}.items() if value is not None}
         if not isinstance(x, Mapping):
-            if y is None and not isinstance(self, LossSchema):
-                raise InputError(f"An objective takes a dict of fields, but found {quote(x)}.")
             return self._encoded({"x": x, **beside_x}, is_dict=False)
         if beside_x:
             first = next(iter(beside_x))
@@ -155,8 +153,6 @@ class Schema:
         """The `context` that an objective is given, checked. Arrays on the host are copied."""
         if context is None:
             return None
-        if isinstance(self, LossSchema):
-            raise InputError("context is for an objective, but this trainer has a loss.")
         with blaming("Reading context as a pytree"):
             paths, structure = jax.tree.flatten_with_path(with_nets_as_models(context))
         leaves = [(f"context{jax.tree_util.keystr(path)}", leaf) for path, leaf in paths]
@@ -178,6 +174,17 @@ class Schema:
 
         return jax.tree.unflatten(structure, [take(name, leaf) for name, leaf in leaves])
 
+    def inputs_to_scale(self, given: Given) -> Field:
+        """`x` with all its digits, for the option `scale` to measure."""
+        raise InputError("scale is for a net with a loss. An objective scales its own fields.")
+
+    def classes_to_weigh(self, fields: Fields) -> Indices:
+        """The class of each row, for the option `class_weight`."""
+        raise InputError("class_weight cannot go with an objective. Weigh the rows.")
+
+    def check_held_out(self, training: Dataset, validation: Dataset, advice: str | None) -> None:
+        """Refuse rows that cannot validate. There is `advice` if they were split off the rest."""
+
     def intake(self, name: str, dtype: DType) -> Intake:
         """That of a field whose values are given in this dtype."""
         if (name, dtype) not in self._intakes:
@@ -190,6 +197,8 @@ class Schema:
         return Intake(FINITE_OR_MASK)
 
     def _encoded(self, given: Given, *, is_dict: bool) -> Given:
+        if not is_dict and "y" not in given:
+            raise InputError(f"An objective takes a dict of fields, but found {quote(given['x'])}.")
         return flatten_fields(given) if is_dict else given
 
     def _row_shapes(self, found: Arrays, prefix: str = "") -> dict[str, Shape]:
@@ -251,13 +260,33 @@ class LossSchema(Schema):
             x, y = x.get("x"), x.get("y")
         return self.with_encoding(rows.with_frame_names_of(encoding, x, y, sizes))
 
-    def check_held_out(self, training: Dataset, validation: Dataset, advice: str) -> None:
-        """Refuse a split of the same fields that leaves a class with nothing to train on."""
-        if "action" not in training.fields:
-            loss, head = self.objective.loss, Head.of(self.models.layers, self.encoding.outputs)
-            flags = {"is_crossentropy": bool(link_of(loss))}
-            flags["is_hinge"] = str(loss_name(loss)).endswith("hinge")
-            labels.check_held_out(training, validation, head, advice, **flags)
+    def context(self, context: PyTree) -> PyTree:
+        if context is not None:
+            raise InputError("context is for an objective, but this trainer has a loss.")
+
+    def inputs_to_scale(self, given: Given) -> Field:
+        return Field.of(given["x"], "x", self.placement, sharded=is_shards(given["x"]))
+
+    def classes_to_weigh(self, fields: Fields) -> Indices:
+        if len(self.objective.class_counts) > 1:
+            raise InputError("class_weight cannot go with several targets. Weigh the rows.")
+        if "action" in fields:
+            raise InputError("class_weight cannot go with action. Weigh the rows.")
+        return labels.class_of_each_row(fields["y"].blocks(), max(2, self.models.sizes[-1]))
+
+    def check_held_out(self, training: Dataset, validation: Dataset, advice: str | None) -> None:
+        if not validation.counting().any():
+            raise InputError("No row is left to validate on, as all have a weight of 0.")
+        if advice and "action" not in training.fields:
+            loss = self.objective.loss
+            labels.check_held_out(
+                training,
+                validation,
+                Head.of(self.models.layers, self.encoding.outputs),
+                advice,
+                is_crossentropy=bool(link_of(loss)),
+                is_hinge=str(loss_name(loss)).endswith("hinge"),
+            )
 
     def _new_intake(self, name: str, dtype: DType) -> Intake:
         loss = self.objective.loss
@@ -329,16 +358,15 @@ class DataSource:
         if (fold, scaling) not in self._divided:
             schema, split = self._schema_with(scaling), self.splits[fold]
             fields = self._fields_with(scaling)
-            held_out = Dataset(fields, split.validation) if len(split.validation) else None
-            if self.options.validation_data is not None:
+            held_out, advice = None, None
+            if len(split.validation):
+                held_out = Dataset(fields, split.validation)
+                advice = _ADVICE_ON_TAIL if self.options.folds is None else _ADVICE_ON_FOLDS
+            elif self.options.validation_data is not None:
                 held_out = self._read_validation_data(schema)
             training = self.training(fold, scaling)
-            if held_out and isinstance(schema, LossSchema):
-                if not held_out.counting().any():
-                    raise InputError("No row is left to validate on, as all have a weight of 0.")
-                if len(split.validation):
-                    advice = _ADVICE_ON_TAIL if self.options.folds is None else _ADVICE_ON_FOLDS
-                    schema.check_held_out(Dataset(fields, split.training), held_out, advice)
+            if held_out:
+                schema.check_held_out(Dataset(fields, split.training), held_out, advice)
             self._divided[fold, scaling] = training, held_out
         return self._divided[fold, scaling]
 
@@ -362,24 +390,9 @@ class DataSource:
             self._weights[key] = Field((shard,), weights.shape, weights.dtype)
         return Dataset({**fields, "sample_weight": self._weights[key]}, rows)
 
-    def given_inputs(self) -> Field:
-        """`x` with all its digits, for `scale` to measure."""
-        if not isinstance(self.schema, LossSchema):
-            raise InputError("scale is for a net with a loss. An objective scales its own fields.")
-        x = self.given["x"]
-        return Field.of(x, "x", self.schema.placement, sharded=is_shards(x))
-
     @cached_property
     def _classes(self) -> Indices:
-        """That of each row, for `class_weight`."""
-        schema, fields = self.schema, self._fields[self.schema.encoding.scaling]
-        if not isinstance(schema, LossSchema):
-            raise InputError("class_weight cannot go with an objective. Weigh the rows.")
-        if len(schema.objective.class_counts) > 1:
-            raise InputError("class_weight cannot go with several targets. Weigh the rows.")
-        if "action" in fields:
-            raise InputError("class_weight cannot go with action. Weigh the rows.")
-        return labels.class_of_each_row(fields["y"].blocks(), max(2, schema.models.sizes[-1]))
+        return self.schema.classes_to_weigh(self._fields[self.schema.encoding.scaling])
 
     def _schema_with(self, scaling: Scaling | None) -> Schema:
         encoding = self.schema.encoding
