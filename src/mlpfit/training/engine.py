@@ -14,7 +14,7 @@ from mlpfit.core import settings
 from mlpfit.core.model import dropout_rates, models_in, with_dropout
 from mlpfit.core.objectives import Batch, Supervised, figure_of
 from mlpfit.core.optimizers import with_weights_moved
-from mlpfit.core.packing import Packed, is_key
+from mlpfit.core.packing import Layout, Packed, is_key
 from mlpfit.core.route import suits_kernel
 from mlpfit.core.rule import UpdateRule
 from mlpfit.core.update import State, check_rate_can_change, in_units
@@ -58,12 +58,13 @@ class Engine:
         self._kernel = _kernel_for(self.rule, self.first_models, placement, threads)
         self.kernel_name = self._kernel.instruction_set if self._kernel else XLA
 
-        rules, arguments = zip(*map(self._arguments, starts, models_of_each), strict=True)
-        rule, self._units = rules[0], arguments[0][-1]
-        self._dropout = rule.dropout
-        numbers, models, *rest = (
-            jax.tree.map(lambda *leaves: np.stack(leaves), *arguments) if stacked else arguments[0]
-        )
+        rule, arguments = self._arguments(starts[0], self.first_models)
+        self._dropout, self._units = rule.dropout, arguments[-1]
+        if stacked:
+            others = zip(starts[1:], models_of_each[1:], strict=True)
+            each = [self._arguments(*other, arguments[1].layout)[1] for other in others]
+            arguments = jax.tree.map(lambda *leaves: np.stack(leaves), arguments, *each)
+        numbers, models, *rest = arguments
         self._numbers = placement.put_all(numbers)
         self.weights = sum(array.size for array in models.arrays)
         """Their number, in all members together."""
@@ -74,11 +75,12 @@ class Engine:
         """Whether the optimizer has been found to follow a change of its rate."""
 
     def _arguments(
-        self, start: tuple[UpdateRule, PyTree, AnyArray], models: PyTree
+        self, start: tuple[UpdateRule, PyTree, AnyArray], models: PyTree, like: Layout | None = None
     ) -> tuple[UpdateRule, tuple[PyTree, Packed, AnyArray, TreeUnits]]:
         """The rule as the programs take it, and what a member's state is started from.
 
         A loss's net hands its rates of dropout to the rule, so that other rates compile nothing.
+        A stack's members are packed `like` its first, which spares working that layout out again.
         """
         (rule, nets, key_data), placement = start, self.placement
         units = units_of(nets)
@@ -89,7 +91,8 @@ class Engine:
         if dropout:
             models = with_dropout(models, {})
         rule = replace(rule.with_numbers_as_data(), dropout=dropout | rule.dropout)
-        return rule, (_numbers_of(rule), pack_models(models), key_data, units)
+        packed = Packed(like.join(models), like) if like else pack_models(models)
+        return rule, (_numbers_of(rule), packed, key_data, units)
 
     def train(
         self,
