@@ -52,7 +52,7 @@ def command(monkeypatch):
         monkeypatch.setattr(os, "_exit", sys.exit)
         try:
             with pytest.raises(SystemExit) as ending:
-                main.main()
+                raise SystemExit(main.main())
         finally:
             for number in USUAL:
                 signal.signal(number, signal.SIG_IGN)
@@ -136,7 +136,7 @@ def test_ctrl_c_in_a_garbage_collection_while_jax_is_imported(tmp_path, monkeypa
                 signal.raise_signal(signal.SIGINT)
         signal.signal(signal.SIGINT, signal.default_int_handler)
         gc.callbacks.append(press)
-        main()
+        raise SystemExit(main())
     """
     monkeypatch.chdir(tmp_path)
     Path("t.csv").write_text("x,y\n" + "".join(f"{i / 3},{i / 7}\n" for i in range(40)))
@@ -216,7 +216,7 @@ def test_a_terminal_that_closes_under_the_progress_bar(handler, status, saved, t
         signal.signal(signal.SIGHUP, signal.{handler})
         os.setsid()
         fcntl.ioctl(2, termios.TIOCSCTTY, 0)
-        main()
+        raise SystemExit(main())
     """
     line = f"{FIT} --epochs 1000000 --timeout {600 if status else 10}"
     ours, its = os.openpty()

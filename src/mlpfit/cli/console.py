@@ -1,6 +1,7 @@
 """How a command hears from whoever started it, by signals, and tells them of trouble."""
 
 import _thread
+import atexit
 import re
 import signal
 import sys
@@ -17,14 +18,24 @@ signals_received: list[int] = []
 _may_interrupt = False
 
 
-def handle_signals() -> None:
-    """Record Ctrl-C, SIGTERM and SIGHUP from now on, unless the process is to ignore them."""
-    for number in _SIGNALS:
-        if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, _on_signal)
+@contextmanager
+def handling_signals() -> Iterator[None]:
+    """Record Ctrl-C, SIGTERM and SIGHUP in the block, unless the process is to ignore them."""
+    taken = [number for number in _SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
+    before = {number: signal.signal(number, _on_signal) for number in taken}
     # Python prints and drops what is raised in a finalizer, or in JAX's callback for garbage
     # collection. `_on_signal` will raise it again, so there is nothing to print.
-    sys.unraisablehook = lambda lost: None if signals_received else sys.__unraisablehook__(lost)
+    report = sys.unraisablehook
+    sys.unraisablehook = lambda lost: None if signals_received else report(lost)
+    try:
+        yield
+    finally:
+        sys.unraisablehook = report
+        for number, handler in before.items():
+            signal.signal(number, handler)
+            # JAX's handler of exit runs after this one. A signal in it would print a traceback, or
+            # change the status of a command that is over.
+            atexit.register(signal.signal, number, signal.SIG_IGN)
 
 
 @contextmanager

@@ -9,27 +9,31 @@ import signal
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import NoReturn
 
 from mlpfit.base.errors import DivergedError, InputError
 from mlpfit.cli import console
 
 
-def main() -> NoReturn:
-    """Run the process's command line, and end the process. Signal n gives the status 128 + n."""
-    console.handle_signals()
+def main() -> int:
+    """Run the process's command line, and give its exit status. That of signal n is 128 + n."""
     # A stream that the shell has closed is None. Results must then fail to be written, and
     # messages must go nowhere, where `print` would put them among the results.
     sys.stdout = sys.stdout or os.fdopen(os.open(os.devnull, os.O_RDONLY), "w")
     sys.stderr = sys.stderr or io.StringIO()
-    try:
-        with console.interrupts(allowed=True):
-            status = run(sys.argv[1:])
-    except KeyboardInterrupt:
-        status = _fail("Interrupted.", 128 + next(iter(console.signals_received), signal.SIGINT))
-    # Python's own shutdown would try again to write to a closed pipe, and complain. After a signal
-    # it could also crash, as XLA may still be compiling in another thread.
-    os._exit(status)
+    with console.handling_signals():
+        try:
+            with console.interrupts(allowed=True):
+                status = run(sys.argv[1:])
+        except KeyboardInterrupt:
+            number = next(iter(console.signals_received), signal.SIGINT)
+            # Python's own shutdown could crash, as XLA may still be compiling in another thread.
+            os._exit(_fail("Interrupted.", 128 + number))
+        try:
+            sys.stdout.flush()
+            sys.stderr.flush()
+        except OSError:  # Python's shutdown would try again, complain, and change the status.
+            os._exit(status)
+    return status
 
 
 def run(arguments: Sequence[str]) -> int:
