@@ -2,18 +2,26 @@
 
 import ast
 import graphlib
+import re
 from typing import NamedTuple
 
 from helpers import ROOT
 
 SOURCE = ROOT / "src" / "mlpfit"
-WITH_JAX = (
-    "mlpfit.kernel.",
-    "mlpfit.core.",
-    "mlpfit.training.",
-    "mlpfit.tabular.fitting.",
-    "mlpfit.cli.",
-)
+PACKAGES = ["base", "net", "kernel", "core", "training", "tabular", "formats", "cli", "sklearn"]
+WITH_JAX = ("kernel", "core", "training", "tabular.fitting", "cli.compile_cache")
+AGAINST_THE_ORDER = {
+    # A net converts itself, and has a table encoded, only when it is asked to.
+    ("net.net", "core.model"),
+    ("net.net", "formats.files"),
+    ("net.net", "formats.keras"),
+    ("net.net", "formats.pytorch"),
+    ("net.net", "formats.scikit_learn"),
+    ("net.rows", "tabular.columns.encoder"),
+    # It may be given the path of a net to start from.
+    ("tabular.fitting.fit_table", "formats.files"),
+}
+"""Each of these imports stands inside a function."""
 
 
 class Import(NamedTuple):
@@ -52,6 +60,24 @@ IMPORTS = [found for name, tree in TREES.items() for found in imports_in(name, t
 OUR_IMPORTS = [found for found in IMPORTS if found.module in TREES]
 
 
+def test_a_package_imports_only_from_those_before_it():
+    against = set()
+    for found in OUR_IMPORTS:
+        importer, module = (name.removeprefix("mlpfit.") for name in (found.importer, found.module))
+        package, other = importer.partition(".")[0], module.partition(".")[0]
+        if package in PACKAGES and other in PACKAGES[PACKAGES.index(package) + 1 :]:
+            assert found.scope, found
+            against.add((importer, module))
+    assert against == AGAINST_THE_ORDER
+
+
+def test_the_architecture_lists_every_package_in_that_order():
+    page = (ROOT / "docs" / "architecture.md").read_text("utf-8")
+    assert re.findall(r"^\| `(\w+)(?:\.py)?` \|", page.split("\n## ")[1], re.MULTILINE) == PACKAGES
+    at_the_top = {name.split(".")[1] for name in TREES if name != "mlpfit"}
+    assert at_the_top == {*PACKAGES, "__main__", "old_pickles"}
+
+
 def test_no_imports_go_in_a_circle():
     needs = {name: set() for name in TREES}
     for found in OUR_IMPORTS:
@@ -62,7 +88,8 @@ def test_no_imports_go_in_a_circle():
 
 def test_jax_stays_in_its_packages_and_its_private_modules_are_left_alone():
     of_jax = [found for found in IMPORTS if found.module.split(".")[0] in ("jax", "flax", "optax")]
-    assert [found for found in of_jax if not found.importer.startswith(WITH_JAX)] == []
+    allowed = tuple(f"mlpfit.{name}" for name in WITH_JAX)
+    assert [found for found in of_jax if not found.importer.startswith(allowed)] == []
     # This one has a public stand-in, which is used if it moves, but which drops the caller's code.
     private = [found.module for found in of_jax if "._" in found.module]
     assert private == ["jax._src.util.clear_all_caches"]

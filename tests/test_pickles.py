@@ -28,6 +28,8 @@ HOUSES = [
 ]
 
 UNNAMED_RESULTS = {
+    ("mlpfit.base.checks", "WithArguments"),
+    ("mlpfit.net.affine", "InputScaling"),
     ("mlpfit.net.summary", "Summary"),
     *(("mlpfit.net.weights", name) for name in ("Weights", "NormedWeights", "NormWeights")),
 }
@@ -163,7 +165,14 @@ def view_functions(functions):
     return {name: function is getattr(mlpfit, name) for name, function in functions.items()}
 
 
+def view_attributes(attributes):
+    mean, std, clip = attributes["scaling"]
+    regularizer = dict(attributes["regularizer"])
+    return {"mean": mean, "std": std, "clip": clip, "regularizer": regularizer}
+
+
 VIEWS = {
+    "attributes": (dict, view_attributes),
     "functions": (dict, view_functions),
     "layers": (dict, view_layers),
     "core": (dict, view_core),
@@ -238,18 +247,15 @@ def test_new_pickles_name_only_what_is_public_and_open_whole(file):
         for module in (mlpfit, mlpfit.core, mlpfit.sklearn)
         for name in module.__all__
     }
-    assert names_of_ours(content) - public <= (UNNAMED_RESULTS if file.stem == "layers" else set())
+    is_of_parts = file.stem in ("attributes", "layers")
+    assert names_of_ours(content) - public <= (UNNAMED_RESULTS if is_of_parts else set())
     assert_is_whole(pickle.loads(content), file)
 
 
 def test_every_entry_of_the_map_is_there_for_a_stored_pickle():
     named = set().union(*(names_of_ours(path.read_bytes()) for path in STORED))
     mapped = {(module, name) for module, names in old_pickles.MOVED.items() for name in names}
-    unsampled = {
-        ("mlpfit.net.errors", "DivergedError"),
-        ("mlpfit.encoding.scaling", "InputScaling"),
-    }
-    assert mapped - named == unsampled
+    assert mapped - named == {("mlpfit.net.errors", "DivergedError")}
 
 
 @pytest.mark.parametrize("name", ["regressor", "sweep", "table-result"])

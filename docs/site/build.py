@@ -14,7 +14,7 @@ from cyclopts.docs.markdown import generate_markdown_docs
 from nbconvert import MarkdownExporter
 from reference import reference
 
-from mlpfit.cli.app import app
+from mlpfit.cli.commands import app
 
 ROOT = Path(__file__).parents[2]
 BUILD = ROOT / "build"

@@ -1,7 +1,8 @@
-"""Opening pickles of 0.1.0, which name private modules that have since moved.
+"""Opening the pickles of earlier releases, which name private modules that have since moved.
 
-Newer pickles name only public classes. Their state has the same layout, with a dict wherever
-0.1.0 had a private record. So those records open as mappings, and one `__setstate__` reads both.
+A newer pickle of a net, an estimator or a result names only public classes. Its state has the
+layout of 0.1.0's, with a dict wherever that had a private record. So those records open as
+mappings, and one `__setstate__` reads both.
 """
 
 import sys
@@ -33,6 +34,7 @@ class Record(Mapping[str, object]):
 
 _RECORD = f"{__name__}:Record"
 MOVED = {
+    "mlpfit.base.vocabulary": {"WithArguments": "mlpfit.base.checks:WithArguments"},
     "mlpfit.encoding": {},
     "mlpfit.encoding.scaling": {
         "InputScaling": "mlpfit.net.affine:InputScaling",
@@ -47,17 +49,16 @@ MOVED = {
         "InputError": "mlpfit:InputError",
     },
     "mlpfit.net.scaling": {"Scaling": _RECORD},
-    "mlpfit.net.vocabulary": {"WithArguments": "mlpfit.base.vocabulary:WithArguments"},
+    "mlpfit.net.vocabulary": {"WithArguments": "mlpfit.base.checks:WithArguments"},
     "mlpfit.training.fit_many": {"fit_many": "mlpfit:fit_many"},
-    "mlpfit.training.fit_net": {"fit_net": "mlpfit:fit_net"},
-    "mlpfit.training.from_superalgos": {"from_superalgos": "mlpfit:from_superalgos"},
     "mlpfit.training.fit_table": {"fit_table": "mlpfit:fit_table"},
+    "mlpfit.training.from_superalgos": {"from_superalgos": "mlpfit:from_superalgos"},
     "mlpfit.training.recipe": {"Recipe": _RECORD},
     "mlpfit.training.standardizing": {"Standardizer": _RECORD},
     "mlpfit.training.sweep": {"Sweep": "mlpfit:Sweep", "Trial": _RECORD},
     "mlpfit.training.table_result": {"TableResult": "mlpfit:TableResult"},
 }
-"""For each module of 0.1.0, what now stands for each name that a pickle may ask of it."""
+"""For each such module, what now stands for each name that a pickle may ask of it."""
 
 
 def old_names_of(module: str) -> Callable[[str], object]:

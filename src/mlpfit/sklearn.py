@@ -12,7 +12,7 @@ from scipy import sparse
 
 from mlpfit.base.arrays import WEIGHT, as_array, checked
 from mlpfit.base.errors import InputError, quote, warn
-from mlpfit.base.extras import require
+from mlpfit.base.imports import require
 from mlpfit.base.types import AnyArray, ArrayLike, Doubles, TableLike
 from mlpfit.core.optimizers import Optimizer
 from mlpfit.net.affine import Scaling

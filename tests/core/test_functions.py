@@ -11,8 +11,8 @@ from mlpfit import Dense, InputError, Net, Trainer, init
 from mlpfit.core import losses
 from mlpfit.core.metrics import Scored, parse_metrics
 from mlpfit.net.activations import ACTIVATIONS
+from mlpfit.net.dense import CONSTRAINTS, REGULARIZERS
 from mlpfit.net.head import Head, Outputs
-from mlpfit.net.regularization import CONSTRAINTS, REGULARIZERS
 
 VECTORS = vectors("functions")
 

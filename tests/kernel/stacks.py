@@ -9,7 +9,7 @@ import pytest
 from hypothesis import strategies as st
 
 from mlpfit import Dense
-from mlpfit.base.vocabulary import name_of
+from mlpfit.base.checks import name_of
 from mlpfit.core.stack import Stack
 from mlpfit.kernel import library, passes
 from mlpfit.kernel.layers import ELEMENTWISE, fuse

@@ -1,4 +1,4 @@
-"""What docs/architecture.md says of how the kernel is built."""
+"""What docs/cpu-kernel.md says of how the kernel is built."""
 
 import tomllib
 from dataclasses import replace

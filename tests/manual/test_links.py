@@ -75,8 +75,9 @@ def test_a_broken_link_is_found_however_it_is_written(tmp_path, link):
     assert len(list(broken_links(page))) == 1
 
 
-def test_the_files_that_the_architecture_names_are_there():
-    page = (DOCS / "architecture.md").read_text("utf-8")
+def test_the_source_files_that_pages_name_are_there():
+    names = "architecture.md", "contributing.md", "cpu-kernel.md"
+    page = "".join((DOCS / name).read_text("utf-8") for name in names)
     paths = re.findall(r"`([\w.]+/[\w./]*\.(?:py|js|cc|h|md))`", page)
     assert len(paths) > 20
     roots = ROOT, ROOT / "src" / "mlpfit"

@@ -11,8 +11,8 @@ from manual.pages import DOCS
 from mlpfit.core.metrics import METRICS
 from mlpfit.core.optimizers import OPTIMIZERS
 from mlpfit.net.activations import ACTIVATIONS, NORMS
+from mlpfit.net.dense import CONSTRAINTS, REGULARIZERS
 from mlpfit.net.initializers import INITIALIZERS
-from mlpfit.net.regularization import CONSTRAINTS, REGULARIZERS
 from mlpfit.training.scaling import SCALERS
 
 TOP_LEVEL = {

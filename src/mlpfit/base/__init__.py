@@ -1,1 +1,1 @@
-"""What every room needs: errors, checks, arrays, files and text. Nothing here imports JAX."""
+"""What every package needs: errors, checks, arrays, files and text. Nothing here imports JAX."""

@@ -4,7 +4,7 @@ import inspect
 import reprlib
 import warnings
 
-from mlpfit.base.exporting import exported_from
+from mlpfit.base.imports import exported_from
 
 
 @exported_from("mlpfit")

@@ -6,7 +6,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 
-from mlpfit.base.vocabulary import Spec, name_of
+from mlpfit.base.checks import Spec, name_of
 from mlpfit.net.activations import ACTIVATIONS
 
 

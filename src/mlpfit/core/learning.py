@@ -11,10 +11,10 @@ from jaxtyping import PRNGKeyArray
 
 from mlpfit.base import forks
 from mlpfit.base.errors import InputError, quote
-from mlpfit.base.exporting import exported_from
-from mlpfit.base.functions import blaming
+from mlpfit.base.imports import exported_from
 from mlpfit.base.types import ArrayLike, PyTree
 from mlpfit.core import settings
+from mlpfit.core.functions import blaming
 from mlpfit.core.losses import Loss
 from mlpfit.core.model import apart_from_caller, let_flax_serialize, with_nets_as_models
 from mlpfit.core.objectives import ObjectiveFunction, batch_length

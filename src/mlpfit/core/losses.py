@@ -10,13 +10,12 @@ import optax
 from jax.extend.core import Jaxpr, subjaxprs
 from jaxtyping import Array, Float
 
-from mlpfit.base.checks import positive
+from mlpfit.base.checks import Spec, Vocabulary, name_of, positive
 from mlpfit.base.errors import InputError
-from mlpfit.base.functions import blaming, hashable, name_of_function
-from mlpfit.base.vocabulary import Spec, Vocabulary, name_of
 from mlpfit.core.activations import activate, clip
+from mlpfit.core.functions import blaming, hashable, name_of_function
+from mlpfit.net.dense import EPSILON, magnitude
 from mlpfit.net.head import Head, Link, Outputs
-from mlpfit.net.regularization import EPSILON, magnitude
 
 Batched = Float[Array, "batch out"]
 PerRow = Float[Array, " batch"]

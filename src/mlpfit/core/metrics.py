@@ -8,11 +8,11 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
+from mlpfit.base.checks import WithArguments, name_of
 from mlpfit.base.errors import InputError, quote
-from mlpfit.base.functions import hashable, name_of_function
 from mlpfit.base.types import AnyArray
-from mlpfit.base.vocabulary import WithArguments, name_of
 from mlpfit.core import losses
+from mlpfit.core.functions import hashable, name_of_function
 from mlpfit.core.losses import BINARY, CATEGORICAL, LOSSES, SPARSE, Batched, Loss, loss_name
 from mlpfit.net.head import Head, Outputs
 

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from mlpfit.base import forks
 from mlpfit.base.errors import InputError, quote
-from mlpfit.base.exporting import exported_from
+from mlpfit.base.imports import exported_from
 from mlpfit.base.types import ArrayLike, MlpJson, PyTree, Shape
 from mlpfit.core import route, settings
 from mlpfit.net.affine import Float32Scaling, Scaling

@@ -11,12 +11,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, Shaped
 
-from mlpfit.base.checks import choice
+from mlpfit.base.checks import choice, spec_to_json
 from mlpfit.base.errors import InputError, quote
-from mlpfit.base.functions import blaming
 from mlpfit.base.types import AnyArray, PyTree, Shape
-from mlpfit.base.vocabulary import spec_to_json
 from mlpfit.core import losses, trees
+from mlpfit.core.functions import blaming
 from mlpfit.core.losses import CATEGORICAL, SPARSE, Loss
 from mlpfit.core.metrics import Metric, Scored, check_key
 from mlpfit.core.model import Model, outputs

@@ -17,13 +17,22 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
 from optax import contrib
 
-from mlpfit.base.checks import Check, below_one, flag, non_negative, positive, whole
+from mlpfit.base.checks import (
+    Check,
+    Spec,
+    Vocabulary,
+    below_one,
+    flag,
+    name_of,
+    non_negative,
+    positive,
+    whole,
+)
 from mlpfit.base.errors import InputError, quote
-from mlpfit.base.functions import blaming, hashable
 from mlpfit.base.types import AnyArray, ArrayLike, PyTree
-from mlpfit.base.vocabulary import Spec, Vocabulary, name_of
+from mlpfit.core.functions import blaming, hashable
 from mlpfit.core.packing import Layout
-from mlpfit.net.regularization import EPSILON
+from mlpfit.net.dense import EPSILON
 
 Transformation: TypeAlias = optax.GradientTransformation
 Optimizer: TypeAlias = Spec | Callable[..., Transformation] | Transformation | optax.MultiSteps

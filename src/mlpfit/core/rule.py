@@ -13,11 +13,10 @@ import jax
 from jaxtyping import Array
 
 from mlpfit.base import checks
-from mlpfit.base.checks import Check, choice
+from mlpfit.base.checks import Check, choice, name_of, spec_to_json
 from mlpfit.base.errors import InputError, quote
-from mlpfit.base.functions import hashable, is_library_function
 from mlpfit.base.types import ArrayLike, PyTree
-from mlpfit.base.vocabulary import name_of, spec_to_json
+from mlpfit.core.functions import hashable, is_library_function
 from mlpfit.core.losses import Loss, parse_loss
 from mlpfit.core.metrics import parse_metrics
 from mlpfit.core.objectives import OF_UPDATE, Custom, Objective, Part, Supervised

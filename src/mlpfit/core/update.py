@@ -17,10 +17,10 @@ import optax
 from jaxtyping import Array, Bool, Float, Int32, PRNGKeyArray, UInt32
 
 from mlpfit.base.errors import InputError, quote
-from mlpfit.base.exporting import exported_from
-from mlpfit.base.functions import blaming
+from mlpfit.base.imports import exported_from
 from mlpfit.base.types import PyTree
 from mlpfit.core import optimizers, weights
+from mlpfit.core.functions import blaming
 from mlpfit.core.model import is_model, with_dropout, with_precision, with_scaling_of
 from mlpfit.core.objectives import Assessment, Batch, Part, RowCount, StepStats, figure_of, joint
 from mlpfit.core.packing import MAX_FLAT_WEIGHTS, pack

@@ -22,9 +22,8 @@ from mlpfit.core.optimizers import evaluation_weights
 from mlpfit.core.packing import MAX_FLAT_WEIGHTS, MAX_JOINED_SIZE, Layout, Packed, group_of, pack
 from mlpfit.net import graph
 from mlpfit.net.affine import NO_UNITS, Scaling, Units
-from mlpfit.net.dense import Dense
+from mlpfit.net.dense import CONSTRAINTS, REGULARIZERS, Dense
 from mlpfit.net.flax_params import Params, flax_name
-from mlpfit.net.regularization import CONSTRAINTS, REGULARIZERS
 
 _OF_NORM = "norm"
 """A norm is frozen and scaled with its layer, but has no penalty or constraint."""

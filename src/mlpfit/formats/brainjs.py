@@ -4,11 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from mlpfit.base.arrays import as_floats
-from mlpfit.base.checks import choice, count, finite, proportion, whole
+from mlpfit.base.checks import Spec, choice, count, finite, name_of, proportion, whole
 from mlpfit.base.errors import InputError, printable, quote
 from mlpfit.base.saving import write_atomically
 from mlpfit.base.types import Floats
-from mlpfit.base.vocabulary import Spec, name_of
 from mlpfit.formats.builder import Builder
 from mlpfit.formats.cursor import Cursor
 from mlpfit.formats.names import note, taking_numbers, with_note

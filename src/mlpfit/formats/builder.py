@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from mlpfit.base.arrays import FLOAT32, cast
+from mlpfit.base.checks import Spec, name_of
 from mlpfit.base.errors import InputError, warn
 from mlpfit.base.types import AnyArray, ArrayLike
-from mlpfit.base.vocabulary import Spec, name_of
 from mlpfit.net import graph
 from mlpfit.net.affine import UNSCALED, Scaling, Units, fold
 from mlpfit.net.dense import MAX_LAYERS, Dense, has_bound

@@ -13,8 +13,8 @@ from typing import Any
 
 from mlpfit.base.checks import choice
 from mlpfit.base.errors import InputError, quote, told, warn
-from mlpfit.base.exporting import exported_from
 from mlpfit.base.files import about, as_path, read_json
+from mlpfit.base.imports import exported_from
 from mlpfit.base.types import FilePath
 from mlpfit.net import mlpjson
 from mlpfit.net.net import Net

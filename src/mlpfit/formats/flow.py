@@ -16,10 +16,9 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
-from mlpfit.base.checks import FLOAT32_MAX, below_one
+from mlpfit.base.checks import FLOAT32_MAX, Spec, below_one
 from mlpfit.base.errors import InputError, quote, told
 from mlpfit.base.types import AnyArray, ArrayLike, Shape
-from mlpfit.base.vocabulary import Spec
 from mlpfit.formats.builder import MAX_WEIGHTS, batch_norm, check_inputs, warn_left_out
 from mlpfit.net.activations import ACTIVATIONS, NORMS
 from mlpfit.net.affine import Scaling

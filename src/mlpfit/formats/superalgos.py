@@ -5,12 +5,11 @@ from contextlib import nullcontext
 from typing import Any
 
 import mlpfit
-from mlpfit.base.checks import choice, count, finite, flag, whole
+from mlpfit.base.checks import Spec, choice, count, finite, flag, whole
 from mlpfit.base.errors import InputError, printable, quote, warn
-from mlpfit.base.exporting import exported_from
 from mlpfit.base.files import about, as_path, parse_json, read_json
+from mlpfit.base.imports import exported_from
 from mlpfit.base.types import FilePath, Json
-from mlpfit.base.vocabulary import Spec
 from mlpfit.formats.cursor import Cursor
 from mlpfit.net.dense import Dense, layer_from_options
 from mlpfit.net.init import init

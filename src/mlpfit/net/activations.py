@@ -4,9 +4,8 @@ import math
 
 import numpy as np
 
-from mlpfit.base.checks import finite, number_check
+from mlpfit.base.checks import Spec, Vocabulary, finite, number_check
 from mlpfit.base.types import Floats
-from mlpfit.base.vocabulary import Spec, Vocabulary
 
 _ZERO = np.zeros((), np.float32)  # A Python 0 would be converted anew on every call.
 

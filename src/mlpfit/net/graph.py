@@ -14,9 +14,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import zip_longest
 
+from mlpfit.base.checks import Spec, name_of
 from mlpfit.base.errors import InputError
 from mlpfit.base.types import Floats
-from mlpfit.base.vocabulary import Spec, name_of
 from mlpfit.net.activations import ACTIVATIONS, NORMS
 from mlpfit.net.dense import MAX_LAYERS, Dense, layer_label
 

@@ -6,10 +6,9 @@ from typing import Any, cast
 
 import numpy as np
 
-from mlpfit.base.checks import count, names, optional, whole
+from mlpfit.base.checks import Spec, count, names, optional, whole
 from mlpfit.base.errors import InputError, quote
-from mlpfit.base.exporting import exported_from
-from mlpfit.base.vocabulary import Spec
+from mlpfit.base.imports import exported_from
 from mlpfit.net import graph, surgery
 from mlpfit.net.dense import Dense, layer_from_options, plain_layer
 from mlpfit.net.initializers import NumPySource, Source, draw

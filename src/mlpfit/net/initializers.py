@@ -13,11 +13,20 @@ from typing import Any, Protocol
 import numpy as np
 
 from mlpfit.base.arrays import checked
-from mlpfit.base.checks import choice, count, finite, non_negative, optional, positive
+from mlpfit.base.checks import (
+    Spec,
+    Vocabulary,
+    choice,
+    count,
+    finite,
+    name_of,
+    non_negative,
+    optional,
+    positive,
+)
 from mlpfit.base.errors import InputError, quote
-from mlpfit.base.exporting import exported_from
+from mlpfit.base.imports import exported_from
 from mlpfit.base.types import AnyArray, Floats, Shape
-from mlpfit.base.vocabulary import Spec, Vocabulary, name_of
 
 Seed = int | None
 

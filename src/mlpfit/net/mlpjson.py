@@ -17,10 +17,9 @@ import numpy as np
 import orjson
 
 from mlpfit.base.arrays import as_floats
-from mlpfit.base.checks import as_int_if_whole, choice, json_value, keywords, whole
+from mlpfit.base.checks import as_int_if_whole, choice, json_value, keywords, name_of, whole
 from mlpfit.base.errors import InputError, quote, warn
 from mlpfit.base.types import Floats, Json, MlpJson
-from mlpfit.base.vocabulary import name_of
 from mlpfit.net import graph
 from mlpfit.net.activations import NORMS
 from mlpfit.net.affine import NO_UNITS, Scaling, Units

@@ -15,9 +15,8 @@ from numpy.typing import NDArray
 from mlpfit.base.arrays import as_array, as_floats, checked, is_shards
 from mlpfit.base.checks import FLOAT32_MAX, flag, optional, positive
 from mlpfit.base.errors import InputError, quote, warn
-from mlpfit.base.exporting import exported_from
-from mlpfit.base.extras import require_library
 from mlpfit.base.files import as_path
+from mlpfit.base.imports import exported_from, require_library
 from mlpfit.base.types import (
     AnyArray,
     ArrayLike,
@@ -421,7 +420,7 @@ class Net:
             plain: Write MlpJson that a bot's plain reader can run, or else refuse the net. A
                 scaling is folded into the first layer. If it has a clip, call `folded` first.
         """
-        from mlpfit.formats.registry import save
+        from mlpfit.formats.files import save
 
         save(self, as_path(path), format, plain=flag(plain, "plain"))
 
@@ -457,7 +456,7 @@ class Net:
         `trainable`. The module of a table's net takes the numbers that `encode` gives.
         """
         require_library("torch", "Net.to_torch")
-        from mlpfit.formats.pytorch.writing import to_torch
+        from mlpfit.formats.pytorch import to_torch
 
         return to_torch(self)
 
@@ -473,7 +472,7 @@ class Net:
                 links. Anything else is an `InputError`.
         """
         require_library("torch", "Net.from_torch")
-        from mlpfit.formats.pytorch.reading import from_torch
+        from mlpfit.formats.pytorch import from_torch
 
         return from_torch(module)
 
@@ -487,7 +486,7 @@ class Net:
         Args:
             model: A sequential or functional `keras.Model`.
         """
-        from mlpfit.formats.keras.live import from_keras
+        from mlpfit.formats.keras import from_keras
 
         return from_keras(model)
 

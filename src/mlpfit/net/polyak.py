@@ -11,7 +11,7 @@ from mlpfit.base import forks
 from mlpfit.base.arrays import read_only
 from mlpfit.base.checks import proportion
 from mlpfit.base.errors import InputError, quote
-from mlpfit.base.exporting import exported_from
+from mlpfit.base.imports import exported_from
 from mlpfit.base.types import AnyArray, PyTree
 from mlpfit.net import flax_params
 from mlpfit.net.affine import NO_UNITS

@@ -7,9 +7,9 @@ from dataclasses import replace
 import numpy as np
 from msgspec import structs
 
+from mlpfit.base.checks import name_of
 from mlpfit.base.errors import InputError, quote, told
 from mlpfit.base.types import AnyArray, ArrayLike
-from mlpfit.base.vocabulary import name_of
 from mlpfit.net import graph, mlpjson
 from mlpfit.net.affine import Units
 from mlpfit.net.dense import Dense

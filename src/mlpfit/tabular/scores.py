@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mlpfit.base.errors import InputError, quote, warn
-from mlpfit.base.exporting import exported_from
+from mlpfit.base.imports import exported_from
 from mlpfit.base.text import Grid
 from mlpfit.base.types import ColumnNames, Doubles, Floats, Indices, TableLike
 from mlpfit.net.head import Head, split_columns

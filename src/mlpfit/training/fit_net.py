@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import assert_type, overload
 
 from mlpfit.base.checks import non_negative
-from mlpfit.base.exporting import exported_from
+from mlpfit.base.imports import exported_from
 from mlpfit.base.types import DataLike, Json, MlpJson
 from mlpfit.net.net import Net
 from mlpfit.training import interrupts

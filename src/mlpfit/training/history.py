@@ -13,7 +13,7 @@ import numpy as np
 from mlpfit.base import text
 from mlpfit.base.checks import choice
 from mlpfit.base.errors import printable
-from mlpfit.base.exporting import exported_from
+from mlpfit.base.imports import exported_from
 from mlpfit.base.types import AnyArray, Doubles, Indices, Mask
 from mlpfit.training import plots
 

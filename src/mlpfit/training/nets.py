@@ -19,8 +19,8 @@ from mlpfit.base.arrays import (
     within,
 )
 from mlpfit.base.errors import InputError, quote, warn
-from mlpfit.base.functions import blaming
 from mlpfit.base.types import AnyArray, DType, PyTree
+from mlpfit.core.functions import blaming
 from mlpfit.core.model import NetLike, as_net, for_objective, is_model, is_net, on_host
 from mlpfit.core.objectives import Objective, Supervised
 from mlpfit.core.rule import UpdateRule, target_of, with_targets

@@ -11,10 +11,9 @@ from functools import cached_property
 from typing import Any
 
 from mlpfit.base import checks
-from mlpfit.base.checks import Check, count, flag, optional, whole
+from mlpfit.base.checks import Check, Spec, count, flag, optional, whole
 from mlpfit.base.errors import InputError
 from mlpfit.base.types import DataLike
-from mlpfit.base.vocabulary import Spec
 from mlpfit.training.feed.labels import ClassWeight
 from mlpfit.training.feed.splits import Folds, check_share
 from mlpfit.training.history import Status

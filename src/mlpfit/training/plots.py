@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from mlpfit.base.errors import printable
-from mlpfit.base.extras import require
+from mlpfit.base.imports import require
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

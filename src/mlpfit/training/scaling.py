@@ -7,10 +7,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from mlpfit.base.arrays import PROBABILITY
-from mlpfit.base.checks import finite
+from mlpfit.base.checks import Spec, Vocabulary, finite, spec_to_json
 from mlpfit.base.errors import InputError, quote, warn
 from mlpfit.base.types import AnyArray, Doubles, Json
-from mlpfit.base.vocabulary import Spec, Vocabulary, spec_to_json
 from mlpfit.net.affine import Scaling, reciprocal
 from mlpfit.net.folding import can_be_rescaled, rescaled
 from mlpfit.net.initializers import constant_of

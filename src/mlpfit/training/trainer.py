@@ -13,8 +13,8 @@ from typing_extensions import TypeVar
 from mlpfit.base import forks
 from mlpfit.base.checks import whole
 from mlpfit.base.errors import InputError, quote, warn
-from mlpfit.base.exporting import exported_from
 from mlpfit.base.files import as_path
+from mlpfit.base.imports import exported_from
 from mlpfit.base.saving import write_atomically
 from mlpfit.base.types import ArrayLike, DataLike, FilePath, Floats, MlpJson, PyTree
 from mlpfit.core import settings

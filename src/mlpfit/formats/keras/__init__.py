@@ -18,8 +18,8 @@ import numpy as np
 
 from mlpfit.base.arrays import checked
 from mlpfit.base.errors import InputError, quote, told
-from mlpfit.base.extras import require
 from mlpfit.base.files import MAX_FILE_BYTES, about, check_weight_bytes, parse_json
+from mlpfit.base.imports import require
 from mlpfit.base.types import AnyArray, Doubles, Floats, Shape
 from mlpfit.formats.comparing import check_object
 from mlpfit.formats.cursor import Cursor

@@ -9,13 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from mlpfit.base.checks import Spec, name_of
 from mlpfit.base.errors import InputError, printable, quote, warn
 from mlpfit.base.types import AnyArray, Floats
-from mlpfit.base.vocabulary import Spec, name_of
 from mlpfit.formats.cursor import Cursor
-from mlpfit.net.dense import Dense
+from mlpfit.net.dense import CONSTRAINTS, REGULARIZERS, Dense
 from mlpfit.net.initializers import Initializer, parse_initializer
-from mlpfit.net.regularization import CONSTRAINTS, REGULARIZERS
 
 _MODELS = ("Sequential", "Model", "Functional")
 _MAX_NESTING = 16

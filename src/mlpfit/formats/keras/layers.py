@@ -7,10 +7,9 @@ from collections.abc import Callable
 import numpy as np
 
 from mlpfit.base.arrays import MAX_RANK, as_array
-from mlpfit.base.checks import below_one, finite, flag, non_negative, whole
+from mlpfit.base.checks import Spec, below_one, finite, flag, non_negative, whole
 from mlpfit.base.errors import InputError, printable, quote, warn
 from mlpfit.base.types import AnyArray, Doubles, Floats, Shape
-from mlpfit.base.vocabulary import Spec
 from mlpfit.formats.builder import Builder, batch_norm, standardizing, warn_left_out
 from mlpfit.formats.cursor import Cursor
 from mlpfit.formats.keras.config import (

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from mlpfit.base.errors import InputError, quote
-from mlpfit.base.extras import require
 from mlpfit.base.files import parse_json
+from mlpfit.base.imports import require
 from mlpfit.base.saving import write_atomically
 from mlpfit.base.types import ArrayLike
 from mlpfit.formats.chain import net_for

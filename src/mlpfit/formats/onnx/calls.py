@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from mlpfit.base.errors import InputError, printable, quote, told
-from mlpfit.base.extras import require
 from mlpfit.base.files import check_weight_bytes, read_bytes
+from mlpfit.base.imports import require
 from mlpfit.base.types import AnyArray, Doubles, Shape
 from mlpfit.formats.cursor import Cursor
 from mlpfit.formats.flow import ANY_ROWS, check_size

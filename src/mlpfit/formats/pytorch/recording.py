@@ -1,7 +1,9 @@
 """Running a module to note each of PyTorch's functions that its input goes through.
 
 So it does not matter how `forward` is written, or whether a layer is a module or a function.
-Whatever the run does to the module is undone.
+Symbolic tracing would stop at the first `if x.dim() == 1`. But a run takes just one branch, so a
+module that reads its tensors' values is refused, and the net is then checked against the module on
+other rows, and on another number of them. Whatever the run does to the module is undone.
 """
 
 import random

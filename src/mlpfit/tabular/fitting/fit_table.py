@@ -9,8 +9,8 @@ from itertools import chain
 import numpy as np
 
 from mlpfit.base.errors import InputError, quote, warn
-from mlpfit.base.exporting import exported_from
 from mlpfit.base.files import about
+from mlpfit.base.imports import exported_from
 from mlpfit.base.types import ColumnNames, FilePath, TableLike
 from mlpfit.core.losses import Loss, is_for_numbers, parse_loss
 from mlpfit.core.model import NetLike, as_net

@@ -10,7 +10,7 @@ import numpy as np
 from mlpfit.base import text
 from mlpfit.base.checks import choice
 from mlpfit.base.errors import InputError, printable
-from mlpfit.base.exporting import exported_from
+from mlpfit.base.imports import exported_from
 from mlpfit.base.types import Doubles, Floats, Indices
 from mlpfit.net.affine import scaled_inputs
 from mlpfit.net.head import split_columns

@@ -13,8 +13,8 @@ import numpy as np
 
 from mlpfit.base.checks import as_int_if_whole
 from mlpfit.base.errors import InputError, quote
-from mlpfit.base.extras import require
 from mlpfit.base.files import MAX_FILE_BYTES, about
+from mlpfit.base.imports import require
 from mlpfit.tabular.reading.cells import UNCOMPUTED, CellArray
 from mlpfit.tabular.reading.grid import ROWS_LOOKED_AT, Grid, find_table, has_names
 from mlpfit.tabular.reading.options import Expected, ReadOptions

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from mlpfit.base.errors import InputError, quote
-from mlpfit.base.extras import require
 from mlpfit.base.files import STANDARD_INPUT, about, parse_json
+from mlpfit.base.imports import require
 from mlpfit.base.types import DataLike, Json, TableLike
 from mlpfit.net.rows import is_column, is_frame, is_one_row
 from mlpfit.tabular.reading import dates

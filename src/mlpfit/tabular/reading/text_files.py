@@ -9,8 +9,8 @@ import zlib
 from pathlib import Path
 
 from mlpfit.base.errors import InputError, quote
-from mlpfit.base.extras import require
 from mlpfit.base.files import STANDARD_INPUT, read_bytes, read_stream
+from mlpfit.base.imports import require
 
 _PACKINGS = {".gz": "gzip", ".bz2": "bzip2", ".xz": "xz", ".zip": "zip"}
 _DAMAGE = (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)

@@ -24,8 +24,8 @@ from mlpfit.base.arrays import (
     within,
 )
 from mlpfit.base.errors import InputError, quote
-from mlpfit.base.functions import blaming
 from mlpfit.base.types import AnyArray, ArrayLike, DataLike, DType, Indices, PyTree, Shape
+from mlpfit.core.functions import blaming
 from mlpfit.core.losses import BINARY, CATEGORICAL, SPARSE, link_of, loss_name
 from mlpfit.core.model import with_nets_as_models
 from mlpfit.core.objectives import Objective, Supervised, batch_length

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from mlpfit.base.errors import DivergedError, InputError
-from mlpfit.base.exporting import exported_from
+from mlpfit.base.imports import exported_from
 from mlpfit.base.types import ArrayLike, DataLike, Floats, PyTree
 from mlpfit.core import settings
 from mlpfit.core.losses import Loss

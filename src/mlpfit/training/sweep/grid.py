@@ -14,10 +14,9 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import numpy as np
 
-from mlpfit.base.checks import below_one, choice, count, finite
+from mlpfit.base.checks import below_one, choice, count, finite, name_of
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import ArrayLike, DataLike, PyTree
-from mlpfit.base.vocabulary import name_of
 from mlpfit.core.model import NetLike, is_net
 from mlpfit.core.objectives import Supervised
 from mlpfit.core.optimizers import OPTIMIZERS, RATE_KEYS, Optimizer

@@ -12,7 +12,7 @@ import numpy as np
 from mlpfit.base import text
 from mlpfit.base.checks import choice
 from mlpfit.base.errors import DivergedError, InputError
-from mlpfit.base.exporting import exported_from
+from mlpfit.base.imports import exported_from
 from mlpfit.base.types import DataLike, Floats, Indices, PyTree
 from mlpfit.net.net import Net
 from mlpfit.training import plots

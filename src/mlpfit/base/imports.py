@@ -1,8 +1,9 @@
-"""Importing what only one feature needs."""
+"""Imports: the name that a public definition is found under, and packages that may be absent."""
 
+from collections.abc import Callable
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, TypeVar
 
 
 def require(module: str, *, extra: str) -> Any:
@@ -22,3 +23,19 @@ def require_library(module: str, who: str) -> None:
         raise ModuleNotFoundError(
             f"{who} needs {module}. Install it with: pip install {module}", name=module
         )
+
+
+Exported = TypeVar("Exported")
+
+
+def exported_from(module: str) -> Callable[[Exported], Exported]:
+    """Make pickles name the public `module`, so that the private one is free to move.
+
+    The price is that `inspect.getsource` finds the methods of such a class, but not the class.
+    """
+
+    def rename(definition: Exported) -> Exported:
+        definition.__module__ = module
+        return definition
+
+    return rename

@@ -1,3 +1,0 @@
-"""Forwarding."""
-
-from mlpfit.cli.commands import *  # noqa: F403

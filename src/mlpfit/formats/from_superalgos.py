@@ -1,3 +1,0 @@
-"""Forwarding."""
-
-from mlpfit.formats.superalgos import *  # noqa: F403

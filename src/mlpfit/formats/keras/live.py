@@ -1,3 +1,0 @@
-"""Forwarding."""
-
-from mlpfit.formats.keras import *  # noqa: F403

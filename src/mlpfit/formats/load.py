@@ -1,3 +1,0 @@
-"""Forwarding."""
-
-from mlpfit.formats.files import *  # noqa: F403

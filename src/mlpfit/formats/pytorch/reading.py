@@ -1,3 +1,0 @@
-"""Forwarding."""
-
-from mlpfit.formats.pytorch import *  # noqa: F403

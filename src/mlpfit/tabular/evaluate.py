@@ -1,3 +1,0 @@
-"""Forwarding."""
-
-from mlpfit.tabular.scores import *  # noqa: F403

@@ -1,3 +1,0 @@
-"""Forwarding."""
-
-from mlpfit.tabular.fitting.result import *  # noqa: F403
