@@ -105,6 +105,13 @@ def test_a_large_sparse_matrix_gives_the_net_of_its_dense_form():
     close(model.fit(x, y).predict(x), model.fit(x.toarray(), y).predict(x.toarray()))
 
 
+@pytest.mark.parametrize("favoured", ["CAT", "cat"])
+def test_class_weight_tells_apart_classes_that_differ_only_in_letter_case(favoured):
+    x, y = np.zeros((60, 1)), ["CAT", "cat"] * 30
+    model = MLPClassifier(**SMALL, lr=1, class_weight={favoured: 9}, random_state=0).fit(x, y)
+    assert model.predict(x[:1]).tolist() == [favoured]
+
+
 def test_several_labels_a_row():
     x, scores = regression(256, outputs=3)
     model = MLPClassifier(**SMALL, lr=0.1, random_state=0).fit(x, scores > 0)

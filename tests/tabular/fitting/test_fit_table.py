@@ -314,6 +314,17 @@ def test_class_weight_takes_every_form_that_a_trainer_takes(form):
     assert nets(form) == nets({"Nice": 3}) != nets(None)
 
 
+@pytest.mark.parametrize(("spelling", "label"), [("+1", 1), ("1.00", 1), ("-1.0", -1)])
+def test_class_weight_takes_a_number_as_the_table_may_spell_it(spelling, label):
+    def net(class_weight):
+        table = {"x": np.linspace(0, 1, 60), "y": [-1, 1] * 30}
+        return fit_table(table, "y", hidden=[], epochs=1, seed=0, class_weight=class_weight).net
+
+    assert net({spelling: 3}) == net({label: 3}) != net(None)
+    with pytest.raises(InputError, match=r"class_weight\['.+'\] is -3"):
+        net({spelling: -3})
+
+
 @pytest.mark.parametrize(
     "option",
     [

@@ -1,6 +1,6 @@
 """A fit: a net that is trained on standardized numbers, with the way from and to a table's own."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from mlpfit.base.arrays import checked
-from mlpfit.base.errors import InputError
+from mlpfit.base.checks import non_negative
+from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import Doubles, Floats, Indices
 from mlpfit.net.affine import NO_UNITS, Scaling, Units, fold, scaled_inputs
 from mlpfit.net.folding import folded_in_place
@@ -18,6 +19,7 @@ from mlpfit.net.surgery import with_layer_weights
 from mlpfit.tabular.blocks import Expanding, picked
 from mlpfit.tabular.columns.data import TableData
 from mlpfit.tabular.fitting.ramps import Ramps
+from mlpfit.tabular.reading.labels import UNKNOWN, Labels
 from mlpfit.training.feed.labels import ClassWeight, weight_of_each_class
 from mlpfit.training.history import History
 
@@ -100,6 +102,14 @@ def class_weights(training: TableData, option: ClassWeight | None) -> Doubles | 
         raise InputError("class_weight is for one target with classes. Weigh the rows.")
     (classes,) = training.targets.classes
     totals = np.bincount(training.strata(), training.weights, len(classes)).astype(float)
+    if isinstance(option, Mapping):
+        # A table's numbers have more spellings than a trainer knows, and an estimator's classes
+        # may differ in letter case alone. So labels are turned into indices here.
+        labels = Labels(classes)
+        places = [classes.index(key) if key in classes else labels.place(key) for key in option]
+        if UNKNOWN not in places:
+            weights = (non_negative(option[key], f"class_weight[{quote(key)}]") for key in option)
+            return weight_of_each_class(dict(zip(places, weights, strict=True)), (), totals)
     return weight_of_each_class(option, classes, totals)
 
 
