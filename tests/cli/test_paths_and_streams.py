@@ -133,6 +133,16 @@ def test_streams_that_the_shell_has_closed():
     assert run("sh", "-c", '"$0" -m mlpfit init x 2>&-', sys.executable, status=1).stdout == ""
 
 
+@pytest.mark.parametrize("closed", ["<&-", "2>&-", "<&- >&-", "<&- >&- 2>&-"])
+def test_no_file_takes_the_number_of_a_closed_stream(closed):
+    """Otherwise what a library writes to standard error would go into that file."""
+    code = (
+        "import os, sys; from mlpfit.cli import main; "
+        "main.run = lambda _: os.open('table.csv', os.O_RDONLY); sys.exit(main.main() <= 2)"
+    )
+    run("sh", "-c", f'"$0" -c "$1" {closed}', sys.executable, code)
+
+
 @pytest.mark.parametrize("line", ["summary net.json", "predict net.json table.csv"])
 @pytest.mark.parametrize("encoding", ["ascii", "cp1251", "cp1252"])
 def test_piped_output_is_utf_8_whatever_the_system_prefers(line, encoding, monkeypatch):

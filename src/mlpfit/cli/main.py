@@ -16,10 +16,13 @@ from mlpfit.cli import console
 
 def main() -> int:
     """Run the process's command line, and give its exit status. That of signal n is 128 + n."""
-    # A stream that the shell has closed is None. Results must then fail to be written, and
-    # messages must go nowhere, where `print` would put them among the results.
+    # A stream that the shell has closed is None, and the next file opened would take its number.
+    # The null device takes the number instead. Results then fail to be written, and messages are
+    # dropped, where `print` would put them among the results.
+    if sys.stdin is None:
+        os.open(os.devnull, os.O_RDONLY)
     sys.stdout = sys.stdout or os.fdopen(os.open(os.devnull, os.O_RDONLY), "w")
-    sys.stderr = sys.stderr or io.StringIO()
+    sys.stderr = sys.stderr or os.fdopen(os.open(os.devnull, os.O_WRONLY), "w")
     with console.handling_signals():
         try:
             with console.interrupts(allowed=True):
