@@ -1,5 +1,7 @@
 """`with_scaling`, `folded`, `chain` and `select`, each against the same thing done in NumPy."""
 
+import tracemalloc
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,6 +9,7 @@ import pytest
 import mlpfit
 from helpers import close, random_net, regression, shop
 from mlpfit import Dense, InputError, Net
+from mlpfit.net.affine import Scaling
 
 MEAN, STD = np.array([100, -3, 0.5]), np.array([20, 0.5, 1])
 X = np.vstack([3 * regression(40)[0] * STD + MEAN, [[1e9, -1e9, 0]]])
@@ -49,6 +52,15 @@ def test_a_folded_plain_net_is_plain_and_keeps_names_and_other_peoples_keys(tmp_
     assert [entry.get("note") for entry in folded["layers"]] == [None, None, 1, None]
     assert net.folded().inputs == ["a", "b", "c"]
     assert net.with_scaling(MEAN, STD).folded().sizes == [3, 4, 2]
+
+
+def test_a_scaling_makes_no_copy_of_the_rows_for_its_shift():
+    scaling, x = Scaling(np.ones(8), np.ones(8)), np.ones((2000, 8))
+    tracemalloc.start()
+    scaling(x)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 2 * x.nbytes
 
 
 def test_a_scaling_shows():

@@ -69,7 +69,10 @@ class Scaling:
 
     @_quietly
     def __call__(self, x: AnyArray) -> Doubles:
-        scaled = (np.asarray(x, np.float64) - self.offset) * self.scale + self.shift
+        scaled = np.array(x, np.float64)
+        scaled -= self.offset  # In place, as a new array for each step costs more than its sums.
+        scaled *= self.scale
+        scaled += self.shift
         if self.clip is None:
             return scaled
         # An infinite input stays so, for the checks to find.
