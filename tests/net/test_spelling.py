@@ -5,6 +5,8 @@ import pytest
 import mlpfit
 from helpers import close, javascript, random_net, shop
 from mlpfit import InputError, Trainer
+from mlpfit.net.names import plain_inputs
+from mlpfit.net.rows import read
 
 MISSPELT = [
     *(("angle", key) for key in ("Angle", " angle", "angel", "angl", "anglle", "amgle")),
@@ -69,6 +71,21 @@ def test_in_a_list_of_words_every_letter_counts(tmp_path):
     assert 'lacks "house"' in refusal["error"]
     with pytest.raises(InputError, match="lacks 'house'"):
         net.predict({"House": 1})
+
+
+def test_an_unknown_word_does_not_take_a_pass_over_the_vocabulary():
+    hashed = []
+
+    class Word(str):
+        def __hash__(self):
+            hashed.append(self)
+            return super().__hash__()
+
+    words, row = plain_inputs((Word(f"word{i}") for i in range(100)), "keys"), {"unknown": 1}
+    read(words, row, "x")
+    hashed.clear()
+    read(words, row, "x")
+    assert not hashed
 
 
 def test_either_side_of_a_record_is_checked():

@@ -33,6 +33,8 @@ Finite = Annotated[float, Meta(ge=-FLOAT32_MAX, le=FLOAT32_MAX)]
 _LETTERS = re.compile(r"[^\W\d_]+")
 _SHORTEST_WORD = 3
 """Shorter text is taken for a code, in which letter case counts."""
+_SEPARATORS = re.compile(r"(?!^-[0-9])(?:(?<![0-9])[\s_.-]|[\s_.-](?![0-9]))")
+"""A minus sign is none, nor is one between digits: -1 is not 1, and cell_1_11 is not cell_11_1."""
 _PLAIN_NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?")
 
 
@@ -152,6 +154,14 @@ class Names(Generic[AnyColumn]):
     @cached_property
     def place_of(self) -> dict[str, int]:
         return {name: i for i, name in enumerate(self.names)}
+
+    @cached_property
+    def by_spelling(self) -> dict[str, list[str]]:
+        """The names that have each `spelling_key`."""
+        found: dict[str, list[str]] = {}
+        for name in self.names:
+            found.setdefault(spelling_key(name), []).append(name)
+        return found
 
     @cached_property
     def width(self) -> int:
@@ -345,6 +355,13 @@ def _check_units(units: Scaling | None, what: str, size: int) -> None:
         raise InputError(
             f"The units must have a float32 offset, and a scale other than 0, for {size} {what}."
         )
+
+
+@lru_cache(maxsize=2**14)
+def spelling_key(name: str) -> str:
+    """What names share that differ only in letter case, spaces and separators."""
+    folded = _SEPARATORS.sub("", unicodedata.normalize("NFKC", name).lower())
+    return re.sub(r"[\s-]", "_", folded) if folded else name
 
 
 def label_key(label: object) -> str:

@@ -7,10 +7,8 @@ have to be read goes to `mlpfit.tabular`, which is imported only then.
 import difflib
 import os
 import re
-import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache
 
 import numpy as np
 
@@ -26,6 +24,7 @@ from mlpfit.net.names import (
     firm,
     plain_inputs,
     plain_outputs,
+    spelling_key,
 )
 
 Records = Sequence[Mapping[str, DataLike]]
@@ -38,8 +37,6 @@ _LETTERS_COMPARED = 100
 _MOST_ABSENT_FOR_TYPOS = 8
 """A row that lacks more names picks from a long list, as of words, where every letter counts."""
 _SHORTEST_WITH_SLIP, _SHORTEST_WITH_TYPO = 3, 5
-_SEPARATORS = re.compile(r"(?!^-[0-9])(?:(?<![0-9])[\s_.-]|[\s_.-](?![0-9]))")
-"""All but a minus sign and those between digits, as -1 is not 1 and cell_1_11 is not cell_11_1."""
 _SUBSCRIPTS = re.compile(r"[0-9]+|(?<![A-Z])(?:(?<![a-z])[a-z]|[A-Z])(?![A-Za-z])")
 """Numbers and lone letters, which tell the keys of one family apart: sensor12, pos_x, playerA."""
 
@@ -285,49 +282,33 @@ def _by_keys(side: Names[AnyColumn], rows: Sequence[object], name: str) -> Doubl
             is_flag = isinstance(value, bool | np.bool_)
             numbers[i, place] = value if is_flag else finite(value, f"{name}[{i}][{key!r}]")
         if unknown and len(row) - len(unknown) < side.width:
-            refuse_misspelt(side.names, unknown, row.keys(), f"{name}[{i}]")
+            refuse_misspelt(side, unknown, row.keys(), f"{name}[{i}]")
     return numbers
 
 
 def refuse_misspelt(
-    names: tuple[str, ...], unknown: Sequence[str], keys: Iterable[object], place: str
+    side: Names[AnyColumn], unknown: Sequence[str], keys: Iterable[object], place: str
 ) -> None:
     """Refuse a row of `keys`, if an `unknown` one is a near spelling of a name that it lacks.
 
     `predict.js` has the same rules.
     """
     present = set(map(str, keys)).difference(unknown)
-    lacks_few = len(names) - len(present) <= _MOST_ABSENT_FOR_TYPOS
-    absent = [name for name in names if name not in present] if lacks_few else []
-    by_folded = _by_folded(names)
+    lacks_few = len(side.names) - len(present) <= _MOST_ABSENT_FOR_TYPOS
+    absent = [name for name in side.names if name not in present] if lacks_few else []
     for key in unknown:
-        folded = _folded(key)
-        near = [name for name in by_folded.get(folded, ()) if name not in present]
+        spelling = spelling_key(key)
+        near = [name for name in side.by_spelling.get(spelling, ()) if name not in present]
         near += [
             name
             for name in absent
-            if _is_typo(folded, _folded(name)) and _subscripts(key) == _subscripts(name)
+            if _is_typo(spelling, spelling_key(name)) and _subscripts(key) == _subscripts(name)
         ]
         if near:
             raise InputError(
                 f"{place} has {quote(key)}, which the net does not know, and lacks "
                 f"{quote(near[0])}. Correct the key, or give {quote(near[0])} as well."
             )
-
-
-@lru_cache(maxsize=16)
-def _by_folded(names: tuple[str, ...]) -> dict[str, list[str]]:
-    by_folded: dict[str, list[str]] = {}
-    for name in names:
-        by_folded.setdefault(_folded(name), []).append(name)
-    return by_folded
-
-
-@lru_cache(maxsize=2**14)
-def _folded(key: str) -> str:
-    """What spellings share that differ only in letter case, spaces and separators."""
-    folded = _SEPARATORS.sub("", unicodedata.normalize("NFKC", key).lower())
-    return re.sub(r"[\s-]", "_", folded) if folded else key
 
 
 def _subscripts(key: str) -> list[str]:

@@ -130,7 +130,8 @@ def read_inputs(columns: Columns, table: Table) -> list[Doubles]:
     if table.absent:  # A key that a row misspells must not pass for a missing value.
         own = set(map(table.name_of, columns.names))
         others = [key for key in table.absent if key not in own]
-        refuse_misspelt(tuple(key for key in table.absent if key in own), others, (), "A row")
+        lacking = plain_inputs((key for key in table.absent if key in own), "keys")
+        refuse_misspelt(lacking, others, (), "A row")
     return values
 
 
