@@ -101,6 +101,11 @@ def test_a_search_that_runs_out_of_time_claims_no_choice():
     assert (result.notes, result.history.stop_reason) == (["Regression of 'y'."], "timeout")
 
 
+def test_no_rows_are_copied_for_pilots_that_there_is_no_time_for(monkeypatch):
+    monkeypatch.delattr("mlpfit.tabular.fitting.recipe.some_rows")
+    assert fit_table(smooth(), "y", timeout=1e-4, seed=0).history.stop_reason == "timeout"
+
+
 def test_a_sharp_threshold_in_a_long_tail_is_learnt():
     def table(seed):
         income = np.random.default_rng(seed).lognormal(10, 2, ROWS)

@@ -130,6 +130,8 @@ class Recipe:
         Two settings are tried on folds of the training rows, and then the neighbours of the best,
         for as long as that is worth the work. None is found if the rows are too few to tell.
         """
+        if self._is_out_of_search_time():
+            return [], []
         rows = len(self._training)
         untried = list(settings.first_settings(rows))
         wanted = settings.pilots_a_setting(rows, self._flops(SETTINGS[untried[-1]]))
@@ -138,7 +140,7 @@ class Recipe:
         losses: dict[int, float] = {}
         nets: dict[int, list[Net]] = {}
         with closing(Progress(self._options.get("progress"))) as progress:
-            while folds and untried and not self._is_past(self._search_deadline):
+            while folds and untried and not self._is_out_of_search_time():
                 for level, results in self._try(untried, folds, held_out).items():
                     losses[level] = fmean(loss for loss, _ in results)
                     nets[level] = [net for _, net in results if net is not None]
@@ -192,9 +194,9 @@ class Recipe:
         self._running_pilots = []
         return results
 
-    def _is_past(self, deadline: float) -> bool:
+    def _is_out_of_search_time(self) -> bool:
         """Whether the deadline has passed on any host, so that all hosts take the same turn."""
-        return self._runner.placement.on_any_host(time.monotonic() >= deadline)
+        return self._runner.placement.on_any_host(time.monotonic() >= self._search_deadline)
 
     # One pilot or member
 
