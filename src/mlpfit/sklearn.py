@@ -178,7 +178,7 @@ class _MLP(BaseEstimator):  # type: ignore[misc]
         if hasattr(self, "net_"):
             fit = self._last_fit
         else:
-            # The net gets layers and so no ramps, as the first rows may be too few to place any.
+            # With `hidden` the net gets no ramps, as the first rows may be too few to place any.
             first = {"hidden": settings.MEMBER_LAYERS, **options, "seed": self._seed()}
             fit, *_ = starting.start(None, data, data.pick(range(0)), first)
             fit = replace(fit, net=starting.without_idle_dropout(fit.net))
@@ -211,6 +211,7 @@ class _MLP(BaseEstimator):  # type: ignore[misc]
         self._last_fit: Fit = fit
 
     def _options(self, seed: int | None) -> settings.Options:
+        """The estimator's parameters under `fit_table`'s names. The classifier has all of them."""
         given = {name: getattr(self, name, None) for name in signature(MLPClassifier).parameters}
         renamed = {"hidden": self.hidden_layer_sizes, "seed": seed, "progress": False}
         return settings.checked_options(given | renamed)

@@ -14,12 +14,12 @@ from mlpfit.base.checks import FLOAT32_MAX
 from mlpfit.base.types import AnyArray, ArrayLike, Doubles, Floats, Json, Mask, Rows
 
 MAX_FOLDED_OFFSET = 4096
-"""In units of an input's spread. There, float32 rounds the input by 1/4000 of that spread."""
+"""The largest offset that weights absorb, in spreads. float32 rounds it by 1/4000 of a spread."""
 _MAX_FLOAT32_OFFSET = 2**17
-"""Likewise, where float32 rounds the input by a hundredth of its spread."""
+"""The largest offset of a float32 input, in spreads. It is rounded by a hundredth of a spread."""
 _LEAST_FOLDED_SCALE, _GREATEST_FOLDED_SCALE = 1e-30, 1e30
 
-# A value that overflows here is refused by whoever is given it, and they can name its place.
+# NumPy need not warn of an overflow here. The caller's check refuses the value, and says where.
 _quietly = np.errstate(all="ignore")
 
 
@@ -116,13 +116,13 @@ class Scaling:
         return all(np.isfinite(vector).all() for vector in (self.offset, self.scale, self.shift))
 
     def keeping_constants(self, old: "Scaling | None" = None) -> "Scaling":
-        """With their `old` scale, or 1, for the values whose scale is 0 as they never varied."""
+        """A value that never varied has a scale of 0. This gives it its `old` scale, or else 1."""
         scale = np.where(self.scale == 0, old.scale if old else 1, self.scale)
         return Scaling(self.offset, scale, self.clip, shift=self.shift)
 
     @_quietly
     def coarse_inputs(self) -> list[int]:
-        """Those that float32 cannot scale, or cannot hold to a hundredth of their spread."""
+        """The inputs that float32 cannot scale, or cannot hold to a hundredth of their spread."""
         size = np.abs(self.scale)
         is_far = np.abs(self.offset) * size > _MAX_FLOAT32_OFFSET
         is_extreme = (np.abs(self.offset) > FLOAT32_MAX) | (size > FLOAT32_MAX)

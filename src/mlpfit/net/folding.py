@@ -128,7 +128,7 @@ def float32_scaling(net: Net, taker: str) -> Float32Scaling | None:
         )
         if not encoding.clips:
             raise InputError(f"{problem} Take its offset off beforehand, or give it a larger std.")
-        # This is a running normaliser, whose run should not end because an input has not varied.
+        # A clip suggests a running normaliser. Its run should not end as an input has not varied.
         warn(f"{problem} Unless it comes in float32 anyway, give it a larger std.")
     return encoding.scaling.in_float32()
 

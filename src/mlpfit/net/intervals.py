@@ -26,7 +26,8 @@ _LEAST_SPREAD = 0.05
 _OUTLIER = 5
 """An error of so many spreads is nearly its row's target, so it is kept only roughly."""
 _FEWEST_AT_A_LIMIT, _HEAP = 5, 3
-"""A target's end is a limit if so many rows are at it, and so many times the usual number."""
+"""A target's least or greatest value is a limit if it is in this many rows, and in this many times
+the rows of the median value."""
 _MOST_SCALE_POINTS = 12
 """A target with no more values, at most 1 apart, is a rating whose ends are limits."""
 _level = number_check("a number between 0 and 1, such as 0.9", lambda value: 0 < value < 1)
@@ -73,9 +74,8 @@ class TargetErrors(Struct, frozen=True, omit_defaults=True):
         spread = np.interp(predicted, self.at, self.spread)
         least = -np.inf if self.least is None else self.least
         most = np.inf if self.most is None else self.most
-        return np.clip(predicted + low * spread, least, most), np.clip(
-            predicted + high * spread, least, most
-        )
+        lower, upper = predicted + low * spread, predicted + high * spread
+        return np.clip(lower, least, most), np.clip(upper, least, most)
 
 
 class Errors(Struct, frozen=True, omit_defaults=True):

@@ -34,7 +34,7 @@ _LETTERS = re.compile(r"[^\W\d_]+")
 _SHORTEST_WORD = 3
 """Shorter text is taken for a code, in which letter case counts."""
 _SEPARATORS = re.compile(r"(?!^-[0-9])(?:(?<![0-9])[\s_.-]|[\s_.-](?![0-9]))")
-"""A minus sign is none, nor is one between digits: -1 is not 1, and cell_1_11 is not cell_11_1."""
+"""Those that a name may do without. It needs a minus sign, and what stands between two digits."""
 _PLAIN_NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?")
 
 
@@ -214,7 +214,7 @@ def numbered_targets(class_counts: tuple[int, ...], positives: tuple[int, ...] =
 
 
 def firm(names: Names[AnyColumn] | None) -> Names[AnyColumn] | None:
-    """The names, unless they are only a frame's."""
+    """The names if they are firm: a table's or keys. Those of a frame give None."""
     return None if names is None or names.origin == "frame" else names
 
 

@@ -35,7 +35,7 @@ RECORD_INPUTS = (Mapping, list, tuple, np.ndarray)
 _LETTERS_COMPARED = 100
 """difflib is quadratic, so only the start of a long name is used to find the nearest."""
 _MOST_ABSENT_FOR_TYPOS = 8
-"""A row that lacks more names picks from a long list, as of words, where every letter counts."""
+"""A row that lacks more names than this is sparse, as words are, so no typo is looked for."""
 _SHORTEST_WITH_SLIP, _SHORTEST_WITH_TYPO = 3, 5
 _SUBSCRIPTS = re.compile(r"[0-9]+|(?<![A-Z])(?:(?<![a-z])[a-z]|[A-Z])(?![A-Za-z])")
 """Numbers and lone letters, which tell the keys of one family apart: sensor12, pos_x, playerA."""
@@ -109,7 +109,7 @@ def with_frame_names_of(encoding: Encoding, x: DataLike, y: DataLike, sizes: lis
     """With names learnt from frames, on each side that has none yet."""
 
     def learn(given: DataLike, width: int) -> list[str]:
-        """The first names that tell so many columns apart: of a frame, or its shards or rows."""
+        """The names of the frame, or of its first shard or row that has `width` distinct ones."""
         for part in given if _lists_named_rows(given, ()) else [given]:
             names = list(map(str, _labels_of(part)))
             if len(names) == len(set(names)) == width and not is_numbering(names):
@@ -131,7 +131,8 @@ def is_table(value: object) -> bool:
     """Whether this is meant as a table, and not as an array of numbers."""
     if isinstance(value, list | tuple):
         return is_dict_rows(value)
-    has_been_read = "columns" in getattr(value, "__dict__", ())  # As our own `Table` has.
+    # This tells a `Table` of `mlpfit.tabular`, whose class this package does not import.
+    has_been_read = "columns" in getattr(value, "__dict__", ())
     return isinstance(value, Mapping | str | os.PathLike) or is_frame(value) or has_been_read
 
 
@@ -187,7 +188,7 @@ def in_order(given: DataLike, names: Sequence[str], place: str) -> DataLike:
         return [in_order(row, names, f"{place}[{i}]") for i, row in enumerate(given)]
     labels = _labels_of(given, names)
     found = list(map(str, labels))
-    # A lone column, such as one of classes or of an action's values, stands for no named one.
+    # These go by position: numbered columns, and one column, such as of classes, for many names.
     says_nothing = len(found) == 1 < len(names) or is_numbering(found)
     if found == list(names) or (says_nothing and not set(names) <= set(found)):
         return given
@@ -227,7 +228,7 @@ def _labels_of(given: DataLike, names: Sequence[str] = ()) -> Sequence[object]:
     if isinstance(given, tuple):
         return getattr(given, "_fields", ())
     if is_row(given):
-        # An index of numbers counts rows, unless they are among the net's names, as years may be.
+        # An index of numbers is taken for names only if the net has such names, as years may be.
         has_text = any(isinstance(label, str) for label in given.index)
         is_named = has_text or not set(names).isdisjoint(map(str, given.index))
         return list(given.index) if is_named else ()

@@ -32,7 +32,7 @@ def with_layer_weights(net: Net, index: int, kernel: AnyArray, bias: AnyArray) -
 
 
 def layers_for_dropout(net: Net) -> list[int]:
-    """The numbers of those that an option `dropout` is for: the hidden ones that are trained."""
+    """The indices of the layers that an option `dropout` is for: hidden ones that are trained."""
     return [i for i, layer in enumerate(net.layers[:-1]) if layer.trainable]
 
 
@@ -51,7 +51,7 @@ def with_layers_added(
     encoding: Encoding,
     errors: Errors | None,
 ) -> Net:
-    """Other people's keys in the net's file stay with their layers."""
+    """The net with layers at either end. Other people's keys in its file stay with their layers."""
     own = zip(net.layers, net.weights, strict=True)
     layers, weights = zip(*before, *own, *after, strict=True)
     foreign = mlpjson.foreign_with_layers(net._foreign, before=len(before), after=len(after))

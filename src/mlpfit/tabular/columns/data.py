@@ -164,7 +164,7 @@ def read_data(
 def read_like(
     given: TableLike, reading: ReadOptions, like: TableData, weight: str | None
 ) -> TableData:
-    """Another table, with the columns and the targets of `like`, whose columns are learnt."""
+    """Another table, read with the targets of `like` and the input columns that it has learnt."""
     inputs, targets = firm(like.encoding.inputs), like.targets
     table = _table_or_records(given, reading, inputs, targets.names)
     are_records = not of_table(like.encoding.outputs)

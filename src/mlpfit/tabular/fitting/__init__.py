@@ -1,1 +1,1 @@
-"""From a table to a fitted net: what its columns are, how to train, and how well that went."""
+"""Fitting a net to a table: `fit_table`, the recipe that trains the net, and the result."""

@@ -1,4 +1,4 @@
-"""A fit: a net that is trained on standardized numbers, with the way from and to a table's own."""
+"""`Fit`: a net that is trained on standardized numbers, with its scalings of a table's numbers."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -49,7 +49,7 @@ class Fit:
     """What `net` takes in place of the standardized inputs, until they become its first layers."""
     notes: Sequence[str] = ()
     history: History | None = None
-    """That of the first member, if the net is the mean of several."""
+    """If the net is the mean of several members, this is the first one's history."""
     is_from_best_epoch: bool = False
 
     def arrays(self, data: TableData, class_weights: Doubles | None) -> Arrays:

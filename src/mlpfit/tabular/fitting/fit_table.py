@@ -171,7 +171,9 @@ def fit_table(
 
     def best_so_far() -> Net | None:
         """A second fit, to all rows, replaces the first once it has a finished member."""
-        return recipes[-1].finished_net() or recipes[0].best_so_far() if recipes else None
+        if not recipes:
+            return None
+        return recipes[-1].finished_net() or recipes[0].best_so_far()
 
     with interrupts.carrying(best_so_far):
         reading = ReadOptions(
@@ -332,7 +334,7 @@ def _plan(
     The flag says whether `net` may have been trained on the rows that are held out.
     """
     seed, every_row = options["seed"], splits.none(len(data))
-    if "scale" in options:  # The net of a tree has just been drawn, so it has seen nothing.
+    if "scale" in options:  # Only a Superalgos tree has it, and that net has just been drawn.
         net = None
     if read_validation:
         whole = encode_split(data, every_row, seed)

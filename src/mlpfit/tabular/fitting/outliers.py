@@ -55,7 +55,7 @@ def inlier_range(
         outer, aside, most_rows = 1, 0, min(share, _RARE) * rows
 
     def last_inlier(rising: Doubles, counts: Indices) -> float:
-        """The lowest values are left aside, as they may be outliers too."""
+        """The greatest inlier. The lowest values are left aside, as they may be outliers too."""
         rising, rows_after = rising[aside:], (rows - counts.cumsum())[aside:-1]
         spans = rising[:-1] - rising[0]
         is_last = (np.diff(rising) > widths * spans) & (spans > 0) & (rows_after <= most_rows)
@@ -66,7 +66,7 @@ def inlier_range(
 
 
 def winsorized(training: TableData, held_out: TableData) -> tuple[TableData, TableData, list[str]]:
-    """Both with their inputs' rare outliers clipped, for a net that does not clip its own.
+    """The training and held-out rows with rare outliers clipped, for a net that has no ramps.
 
     Common outliers stay, as the net will meet them unclipped when it predicts. Each input that has
     such gets one of the warnings that are returned.

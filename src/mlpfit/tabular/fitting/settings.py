@@ -34,12 +34,15 @@ def checked_options(given: Mapping[str, Any]) -> Options:
     own = {"hidden": _hidden_layers, "dropout": below_one, "weight_decay": non_negative}
     options = {}
     for name, value in given.items():
-        if value is not None and name in own:
+        if value is None:
+            continue
+        if name in own:
             options[name] = own[name](value, name)
-        elif value is not None and name in ("seed", *FIT_OPTIONS):
+        elif name in ("seed", *FIT_OPTIONS):
             options[name] = checked(name, value)
         elif name in ("devices", *UPDATE_OPTIONS):
             options[name] = value
+    # The check of `timeout` makes None of infinity.
     return {name: value for name, value in options.items() if value is not None}
 
 

@@ -62,7 +62,7 @@ def start(
             name = quote(data.targets.names[least.argmin()])
             raise InputError(f"The Poisson loss is for counts, but {name} has {least.min():g}.")
 
-    # Ramps clip their own inputs, and a tree is trained just as it says.
+    # Ramps clip their own inputs, and a Superalgos tree is trained with only its own scalers.
     ramps = Ramps.learn(training.x) if net is None and "hidden" not in options else None
     is_tree, warnings = "scale" in options, list[str]()
     if not (ramps or is_tree):
