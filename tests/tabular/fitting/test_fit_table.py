@@ -302,9 +302,7 @@ def test_a_loss_for_numbers_overrules_the_guess_that_they_are_classes(values, ta
     assert fit_table(table, "stars", loss="mae", hidden=[], epochs=0).task == task
 
 
-@pytest.mark.parametrize(
-    "form", [[1, 3, 1], pd.Series({"Nice": 3}), {1: 3}], ids=["list", "Series", "index"]
-)
+@pytest.mark.parametrize("form", [[1, 3, 1], pd.Series({"Nice": 3})], ids=["list", "Series"])
 def test_class_weight_takes_every_form_that_a_trainer_takes(form):
     def nets(class_weight):
         options = {"epochs": 2, "class_weight": class_weight}
@@ -312,6 +310,19 @@ def test_class_weight_takes_every_form_that_a_trainer_takes(form):
         return fit_table(FRAME, "town", **QUICK | options).net, estimator.net_
 
     assert nets(form) == nets({"Nice": 3}) != nets(None)
+
+
+@pytest.mark.parametrize("form", [{1: 3}, pd.Series({1: 3})], ids=["dict", "Series"])
+def test_a_key_of_class_weight_is_a_label_as_the_tables_cells_are_and_never_an_index(form):
+    with pytest.raises(InputError, match="class_weight has 1, but the classes are"):
+        fit_table(FRAME, "town", class_weight=form, **QUICK)
+    with pytest.raises(InputError, match="class_weight has 1, but the classes are"):
+        MLPClassifier([16], epochs=1, class_weight=form).fit(FRAME[["area"]], FRAME.town)
+
+
+def test_patience_with_nothing_held_out_is_refused_in_the_tables_own_terms():
+    with pytest.raises(InputError, match="patience watches held-out rows, but there are none"):
+        fit_table(FRAME, "town", patience=2, validation_split=0, **QUICK)
 
 
 @pytest.mark.parametrize(("spelling", "label"), [("+1", 1), ("1.00", 1), ("-1.0", -1)])

@@ -1,6 +1,6 @@
 """`Fit`: a net that is trained on standardized numbers, with its scalings of a table's numbers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -102,15 +102,20 @@ def class_weights(training: TableData, option: ClassWeight | None) -> Doubles | 
         raise InputError("class_weight is for one target with classes. Weigh the rows.")
     (classes,) = training.targets.classes
     totals = np.bincount(training.strata(), training.weights, len(classes)).astype(float)
-    if isinstance(option, Mapping):
-        # A table's numbers have more spellings than a trainer knows, and an estimator's classes
-        # may differ in letter case alone. So labels are turned into indices here.
-        labels = Labels(classes)
-        places = [classes.index(key) if key in classes else labels.place(key) for key in option]
-        if UNKNOWN not in places:
-            weights = (non_negative(option[key], f"class_weight[{quote(key)}]") for key in option)
-            return weight_of_each_class(dict(zip(places, weights, strict=True)), (), totals)
-    return weight_of_each_class(option, classes, totals)
+    if hasattr(option, "items"):  # A dict, or a pandas Series.
+        # Keys are read as the target's cells are. So one is never an index, which a caller who
+        # means the positive class by 1 would get wrong, and a number may have any spelling.
+        labels, by_place = Labels(classes), {}
+        for key, weight in option.items():
+            # An estimator's classes may differ in letter case alone.
+            place = classes.index(key) if key in classes else labels.place(key)
+            if place == UNKNOWN:
+                raise InputError(
+                    f"class_weight has {quote(key)}, but the classes are {quote(list(classes))}."
+                )
+            by_place[place] = non_negative(weight, f"class_weight[{quote(key)}]")
+        option = by_place
+    return weight_of_each_class(option, (), totals)
 
 
 def some_rows(arrays: Arrays, rows: Indices | range) -> Arrays:

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from mlpfit.base.errors import warn
+from mlpfit.base.errors import InputError, warn
 from mlpfit.base.types import Doubles, Indices
 from mlpfit.core.objectives import RawTargets
 from mlpfit.net import graph
@@ -85,6 +85,8 @@ class Recipe:
         epoch, unless the caller gives `patience`.
         """
         start, options = self._start, self._options
+        if "patience" in options and not len(self._held_out):
+            raise InputError("patience watches held-out rows, but there are none.")
         training = start.arrays(self._training, self._class_weights)
         held_out = None
         if len(self._held_out):
