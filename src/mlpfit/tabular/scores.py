@@ -17,7 +17,7 @@ from mlpfit.net.net import Net
 from mlpfit.tabular.blocks import blocks_of, mean_of
 from mlpfit.tabular.columns.data import TableData, read_data
 from mlpfit.tabular.columns.roles import ColumnOptions
-from mlpfit.tabular.reading.options import ReadOptions
+from mlpfit.tabular.reading.options import ReadOptions, Spellings
 
 _LEAST_PROBABILITY = 1e-15
 
@@ -36,7 +36,7 @@ def evaluate(
     encoding: str | None = None,
     sheet: str | None = None,
     dayfirst: bool | None = None,
-    missing: ColumnNames | None = None,
+    missing: Spellings | None = None,
 ) -> dict[str, float]:
     """Score a net on any table, as `fit_table` does on its held-out rows.
 

@@ -29,7 +29,7 @@ from mlpfit.tabular.fitting import outliers, starting
 from mlpfit.tabular.fitting.recipe import Recipe
 from mlpfit.tabular.fitting.result import Sample, TableResult
 from mlpfit.tabular.fitting.settings import Options, checked_options
-from mlpfit.tabular.reading.options import ReadOptions
+from mlpfit.tabular.reading.options import ReadOptions, Spellings
 from mlpfit.tabular.reading.sources import as_table
 from mlpfit.tabular.scores import Predictions
 from mlpfit.training import interrupts
@@ -94,7 +94,7 @@ def fit_table(
     encoding: str | None = None,
     sheet: str | None = None,
     dayfirst: bool | None = None,
-    missing: ColumnNames | None = None,
+    missing: Spellings | None = None,
 ) -> TableResult:
     """Encode and scale a table, fit a net to it, and score that net on held-out rows.
 

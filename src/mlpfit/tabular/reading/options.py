@@ -9,6 +9,9 @@ from typing import NamedTuple
 from mlpfit.base.checks import flag, names, optional, text, whole
 from mlpfit.base.errors import InputError, quote
 
+Spellings = str | Sequence[str]
+"""A way to write an empty cell, or several."""
+
 NO_SENTINELS = ""
 """In `missing`, this says that all values that are not listed are real. So does an empty list."""
 _NAMED_SEPARATORS = {"tab": "\t", "\\t": "\t", "space": " ", "\\s+": " "}
