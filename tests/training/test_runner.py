@@ -1,17 +1,18 @@
 """Members that a leader's helpers train, as those of a table's fit are."""
 
+import functools
 import signal
 import threading
 import time
 
 import jax
 import numpy as np
-import optax
 import pytest
 
 from helpers import close, numbers, regression
 from mlpfit import DivergedError, Trainer, init
 from mlpfit.core.objectives import RawTargets
+from mlpfit.tabular.fitting.optimizing import adam_with_gains, warm_cosine
 from mlpfit.training.runner import Runner
 
 X, Y = regression(90)
@@ -115,33 +116,16 @@ def test_metrics_see_standardized_targets_as_they_were():
     close([scores["loss"], scores["mae"]], [np.mean(errors**2), 10 * np.abs(errors).mean()])
 
 
-def test_a_factory_may_need_the_keywords_of_its_partial():
-    def factory(lr, weight_decay):
-        return optax.adamw(lr, weight_decay=weight_decay)
+def test_the_floats_of_a_partial_of_our_own_function_are_used_and_compile_nothing(compilations):
+    def fitted(partial, peak, decay):
+        runner, optimizer = led(), partial(adam_with_gains, weight_decay=decay)
+        lr = partial(warm_cosine, peak=peak, steps=18.0)
+        member = runner.member(NETS[0], DATA, seed=0, optimizer=optimizer, lr=lr, **FIT)
+        runner.train([member])
+        return numbers(member.outcome().nets)
 
-    runner, optimizer = led(), jax.tree_util.Partial(factory, weight_decay=0.5)
-    member = runner.member(NETS[0], DATA, seed=0, optimizer=optimizer, **FIT)
-    runner.train([member])
-    assert member.outcome().updates == 18
-
-
-def steady(step, rate):
-    return rate
-
-
-def test_the_floats_of_a_partial_are_used_and_compile_nothing(compilations):
-    def fitted(rate, decay):
-        optimizer = jax.tree_util.Partial(optax.adamw, weight_decay=decay)
-        lr = jax.tree_util.Partial(steady, rate=rate)
-        trainer = Trainer(NETS[0], optimizer=optimizer, lr=lr, seed=0)
-        trainer.fit(DATA, **FIT)
-        assert trainer.lr(0) == rate
-        return numbers(trainer.net)
-
-    fitted(0.1, 0.1)
+    fitted(jax.tree_util.Partial, 0.1, 0.1)
     compilations.clear()
-    found = fitted(0.01, 2.0)
+    found = fitted(jax.tree_util.Partial, 0.01, 2.0)
     assert not compilations
-    ready = Trainer(NETS[0], optimizer=optax.adamw(0.01, weight_decay=2.0), seed=0)
-    ready.fit(DATA, **FIT)
-    close(found, numbers(ready.net))
+    close(found, fitted(functools.partial, 0.01, 2.0))
