@@ -1,5 +1,7 @@
 """What the TensorFlow.js vectors do not cover, against the published formulas."""
 
+import math
+
 import jax
 import numpy as np
 import optax
@@ -260,3 +262,18 @@ def test_another_dropout_or_weight_decay_is_used_and_compiles_nothing(compilatio
     )
     ready.fit(X, Y, epochs=5)
     close(decayed, numbers(ready.net))
+
+
+def test_a_callers_partial_keeps_its_floats_as_python_numbers():
+    def factory(lr, momentum):
+        return optax.sgd(lr, momentum if momentum > 0 else None)
+
+    def schedule(step, exponent):
+        return math.exp(exponent)
+
+    lr = jax.tree_util.Partial(schedule, exponent=math.log(0.1))
+    optimizer = jax.tree_util.Partial(factory, momentum=0.0)
+    assert descend(optimizer=optimizer, lr=lr) == pytest.approx(3 * 0.8**6)
+    assert Trainer(init([3, 1]), lr=lr).lr is lr
+    adam = jax.tree_util.Partial(optax.adam, b2=0.999)
+    assert descend(optimizer=adam, lr=0.1) == descend(optimizer=optax.adam, lr=0.1)

@@ -191,7 +191,7 @@ class UpdateRule:
     def with_numbers_as_data(self) -> "UpdateRule":
         """The same rule, with more of its optimizer's numbers among its `arguments`.
 
-        Those are a named optimizer's weight decay, and the keywords of a `jax.tree_util.Partial`.
+        Those are a named optimizer's weight decay, and the keywords of a `Partial` of our own.
         """
         optimizer, numbers = _split_partial(self.optimizer)
         if isinstance(optimizer, str | Mapping):
@@ -372,12 +372,14 @@ def _rate(lr: Rate, name: str) -> Number | Scheduled:
 
 
 def _split_partial(function: Any) -> tuple[Any, dict[str, Number]]:
-    """A `jax.tree_util.Partial` whose keywords are all floats, as its function and those."""
-    if isinstance(function, jax.tree_util.Partial) and not function.args:
-        numbers = function.keywords
-        if numbers and all(isinstance(value, float) for value in numbers.values()):
-            return hashable(function.func), dict(numbers)
-    return function, {}
+    """A `jax.tree_util.Partial` of one of our own functions, as that function and its keywords.
+
+    A caller's stays whole: it may branch on its keywords, and float32 would round them.
+    """
+    if not isinstance(function, jax.tree_util.Partial) or function.args:
+        return function, {}
+    is_ours = is_library_function(function.func) and function.func.__module__.startswith("mlpfit.")
+    return (function.func, dict(function.keywords)) if is_ours else (function, {})
 
 
 def _period(value: object, name: str) -> int:
