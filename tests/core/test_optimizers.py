@@ -158,6 +158,15 @@ def test_a_rate_that_the_optimizer_keeps_in_its_state_follows_lr():
     assert trainer.net.weights[0].kernel.item() == pytest.approx(3 * 0.8 * 0.5)
 
 
+def test_a_hyperparameter_that_the_caller_sets_in_the_state_holds():
+    learner = core.learner(optimizer=optax.inject_hyperparams(optax.adamw), lr=0.1)
+    net = Net([Dense(1, use_bias=False)], [([[3]], [0])])
+    state = learner.init(net.to_flax(), jax.random.key(0))
+    state.opt_state.hyperparams["weight_decay"] = np.float32(5)
+    state, _ = learner.step(state, {"x": np.zeros((1, 1)), "y": np.zeros(1)})
+    assert Net.from_flax(state.model).weights[0].kernel.item() == pytest.approx(3 * (1 - 0.1 * 5))
+
+
 def test_a_rate_that_is_only_a_starting_value_cannot_change(tmp_path):
     trainer = Trainer(init([3, 1]), optimizer=optax.rprop, lr=0.1)
     trainer.save(tmp_path / "run.ckpt")

@@ -271,16 +271,8 @@ def check_follows_rate(
         extras["grad_fn"] = lambda trial, _: trial
         return build(optimizer, lr, None, arguments).update(params, state, params, **extras)[0]
 
-    def init(lr: Number, params: PyTree) -> PyTree:
-        return build(optimizer, lr, None, arguments).init(params)
-
-    rate = jax.ShapeDtypeStruct((), jnp.float32)
-    traced = jax.make_jaxpr(update)(rate, params, jax.eval_shape(init, FACTORY_LR, params)).jaxpr
-    reached = {id(traced.invars[0])}
-    for step in traced.eqns:
-        if not reached.isdisjoint(map(id, step.invars)):
-            reached.update(map(id, step.outvars))
-    if reached.isdisjoint(map(id, traced.outvars)):
+    state = jax.eval_shape(build(optimizer, FACTORY_LR, None, arguments).init, params)
+    if not any(jax.tree.leaves(_depends_on_rate(update, params, state))):
         raise InputError(
             "lr cannot change or be a schedule, as this optimizer does not use it, or takes it "
             "only as the starting value of its own state."
@@ -362,29 +354,46 @@ def _as_transformation(optimizer: Optimizer) -> Optimizer:
 
 
 def _from_factory(factory: Callable[..., Transformation], lr: Number | None) -> Transformation:
-    with blaming("optimizer, which must take the rate as its argument,"):
-        made = _as_transformation(factory(lr))
-    if not isinstance(made, optax.GradientTransformation):
-        raise InputError(f"optimizer returned {quote(made)}, not an optax transformation.")
-    made = _taking_what_it_needs(made)
+    def make(lr: Number | None) -> Transformation:
+        with blaming("optimizer, which must take the rate as its argument,"):
+            made = _as_transformation(factory(lr))
+        if not isinstance(made, optax.GradientTransformation):
+            raise InputError(f"optimizer returned {quote(made)}, not an optax transformation.")
+        return _taking_what_it_needs(made)
 
     def is_injected(node: object) -> bool:
         return {"hyperparams", "inner_state"} <= set(getattr(node, "_fields", ()))
 
-    def refreshed(old: PyTree, new: PyTree) -> PyTree:
+    def with_rates(old: PyTree, new: PyTree, is_rate: PyTree) -> PyTree:
         if not is_injected(old):
             return old
-        inner = jax.tree.map(refreshed, old.inner_state, new.inner_state, is_leaf=is_injected)
-        return old._replace(hyperparams=new.hyperparams, inner_state=inner)
+        rates = {key: new.hyperparams[key] for key, flag in is_rate.hyperparams.items() if flag}
+        inner_states = old.inner_state, new.inner_state, is_rate.inner_state
+        inner = jax.tree.map(with_rates, *inner_states, is_leaf=is_injected)
+        return old._replace(hyperparams=old.hyperparams | rates, inner_state=inner)
 
     def update(grads: PyTree, state: PyTree, params: PyTree, **extras: object) -> PyTree:
         # `optax.inject_hyperparams` reads its arguments from its state, and would keep the first
-        # rate for ever. So those that the factory has just been given are put there.
+        # rate for ever. So the rate is put there. The others stay, as a caller may have set them.
         if any(map(is_injected, jax.tree.leaves(state, is_leaf=is_injected))):
-            state = jax.tree.map(refreshed, state, made.init(params), is_leaf=is_injected)
+            is_rate = _depends_on_rate(lambda lr: make(lr).init(params))
+            state = jax.tree.map(with_rates, state, made.init(params), is_rate, is_leaf=is_injected)
         return made.update(grads, state, params, **extras)
 
+    made = make(lr)
     return optax.GradientTransformationExtraArgs(made.init, update)
+
+
+def _depends_on_rate(function: Callable[..., PyTree], *others: PyTree) -> PyTree:
+    """For each array of `function(lr, *others)`, whether `lr` goes into it."""
+    rate = jax.ShapeDtypeStruct((), jnp.float32)
+    traced, shapes = jax.make_jaxpr(function, return_shape=True)(rate, *others)
+    reached = {id(traced.jaxpr.invars[0])}
+    for step in traced.jaxpr.eqns:
+        if not reached.isdisjoint(map(id, step.invars)):
+            reached.update(map(id, step.outvars))
+    flags = [id(result) in reached for result in traced.jaxpr.outvars]
+    return jax.tree.unflatten(jax.tree.structure(shapes), flags)
 
 
 def _taking_what_it_needs(
