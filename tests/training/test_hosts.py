@@ -127,6 +127,27 @@ def test_two_hosts_equal_one_device_and_agree_on_every_stop(tmp_path):
     close(second.out_of_fold(), here.out_of_fold())
 
 
+def test_led_members_take_the_first_hosts_seed_and_refuse_different_rows(tmp_path):
+    code = """
+        from mlpfit.training.runner import Runner
+
+        def trained(rows, seed):
+            runner, net = Runner("cpu", led=True), mlpfit.init([3, 5, 1], seed=0)
+            options = {"optimizer": "sgd", "lr": 0.1, "epochs": 3, "batch_size": 30}
+            member = runner.member(net, {"x": x[:rows], "y": y[:rows]}, seed=seed, **options)
+            runner.train([member])
+            return member.outcome().nets
+
+        with pytest.raises(mlpfit.InputError, match="same call.*rows"):
+            trained(101 - host, seed=0)
+        trained(101, seed=host).save(f"net{host}.json")
+    """
+    for output, status in on_two_hosts(code, tmp_path):
+        assert status == 0, output
+    for host in range(2):
+        close(numbers(mlpfit.load(tmp_path / f"net{host}.json")), numbers(alone(3).net), 1e-4)
+
+
 def test_all_hosts_stream_if_the_upload_of_one_runs_out_of_memory(tmp_path):
     code = """
         from mlpfit.training.feed import fields

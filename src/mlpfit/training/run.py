@@ -131,12 +131,20 @@ class Run:
         started: float,
     ) -> None:
         """`started` is when the user's call began, on the clock of `time.monotonic`."""
+        first = members[0]  # A run that spans hosts has no other.
+        engine.placement.require_same(
+            rows=len(first.training.rows),
+            validation_rows=len(first.validation.rows) if first.validation else 0,
+            epochs=options.epochs,
+            batch_size=min(first.batch_size, len(first.training.rows)),
+            callback_every=options.callback_every if options.callback else 0,
+        )
         self.engine, self.members, self.options = engine, members, options
         self._context, self._resident, self._started = context, resident, started
         self._schedule = BatchSchedule(
             resident.join([member.training for member in members]),
-            members[0].batch_size,
-            members[0].width(len(engine.placement.devices)),
+            first.batch_size,
+            first.width(len(engine.placement.devices)),
             drop_last=options.drop_last,
             shufflers=[member.shuffler for member in members] if options.shuffle else (),
         )

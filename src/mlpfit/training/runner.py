@@ -98,7 +98,11 @@ class Runner:
                 source = DataSource(schema, schema.name_fields(data, None), fit_options)
                 streams = streams_of(checked("seed", seed))
                 takes_all = update.searches_line(rule, schema.models)
-                return Member.of(rule, net, streams, source, searches_line=takes_all)
+                member = Member.of(rule, net, streams, source, searches_line=takes_all)
+        if self.placement.spans_hosts:  # The engine likewise takes the first host's weights.
+            with running():
+                member.shuffler = self.placement.from_each(member.shuffler)[0]
+        return member
 
     def evaluate(self, member: Member, data: DataLike) -> dict[str, float]:
         """What `Trainer.evaluate` gives for a member's net as it stands."""

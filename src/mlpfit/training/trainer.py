@@ -347,13 +347,6 @@ class Trainer(Generic[Nets]):
                 streams, takes_all = (self._key_data, self._shuffler), self._searches_line
                 member = Member.of(engine.rule, nets, streams, source, searches_line=takes_all)
                 context = schema.context(context)
-            placement.require_same(
-                rows=len(member.training.rows),
-                validation_rows=len(member.validation.rows) if member.validation else 0,
-                epochs=options.epochs,
-                batch_size=min(member.batch_size, len(member.training.rows)),
-                callback_every=options.callback_every if options.callback else 0,
-            )
 
             run = Run(engine, [member], options, context, Resident(placement), started)
             before = engine.state, self._nets, self._schema, self._measured
