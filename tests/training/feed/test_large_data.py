@@ -58,6 +58,9 @@ class MadeOnDemand:
         assert not isinstance(rows, int), "NumPy is reading it row by row"
         return X[rows].copy()
 
+    def whole(self):
+        return X.copy()
+
 
 @pytest.mark.parametrize("is_large", [False, True])
 def test_rows_that_are_made_on_demand_equal_arrays(is_large, request, either_path):
@@ -133,3 +136,24 @@ def test_running_out_of_memory_gives_advice():
 
     with pytest.raises(MemoryError, match="batch_size"):
         Trainer(1.0, objective=greedy).step({"x": [0]})
+
+
+def test_a_sequence_of_rows_that_has_a_shape_and_a_dtype_is_read_as_an_array():
+    x, y = regression(40)
+
+    class Rows:
+        shape, dtype = x.shape, x.dtype
+
+        def __len__(self):
+            return len(x)
+
+        def __getitem__(self, row):
+            return x[int(row)]
+
+    def trained(inputs):
+        trainer = Trainer(init([3, 1], seed=0), seed=0)
+        trainer.fit(inputs, y, epochs=1)
+        trainer.step(inputs, y)
+        return trainer.net
+
+    assert trained(Rows()) == trained(x)

@@ -115,10 +115,7 @@ class Field:
         if math.prod(self.shape) * intake.rule.dtype.itemsize > SMALL_BYTES:
             shards = tuple(replace(shard, intake=intake) for shard in self.shards)
         else:
-            arrays = [
-                intake.prepare(np.asarray(s.array[:] if _is_lazy(s.array) else s.array), s.name)
-                for s in self.shards
-            ]
+            arrays = [intake.prepare(_in_memory(shard.array), shard.name) for shard in self.shards]
             whole = np.concatenate(arrays) if len(arrays) > 1 else arrays[0]
             shards = (Shard(self.shards[0].name, np.ascontiguousarray(whole)),)
         return Field(shards, (len(self), *row_shape), intake.rule.dtype, self.on_disk)
@@ -231,13 +228,16 @@ def as_data(value: DataLike, name: str, placement: Placement) -> AnyArray:
 
 
 def _is_lazy(value: object) -> bool:
-    """Whether this is no array, but gives one when it is indexed with rows."""
-    dtype = getattr(value, "dtype", None)
-    if hasattr(value, "__array__") or not isinstance(dtype, np.dtype) or dtype.kind not in "fiub":
-        return False
-    # A sparse matrix has all of these, but its rows are not arrays.
-    has_rows = all(hasattr(value, name) for name in ("shape", "__len__", "__getitem__"))
-    return has_rows and not hasattr(value, "toarray")
+    """Whether this is a matrix that makes its rows when it is indexed, as a large table's does.
+
+    It says so by a method `whole`, which makes them all. A caller's sequence of rows may also have
+    a shape and a dtype, and yet take no array as an index.
+    """
+    return hasattr(type(value), "whole")
+
+
+def _in_memory(array: AnyArray) -> AnyArray:
+    return array.whole() if _is_lazy(array) else np.asarray(array)
 
 
 def _is_mapped(array: object) -> bool:
