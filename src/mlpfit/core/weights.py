@@ -21,14 +21,15 @@ from mlpfit.core.model import Model, is_model, map_models, models_in
 from mlpfit.core.optimizers import evaluation_weights
 from mlpfit.core.packing import MAX_FLAT_WEIGHTS, MAX_JOINED_SIZE, Layout, Packed, group_of, pack
 from mlpfit.net import graph
-from mlpfit.net.affine import NO_UNITS, Scaling, Units
+from mlpfit.net.affine import NO_UNITS, Float32Scaling, Scaling, Units
 from mlpfit.net.dense import CONSTRAINTS, REGULARIZERS, Dense
 from mlpfit.net.flax_params import Params, flax_name
 
 _OF_NORM = "norm"
 """A norm is frozen and scaled with its layer, but has no penalty or constraint."""
-_Side = tuple[AnyArray, AnyArray] | None
-"""The float32 offset and scale of a model's inputs or outputs, if it has units for them."""
+_Side = Float32Scaling | None
+"""The units of a model's inputs or outputs, if it has any. Only the offset and scale are set, as
+checkpoints store just those two with the optimizer's state."""
 
 
 class TreeUnits(NamedTuple):
@@ -47,7 +48,7 @@ class TreeUnits(NamedTuple):
     @classmethod
     def of(cls, units: list[Units]) -> "TreeUnits":
         def side(own: Scaling | None) -> _Side:
-            return (own.offset.astype(np.float32), own.scale.astype(np.float32)) if own else None
+            return own.in_float32()._replace(remainder=None, clip=None) if own else None
 
         if all(own == NO_UNITS for own in units):
             return cls()
@@ -55,9 +56,11 @@ class TreeUnits(NamedTuple):
 
     @property
     def deviation(self) -> AnyArray | None:
-        """That of a lone model's targets, `(1, out)`."""
-        outputs = self.each[0][1] if len(self.each) == 1 else None
-        return outputs and 1 / outputs[1][None]
+        """The deviation of a lone model's targets, `(1, out)`."""
+        if len(self.each) != 1:
+            return None
+        ((_, outputs),) = self.each
+        return None if outputs is None else 1 / outputs.scale[None]
 
     def of_parts(self, tree: dict[str, PyTree], parts: Collection[str]) -> "TreeUnits":
         """The units of some parts of the dict that these are for."""
@@ -293,9 +296,9 @@ def _constrain(layer: Dense, role: str, old: Array, new: Array) -> Array:
 
 def _standardize(model: Model, inputs: _Side, outputs: _Side, first: PyTree, last: PyTree) -> None:
     if inputs and _has_free_bias(model):
-        first["bias"] += _product(inputs[0], first["kernel"])
+        first["bias"] += _product(inputs.offset, first["kernel"])
     if outputs and "bias" in last:
-        last["bias"] -= outputs[0]
+        last["bias"] -= outputs.offset
     _rescale(jnp.divide, model, inputs, outputs, first, last)
 
 
@@ -309,9 +312,9 @@ def _rescale(
 ) -> None:
     """`apply` each weight's factor from standardized to raw."""
     if inputs:
-        first["kernel"] = apply(first["kernel"], inputs[1][:, None])
+        first["kernel"] = apply(first["kernel"], inputs.scale[:, None])
     if outputs:
-        deviation = 1 / outputs[1]
+        deviation = 1 / outputs.scale
         last["kernel"] = apply(last["kernel"], deviation[None])
         if "bias" in last:
             last["bias"] = apply(last["bias"], deviation)
@@ -325,7 +328,7 @@ def _recentre(model: Model, inputs: _Side, outputs: _Side, first: PyTree, last: 
     """Let the first bias make up for what its kernel has really moved from the model's."""
     if inputs and _has_free_bias(model):
         moved = first["kernel"] - model.params[flax_name(0)]["kernel"]
-        first["bias"] -= _product(inputs[0], moved)
+        first["bias"] -= _product(inputs.offset, moved)
 
 
 def _has_free_bias(model: Model) -> bool:
