@@ -182,9 +182,8 @@ def _overridden(stored: dict[str, Json], given: dict[str, Any], parts: list[str]
     for name in "lr", "clip_norm", "targets", "every":
         old, new = stored.get(name), options.get(name)
         if isinstance(new, Mapping) and old is not None:
-            options[name] = (old if isinstance(old, dict) else dict.fromkeys(parts, old)) | dict(
-                new
-            )
+            old_by_part = old if isinstance(old, dict) else dict.fromkeys(parts, old)
+            options[name] = old_by_part | dict(new)
         elif name == "lr" and isinstance(old, dict):
             options[name] = dict.fromkeys(old, new)
         elif name == "targets" and new is None:  # They are in the tree, and would stand still.

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -26,6 +26,16 @@ from mlpfit.training.nets import as_models, snapshot, units_of
 from mlpfit.training.programs import ChunkResult, OwnPrograms, PackedState, programs_for
 
 Result = TypeVar("Result")
+
+
+class _StartArguments(NamedTuple):
+    """What the program `start` makes a member's first state of."""
+
+    numbers: AnyArray
+    """The rule's, as one vector."""
+    models: Packed
+    key_data: AnyArray
+    units: TreeUnits
 
 
 class Engine:
@@ -51,32 +61,35 @@ class Engine:
         """
         self.placement, self.stacked = placement, stacked
         self.rule = starts[0][0]
-        """The first member's. The others' differ only in their numbers."""
+        """The first member's rule. The others' differ only in their numbers."""
         models_of_each = [as_models(nets, rule.objective) for rule, nets, _ in starts]
         self.first_models = models_of_each[0]
-        """Those that the first member started from, on the host."""
+        """The models that the first member started from, on the host."""
         self._kernel = _kernel_for(self.rule, self.first_models, placement, threads)
         self.kernel_name = self._kernel.instruction_set if self._kernel else XLA
 
         rule, arguments = self._arguments(starts[0], self.first_models)
-        self._dropout, self._units = rule.dropout, arguments[-1]
+        self._dropout, self._units = rule.dropout, arguments.units
         if stacked:
-            others = zip(starts[1:], models_of_each[1:], strict=True)
-            each = [self._arguments(*other, arguments[1].layout)[1] for other in others]
-            arguments = jax.tree.map(lambda *leaves: np.stack(leaves), arguments, *each)
-        numbers, models, *rest = arguments
-        self._numbers = placement.put_all(numbers)
-        self.weights = sum(array.size for array in models.arrays)
-        """Their number, in all members together."""
-        self._programs = programs_for(rule, models, placement, stacked, self._kernel, own_programs)
-        self.state: PackedState = self._programs.start(numbers, models, *rest)
+            each = [arguments]
+            for start, models in zip(starts[1:], models_of_each[1:], strict=True):
+                _, own = self._arguments(start, models, like=arguments.models.layout)
+                each.append(own)
+            arguments = jax.tree.map(lambda *leaves: np.stack(leaves), *each)
+        self._numbers = placement.put_all(arguments.numbers)
+        self.weights = sum(array.size for array in arguments.models.arrays)
+        """The number of weights, in all members together."""
+        self._programs = programs_for(
+            rule, arguments.models, placement, stacked, self._kernel, own_programs
+        )
+        self.state: PackedState = self._programs.start(*arguments)
         """It is replaced and never changed, so an earlier one can be kept and put back."""
         self._takes_new_rates = False
         """Whether the optimizer has been found to follow a change of its rate."""
 
     def _arguments(
         self, start: tuple[UpdateRule, PyTree, AnyArray], models: PyTree, like: Layout | None = None
-    ) -> tuple[UpdateRule, tuple[PyTree, Packed, AnyArray, TreeUnits]]:
+    ) -> tuple[UpdateRule, _StartArguments]:
         """The rule as the programs take it, and what a member's state is started from.
 
         A loss's net hands its rates of dropout to the rule, so that other rates compile nothing.
@@ -92,7 +105,7 @@ class Engine:
             models = with_dropout(models, {})
         rule = replace(rule.with_numbers_as_data(), dropout=dropout | rule.dropout)
         packed = Packed(like.join(models), like) if like else pack_models(models)
-        return rule, (_numbers_of(rule), packed, key_data, units)
+        return rule, _StartArguments(_numbers_of(rule), packed, key_data, units)
 
     def train(
         self,
@@ -245,10 +258,9 @@ class Engine:
     def restart(self, nets: PyTree) -> None:
         """Go on from other nets with a fresh optimizer. The count of updates carries on."""
         old = self.state.fetch()
-        _, arguments = self._arguments(
-            (self.rule, nets, old.key), as_models(nets, self.rule.objective)
-        )
-        self._units = arguments[-1]
+        models = as_models(nets, self.rule.objective)
+        _, arguments = self._arguments((self.rule, nets, old.key), models)
+        self._units = arguments.units
         self.write_state(self._programs.start(*arguments).fetch()._replace(step=old.step))
 
     def replace_models(self, models: PyTree, units: TreeUnits | None) -> None:

@@ -67,11 +67,7 @@ def _with_own_arrays(nets: PyTree, rule: UpdateRule) -> PyTree:
         if is_trained or type(leaf) is float:
             return read_only(as_floats(leaf, place))
         array = as_array(leaf, place)
-        checked(
-            array,
-            place,
-            within(_on_device(array)) if array.dtype.kind in "biu" else FINITE,
-        )
+        checked(array, place, within(_on_device(array)) if array.dtype.kind in "biu" else FINITE)
         return read_only(array, array.dtype)
 
     return map_leaves(convert, nets, "net", rule.still_parts(nets))

@@ -89,9 +89,13 @@ class Programs:
 
     `stacked` programs run many members at once, each along the first axis of every array. A
     program takes the rule's numbers as a vector, and the rest of the rule is closed over.
+
+    `train` runs a chunk of a fit, `step` the one batch of `Trainer.step`, and `steps` the chunk of
+    `Trainer.step_many`. The last two also give the figures of each row.
     """
 
     def __init__(self, key: ProgramKey, scope: Hashable = None) -> None:
+        """Programs with a `scope` of their own reuse no trace of a caller's function."""
         rule_layout, _, placement, stacked, kernel, unroll = key
         loop = loops.Loop(fixed=placement.needs_fixed_loops, stacked=stacked)
         # Each member has its own numbers, state, batches and rows. All share the context.
@@ -161,7 +165,7 @@ class Programs:
 
 
 OwnPrograms = dict[ProgramKey, Programs]
-"""Those that hold a caller's functions, as one trainer or one runner has traced them."""
+"""The programs that hold a caller's functions, as one trainer or one runner has traced them."""
 
 
 def programs_for(
@@ -172,8 +176,8 @@ def programs_for(
     kernel: Kernel | None,
     own: OwnPrograms | None = None,
 ) -> Programs:
-    # Where a step is long beside the cost of a turn, copies of it would only slow compiling. But
-    # in a fixed loop, each turn is a launch.
+    # An accelerator pays for each turn of a loop, so short steps are unrolled. Copies of a long one
+    # would only slow compiling, unless the loop is fixed: then the host launches each turn.
     is_small = sum(array.size for array in models.arrays) <= _MAX_UNROLLED_WEIGHTS
     is_short = is_small and isinstance(rule.objective, Supervised)
     unroll = UNROLL if placement.accelerated and (is_short or placement.needs_fixed_loops) else 1

@@ -55,7 +55,8 @@ class Member:
     rule: UpdateRule
     nets: PyTree
     key_data: AnyArray
-    """What its engine starts from, with the rule and the nets. A trainer has its engine already."""
+    """The key for dropout and for an objective. A `Runner` starts an engine from this, the rule and
+    the nets. A `Trainer` keeps its engine from call to call, and so does not read it."""
     shuffler: Shuffler
     training: Dataset
     validation: Dataset | None
@@ -64,7 +65,7 @@ class Member:
     number: int | None = None
     """Its place in a sweep."""
     result: "Outcome | tuple[Run, int] | None" = None
-    """A runner puts here its run and its place in that, and at the end its outcome."""
+    """Set by a `Runner`: while it trains, its run and its index there, and then its outcome."""
 
     @classmethod
     def of(
@@ -78,7 +79,11 @@ class Member:
         fold: int = 0,
         number: int | None = None,
     ) -> "Member":
-        """One that trains on a fold of the source, with the source's options."""
+        """A member that trains on a fold of the source, with the source's options.
+
+        `streams` are the key data and the shuffler. An optimizer that `searches_line`, as L-BFGS
+        does, gets all the rows in each batch by default.
+        """
         options = source.options
         scaling = nets._encoding.scaling if isinstance(nets, Net) else None
         training, validation = source.divide(fold, scaling)
@@ -196,14 +201,15 @@ class Run:
         # stop members, whose further steps are then dropped. But a callback may change the rate,
         # hosts agree through the devices' own queue, and a CPU has no cores to spare.
         ahead = placement.accelerated and not options.callback and not placement.spans_hosts
-        latest: PackedState | None = None
+        latest: PackedState | None = None  # When ahead, the state after the chunk started last.
         steps_started = 0
 
         def start(chunk: Chunk) -> tuple[ChunkResult, Scoring]:
             nonlocal latest, steps_started
             steps = chunk.steps * ledger.running
             result = engine.train(latest or engine.state, chunk, steps, self._context)
-            latest, steps_started = result.state if ahead else None, steps_started + chunk.steps
+            latest = result.state if ahead else None
+            steps_started += chunk.steps
             if scorer and steps_started % schedule.steps_per_epoch == 0:
                 return result, scorer.start(result.state, self._context)
             return result, []
@@ -234,7 +240,11 @@ class Run:
         engine.state = engine.select(ends_on_best, self._best, engine.state)
 
     def _settle(self, chunk: Chunk, result: ChunkResult) -> None:
-        """Adopt a chunk's result, replaying less of it if a member should have stopped inside."""
+        """Adopt a chunk's result, replaying less of it if a member should have stopped inside.
+
+        Of each member's `planned` steps, the first `sound` stayed finite. The ledger keeps those,
+        or fewer if an epoch among them reached `target_loss`.
+        """
         engine, ledger = self.engine, self.ledger
         running = ledger.running
 
@@ -243,7 +253,7 @@ class Run:
 
         stats, was_finite = engine.fetch(result.measured)
         planned = sound = chunk.steps * running
-        failed = result
+        failed = result  # It ends on the step that diverged, to tell which part of a tree did.
         if not was_finite[running].all():
             sound = engine.finite_steps(replay, planned, was_finite)
             failed = replay(np.minimum(sound + 1, planned))
@@ -281,7 +291,7 @@ class Run:
                 ledger.stop("callback", ledger.only(i))
 
     def outcome(self, i: int) -> Outcome | None:
-        """A member's, as the run stands now. One cut off before its first update has none."""
+        """That of member `i` as the run stands now. None if it was cut off before any update."""
         ledger = self.ledger
         history, updates = ledger.history(i), int(ledger.steps[i])
         if history.stop_reason is None:  # A second Ctrl-C does not wait for the threads.

@@ -52,11 +52,12 @@ class Runner:
     """The threads and devices that train members, for one call of a user's.
 
     By default the members are equals, as those of a sweep are. They are shared out over the devices
-    and hosts, get equal shares of a time limit, and have one bar.
+    and hosts, get equal shares of a time limit, and have one progress bar.
 
-    If they are `led`, the first is trained as a lone fit is: in the calling thread, with its own
-    bar, and with its batches split over all the devices. The others help it, `at_once` in all on a
-    CPU. A member that a callback or the time limit stops then ends the whole `train`.
+    If they are `led`, as those of a table's fit are, the first member is the leader. It is trained
+    as a lone fit is: in the calling thread, and with its own bar. Each member splits its batches
+    over all the devices, and one CPU trains up to `at_once` members side by side. A member that a
+    callback or the time limit stops then ends the whole `train`.
     """
 
     def __init__(
@@ -111,9 +112,8 @@ class Runner:
         with running():
             schema, threads = self._schema(member.rule, member.nets), cores() // self._at_once
             engine = Engine([start], self.placement, threads=threads, own_programs=self._programs)
-            return evaluate(
-                engine, schema.dataset(schema.name_fields(data, None)), None, BATCH_SIZE
-            )
+            rows = schema.dataset(schema.name_fields(data, None))
+            return evaluate(engine, rows, context=None, batch_size=BATCH_SIZE)
 
     def _schema(self, rule: UpdateRule, net: Net) -> Schema:
         models = as_models(net, rule.objective)
@@ -152,7 +152,10 @@ class Runner:
                 members[i].result = outcome._replace(nets=nets)
 
     def _train_here(self, members: Sequence[Member], first: FitOptions, context: PyTree) -> None:
-        """Train this host's members, on threads that each take one group after another."""
+        """Train this host's members, on threads that each take one group after another.
+
+        `first` are the options of the call's first member, which another host may be training.
+        """
         placement, is_led = self.placement, self._is_led
         if is_led:
             places, workers = [placement], self._at_once
@@ -163,10 +166,11 @@ class Runner:
             stacks = placement.accelerated or first.timeout is not None
             workers = _most_workers(placement, stacks=stacks)
         waiting: SimpleQueue[Sequence[Member]] = SimpleQueue()
-        for group in _groups(members, places[0], workers) if stacks else zip(members):
+        groups = _groups(members, places[0], workers) if stacks else ([own] for own in members)
+        for group in groups:
             waiting.put(group)
         workers = max(1, min(workers, waiting.qsize()))
-        # Under a leader it is the same in every call, so that all use the same compiled code.
+        # The kernel's threads are compiled in. So led members get as many in every call.
         threads = max(1, cores() // (self._at_once if is_led else workers))
         stop, calling_back = threading.Event(), threading.Lock()
         ledgers: list[Ledger] = []
@@ -217,9 +221,8 @@ class Runner:
         ):
             at_end.callback(stop.set)
             leaders = waiting.get() if is_led else ()
-            busy = {
-                pool.submit(work, places[i % len(places)], stop, ()) for i in range(is_led, workers)
-            }
+            in_pool = range(1 if is_led else 0, workers)  # This thread is a leader's worker.
+            busy = {pool.submit(work, places[i % len(places)], stop, ()) for i in in_pool}
             if is_led:
                 copy_context().run(work, placement, interrupt, leaders)
             while placement.on_any_host(bool(busy)):

@@ -28,7 +28,6 @@ from mlpfit.core.update import searches_line
 from mlpfit.net.net import Net
 from mlpfit.net.summary import Summary
 from mlpfit.training import checkpoint, interrupts, scoring, stepping
-from mlpfit.training import nets as trees
 from mlpfit.training.devices import Devices, cores, place, running
 from mlpfit.training.engine import Engine, diverged
 from mlpfit.training.feed.feeds import Resident
@@ -36,6 +35,17 @@ from mlpfit.training.feed.labels import ClassWeight
 from mlpfit.training.feed.shuffling import Shuffler, streams_of
 from mlpfit.training.feed.source import DataSource, Given, Schema
 from mlpfit.training.history import History, Ledger
+from mlpfit.training.nets import (
+    as_models,
+    as_nets,
+    encoding_of,
+    has_scaling,
+    map_nets,
+    nets_in,
+    ready_for,
+    replaced,
+    units_of,
+)
 from mlpfit.training.options import Callback, FitOptions, Logger, Scalers, checked
 from mlpfit.training.programs import PackedState
 from mlpfit.training.run import Member, Run
@@ -159,9 +169,9 @@ class Trainer(Generic[Nets]):
         arguments, placement = dict(locals()), place(devices)
         with running():
             with placement.together():
-                nets = trees.as_nets(net, is_tree=objective is not None)
-                rule = UpdateRule.of(arguments, trees.encoding_of(nets))
-                nets = trees.ready_for(rule, nets)
+                nets = as_nets(net, is_tree=objective is not None)
+                rule = UpdateRule.of(arguments, encoding_of(nets))
+                nets = ready_for(rule, nets)
                 key_data, shuffler = streams_of(checked("seed", seed))
             if placement.spans_hosts:  # The engine likewise takes the first host's weights and key.
                 shuffler = placement.from_each(shuffler)[0]
@@ -169,7 +179,7 @@ class Trainer(Generic[Nets]):
         self._nets = nets
         """The nets as they were given. They lend their layers and names to each snapshot."""
         models = self._engine.first_models
-        self._schema = Schema.of(rule.objective, models, placement, trees.encoding_of(nets))
+        self._schema = Schema.of(rule.objective, models, placement, encoding_of(nets))
         self._measured: Measurement | None = None
         """What the option `scale` last gave the net."""
         self._key_data, self._shuffler = key_data, shuffler
@@ -201,12 +211,12 @@ class Trainer(Generic[Nets]):
         engine, old = self._engine, self._nets
         with running(self._lock):
             with engine.placement.together():
-                nets = trees.replaced(old, net, engine.rule)
-                models = trees.as_models(nets, engine.rule.objective)
-            before, after = ([n._encoding.units for n in trees.nets_in(t)] for t in (old, nets))
-            units = None if before == after else trees.units_of(nets)
+                nets = replaced(old, net, engine.rule)
+                models = as_models(nets, engine.rule.objective)
+            before, after = ([n._encoding.units for n in nets_in(t)] for t in (old, nets))
+            units = None if before == after else units_of(nets)
             engine.replace_models(*engine.placement.from_first((models, units)))
-            encoding = trees.encoding_of(nets)
+            encoding = encoding_of(nets)
             if encoding.scaling != self._schema.encoding.scaling:
                 self._measured = None
             self._nets, self._schema = nets, self._schema.with_encoding(encoding)
@@ -224,9 +234,9 @@ class Trainer(Generic[Nets]):
         forks.claim_jax()
         let_flax_serialize()
         with settings.for_running():
-            if not trees.has_scaling(self._nets):
+            if not has_scaling(self._nets):
                 return self._engine.models_on_device()
-            return jax.tree.map(self._engine.placement.put, trees.map_nets(for_caller, self.net))
+            return jax.tree.map(self._engine.placement.put, map_nets(for_caller, self.net))
 
     @property
     def kernel(self) -> str:
@@ -331,7 +341,8 @@ class Trainer(Generic[Nets]):
         with placement.together():
             options = FitOptions.of(arguments)
         with running(self._lock):
-            # All is read and checked before anything of the trainer's changes.
+            # All is read and checked before anything of the trainer's changes. On several hosts,
+            # `together` passes an error of one on to the others.
             with placement.together():
                 schema = self._schema.with_names_of(x, y, of_records=True)
                 given = schema.name_fields(x, y, action=action, sample_weight=sample_weight)
@@ -344,13 +355,17 @@ class Trainer(Generic[Nets]):
                     if new is not old:
                         nets, measured, is_rescaled = new, asked, new.weights is not old.weights
                         schema = schema.with_encoding(new._encoding)
-                streams, takes_all = (self._key_data, self._shuffler), self._searches_line
-                member = Member.of(engine.rule, nets, streams, source, searches_line=takes_all)
+                streams = self._key_data, self._shuffler
+                member = Member.of(
+                    engine.rule, nets, streams, source, searches_line=self._searches_line
+                )
                 context = schema.context(context)
 
             run = Run(engine, [member], options, context, Resident(placement), started)
             before = engine.state, self._nets, self._schema, self._measured
-            if is_rescaled:  # Its weights have had to make up for the new scaling.
+            if (
+                is_rescaled
+            ):  # The first layer has made up for a new scaling, so its moments are stale.
                 engine.restart(nets)
             self._take_on(nets, schema)
             self._measured, self._running = measured, run.ledger
@@ -531,6 +546,7 @@ class Trainer(Generic[Nets]):
         return self._nets._replace(encoding=schema.encoding)
 
     def _take_on(self, nets: PyTree, schema: Schema) -> None:
+        """Keep the names or the scaling that a call has given the nets."""
         if nets is not self._nets:
             self._nets, self._schema, self._snapshot = nets, schema, (None, None)
 

@@ -89,7 +89,7 @@ def overlap(
 
 
 class Feed:
-    """The chunks of a schedule."""
+    """The chunks of a schedule: gathered on a device that holds the data, or else on the host."""
 
     def __init__(
         self,
@@ -118,10 +118,8 @@ class Feed:
         for span in spans:
             shape = (*self._members, span.capacity, span.width)
             if self._held:  # The host sends only a position.
-                sharding, position = (
-                    placement.split(shape, len(shape) - 1),
-                    schedule.position(span),
-                )
+                sharding = placement.split(shape, len(shape) - 1)
+                position = schedule.position(span)
                 numbers = row_numbers(self._formula, position, shape=shape, sharding=sharding)
                 yield Chunk(gather(self._held, numbers), schedule.rows(span), span.steps)
                 continue
@@ -181,20 +179,23 @@ class Resident:
             shards = tuple(shard for field in each for shard in field.shards)
             whole = replace(first, shards=shards, shape=(sum(map(len, each)), *first.shape[1:]))
             fields[name] = self._joined.setdefault(whole.identity, whole)
-        start_of = dict(zip(different, accumulate(map(len, each), initial=0), strict=False))
+        lengths = (len(next(iter(own.values()))) for own in different.values())
+        start_of = dict(zip(different, accumulate(lengths, initial=0), strict=False))
         moved: dict[tuple[int, int], Rows] = {}  # The members of a fold go on sharing its rows.
         joined = []
         for key, own in zip(keys, data, strict=True):
             rows, start = own.rows, start_of[key]
             if isinstance(rows, range):
                 rows = range(rows.start + start, rows.stop + start)
+            elif (id(rows), start) in moved:
+                rows = moved[id(rows), start]
             else:
-                rows = moved.setdefault((id(rows), start), rows + start)
+                rows = moved[id(own.rows), start] = rows + start
             joined.append(Dataset(fields, rows))
         return joined
 
     def hold(self, schedule: BatchSchedule) -> Arrays | None:
-        """Its fields on the device, or None if they are better streamed from the host."""
+        """A schedule's fields on the device, or None if they are better streamed from the host."""
         placement, fields = self.placement, schedule.fields
         if not placement.accelerated:
             return None

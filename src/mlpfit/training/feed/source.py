@@ -186,7 +186,7 @@ class Schema:
         """Refuse rows that cannot validate. There is `advice` if they were split off the rest."""
 
     def intake(self, name: str, dtype: DType) -> Intake:
-        """That of a field whose values are given in this dtype."""
+        """The intake of a field whose values are given in this dtype."""
         if (name, dtype) not in self._intakes:
             self._intakes[name, dtype] = self._new_intake(name, dtype)
         return self._intakes[name, dtype]
@@ -338,12 +338,12 @@ class DataSource:
     prefix: str = ""
     """What messages put before the names of its fields."""
     validation_data: dict[Scaling | None, Dataset] = field(default_factory=dict)
-    """That option, as it is read under each scaling. The sources of a call share this."""
+    """The option `validation_data`, read under each scaling. The sources of a call share this."""
 
     def __post_init__(self) -> None:
         options, data = self.options, self.schema.dataset(self.given, self.prefix)
         self.length = len(data.rows)
-        self.splits = [splits.Split(data.rows, range(0))]
+        self.splits = [splits.none(self.length)]
         """One for each fold, or else just one."""
         if options.folds is not None:
             self.splits = splits.in_folds(self.length, options.folds)

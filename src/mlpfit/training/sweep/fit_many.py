@@ -19,13 +19,13 @@ from mlpfit.core.rule import OrByPart
 from mlpfit.core.update import searches_line
 from mlpfit.net.affine import Scaling
 from mlpfit.training import interrupts
-from mlpfit.training import nets as trees
 from mlpfit.training.devices import Devices, Placement, place
 from mlpfit.training.feed.fields import Dataset
 from mlpfit.training.feed.labels import ClassWeight
 from mlpfit.training.feed.shuffling import streams_of
 from mlpfit.training.feed.source import DataSource, Schema
 from mlpfit.training.feed.splits import Folds
+from mlpfit.training.nets import as_models, encoding_of, ready_for, with_leaves
 from mlpfit.training.options import Callback, FitOptions, Logger, Scalers
 from mlpfit.training.run import Member
 from mlpfit.training.runner import Runner
@@ -133,11 +133,11 @@ def fit_many(
         with settings.for_running():
             starts = _of_first_host(placement, starts)
             with placement.together():
-                encoding = trees.encoding_of(starts[0][1])
+                encoding = encoding_of(starts[0][1])
                 points = [GridPoint.of(arguments | {"lr": r}, v, encoding) for r, v in choices]
                 rule = points[0].rule
-                starts = [(seed, trees.ready_for(rule, nets)) for seed, nets in starts]
-                models = trees.as_models(starts[0][1], rule.objective)
+                starts = [(seed, ready_for(rule, nets)) for seed, nets in starts]
+                models = as_models(starts[0][1], rule.objective)
                 schema = Schema.of(
                     rule.objective, models, place(placement.local_devices[0]), encoding
                 )
@@ -170,7 +170,7 @@ def _of_first_host(
     first, *_ = placement.from_each(own if placement.is_first else [])
     with placement.together():
         return [
-            (seed, trees.with_leaves(nets, leaves))
+            (seed, with_leaves(nets, leaves))
             for (_, nets), (seed, leaves) in zip(starts, first, strict=True)
         ]
 
