@@ -154,6 +154,7 @@ class Run:
             shufflers=[member.shuffler for member in members] if options.shuffle else (),
         )
         self._held_out = resident.join([own.validation for own in members if own.validation])
+        resident.drop_joined_except([*self._schedule.data, *self._held_out])
         self.ledger = Ledger(
             engine.rule.objective,
             epochs=options.epochs,

@@ -10,6 +10,7 @@ import pytest
 
 from helpers import close, in_batches, numbers, regression, sgd_by_hand
 from mlpfit import InputError, Trainer, fit_many, init
+from mlpfit.training import runner
 from mlpfit.training.devices import Placement, running
 from mlpfit.training.feed import feeds, fields
 
@@ -130,3 +131,21 @@ def test_another_error_of_an_upload_is_raised(monkeypatch):
 def test_bad_input_that_speaks_of_memory_stays_bad_input():
     with pytest.raises(InputError), running():
         raise InputError("y[3] is 'Out of memory', which is no class of the net.")
+
+
+@pytest.mark.parametrize(("members_a_group", "uploads"), [(4, 2), (2, 12)])
+def test_groups_that_take_turns_hold_one_copy_for_each_fold(members_a_group, uploads, monkeypatch):
+    monkeypatch.setattr(runner, "_bytes_needed", lambda member: 2**28 // members_a_group)
+    monkeypatch.setattr(Placement, "free_bytes", lambda placement: 2**30)
+    upload, uploaded, rows_held = vars(feeds.Resident)["_upload"], [], []
+
+    def noting(resident, field):
+        (array,) = upload(resident, field)
+        uploaded.append((weakref.ref(array), len(field)))
+        rows_held.append(sum(rows for each, rows in uploaded if each() is not None))
+        return [array]
+
+    monkeypatch.setattr(feeds.Resident, "_upload", noting)
+    fit_many([3, 1], X, Y, epochs=1, seeds=range(4), folds=3, scale="standard")
+    assert max(rows_held) <= 3 * (len(X) + len(Y))
+    assert len(uploaded) <= uploads

@@ -162,6 +162,8 @@ class Resident:
         self.placement = placement
         self._arrays: dict[Field, jax.Array] = {}
         self._joined: dict[Hashable, Field] = {}
+        self._ranks: dict[Hashable, int] = {}
+        """The order in which data sets were first met. Every run joins them in that order."""
         self._has_run_out = False
         """Whether an upload ran out of memory. Another would take the room that streaming needs."""
 
@@ -170,9 +172,12 @@ class Resident:
         if all(own.fields is data[0].fields for own in data):
             return data
         keys = [tuple(field.identity for field in own.fields.values()) for own in data]
-        different = {key: own.fields for key, own in zip(keys, data, strict=True)}
-        if len(different) == 1:
+        by_key = {key: own.fields for key, own in zip(keys, data, strict=True)}
+        if len(by_key) == 1:
             return data
+        for key in by_key:
+            self._ranks.setdefault(key, len(self._ranks))
+        different = {key: by_key[key] for key in sorted(by_key, key=self._ranks.__getitem__)}
         fields = {}
         for name, first in data[0].fields.items():
             each = [own[name] for own in different.values()]
@@ -193,6 +198,14 @@ class Resident:
                 rows = moved[id(own.rows), start] = rows + start
             joined.append(Dataset(fields, rows))
         return joined
+
+    def drop_joined_except(self, data: Sequence[Dataset]) -> None:
+        """Let go of what earlier runs have joined, or each would leave its own copy of the rows."""
+        in_use = {field for own in data for field in own.fields.values()}
+        for identity, field in list(self._joined.items()):
+            if field not in in_use:
+                del self._joined[identity]
+                self._arrays.pop(field, None)
 
     def hold(self, schedule: BatchSchedule) -> Arrays | None:
         """A schedule's fields on the device, or None if they are better streamed from the host."""
