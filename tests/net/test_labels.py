@@ -147,6 +147,19 @@ def test_the_keys_of_class_weight_are_labels():
         loss([1, 2, 3], {0: 1, 1: 2, 2: 5})
 
 
+@pytest.mark.parametrize("place", [0, 1])
+def test_class_weight_tells_apart_names_that_differ_only_in_letter_case(place):
+    names = ["CAT", "cat"]
+    net = mlpfit.init([3, Dense(2, "softmax")], seed=0, outputs=names)
+
+    def trained(class_weight):
+        trainer = Trainer(net, loss="categorical_crossentropy", seed=0)
+        trainer.fit(X[:2], np.eye(2), epochs=2, class_weight=class_weight)
+        return trainer.net
+
+    assert trained({names[place]: 9}) == trained({place: 9}) != trained({1 - place: 9})
+
+
 def test_class_weight_needs_one_class_a_row():
     trainer = Trainer(mlpfit.init([3, Dense(2, "sigmoid")]), loss="binary_crossentropy")
     with pytest.raises(InputError, match=r"y\[1\] has several labels or none"):

@@ -143,7 +143,8 @@ def weight_of_each_class(class_weight: Any, names: Sequence[Label], totals: Doub
         # JSON turns the keys into text, and labels are often floats or booleans.
         is_index = str(key).removesuffix(".0").isdecimal() or isinstance(key, bool | np.bool_)
         number = int(float(key)) if is_index else key
-        index = by_key.get(label_key(key), by_number.get(number))
+        is_exact = isinstance(key, str) and key in names  # Names may differ in letter case alone.
+        index = names.index(key) if is_exact else by_key.get(label_key(key), by_number.get(number))
         if index is None and (by_number or (names and not is_index)):
             raise InputError(
                 f"class_weight has {quote(key)}, but the classes are {quote(list(names))}."
