@@ -27,7 +27,7 @@ from benchmarks import (
     sweeping,
     tables,
 )
-from mlpfit.training import devices as placement
+from mlpfit.training import devices
 
 PARTS = (
     *(fitting, acting, agents, pendulum, sweeping),
@@ -47,7 +47,7 @@ if unknown := set(arguments.rows) - set(ROWS):
     parser.error(f"there is no row called {unknown.pop()}")
 if arguments.as_gpu:
     jax.config.update("jax_num_cpu_devices", 2)  # The second stays a CPU, to compare results with.
-    placement.is_accelerator = lambda device: device == jax.devices()[0]
+    devices.is_accelerator = lambda device: device == jax.devices()[0]
     print("A CPU is on the accelerator's path. These times say nothing of any accelerator.")
 
 versions = {d.name.lower(): d.version for d in metadata.distributions()}
