@@ -21,10 +21,10 @@ def defaults_of(function):
 @pytest.mark.parametrize(
     ("door", "declared"),
     [
-        (Trainer.fit, {name: v for name, v in options.DEFAULTS.items() if name != "folds"}),
-        (fit_many, options.DEFAULTS | rule.DEFAULTS),
-        (Trainer.__init__, rule.DEFAULTS),
-        (core.learner, rule.DEFAULTS),
+        (Trainer.fit, {name: v for name, v in options.FIT_OPTIONS.items() if name != "folds"}),
+        (fit_many, options.FIT_OPTIONS | rule.UPDATE_OPTIONS),
+        (Trainer.__init__, rule.UPDATE_OPTIONS),
+        (core.learner, rule.UPDATE_OPTIONS),
     ],
 )
 def test_a_signature_has_every_declared_option_with_its_default(door, declared):

@@ -36,7 +36,7 @@ Value = TypeVar("Value")
 OrByPart: TypeAlias = Value | Mapping[str, Value]
 """One value for the whole tree, or one for each of some of its parts."""
 Parts = dict[Part, PyTree]
-DEFAULTS: dict[str, Any] = {
+UPDATE_OPTIONS: dict[str, Any] = {
     "optimizer": "adam",
     "lr": None,
     "loss": "mse",
@@ -95,8 +95,8 @@ class UpdateRule:
 
     @classmethod
     def of(cls, given: Mapping[str, Any], encoding: Encoding = NO_ENCODING) -> "UpdateRule":
-        """Check those of a call's arguments that are in `DEFAULTS`. `encoding` is a lone net's."""
-        options = DEFAULTS | dict(given)
+        """Check a call's arguments that are in `UPDATE_OPTIONS`. `encoding` is a lone net's."""
+        options = UPDATE_OPTIONS | dict(given)
         optimizer, lr = parse_optimizer(options["optimizer"], options["lr"])
         logged, others = _logged(options["metrics"])
         loss, metrics = parse_loss(options["loss"]), parse_metrics(others)

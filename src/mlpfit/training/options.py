@@ -69,7 +69,9 @@ class FitOptions:
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "FitOptions":
         """Check those of a call's arguments that are options of a fit, and pass over the rest."""
-        found = {name: checked(name, given.get(name, value)) for name, value in DEFAULTS.items()}
+        found = {
+            name: checked(name, given.get(name, default)) for name, default in FIT_OPTIONS.items()
+        }
         has_data, has_split, has_folds = (found[name] is not None for name in _VALIDATIONS)
         if has_folds and (has_data or has_split):
             raise InputError("folds choose the validation rows, so give no other validation.")
@@ -91,10 +93,10 @@ class FitOptions:
     @cached_property
     def of_run(self) -> tuple[object, ...]:
         """The values that members must share to train in one run: all but those about data."""
-        return tuple(getattr(self, name) for name in DEFAULTS if name not in _OF_DATA)
+        return tuple(getattr(self, name) for name in FIT_OPTIONS if name not in _OF_DATA)
 
 
-DEFAULTS = {option.name: option.default for option in fields(FitOptions)} | {"epochs": None}
+FIT_OPTIONS = {option.name: option.default for option in fields(FitOptions)} | {"epochs": None}
 _CHECKS: dict[str, Check | None] = {
     "seed": optional(count),
     **{option.name: option.metadata.get("check") for option in fields(FitOptions)},

@@ -24,8 +24,7 @@ from mlpfit.base.types import DataLike, PyTree
 from mlpfit.core import update
 from mlpfit.core.objectives import RawTargets, Supervised
 from mlpfit.core.optimizers import Optimizer
-from mlpfit.core.rule import DEFAULTS as UPDATE_OPTIONS
-from mlpfit.core.rule import UpdateRule
+from mlpfit.core.rule import UPDATE_OPTIONS, UpdateRule
 from mlpfit.net.net import Net
 from mlpfit.training import interrupts
 from mlpfit.training.devices import Devices, Placement, cores, place, running
@@ -35,8 +34,7 @@ from mlpfit.training.feed.shuffling import streams_of
 from mlpfit.training.feed.source import DataSource, Schema
 from mlpfit.training.history import Ledger
 from mlpfit.training.nets import as_models, nets_in, units_of, with_leaves
-from mlpfit.training.options import BATCH_SIZE, FitOptions, checked
-from mlpfit.training.options import DEFAULTS as FIT_OPTIONS
+from mlpfit.training.options import BATCH_SIZE, FIT_OPTIONS, FitOptions, checked
 from mlpfit.training.programs import OwnPrograms
 from mlpfit.training.progress import Progress
 from mlpfit.training.run import Member, Outcome, Run

@@ -18,7 +18,7 @@ from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import PyTree
 from mlpfit.core.losses import BINARY, CATEGORICAL, SPARSE, Loss, link_of, parse_loss
 from mlpfit.core.optimizers import OPTIMIZERS, Number, Optimizer, parse_optimizer
-from mlpfit.core.rule import DEFAULTS as UPDATE_OPTIONS
+from mlpfit.core.rule import UPDATE_OPTIONS
 from mlpfit.net.flax_params import Params, flax_name
 from mlpfit.net.head import Head
 from mlpfit.tabular.fitting.fit import Fit

@@ -13,10 +13,9 @@ import numpy as np
 
 from mlpfit.base.checks import below_one, non_negative, whole
 from mlpfit.base.errors import InputError, quote
-from mlpfit.core.rule import DEFAULTS as UPDATE_OPTIONS
+from mlpfit.core.rule import UPDATE_OPTIONS
 from mlpfit.net.dense import Dense
-from mlpfit.training.options import DEFAULTS as FIT_OPTIONS
-from mlpfit.training.options import checked
+from mlpfit.training.options import FIT_OPTIONS, checked
 
 Options = dict[str, Any]
 """The training options that the caller gave, under `fit_table`'s names. The recipe picks the rest.
