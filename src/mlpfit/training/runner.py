@@ -9,11 +9,12 @@ import threading
 import time
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing
 from contextvars import copy_context
 from dataclasses import replace
+from itertools import cycle, islice
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -40,6 +41,8 @@ from mlpfit.training.progress import Progress
 from mlpfit.training.run import Member, Outcome, Run
 from mlpfit.training.scoring import evaluate
 
+Group = Sequence[Member]
+"""Members that train in one run."""
 _GROUP_SHARE = 0.25
 """The share of free device memory for a group. Its data and its batches take more beside that."""
 _SECONDS_BETWEEN_LOOKS, _SECONDS_BETWEEN_HOSTS_LOOKS = 0.1, 1.0
@@ -119,25 +122,50 @@ class Runner:
 
     def train(self, members: Sequence[Member], context: PyTree = None) -> None:
         """Train the members, each of which then has its `outcome` on every host."""
-        placement = self.placement
         if not members:
             return
-        if self._is_led or not placement.spans_hosts:
-            self._train_here(members, members[0].options, context)
-            return
+        if self._is_led:
+            self._train_led(members, context)
+        elif self.placement.spans_hosts:
+            self._train_on_hosts(members, context)
+        else:
+            self._train_equals(members, members[0].options, context)
+
+    def _train_led(self, members: Sequence[Member], context: PyTree) -> None:
+        placement = self.placement
+        groups: list[Group] = [[member] for member in members]
+        if placement.accelerated and len(placement.devices) == 1:
+            groups = _stacks(members, placement, self._at_once)
+        # The kernel's threads are compiled in, so members get as many in every call.
+        threads = max(1, cores() // self._at_once)
+        workers = _Workers(groups[1:])
+
+        def train(group: Group, resident: Resident) -> None:
+            options, stacked = group[0].options, len(group) > 1
+            run = self._begin(group, options, context, resident, threads, stacked=stacked)
+            reasons = {outcome.history.stop_reason for outcome in _finish(run) if outcome}
+            if reasons & {"callback", "timeout"}:
+                workers.stop.set()
+
+        others = [placement] * (min(self._at_once, len(groups)) - 1)
+        workers.run(train, placement, others, leaders=groups[0])
+
+    def _train_on_hosts(self, members: Sequence[Member], context: PyTree) -> None:
+        """Train this host's share of equal members, and exchange outcomes with the other hosts."""
+        placement, first = self.placement, members[0]
         # Otherwise a member would be listed with one host's rate and trained with another's.
         numbers = np.array(jax.tree.leaves([member.rule for member in members]), np.float32)
         placement.require_same(
             members=len(members),
             rows=sum(len(member.training.rows) for member in members),
-            epochs=members[0].options.epochs,
-            batch_size=min(members[0].batch_size, len(members[0].training.rows)),
+            epochs=first.options.epochs,
+            batch_size=min(first.batch_size, len(first.training.rows)),
             **{"the checksum of lr and vary": zlib.crc32(numbers.tobytes())},
         )
         # Each host's share goes by its devices.
         owners = [device.process_index for device in placement.devices]
         own = [i for i in range(len(members)) if owners[i % len(owners)] == jax.process_index()]
-        self._train_here([members[i] for i in own], members[0].options, context)
+        self._train_equals([members[i] for i in own], first.options, context)
         # Trees travel as their leaves, as a caller's own containers may not pickle.
         sent = {
             i: outcome._replace(nets=jax.tree.leaves(outcome.nets))
@@ -149,79 +177,116 @@ class Runner:
                 nets = with_leaves(members[i].nets, outcome.nets)
                 members[i].result = outcome._replace(nets=nets)
 
-    def _train_here(self, members: Sequence[Member], first: FitOptions, context: PyTree) -> None:
-        """Train this host's members, on threads that each take one group after another.
-
-        `first` are the options of the call's first member, which another host may be training.
-        """
-        placement, is_led = self.placement, self._is_led
-        if is_led:
-            places, workers = [placement], self._at_once
-            stacks = placement.accelerated and len(placement.devices) == 1
-        else:
-            places = [place(device) for device in placement.local_devices]
-            # Members that took turns would not share a time limit fairly, so a CPU stacks them too.
-            stacks = placement.accelerated or first.timeout is not None
-            workers = _most_workers(placement, stacks=stacks)
-        waiting: SimpleQueue[Sequence[Member]] = SimpleQueue()
-        groups = _groups(members, places[0], workers) if stacks else ([own] for own in members)
-        for group in groups:
-            waiting.put(group)
-        workers = max(1, min(workers, waiting.qsize()))
-        # The kernel's threads are compiled in. So led members get as many in every call.
-        threads = max(1, cores() // (self._at_once if is_led else workers))
-        stop, calling_back = threading.Event(), threading.Lock()
+    def _train_equals(self, members: Sequence[Member], first: FitOptions, context: PyTree) -> None:
+        """`first` are the options of the call's first member, which another host may train."""
+        placement = self.placement
+        devices = [place(device) for device in placement.local_devices]
+        # Members that took turns would not share a time limit fairly, so a CPU stacks them too.
+        stacks = placement.accelerated or first.timeout is not None
+        most = _most_workers(placement, stacks=stacks)
+        groups = _stacks(members, devices[0], most) if stacks else [[own] for own in members]
+        places = list(islice(cycle(devices), max(1, min(most, len(groups)))))
+        threads = max(1, cores() // len(places))
+        workers, calling_back = _Workers(groups), threading.Lock()
         ledgers: list[Ledger] = []
 
-        def train_group(group: Sequence[Member], resident: Resident) -> None:
-            options = group[0].options
-            if not is_led:
-                turns_left = 1 + waiting.qsize() // workers
-                options = _among_equals(options, calling_back, self._started, turns_left)
-            engine = Engine(
-                [(member.rule, member.nets, member.key_data) for member in group],
-                resident.placement,
-                threads=threads,
-                stacked=stacks and not (is_led and len(group) == 1),
-                own_programs=self._programs,
-            )
-            run = Run(engine, group, options, context, resident, self._started)
+        def train(group: Group, resident: Resident) -> None:
+            turns_left = 1 + workers.waiting.qsize() // len(places)
+            options = _among_equals(group[0].options, calling_back, self._started, turns_left)
+            run = self._begin(group, options, context, resident, threads, stacked=stacks)
             ledgers.append(run.ledger)
-            for i, member in enumerate(group):
-                member.result = run, i
-            run.train()
-            for i, member in enumerate(group):
-                member.result = outcome = run.outcome(i)
-                if is_led and outcome and outcome.history.stop_reason in ("callback", "timeout"):
-                    stop.set()
+            _finish(run)
 
-        def work(own_place: Placement, ending: threading.Event, group: Sequence[Member]) -> None:
-            """Train any `group`, and then those that wait. `ending` stops a run in this thread."""
+        def show(last: bool) -> None:
+            if progress.is_due(last=last):
+                _show(progress, ledgers[:], len(members), first.epochs)
+
+        wants_bar = first.progress if placement.is_first else False
+        with closing(Progress(wants_bar, first.timeout)) as progress:
+            workers.run(train, placement, places, show=show)
+
+    def _begin(
+        self,
+        group: Group,
+        options: FitOptions,
+        context: PyTree,
+        resident: Resident,
+        threads: int,
+        *,
+        stacked: bool,
+    ) -> Run:
+        """The group's run. From now on, each member's outcome is read from it."""
+        engine = Engine(
+            [(member.rule, member.nets, member.key_data) for member in group],
+            resident.placement,
+            threads=threads,
+            stacked=stacked,
+            own_programs=self._programs,
+        )
+        run = Run(engine, group, options, context, resident, self._started)
+        for i, member in enumerate(group):
+            member.result = run, i
+        return run
+
+
+def _finish(run: Run) -> list[Outcome | None]:
+    """Train the run. Its members keep only their outcomes, so that its state can be freed."""
+    run.train()
+    outcomes = []
+    for i, member in enumerate(run.members):
+        member.result = outcome = run.outcome(i)
+        outcomes.append(outcome)
+    return outcomes
+
+
+class _Workers:
+    """Threads that each train one group after another, until none is waiting or one fails."""
+
+    def __init__(self, groups: Sequence[Group]) -> None:
+        self.waiting: SimpleQueue[Group] = SimpleQueue()
+        for group in groups:
+            self.waiting.put(group)
+        self.stop = threading.Event()
+        """It ends the runs in the other threads, and no further group is begun."""
+
+    def run(
+        self,
+        train: Callable[[Group, Resident], None],
+        placement: Placement,
+        places: Sequence[Placement],
+        *,
+        leaders: Group = (),
+        show: Callable[[bool], None] = lambda last: None,
+    ) -> None:
+        """Start a thread for each of the `places`, and wait for those of every host.
+
+        With `leaders`, this thread trains those on the whole `placement`, and then helps the
+        others. While it waits, it calls `show` now and then, and says whether all have ended.
+        """
+
+        def work(own_place: Placement, ending: threading.Event, first: Group = ()) -> None:
+            """Train any `first` group, and then those that wait, until `ending` is set."""
             interrupts.stop_request.set(ending)
             resident = Resident(own_place)
             try:
                 with running():
-                    if group:
-                        train_group(group, resident)
-                    while not (stop.is_set() or ending.is_set()) and (group := _next_of(waiting)):
-                        train_group(group, resident)
+                    if first:
+                        train(first, resident)
+                    while not (self.stop.is_set() or ending.is_set()) and (group := self._next()):
+                        train(group, resident)
             except BaseException:
-                stop.set()
+                self.stop.set()
                 raise
 
         seconds = _SECONDS_BETWEEN_HOSTS_LOOKS if placement.spans_hosts else _SECONDS_BETWEEN_LOOKS
-        wants_bar = first.progress if placement.is_first and not is_led else False
         with (
             interrupts.deferred() as interrupt,
-            closing(Progress(wants_bar, first.timeout)) as progress,
-            ThreadPoolExecutor(workers, "mlpfit") as pool,
+            ThreadPoolExecutor(max(1, len(places)), "mlpfit") as pool,
             ExitStack() as at_end,  # However this block ends, the threads stop before it waits.
         ):
-            at_end.callback(stop.set)
-            leaders = waiting.get() if is_led else ()
-            in_pool = range(1 if is_led else 0, workers)  # This thread is a leader's worker.
-            busy = {pool.submit(work, places[i % len(places)], stop, ()) for i in in_pool}
-            if is_led:
+            at_end.callback(self.stop.set)
+            busy = {pool.submit(work, own, self.stop) for own in places}
+            if leaders:
                 copy_context().run(work, placement, interrupt, leaders)
             while placement.on_any_host(bool(busy)):
                 done, busy = wait(busy, timeout=seconds, return_when=FIRST_EXCEPTION)
@@ -230,8 +295,13 @@ class Runner:
                         future.result()
                 if placement.interrupted_anywhere(here=interrupt.is_set()):
                     raise KeyboardInterrupt
-                if progress.is_due(last=not busy):
-                    _show(progress, ledgers[:], len(members), first.epochs)
+                show(not busy)
+
+    def _next(self) -> Group:
+        try:
+            return self.waiting.get_nowait()
+        except Empty:
+            return ()
 
 
 def searches_line(optimizer: Optimizer, net: Net) -> bool:
@@ -246,17 +316,9 @@ def _most_workers(placement: Placement, *, stacks: bool) -> int:
     return devices if placement.accelerated else max(devices, cores() + spare)
 
 
-def _next_of(waiting: SimpleQueue[Sequence[Member]]) -> Sequence[Member]:
-    try:
-        return waiting.get_nowait()
-    except Empty:
-        return ()
-
-
-def _groups(
-    members: Sequence[Member], placement: Placement, workers: int
-) -> Iterator[Sequence[Member]]:
+def _stacks(members: Sequence[Member], placement: Placement, workers: int) -> list[Group]:
     """Members that can share a run, in even groups that fit a device."""
+    groups: list[Group] = []
     by_kind = defaultdict(list)
     for member in members:
         by_kind[_kind_of(member)].append(member)
@@ -264,7 +326,8 @@ def _groups(
         most = max(1, int(_GROUP_SHARE * placement.free_bytes() / _bytes_needed(alike[0])))
         rounds = math.ceil(len(alike) / (most * workers))
         size = math.ceil(len(alike) / (rounds * workers))
-        yield from (alike[i : i + size] for i in range(0, len(alike), size))
+        groups += [alike[i : i + size] for i in range(0, len(alike), size)]
+    return groups
 
 
 def _kind_of(member: Member) -> Hashable:
