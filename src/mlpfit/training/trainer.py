@@ -363,9 +363,8 @@ class Trainer(Generic[Nets]):
 
             run = Run(engine, [member], options, context, Resident(placement), started)
             before = engine.state, self._nets, self._schema, self._measured
-            if (
-                is_rescaled
-            ):  # The first layer has made up for a new scaling, so its moments are stale.
+            if is_rescaled:
+                # The first layer has made up for a new scaling, so its moments are stale.
                 engine.restart(nets)
             self._take_on(nets, schema)
             self._measured, self._running = measured, run.ledger

@@ -103,9 +103,8 @@ def _apply(flow: Flow, call: OnnxCall, operands: Sequence[Value | None]) -> Valu
 
 def _as_type(flow: Flow, value: Value, element_type: int, call: OnnxCall) -> Value:
     """The value of a call, in the type that ONNX gives it. Floats have 32 bits at least."""
-    if element_type in WHOLE_TYPES and not isinstance(
-        value, Symbolic
-    ):  # This truncates a quotient.
+    if element_type in WHOLE_TYPES and not isinstance(value, Symbolic):
+        # This truncates a quotient.
         return flow.computed(partial(np.asarray, dtype=WHOLE_TYPES[element_type]), value)
     if call.operator == "Cast" and element_type not in FLOAT_TYPES:
         raise flow.fault("converts floats to other values, which a net does not")
