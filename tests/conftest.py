@@ -24,7 +24,7 @@ import jax
 import pytest
 from hypothesis import settings
 
-from mlpfit.training import devices as placement
+from mlpfit.training import devices
 from mlpfit.training.engine import Engine
 
 jax.config.update("jax_num_cpu_devices", 4)
@@ -80,7 +80,7 @@ def calls(monkeypatch):
     return found
 
 
-IS_ACCELERATOR = placement.is_accelerator
+IS_ACCELERATOR = devices.is_accelerator
 
 
 def pytest_addoption(parser):
@@ -91,7 +91,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     if config.getoption("--as-gpu"):
-        placement.is_accelerator = lambda device: True
+        devices.is_accelerator = lambda device: True
 
 
 def pytest_collection_finish():
@@ -102,7 +102,7 @@ def pytest_collection_finish():
 
 @pytest.fixture
 def on_cpu(monkeypatch):
-    monkeypatch.setattr(placement, "is_accelerator", IS_ACCELERATOR)
+    monkeypatch.setattr(devices, "is_accelerator", IS_ACCELERATOR)
     with jax.default_device(jax.devices("cpu")[0]):
         yield
 
@@ -110,14 +110,14 @@ def on_cpu(monkeypatch):
 @pytest.fixture
 def as_gpu(monkeypatch):
     """The accelerator's path: on a card if JAX has one, and otherwise on the CPU."""
-    monkeypatch.setattr(placement, "is_accelerator", lambda device: True)
+    monkeypatch.setattr(devices, "is_accelerator", lambda device: True)
 
 
 @pytest.fixture
 def host_drives_loops(as_gpu, monkeypatch):
     """As on a GPU that cannot capture a loop."""
-    monkeypatch.setattr(placement, "options_for_loops", lambda devices: None)
-    monkeypatch.setattr(placement, "_shared", cache(placement.Placement))
+    monkeypatch.setattr(devices, "options_for_loops", lambda listed: None)
+    monkeypatch.setattr(devices, "_shared", cache(devices.Placement))
 
 
 @pytest.fixture(params=["as it is", pytest.param("as a GPU", marks=pytest.mark.slow)])

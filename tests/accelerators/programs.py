@@ -17,8 +17,7 @@ from jax.sharding import NamedSharding
 
 from accelerators import thunks
 from mlpfit.core import settings
-from mlpfit.training import devices as placement
-from mlpfit.training import programs
+from mlpfit.training import devices, programs
 from mlpfit.training.feed import feeds
 from mlpfit.training.programs import ProgramKey, Programs
 
@@ -44,10 +43,10 @@ def compiler_of(
 
     Catching patches the library, but any thread may call the result, with further options of XLA's.
     """
-    on_cards = placement.Placement(tuple(cards), accelerated=True)
+    on_cards = devices.Placement(tuple(cards), accelerated=True)
     # Only the trial needs a card. All else that decides on capturing is the library's own.
     with mock.patch.object(
-        placement, "failure_of_trial", return_value=None if passes_trial else "so"
+        devices, "failure_of_trial", return_value=None if passes_trial else "so"
     ):
         options = on_cards.loop_options
     kind, (arguments, static) = _catch(call, len(cards), program, is_fixed=options is None)
@@ -72,7 +71,7 @@ def compiler_of(
     return partial(_compiled, lowered, unroll)
 
 
-def _catch(call, devices: int, program: str, *, is_fixed: bool) -> tuple[ProgramKey, tuple]:
+def _catch(call, cards: int, program: str, *, is_fixed: bool) -> tuple[ProgramKey, tuple]:
     kinds, caught = [], []
 
     def stop(*arguments, **static):
@@ -88,14 +87,14 @@ def _catch(call, devices: int, program: str, *, is_fixed: bool) -> tuple[Program
 
     gathering = {program: stop} if hasattr(feeds, program) else {"gather": feeds.gather}
     with (
-        mock.patch.object(placement, "is_accelerator", return_value=True),
-        mock.patch.object(placement.Placement, "free_bytes", return_value=60 * 2**30),
-        mock.patch.object(placement.Placement, "needs_fixed_loops", is_fixed),
+        mock.patch.object(devices, "is_accelerator", return_value=True),
+        mock.patch.object(devices.Placement, "free_bytes", return_value=60 * 2**30),
+        mock.patch.object(devices.Placement, "needs_fixed_loops", is_fixed),
         mock.patch.multiple(programs, _shared=programs_of, Programs=programs_of),
         mock.patch.multiple(feeds, **gathering),
         suppress(_CaughtError),
     ):
-        call(jax.devices("cpu")[:devices])
+        call(jax.devices("cpu")[:cards])
     return kinds[-1], caught[0]
 
 

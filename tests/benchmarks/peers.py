@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from mlpfit.training import devices as cuda_graphs
+from mlpfit.training.devices import options_for_loops
 
 LR, EPSILON = 1e-3, 1e-7
 MAX_FLAT_WEIGHTS = 2**14
@@ -172,7 +172,7 @@ def flax_epoch(sizes, batch_size, precision="highest", unroll=1):
 
 def capturing():
     """The options with which mlpfit has a card run a whole loop, so that a peer has them too."""
-    return cuda_graphs.options_for_loops(jax.devices()[:1])
+    return options_for_loops(jax.devices()[:1])
 
 
 def flax(sizes, batch_size, precision="highest", unrolled=False):

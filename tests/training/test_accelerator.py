@@ -15,7 +15,7 @@ import pytest
 from helpers import close, in_batches, numbers, regression, sgd_by_hand
 from mlpfit import DivergedError, InputError, Trainer, fit_many, init
 from mlpfit.core import settings
-from mlpfit.training import devices as placement
+from mlpfit.training import devices
 from mlpfit.training.engine import Engine
 from mlpfit.training.feed import fields
 
@@ -32,7 +32,7 @@ def sgd(net=NET, **options):
 @pytest.fixture
 def captured(as_gpu):
     """For counts that go by the length of a chunk."""
-    if placement.place(None).needs_fixed_loops:
+    if devices.place(None).needs_fixed_loops:
         pytest.skip("this card's loops are driven by the host")
 
 
@@ -179,7 +179,7 @@ def test_members_that_stop_apart_equal_their_lone_fits_held_or_streamed(monkeypa
     held = fit_many(NET, xs, ys, lr=rates, seeds=range(3), optimizer="sgd", **options)
     reasons = [row["stop_reason"] for row in held.table()]
     assert set(reasons) == {"target_loss", "epochs", "diverged"}
-    monkeypatch.setattr(placement.Placement, "free_bytes", lambda self: 0)
+    monkeypatch.setattr(devices.Placement, "free_bytes", lambda self: 0)
     for i in range(6):
         lone = Trainer(NET, optimizer="sgd", lr=rates[i // 3], seed=i % 3)
         lone.fit(xs[i % 3], ys[i % 3], **options)
@@ -231,7 +231,7 @@ def test_a_thousand_members_go_sixty_steps_at_a_time(captured, monkeypatch):
         raise StartedError(next(iter(spans)).steps)
 
     monkeypatch.setattr("mlpfit.training.feed.feeds.Feed.chunks", stop)
-    monkeypatch.setattr(placement.Placement, "total_bytes", lambda self: 60 * 2**30)
+    monkeypatch.setattr(devices.Placement, "total_bytes", lambda self: 60 * 2**30)
     with pytest.raises(StartedError, match=r"^60\n"):
         fit_many([16, 1], *regression(4096, 16), seeds=range(1024), epochs=10)
 
@@ -298,7 +298,7 @@ def test_a_step_inside_a_jit_is_refused():
 
 def test_a_large_device_array_counts_against_the_memory_if_it_must_be_copied(monkeypatch):
     monkeypatch.setattr(fields, "SMALL_BYTES", 100)
-    monkeypatch.setattr(placement.Placement, "free_bytes", lambda self: 1000)
+    monkeypatch.setattr(devices.Placement, "free_bytes", lambda self: 1000)
     streamed, read = [], fields.Field.read
     monkeypatch.setattr(fields.Field, "read", lambda *given: streamed.append(read(*given)))
     for net in NET, SCALED:
@@ -312,8 +312,8 @@ def test_a_large_device_array_counts_against_the_memory_if_it_must_be_copied(mon
 
 def test_a_program_that_cannot_be_captured_is_run_plainly(monkeypatch, caplog):
     refused = {"xla_gpu_enable_command_buffer": "NO_SUCH_COMMAND"}
-    monkeypatch.setattr(placement, "options_for_loops", lambda devices: refused)
-    monkeypatch.setattr(placement, "_shared", cache(placement.Placement))
+    monkeypatch.setattr(devices, "options_for_loops", lambda listed: refused)
+    monkeypatch.setattr(devices, "_shared", cache(devices.Placement))
     net = init([3, 2, 1], seed=0)  # No other test has compiled it.
     trainer = sgd(net)
     trainer.fit(X[:32], Y[:32], epochs=2, batch_size=16, shuffle=False, callback=id)
@@ -326,11 +326,11 @@ def distil(model, batch, teacher, key):
 
 
 def test_each_device_of_a_sweep_gets_its_own_copy_of_the_context():
-    teacher, devices = init([3, 5, 1], seed=1), jax.devices("cpu")[1:3]
+    teacher, cpus = init([3, 5, 1], seed=1), jax.devices("cpu")[1:3]
     options = {
         "objective": distil,
         "context": jax.device_put(teacher.to_flax()),
-        "devices": devices,
+        "devices": cpus,
     }
     many = fit_many(NET, {"x": X[:64]}, seeds=range(2), epochs=1, **SGD, **options)
     for net in many:

@@ -151,9 +151,9 @@ def test_led_members_take_the_first_hosts_seed_and_refuse_different_rows(tmp_pat
 def test_all_hosts_stream_if_the_upload_of_one_runs_out_of_memory(tmp_path):
     code = """
         from mlpfit.training.feed import fields
-        from mlpfit.training import devices as placement
+        from mlpfit.training import devices
         from mlpfit.training.feed import feeds
-        placement.is_accelerator = lambda device: True
+        devices.is_accelerator = lambda device: True
         fields.SMALL_BYTES = feeds.SMALL_BYTES = fields._BLOCK_BYTES = 256
         streamed, read = [], fields.Field.read
         fields.Field.read = lambda *given: streamed.append(read(*given))

@@ -7,7 +7,7 @@ import pytest
 from helpers import close, numbers, regression
 from mlpfit import Trainer, fit_many, init
 from mlpfit.base.arrays import FINITE
-from mlpfit.training import devices as placement
+from mlpfit.training import devices
 from mlpfit.training.engine import Engine
 from mlpfit.training.feed import fields
 from mlpfit.training.feed.feeds import Feed, overlap
@@ -54,13 +54,13 @@ def test_the_next_chunk_is_gathered_before_the_last_one_is_waited_for(monkeypatc
 
 def test_an_accelerator_holds_the_data_if_it_can_and_else_is_streamed_it(monkeypatch):
     unshuffled = numbers(fitted(shuffle=False).net)
-    monkeypatch.setattr(placement, "is_accelerator", lambda device: True)
+    monkeypatch.setattr(devices, "is_accelerator", lambda device: True)
     expected, events = numbers(fitted().net), []
     record(monkeypatch, events, fields.Field, "blocks")  # The whole field is uploaded.
     record(monkeypatch, events, fields.Field, "read")  # Some rows are gathered on the host.
     size = X.nbytes + Y.nbytes
     for free_bytes, way in (10 * size, "blocks"), (size, "read"):
-        monkeypatch.setattr(placement.Placement, "free_bytes", lambda self, free=free_bytes: free)
+        monkeypatch.setattr(devices.Placement, "free_bytes", lambda self, free=free_bytes: free)
         events.clear()
         close(numbers(fitted().net), expected)
         assert set(events) == {way}
@@ -81,7 +81,7 @@ class LateReader:
 
 @pytest.mark.parametrize("ahead", [False, True])
 def test_a_buffer_is_refilled_only_when_all_who_borrowed_it_are_done(ahead, on_cpu):
-    place = placement.place(None)
+    place = devices.place(None)
     x = fields.Field.of(X, "x", place, sharded=False).taken_in(fields.Intake(FINITE), (3,))
     schedule = BatchSchedule([fields.Dataset({"x": x}, range(len(x)))], 500, 500)
     chunks = Feed(schedule, place, None, stacked=False).chunks(schedule.spans(1, [1]))
@@ -95,7 +95,7 @@ def test_a_buffer_is_refilled_only_when_all_who_borrowed_it_are_done(ahead, on_c
 
 def test_a_member_that_stops_leaves_its_neighbours_as_they_would_be():
     x, _ = regression(20 * 64, inputs=16)
-    ys = [np.zeros(len(x)), 30 * x[::-1, 0]] * placement.cores()
+    ys = [np.zeros(len(x)), 30 * x[::-1, 0]] * devices.cores()
     options = {"epochs": 6, "batch_size": 64, "timeout": 1e6, "seeds": range(len(ys))}
     plain, stopping = (
         fit_many([16, 128, 128, 1], [x] * len(ys), ys, target_loss=target, **options)

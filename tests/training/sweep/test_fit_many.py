@@ -9,8 +9,8 @@ import pytest
 
 from helpers import classification, close, numbers, regression
 from mlpfit import Dense, DivergedError, InputError, Net, Trainer, fit_many, init
-from mlpfit.training import devices as placement
 from mlpfit.training import runner
+from mlpfit.training.devices import Placement
 from mlpfit.training.run import Run
 
 SIZES = [3, Dense(6, "relu", dropout=0.1), 1]
@@ -108,7 +108,7 @@ def test_class_weights_leave_validation_alone(either_path):
 def test_groups_that_fit_the_memory_of_several_devices(
     free_bytes, groups, as_gpu, monkeypatch, calls
 ):
-    monkeypatch.setattr(placement.Placement, "free_bytes", lambda self: free_bytes)
+    monkeypatch.setattr(Placement, "free_bytes", lambda self: free_bytes)
     devices = jax.devices("cpu")[:2]
     many = fit_many(SIZES, X, Y, seeds=range(7), devices=devices, **FIT)
     members = {call.engine: call.members for call in calls}
