@@ -57,5 +57,6 @@ if __name__ == "__main__":
         "js": save,
         "c": save,
         "json": read_net,
+        "diagram": lambda picture: "",
     }
     outputs.write_text(json.dumps([actions[block.language](block.code) for block in blocks(page)]))
