@@ -166,6 +166,12 @@ def test_class_weight_needs_one_class_a_row():
         trainer.fit(X[:2], [[0, 1], [1, 1]], epochs=1, class_weight=[1, 9])
 
 
+@pytest.mark.parametrize("spelling", ["{}", " {}", "{} ", "\xa0{}.0"])
+def test_numbers_are_labels_where_the_classes_are_text_that_spells_them(spelling):
+    net = imported([spelling.format(place + 1) for place in PLACES])
+    assert loss_of(net, PLACES[LOW] + 1) == by_hand(net, PLACES[LOW])
+
+
 def test_many_labels_are_not_copied():
     encoding, y = with_classes([1, 2, 3])._encoding, np.arange(2**22) % 3 + 1
     tracemalloc.start()

@@ -397,6 +397,6 @@ def places_by_number(classes: Sequence[Label]) -> Mapping[float, int]:
     for place, label in enumerate(classes):
         if not isinstance(label, str):
             places[label] = place
-        elif _PLAIN_NUMBER.fullmatch(label):
-            places.setdefault(int(label) if label.isdecimal() else float(label), place)
+        elif _PLAIN_NUMBER.fullmatch(text := label.strip()):
+            places.setdefault(int(text) if text.isdecimal() else float(text), place)
     return places
