@@ -59,15 +59,7 @@ def evaluate(
     """
     if not isinstance(net, Net):
         raise InputError(f"net is {quote(net)}, but must be a Net, such as result.net.")
-    reading = ReadOptions(
-        sep=sep,
-        decimal=decimal,
-        header=header,
-        encoding=encoding,
-        sheet=sheet,
-        dayfirst=dayfirst,
-        missing=missing,
-    )
+    reading = ReadOptions.of(locals())
     columns = ColumnOptions(target=target, weight=weight, ignore=ignore)
     data = read_data(table, reading, columns, net)
     for message in data.warnings:

@@ -176,15 +176,7 @@ def fit_table(
         return recipes[-1].finished_net() or recipes[0].best_so_far()
 
     with interrupts.carrying(best_so_far):
-        reading = ReadOptions(
-            sep=sep,
-            decimal=decimal,
-            header=header,
-            encoding=encoding,
-            sheet=sheet,
-            dayfirst=dayfirst,
-            missing=missing,
-        )
+        reading = ReadOptions.of(arguments)
         columns = ColumnOptions(
             target=target,
             task=task,

@@ -1,10 +1,10 @@
 """`ReadOptions`: what a caller may say about how a table is written."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
 from datetime import date
 from numbers import Real
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mlpfit.base.checks import flag, names, optional, text, whole
 from mlpfit.base.errors import InputError, quote
@@ -36,6 +36,11 @@ class ReadOptions:
     """Whether 01/02/2024 is in February."""
     missing: Sequence[str] | None = None
     """More spellings of an empty cell. Empty text says that a value such as -999 is real."""
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> "ReadOptions":
+        """Those of a call's arguments that are options for reading. It must have them all."""
+        return cls(**{option.name: given[option.name] for option in fields(cls)})
 
     def __post_init__(self) -> None:
         for name in ("sep", "decimal", "encoding", "sheet"):
