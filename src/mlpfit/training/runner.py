@@ -143,8 +143,9 @@ class Runner:
         def train(group: Group, resident: Resident) -> None:
             options, stacked = group[0].options, len(group) > 1
             run = self._begin(group, options, context, resident, threads, stacked=stacked)
-            reasons = {outcome.history.stop_reason for outcome in _finish(run) if outcome}
-            if reasons & {"callback", "timeout"}:
+            _finish(run)
+            outcomes = filter(None, (member.outcome() for member in group))
+            if any(own.history.stop_reason in ("callback", "timeout") for own in outcomes):
                 workers.stop.set()
 
         others = [placement] * (min(self._at_once, len(groups)) - 1)
@@ -229,14 +230,11 @@ class Runner:
         return run
 
 
-def _finish(run: Run) -> list[Outcome | None]:
+def _finish(run: Run) -> None:
     """Train the run. Its members keep only their outcomes, so that its state can be freed."""
     run.train()
-    outcomes = []
     for i, member in enumerate(run.members):
-        member.result = outcome = run.outcome(i)
-        outcomes.append(outcome)
-    return outcomes
+        member.result = run.outcome(i)
 
 
 class _Workers:
