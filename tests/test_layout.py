@@ -8,8 +8,11 @@ from typing import NamedTuple
 from helpers import ROOT
 
 SOURCE = ROOT / "src" / "mlpfit"
-PACKAGES = ["base", "net", "kernel", "core", "training", "tabular", "formats", "cli", "sklearn"]
-WITH_JAX = ("kernel", "core", "training", "tabular.fitting", "cli.compile_cache")
+PACKAGES = ["base", "kernel", "net", "core", "training", "tabular", "formats", "cli", "sklearn"]
+WITH_JAX = (
+    *("kernel.passes", "kernel.primitive"),
+    *("core", "training", "tabular.fitting", "cli.compile_cache"),
+)
 AGAINST_THE_ORDER = {
     # A net converts itself, and has a table encoded, only when it is asked to.
     ("net.net", "core.model"),

@@ -18,7 +18,7 @@ import numpy as np
 import mlpfit
 from accelerators import h100
 from accelerators.programs import Compiled, compiler_of
-from mlpfit.training.devices import cores
+from mlpfit.kernel.library import cores
 
 SIZES = [16, 64, 64, 1]
 X, Y = np.zeros((2**15, 16), np.float32), np.zeros(2**15, np.float32)

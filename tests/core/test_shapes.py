@@ -6,7 +6,7 @@ from helpers import python
 
 PROGRAM = """
     import jax, jax.numpy as jnp, jaxtyping, numpy as np
-    MODULES = ["losses", "metrics", "route", "stack", "loops"]
+    MODULES = ["losses", "metrics", "on_kernel", "stack", "loops"]
     jaxtyping.install_import_hook([f"mlpfit.core.{m}" for m in MODULES], "beartype.beartype")
     import mlpfit
     from mlpfit.core import losses, metrics

@@ -22,12 +22,11 @@ from kernel.stacks import (
     by_flax,
     by_kernel,
     cases,
-    fused,
     in_order,
-    masks,
+    rates_of,
+    records_of,
 )
-from mlpfit.kernel.layers import describe
-from mlpfit.kernel.library import Kernel
+from mlpfit.kernel.passes import Kernel
 
 BUILDS = {
     "address": ["-DCMAKE_CXX_FLAGS=-Werror -O1 -fsanitize=address,undefined -fno-sanitize-recover"],
@@ -60,14 +59,11 @@ def prepare(case):
     params, x, by_out = case.draw()
     expected, by_out = jax.jit(by_flax, static_argnums=0)(case.layers, params, x, by_out)
     installed = by_kernel(Kernel(INSTRUCTION_SETS[0], 1), case.layers, params, x, by_out)
-    header = [
-        np.int32([len(fused(case.layers)), case.rows]),
-        KEY_DATA,
-        describe(case.inputs, fused(case.layers)),
-        masks(case.layers).keeps,
-    ]
-    arrays = [*header, x, by_out, *in_order(params)]
-    return b"".join(array.tobytes() for array in arrays), expected, installed
+    records = records_of(case.layers, case.inputs)
+    keeps = 1 - rates_of(case.layers, records)
+    header = np.int32([len(records), case.rows]), KEY_DATA, records, keeps
+    given = b"".join(array.tobytes() for array in [*header, x, by_out, *in_order(params)])
+    return given, expected[:1] + expected, installed[:1] + installed
 
 
 def check(commands, case):

@@ -1,6 +1,7 @@
 """Stacks of layers with their data, and what Flax and the kernel each make of them."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -11,14 +12,15 @@ from hypothesis import strategies as st
 from mlpfit import Dense
 from mlpfit.base.checks import name_of
 from mlpfit.core.stack import Stack
-from mlpfit.kernel import library, passes
-from mlpfit.kernel.layers import ELEMENTWISE, fuse
+from mlpfit.kernel import library, primitive
+from mlpfit.kernel.library import ELEMENTWISE
+from mlpfit.kernel.passes import Passes, register_once
 from mlpfit.net import graph
+from mlpfit.net.fusing import fuse
 
-try:
-    INSTRUCTION_SETS, WHY_NOT = library.load().instruction_sets, ""
-except library.UnavailableError as error:
-    INSTRUCTION_SETS, WHY_NOT = [], str(error)
+_loaded = library.load_once()
+WHY_NOT = _loaded if isinstance(_loaded, str) else ""
+INSTRUCTION_SETS = [] if WHY_NOT else list(_loaded.routines)
 
 needs_kernel = pytest.mark.skipif(not INSTRUCTION_SETS, reason=f"the kernel cannot run: {WHY_NOT}")
 
@@ -74,21 +76,28 @@ def by_flax(layers, params, x, by_out):
     return [out, by_x, *in_order(by_params)], by_out
 
 
-def fused(layers):
-    return fuse(graph.lower(layers, training=True))
+def records_of(layers, inputs):
+    return fuse(graph.lower(layers, training=True), inputs, gives_logits=False).records
 
 
-def masks(layers):
-    rates = [layers[each.start.layer].dropout if each.drops else 0 for each in fused(layers)]
-    return passes.Masks(KEY_DATA, 1 - np.float32(rates))
+def rates_of(layers, records):
+    return np.float32([layers[own["number"]].dropout * own["drops"] for own in records])
+
+
+def passes_of(kernel, layers, inputs):
+    register_once(library.load())
+    return Passes(kernel, records_of(layers, inputs).tobytes())
+
+
+def only_natively(kernel, layers, weights, x):
+    """With no reference to fall back on."""
+    passes = passes_of(kernel, layers, x.shape[-1])
+    masks = KEY_DATA, rates_of(layers, passes.records)
+    return primitive.apply(primitive.Stack(passes, reference=None), x, *masks, *weights)
 
 
 def by_kernel(kernel, layers, params, x, by_out):
-    out, pull_back = jax.vjp(
-        lambda weights, x: passes.apply(kernel, fused(layers), weights, x, masks(layers)),
-        in_order(params),
-        x,
-    )
+    out, pull_back = jax.vjp(partial(only_natively, kernel, layers), in_order(params), x)
     by_weights, by_x = pull_back(by_out)
     return [out, by_x, *by_weights]
 

@@ -12,10 +12,9 @@ import pytest
 import mlpfit.kernel
 from helpers import ROOT
 from kernel.stacks import INSTRUCTION_SETS, needs_kernel
-from mlpfit.core import loops, update
-from mlpfit.core.route import Route
+from mlpfit.core import loops, on_kernel, update
 from mlpfit.core.rule import UpdateRule
-from mlpfit.kernel.library import Kernel
+from mlpfit.kernel.passes import Kernel
 
 NATIVE = ROOT / "src" / "mlpfit" / "kernel" / "native"
 
@@ -45,10 +44,11 @@ def test_the_library_has_no_way_to_start_a_thread():
 @pytest.mark.parametrize(("width", "matrices"), [(5, []), (200, [(3, 200), (200, 200), (200, 1)])])
 def test_a_small_net_stays_one_vector_from_step_to_step(width, matrices):
     rule = UpdateRule.of({"optimizer": "sgd", "lr": 0.1})
-    rule = replace(rule, stays_flat=True, route=Route(Kernel(INSTRUCTION_SETS[0], threads=1)))
+    rule = replace(rule, stays_flat=True)
     state = update.start(rule, mlpfit.init([3, width, width, 1]).to_flax(), np.uint32([1, 2]))
     batches = {"x": np.ones((2, 8, 3), np.float32), "y": np.ones((2, 8), np.float32)}
     train = partial(loops.train, rule, loop=loops.Loop())
-    steps = jax.make_jaxpr(train)(state, batches, np.int32([8, 8]), None).eqns
+    with on_kernel.using(Kernel(INSTRUCTION_SETS[0], threads=1)):
+        steps = jax.make_jaxpr(train)(state, batches, np.int32([8, 8]), None).eqns
     (loop,) = (step for step in steps if step.primitive.name == "while")
     assert [value.aval.shape for value in loop.outvars if value.aval.ndim == 2] == matrices

@@ -1,6 +1,7 @@
 """The custom calls against the Flax stack, on every instruction set that this machine has."""
 
 from functools import partial
+from unittest.mock import patch
 
 import jax
 import jax.numpy as jnp
@@ -18,16 +19,15 @@ from kernel.stacks import (
     by_flax,
     by_kernel,
     cases,
-    fused,
     in_order,
-    masks,
     needs_kernel,
+    only_natively,
 )
 from mlpfit import Dense
 from mlpfit.core.activations import activate
 from mlpfit.kernel import passes
-from mlpfit.kernel.layers import ELEMENTWISE
-from mlpfit.kernel.library import Kernel
+from mlpfit.kernel.library import ELEMENTWISE
+from mlpfit.kernel.passes import Kernel
 
 pytestmark = [needs_kernel, pytest.mark.usefixtures("on_cpu")]
 KERNELS = [Kernel(name, n, work_per_thread=1) for name in INSTRUCTION_SETS for n in (1, 2, 3)]
@@ -39,11 +39,18 @@ def on_every_path(layers, params, x, by_out):
     return expected, [by_kernel(kernel, layers, params, x, by_out) for kernel in KERNELS]
 
 
+@partial(jax.jit, static_argnums=0)
+def with_no_tape(layers, params, x, by_out):
+    return [only_natively(kernel, layers, in_order(params), x) for kernel in KERNELS]
+
+
 def check(case):
     expected, (first, *others) = on_every_path(case.layers, *case.draw())
     assert_agree(first, expected)
     for other in others:
         assert_same_bytes(other, first)
+    with patch.object(passes, "_SMALL_TAPE", 0):
+        assert_same_bytes(with_no_tape(case.layers, *case.draw()), first[:1] * len(KERNELS))
 
 
 @settings(max_examples=25)
@@ -106,7 +113,7 @@ def test_weights_may_be_joined_and_gradients_left_out():
     (_, by_x, *by_weights), _ = on_every_path(case.layers, params, x, by_out)
 
     def total(vector, x):
-        out = passes.apply(KERNELS[0], fused(case.layers), [vector], x, masks(case.layers))
+        out = only_natively(KERNELS[0], case.layers, [vector], x)
         return (out * by_out).sum()
 
     vector = np.concatenate(in_order(params), axis=None)

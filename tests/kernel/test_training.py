@@ -15,7 +15,7 @@ from helpers import close, numbers, regression
 from kernel.stacks import INSTRUCTION_SETS, needs_kernel
 from mlpfit import Dense, Trainer
 from mlpfit.core import learner
-from mlpfit.kernel import passes
+from mlpfit.kernel.passes import Passes
 
 pytestmark = [needs_kernel, pytest.mark.usefixtures("on_cpu")]
 X, Y = regression(50)
@@ -69,8 +69,8 @@ def test_a_fit_with_dropout_validation_and_layer_options(name, on_and_off):
 
 
 def test_every_way_of_training_calls_the_kernel(monkeypatch):
-    calls, apply = [], passes.apply
-    monkeypatch.setattr(passes, "apply", lambda *given: calls.append(given) or apply(*given))
+    calls, forward = [], Passes.forward
+    monkeypatch.setattr(Passes, "forward", lambda *given: calls.append(given) or forward(*given))
 
     def loss(y, predicted):  # A function of its own, so that no other test has traced these.
         return ((y - predicted) ** 2)[:, 0]
@@ -145,7 +145,7 @@ def with_a_raw_key(models, batch, context, key):
         (through_the_pure_core, True),
         (with_a_raw_key, True),
         (with_forward_and_second_derivatives, False),
-        (under_other_transformations, False),
+        (under_other_transformations, True),
         (with_what_only_flax_takes, False),
         (with_a_link_that_broadcasts, False),
     ],

@@ -7,9 +7,9 @@ import pytest
 import mlpfit
 from helpers import regression
 from mlpfit import Dense, InputError
-from mlpfit.core.route import suits_kernel
-from mlpfit.kernel.layers import FusedLayer, fuse
+from mlpfit.kernel.library import ELEMENTWISE
 from mlpfit.net import graph
+from mlpfit.net.fusing import fuse
 from mlpfit.net.graph import Activation, Affine, Dropout, Fork, Join
 from mlpfit.training.sweep import ensemble
 
@@ -57,8 +57,8 @@ def test_an_unknown_operation_is_refused(net, use, tmp_path):
 
 
 def test_an_unknown_operation_is_kept_from_the_kernel_and_from_plain_readers(net):
-    assert suits_kernel(net.layers[::2])
-    assert not suits_kernel(net.layers)
+    assert fuse(graph.lower(net.layers[::2]), 3)
+    assert not fuse(graph.lower(net.layers), 3)
     assert "layers" not in net.to_json()
 
 
@@ -67,7 +67,8 @@ def test_dropout_stands_between_the_activation_and_the_link_and_only_in_training
     trained = Fork(0), Affine(0, 3, True), Activation(0, "tanh"), Dropout(0, 0.5), Join(0)
     assert graph.lower(layers, training=True) == (*trained, Affine(1, 2, False))
     assert graph.lower(layers) == (*trained[:3], Join(0), Affine(1, 2, False))
-    assert fuse(trained) == (FusedLayer(trained[1], "tanh", drops=True, link=1),)
+    (record,) = fuse(trained, trained[1].units).records
+    assert (ELEMENTWISE[record["activation"]], record["drops"], record["link"]) == ("tanh", 1, 1)
 
 
 @pytest.mark.parametrize(
@@ -81,4 +82,4 @@ def test_dropout_stands_between_the_activation_and_the_link_and_only_in_training
     ],
 )
 def test_the_kernel_refuses_known_operations_in_an_order_that_it_does_not_have(operations):
-    assert fuse(operations) is None
+    assert fuse(operations, 2, gives_logits=False) is None

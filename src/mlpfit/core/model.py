@@ -15,7 +15,7 @@ from mlpfit.base import forks
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.imports import exported_from
 from mlpfit.base.types import ArrayLike, MlpJson, PyTree, Shape
-from mlpfit.core import route, settings
+from mlpfit.core import on_kernel, settings
 from mlpfit.net.affine import Float32Scaling, Scaling
 from mlpfit.net.dense import Dense
 from mlpfit.net.flax_params import flax_name, to_params
@@ -133,7 +133,7 @@ def outputs(model: Model, x: ArrayLike, key: PRNGKeyArray | None) -> Outputs:
         x, model = scale_inputs(scaler, x), without_scaler(model)
     rates = model._dropout or dropout_rates(model)
     if model._precision != "bfloat16":
-        from_kernel = route.kernel_outputs(model.layers, model.params, x, key, rates)
+        from_kernel = on_kernel.kernel_outputs(model.layers, model.params, x, key, rates)
         if from_kernel is not None:
             return from_kernel
     variables = {"params": model.params}

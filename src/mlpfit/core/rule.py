@@ -28,7 +28,6 @@ from mlpfit.core.optimizers import (
     parse_optimizer,
     unless_traced,
 )
-from mlpfit.core.route import Route
 from mlpfit.core.settings import MATMUL_PRECISIONS
 from mlpfit.net.names import NO_ENCODING, Encoding
 
@@ -90,8 +89,6 @@ class UpdateRule:
     """Whether it is a trainer's, whose state no caller holds, and so may be laid out at will."""
     stays_flat: bool = field(default=False, metadata={"static": True})
     """Whether a small net stays one vector from step to step, and so is updated by one kernel."""
-    route: Route | None = field(default=None, metadata={"static": True})
-    """Only a trainer's programs have one. A caller's own code may transform the step at will."""
 
     @classmethod
     def of(cls, given: Mapping[str, Any], encoding: Encoding = NO_ENCODING) -> "UpdateRule":

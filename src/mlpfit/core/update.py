@@ -4,8 +4,9 @@ Each objective takes a turn, in which the parts that it trains go down its gradi
 objective that trains one part. Then the targets follow.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, TypeVar
@@ -23,8 +24,8 @@ from mlpfit.core import optimizers, weights
 from mlpfit.core.functions import blaming
 from mlpfit.core.model import is_model, with_dropout, with_precision, with_scaling_of
 from mlpfit.core.objectives import Assessment, Batch, Part, RowCount, StepStats, figure_of, joint
+from mlpfit.core.on_kernel import joining
 from mlpfit.core.packing import MAX_FLAT_WEIGHTS, pack
-from mlpfit.core.route import Route, opened
 from mlpfit.core.rule import Parts, Scheduled, UpdateRule, merged, of_part, target_of, with_targets
 from mlpfit.core.settings import MATMUL_PRECISIONS
 from mlpfit.core.trees import map_leaves
@@ -98,8 +99,8 @@ def assess(
 ) -> StepStats:
     """The figures of the model as it predicts: in float32, with no dropout and no penalties."""
     models, context = weights.without_dropout((state.model, context))
-    is_joined, stats = _joins_models(rule, models), {}
-    with jax.default_matmul_precision("highest"), opened(rule.route, joins_weights=is_joined):
+    stats = {}
+    with jax.default_matmul_precision("highest"), _joining_for_kernel(rule, models):
         for part, key in _turns(rule, state):
             _, stats[part] = rule.objective(part, models, batch, context, key, rows)
     return joint(stats)
@@ -121,7 +122,7 @@ def _take_turn(
     params = {part: trainee.standard() for part, trainee in trainees.items()}
     is_joined = _joins_models(rule, state.model)
 
-    def loss_of(trials: Parts, route: Route | None) -> Assessment:
+    def loss_of(trials: Parts) -> Assessment:
         tried, penalties = dict(models), []
         for part, trainee in trainees.items():
             tried[part], own_penalties = trainee.tried(params[part], trials[part])
@@ -129,7 +130,7 @@ def _take_turn(
         tree = with_precision(merged(tried), rule.precision)
         if rule.dropout:
             tree = with_dropout(tree, rule.dropout)
-        with opened(route, joins_weights=is_joined):
+        with _joining_for_kernel(rule, state.model):
             loss, stats = objective(tree, deviation=trainees[moving[0]].units.deviation)
         tallies = {**stats.tallies, "loss": sum(penalties, start=stats.tallies["loss"])}
         return sum(penalties, start=loss), stats._replace(tallies=tallies)
@@ -142,15 +143,14 @@ def _take_turn(
     ):
         (loss, stats), grads = _when(
             _is_due(rule, moving[0], state.step) if may_skip_gradient else None,
-            lambda: jax.value_and_grad(loss_of, has_aux=True)(params, rule.route),
-            lambda: (loss_of(params, rule.route), optax.tree.zeros_like(params)),
+            lambda: jax.value_and_grad(loss_of, has_aux=True)(params),
+            lambda: (loss_of(params), optax.tree.zeros_like(params)),
         )
     clipped = _clipped(rule, grads)
 
     def descend(part: Part) -> tuple[PyTree, PyTree]:
         def value_fn(trial: PyTree) -> Float[Array, ""]:
-            """For line searches, which may take derivatives that the kernel does not have."""
-            return loss_of(params | {part: trial}, None)[0]
+            return loss_of(params | {part: trial})[0]
 
         def grad_fn(trial: PyTree, _: int) -> PyTree:
             return _clipped(rule, {part: jax.grad(value_fn)(trial)})[part]
@@ -293,6 +293,12 @@ def is_flat(rule: UpdateRule, tree: PyTree) -> bool:
 def _joins_models(rule: UpdateRule, tree: PyTree) -> bool:
     # A caller's `State` with one optimizer keeps the layout that it may have been stored in.
     return (rule.is_trainers or bool(rule.parts_named)) and weights.has_models_to_join(tree)
+
+
+def _joining_for_kernel(rule: UpdateRule, tree: PyTree) -> AbstractContextManager[None]:
+    if not rule.stays_flat:
+        return joining(0)
+    return joining(math.inf if _joins_models(rule, tree) else MAX_FLAT_WEIGHTS)
 
 
 def is_finite(state: State, losses: Float[Array, "*steps"]) -> Bool[Array, ""]:

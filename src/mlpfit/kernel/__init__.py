@@ -1,1 +1,1 @@
-"""The forward and backward passes of a stack of layers in C++, as XLA custom calls on a CPU."""
+"""The passes of a stack of layers in C++, and their bindings to NumPy and to JAX."""

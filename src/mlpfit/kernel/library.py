@@ -1,19 +1,15 @@
-"""The shared library that is built from `native`: loading it, and choosing a kernel from it.
+"""The shared library that is built from `native`: its records, loading it, and choosing from it.
 
-That is the machine's fastest, or the one that `MLPFIT_KERNEL` names.
+The choice is the machine's fastest instruction set, or the one that `MLPFIT_KERNEL` names.
 """
 
 import ctypes
-import logging
 import os
-import threading
-from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
+from typing import TypeAlias
 
-import jax
 import numpy as np
-from numpy.typing import NDArray
 
 import mlpfit.kernel
 from mlpfit.base.checks import choice
@@ -21,115 +17,99 @@ from mlpfit.base.errors import InputError
 
 INSTRUCTION_SETS = ("avx512", "avx2", "neon")
 """The fastest first."""
-FORWARD, BACKWARD = "mlpfit_forward", "mlpfit_backward"
-_FILE_NAME = "libmlpfit_kernel.so"
 XLA = "xla"
 """The name for using no kernel."""
+ELEMENTWISE = (
+    *("linear", "relu", "relu6", "leaky_relu", "elu", "selu", "sigmoid", "hard_sigmoid"),
+    *("tanh", "softplus", "softsign", "swish", "mish", "gelu", "gelu_new", "sin"),
+)
+"""The kernel's activations, in the order of `Activation` in `native/routines.h`."""
+RECORD = np.dtype(
+    [
+        ("inputs", np.int32),
+        ("units", np.int32),
+        ("is_norm", np.int32),
+        ("epsilon", np.float32),
+        ("has_bias", np.int32),
+        ("activation", np.int32),
+        ("alpha", np.float32),
+        ("drops", np.int32),
+        ("number", np.uint32),
+        ("link", np.int32),
+        ("starts_link", np.int32),
+    ]
+)
+"""`Layer` in `native/stack.h`."""
+Records: TypeAlias = np.ndarray
+"""One `RECORD` for each layer."""
+_FILE_NAME = "libmlpfit_kernel.so"
 _VARIABLE = "MLPFIT_KERNEL"
 _LARGE_LAYER = 2**20
-"""From this many weights on, the time is all in matrix products, which XLA does as well."""
-_loading = threading.Lock()
+"""From this many weights on, the time is all in matrix products, which XLA and NumPy do as well."""
 
 
-@dataclass(frozen=True)
-class Kernel:
-    """How to run the passes. No field changes a bit of any result."""
-
-    instruction_set: str
-    threads: int
-    """The most that one pass may use."""
-    work_per_thread: int = 500_000
-    """The multiplications that pay for a further thread, if the last pass has left it awake."""
-
-    def from_rest(self) -> "Kernel":
-        """For a lone step, which finds the other threads asleep and their caches cold."""
-        return replace(self, work_per_thread=4 * self.work_per_thread)
-
-    def threads_for(self, multiplications: int) -> int:
-        return max(1, min(self.threads, multiplications // self.work_per_thread))
+class UnusedError(Exception):
+    """The error for work that the kernel is not to do. Its message says why."""
 
 
-def choose(threads: int, largest_layer: int) -> Kernel | None:
-    """None stands for XLA. A kernel that was asked for by name and cannot run is an error."""
+def choose(largest_layer: int) -> str:
+    """The instruction set for layers of up to so many weights. Raises `UnusedError`."""
     wanted = os.environ.get(_VARIABLE, "").strip()
     if wanted:
         wanted = choice(wanted, _VARIABLE, (*INSTRUCTION_SETS, XLA))
     if wanted == XLA:
-        explain_xla(f"{_VARIABLE} asks for it")
-        return None
+        raise UnusedError(f"{_VARIABLE} asks for it")
     if not wanted and largest_layer >= _LARGE_LAYER:
-        explain_xla(f"it is as fast on a layer of {largest_layer:,} weights")
-        return None
-    try:
-        available = load().instruction_sets
-    except UnavailableError as error:
-        problem = f"the kernel cannot run: {error}"
-        if wanted:
-            raise InputError(f"{_VARIABLE} is {wanted!r}, but {problem}.") from None
-        explain_xla(problem)
-        return None
+        raise UnusedError(f"it is as fast on a layer of {largest_layer:,} weights")
+    available = list(load().routines)
     if wanted and wanted not in available:
         names = ", ".join(available)
         raise InputError(f"{_VARIABLE} is {wanted!r}, but this machine has only {names} and {XLA}.")
-    return Kernel(wanted or available[0], threads)
+    return wanted or available[0]
 
 
-def explain_xla(reason: str) -> None:
-    logging.getLogger("mlpfit").info("Training runs on XLA, as %s.", reason)
+def cannot_run(reason: str) -> UnusedError | InputError:
+    """The error for a kernel that is of no use here, which is the user's if they have named it."""
+    problem, wanted = f"the kernel cannot run: {reason}", os.environ.get(_VARIABLE, "").strip()
+    if wanted.lower() in INSTRUCTION_SETS:
+        return InputError(f"{_VARIABLE} is {wanted!r}, but {problem}.")
+    return UnusedError(problem)
 
 
-class UnavailableError(Exception):
-    """The error for a kernel that cannot run here. Its message says why."""
+def count_weights(records: Records) -> np.ndarray:
+    """For each layer, those that a row is multiplied by."""
+    return np.where(records["is_norm"], 1, records["inputs"]).astype(np.int64) * records["units"]
+
+
+def cores() -> int:
+    """The CPU cores that this process may use."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 class Library:
-    """The loaded library, whose handlers XLA has accepted."""
+    """The loaded library."""
 
     def __init__(self, path: Path) -> None:
-        try:
-            self._exports = ctypes.CDLL(str(path))
-        except OSError as error:
-            raise UnavailableError(f"its library does not load ({error})") from error
-        self._exports.mlpfit_can_run.restype = ctypes.c_bool
-        for function in self._exports.mlpfit_tape_size, self._exports.mlpfit_scratch_size:
-            function.argtypes = ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64
-            function.restype = ctypes.c_int64
+        self.exports = ctypes.CDLL(str(path))
+        find = self.exports.mlpfit_routines
+        find.restype = ctypes.c_void_p
+        self.routines = {name: own for name in INSTRUCTION_SETS if (own := find(name.encode()))}
+        """The address of the routines of each instruction set that this processor has."""
 
-        self.instruction_sets = [
-            name for name in INSTRUCTION_SETS if self._exports.mlpfit_can_run(name.encode())
-        ]
-        if not self.instruction_sets:
-            raise UnavailableError("this processor has neither AVX2 nor NEON")
-        self._register()
-
-    def tape_size(self, records: NDArray[np.void], rows: int) -> int:
-        """The floats that the forward pass leaves for the backward pass."""
-        return self._exports.mlpfit_tape_size(records.ctypes, len(records), rows)
-
-    def scratch_size(self, records: NDArray[np.void], rows: int) -> int:
-        """The floats that the backward pass works in."""
-        return self._exports.mlpfit_scratch_size(records.ctypes, len(records), rows)
-
-    def _register(self) -> None:
-        # Once the backend runs, XLA checks a handler's version as it is registered. Before that,
-        # a refusal would come later, and stop the backend from starting.
-        jax.devices("cpu")
-        try:
-            for name in FORWARD, BACKWARD:
-                handler = jax.ffi.pycapsule(self._exports[name])
-                jax.ffi.register_ffi_target(name, handler, platform="cpu")
-        except RuntimeError as error:
-            raise UnavailableError(
-                f"this jaxlib refuses its library ({error}). Install the newest mlpfit"
-            ) from error
+    def floats_in(self, memory: str, records: Records, rows: int) -> int:
+        """The size of one member's "inference", "tape" or "scratch": see `native/passes.h`."""
+        size = self.exports[f"mlpfit_{memory}_size"]
+        size.restype = ctypes.c_int64
+        return size(records.ctypes, ctypes.c_int64(len(records)), ctypes.c_int64(rows))
 
 
 def load() -> Library:
-    """The library, which is loaded on the first call. Raises `UnavailableError`."""
-    with _loading:
-        outcome = load_once()
+    """The library, which is loaded on the first call. Raises what `cannot_run` gives."""
+    outcome = load_once()
     if isinstance(outcome, str):
-        raise UnavailableError(outcome)
+        raise cannot_run(outcome)
     return outcome
 
 
@@ -145,6 +125,7 @@ def load_once() -> Library | str:
             "Clang. Install one, and then mlpfit with pip's `--force-reinstall --no-cache-dir`"
         )
     try:
-        return Library(built)
-    except UnavailableError as error:
-        return str(error)
+        library = Library(built)
+    except (OSError, AttributeError) as error:  # The second, if it was built from older sources.
+        return f"its library does not load ({error})"
+    return library if library.routines else "this processor has neither AVX2 nor NEON"

@@ -29,12 +29,13 @@ from mlpfit.base.types import (
     PyTree,
 )
 from mlpfit.net import graph
-from mlpfit.net.affine import NO_UNITS, InputScaling, Scaling, Units, scaled_inputs
+from mlpfit.net.affine import NO_UNITS, InputScaling, Scaling, Units
 from mlpfit.net.dense import Dense
 from mlpfit.net.forward import Forward
 from mlpfit.net.head import Head
 from mlpfit.net.intervals import Errors
 from mlpfit.net.names import NO_ENCODING, Encoding, firm, of_table
+from mlpfit.net.prediction import BLOCK_ROWS, Prediction, Ways
 from mlpfit.net.rows import (
     as_dicts,
     in_order,
@@ -50,8 +51,8 @@ if TYPE_CHECKING:
     import mlpfit
     from mlpfit.net.summary import Summary
 
-_BLOCK_ROWS = 4096
-"""Rows predicted at a time, so that memory does not grow with the data."""
+_LazyWeights = tuple[Weights, ...] | Callable[[], tuple[Weights, ...]]
+"""Those of each layer, or a function that gives them when they are first needed."""
 
 
 @exported_from("mlpfit")
@@ -80,10 +81,11 @@ class Net:
         "_encoding",
         "_errors",
         "_foreign",
-        "_forward",
         "_known_head",
+        "_known_weights",
         "_layers",
-        "_weights",
+        "_prediction",
+        "_ways",
     )
 
     def __init__(
@@ -96,14 +98,15 @@ class Net:
         if not isinstance(layers, list | tuple) or {type(layer) for layer in layers} != {Dense}:
             raise InputError(f"layers is {quote(layers)}, but must be a list of Dense.")
         self._layers: tuple[Dense, ...] = tuple(layers)
-        self._weights: tuple[Weights, ...] = checked_weights(self._layers, weights, norms)
+        self._known_weights: _LazyWeights = checked_weights(self._layers, weights, norms)
         graph.check_widths(self.sizes[0], self._layers)
-        self._forward = Forward(self._layers)
+        self._ways = Ways(self.sizes[0], self._layers)
         self._encoding: Encoding = NO_ENCODING
         self._foreign = ""
         """Other people's keys in the net's file: see `mlpjson`."""
         self._errors: Errors | None = None
         self._known_head: Head | None = None
+        self._prediction: Prediction | None = None
 
     @property
     def layers(self) -> tuple[Dense, ...]:
@@ -175,7 +178,7 @@ class Net:
         return each if len(each) > 1 else next(iter(each), None)
 
     def predict(self, x: DataLike) -> Floats:
-        """Compute the net's outputs, in NumPy.
+        """Compute the net's outputs with no JAX: on the CPU kernel, or else in NumPy.
 
         Args:
             x: Numbers of shape `(..., in)`, or a list of matrices, which is read as shards. A net
@@ -536,26 +539,28 @@ class Net:
         )
 
     def _predict(self, x: AnyArray, name: str) -> Floats:
-        inputs, scaling = len(self._weights[0].kernel), self._encoding.scaling
-        if x.shape[-1:] != (inputs,):
+        if x.shape[-1:] != (self._ways.inputs,):
             raise self._wrong_width(x, name)
-        if x.ndim <= 2 and x.size <= _BLOCK_ROWS * inputs:
-            if scaling is not None:
-                x = scaled_inputs(as_array(x, name), scaling, name, None)
-            return self._forward.run(self._weights, as_floats(x, name))
-        rows = as_array(x, name).reshape(-1, inputs)
-        out = np.empty((len(rows), self._layers[-1].units), np.float32)
-        for start in range(0, len(rows), _BLOCK_ROWS):
-            block = slice(start, start + _BLOCK_ROWS)
-            scaled = scaled_inputs(rows[block], scaling, name, range(start, len(rows)))
-            out[block] = self._forward.run(self._weights, scaled)
-        return out.reshape(*x.shape[:-1], out.shape[1])
+        if self._prediction is None:
+            self._prediction = Prediction(self._ways, self._weights, self._encoding.scaling)
+        return self._prediction(x, name)
 
     def _predict_in_doubles(self, x: Doubles) -> Doubles:
         """`predict` for checked rows, in float64, where no answer depends on the rows beside it."""
         scaling = self._encoding.scaling
-        blocks = np.array_split(scaling(x) if scaling else x, len(x) // _BLOCK_ROWS + 1)
+        blocks = np.array_split(scaling(x) if scaling else x, len(x) // BLOCK_ROWS + 1)
         return np.concatenate([self._forward.run(self._weights, block) for block in blocks])
+
+    @property
+    def _weights(self) -> tuple[Weights, ...]:
+        weights = self._known_weights
+        if callable(weights):
+            weights = self._known_weights = weights()
+        return weights
+
+    @property
+    def _forward(self) -> Forward:
+        return self._ways.in_numpy
 
     @property
     def _head(self) -> Head:
@@ -588,14 +593,14 @@ class Net:
         new._errors, new._known_head = errors, None
         return new
 
-    def _with_trusted_weights(self, weights: tuple[Weights, ...]) -> "Net":
+    def _with_trusted_weights(self, weights: _LazyWeights) -> "Net":
         """`_replace` in a microsecond, for weights known to be finite, fitting and read-only."""
         new = object.__new__(Net)
         new._layers = self._layers
-        new._weights = weights
-        new._forward = self._forward
+        new._known_weights = weights
+        new._ways = self._ways
         new._encoding = self._encoding
         new._foreign = self._foreign
         new._known_head = self._known_head
-        new._errors = None
+        new._errors = new._prediction = None
         return new

@@ -68,14 +68,17 @@ class Program(Generic[Result]):
         sharding: Sharding | None = None,
         options: CompilerOptions | None = None,
         scope: Hashable = None,
+        annotate: Callable[[str, Result], Result] | None = None,
     ) -> None:
         """`sharding` is that of the results. JAX reuses no trace from outside a `scope`.
 
         The `options` are those that capture loops. They are dropped if XLA then fails, as their
         trial is small, and a real program may hold something that no graph can.
+
+        `annotate` is given each text that is lowered, and may change the result's static parts.
         """
         self._function, self._sharding, self._scope = function, sharding, scope
-        self._options = options or {}
+        self._options, self._annotate = options or {}, annotate
         self._by_shapes: dict[Hashable, tuple[_Code, TreeStructure]] = {}
         """The code for each set of argument shapes, and the structure of its result."""
         self._calling = threading.RLock()
@@ -111,7 +114,11 @@ class Program(Generic[Result]):
             is_new = code is None
             lowered, result_structure = self.lower(*arguments, **static)
             settings = self._sharding, *self._options.items(), *map(_outline, leaves)
-            code, compiled = _compile(lowered, settings, caller=self)
+            text = lowered.as_text()
+            if self._annotate:
+                blank = result_structure.unflatten(range(result_structure.num_leaves))
+                result_structure = jax.tree.structure(self._annotate(text, blank))
+            code, compiled = _compile(lowered, text, settings, caller=self)
             if is_new and len(self._by_shapes) >= MAX_SHAPES:
                 # Not the oldest, or a cycle through one shape too many would always compile.
                 _drop(self._by_shapes.pop(_chance.choice(list(self._by_shapes)))[0])
@@ -164,10 +171,9 @@ def _outline(array: AnyArray) -> Hashable:
 
 
 def _compile(
-    lowered: jax.stages.Lowered, settings: Hashable, caller: object
+    lowered: jax.stages.Lowered, text: str, settings: Hashable, caller: object
 ) -> tuple[_Code, jax.stages.Compiled]:
     """`settings` are all that the code depends on, beside the text."""
-    text = lowered.as_text()
     # A callback's function is not in the text, and nor are constants if JAX passes them apart.
     hoists_constants = jax.config.values.get("jax_use_simplified_jaxpr_constants")
     is_whole = "callback" not in text and not hoists_constants

@@ -182,13 +182,6 @@ def _gather(numbers: int | Sequence[int]) -> Indices:
     return multihost_utils.process_allgather(np.asarray(numbers, np.int32))
 
 
-def cores() -> int:
-    """The CPU cores that this process may use."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
-
-
 def is_accelerator(device: Device) -> bool:
     return device.platform != "cpu"
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -15,11 +16,13 @@ from mlpfit.core.model import dropout_rates, models_in, with_dropout
 from mlpfit.core.objectives import Batch, Supervised, figure_of
 from mlpfit.core.optimizers import with_weights_moved
 from mlpfit.core.packing import Layout, Packed, is_key
-from mlpfit.core.route import suits_kernel
 from mlpfit.core.rule import UpdateRule
 from mlpfit.core.update import State, check_rate_can_change, in_units
 from mlpfit.core.weights import TreeUnits, pack_models
-from mlpfit.kernel.library import XLA, Kernel, choose, explain_xla
+from mlpfit.kernel.library import XLA, UnusedError
+from mlpfit.kernel.passes import Kernel, explain_xla
+from mlpfit.net import graph
+from mlpfit.net.fusing import fuse
 from mlpfit.training.devices import Placement
 from mlpfit.training.feed.feeds import Chunk
 from mlpfit.training.nets import as_models, snapshot, units_of
@@ -303,7 +306,12 @@ def _kernel_for(
     rule: UpdateRule, models: PyTree, placement: Placement, threads: int
 ) -> Kernel | None:
     """None stands for XLA, and then the reason is logged."""
-    suited = [model for model in models_in(models) if suits_kernel(model.layers)]
+    kinds = {(model.layers, model.sizes[0]): model for model in models_in(models)}
+    suited = [
+        own
+        for (layers, inputs), own in kinds.items()
+        if fuse(graph.lower(layers, training=True), inputs)
+    ]
     if placement.accelerated or len(placement.devices) > 1:
         explain_xla("the kernel is for one CPU device")
     elif rule.precision == "bfloat16":
@@ -311,7 +319,11 @@ def _kernel_for(
     elif not suited:
         explain_xla("the kernel cannot compute these layers (a softmax must be at the very end)")
     else:
-        return choose(threads, max(array.size for array in jax.tree.leaves(suited)))
+        largest = max(a * b for model in suited for a, b in pairwise(model.sizes))
+        try:
+            return Kernel.choose(threads, largest)
+        except UnusedError as reason:
+            explain_xla(reason)
     return None
 
 

@@ -8,22 +8,22 @@ import threading
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from mlpfit.base.types import PyTree
-from mlpfit.core import loops, update
+from mlpfit.core import loops, on_kernel, update
 from mlpfit.core.model import without_scaler
 from mlpfit.core.objectives import Supervised
 from mlpfit.core.packing import Layout, Packed, pack
-from mlpfit.core.route import Route
 from mlpfit.core.rule import UpdateRule
 from mlpfit.core.update import State
 from mlpfit.core.weights import TreeUnits, pack_models
-from mlpfit.kernel.library import XLA, Kernel, explain_xla
+from mlpfit.kernel.library import XLA
+from mlpfit.kernel.passes import TARGETS, Kernel, explain_xla
 from mlpfit.training.compiling import CompilerOptions, Program
 from mlpfit.training.devices import Placement
 from mlpfit.training.feed.schedule import UNROLL
@@ -80,8 +80,8 @@ class ChunkResult(NamedTuple):
     state: PackedState
     measured: Packed
     """The `StepStats`, and 1 if all stayed finite or else 0. As a float, it joins their array."""
-    kernel: str
-    """What computed the layers. Only tracing tells, so each compiled program carries its own."""
+    kernel: str = _StaticText(XLA)
+    """What computed the layers. Only lowering tells, so each compiled program carries its own."""
 
 
 class Programs:
@@ -104,24 +104,22 @@ class Programs:
         def jit(
             function: Callable[..., Result],
             member_axes: int | tuple[int | None, ...] = 0,
-            options: CompilerOptions | None = None,
-        ) -> Callable[..., Result]:
+            kernel: Kernel | None = None,
+            **settings: Any,
+        ) -> Program[Result]:
+            function = on_kernel.using(kernel)(function)
             if stacked:
                 function = jax.vmap(function, in_axes=member_axes, axis_name=loops.MEMBERS)
-            return Program(function, sharding=placement.replicated, options=options, scope=scope)
+            return Program(function, sharding=placement.replicated, scope=scope, **settings)
 
-        def rule_of(numbers: jax.Array, kernel: Kernel | None) -> UpdateRule:
-            return replace(
-                rule_layout.cut([numbers]),
-                is_trainers=True,
-                stays_flat=kernel is not None or (placement.accelerated and not stacked),
-                route=Route(kernel) if kernel else None,
-            )
+        def rule_of(numbers: jax.Array) -> UpdateRule:
+            stays_flat = kernel is not None or (placement.accelerated and not stacked)
+            return replace(rule_layout.cut([numbers]), is_trainers=True, stays_flat=stays_flat)
 
         def start(
             numbers: jax.Array, models: Packed, key: jax.Array, units: TreeUnits
         ) -> PackedState:
-            return PackedState.of(update.start(rule_of(numbers, None), models.unpack(), key, units))
+            return PackedState.of(update.start(rule_of(numbers), models.unpack(), key, units))
 
         def train_once(
             rule: UpdateRule, state: State, *data: PyTree
@@ -129,25 +127,26 @@ class Programs:
             state, stats = update.update(rule, state, *data)
             return state, stats, update.is_finite(state, stats.tallies["loss"])
 
+        def with_kernel_in(text: str, result: ChunkResult) -> ChunkResult:
+            if kernel and any(f"custom_call @{name}(" in text for name in TARGETS):
+                return result._replace(kernel=_StaticText(kernel.instruction_set))
+            if kernel:
+                explain_xla("the objective makes no call of a model that the kernel can compute")
+            return result
+
         def training(
             updates: Callable[..., tuple[State, PyTree, PyTree]],
             kernel: Kernel | None,
             options: CompilerOptions | None = None,
-        ) -> Callable[..., ChunkResult]:
+        ) -> Program[ChunkResult]:
             def train(numbers: jax.Array, state: PackedState, *data: PyTree) -> ChunkResult:
-                rule, taken = rule_of(numbers, kernel), XLA
-                new, stats, finite = updates(rule, state.unpack(), *data)
-                if rule.route and rule.route.was_taken:
-                    taken = rule.route.kernel.instruction_set
-                elif rule.route:
-                    explain_xla(rule.route.obstacle)
-                measured = pack([stats, finite.astype(jnp.float32)])
-                return ChunkResult(PackedState.of(new), measured, _StaticText(taken))
+                new, stats, finite = updates(rule_of(numbers), state.unpack(), *data)
+                return ChunkResult(PackedState.of(new), pack([stats, finite.astype(jnp.float32)]))
 
-            return jit(train, over_data, options)
+            return jit(train, over_data, kernel, options=options, annotate=with_kernel_in)
 
         def score(numbers: jax.Array, state: PackedState, *data: PyTree) -> Packed:
-            return pack(loops.score(rule_of(numbers, kernel), state.unpack(), *data, loop=loop))
+            return pack(loops.score(rule_of(numbers), state.unpack(), *data, loop=loop))
 
         def select(chosen: jax.Array, new: PackedState, old: PackedState) -> PackedState:
             return jax.tree.map(partial(jnp.where, chosen), new, old)
@@ -157,7 +156,7 @@ class Programs:
         self.train = training(in_turn, kernel, placement.loop_options)
         self.step = training(train_once, kernel.from_rest() if kernel else None)
         self.steps = training(partial(in_turn, by_row=True), kernel, placement.loop_options)
-        self.score = jit(score, over_data, placement.loop_options)
+        self.score = jit(score, over_data, kernel, options=placement.loop_options)
         self.select = jit(select)
         self.unpack = jit(lambda packed: packed.unpack())
         # Its inputs have been scaled on the host, in float64.

@@ -26,9 +26,10 @@ from mlpfit.core import update
 from mlpfit.core.objectives import RawTargets, Supervised
 from mlpfit.core.optimizers import Optimizer
 from mlpfit.core.rule import UPDATE_OPTIONS, UpdateRule
+from mlpfit.kernel.library import cores
 from mlpfit.net.net import Net
 from mlpfit.training import interrupts
-from mlpfit.training.devices import Devices, Placement, cores, place, running
+from mlpfit.training.devices import Devices, Placement, place, running
 from mlpfit.training.engine import Engine
 from mlpfit.training.feed.feeds import Resident
 from mlpfit.training.feed.shuffling import streams_of

@@ -25,7 +25,7 @@ Scoring = list[tuple[Packed, Indices, int]]
 _CPU_ROWS, _DEVICE_ROWS = 256, 4096
 MIN_PREDICTED_ROWS = 1024
 _MIN_PRODUCTS = 5e7
-"""Below this many multiplications, NumPy is done before the device would have its input."""
+"""Below this many multiplications, the host is done before the device would have its input."""
 _BLOCK_BYTES = 2**28
 """The memory of an accelerator for a block's inputs and the values of two layers."""
 _SMALL_BLOCK_ROWS = 2**14
@@ -78,8 +78,11 @@ def evaluate(engine: Engine, data: Dataset, context: PyTree, batch_size: int) ->
 
 
 def predict(engine: Engine, net: Net, x: DataLike) -> Floats:
-    """What `net.predict` gives, where `net` is the engine's model as it is now."""
-    if forks.has_inherited_jax() or has_names(x):
+    """What `net.predict` gives, where `net` is the engine's model as it is now.
+
+    An accelerator computes a large batch.
+    """
+    if not engine.placement.accelerated or forks.has_inherited_jax() or has_names(x):
         return net.predict(x)
     with running():
         placement, sharded = place(engine.placement.local_devices[0]), is_shards(x)
@@ -96,11 +99,10 @@ def predict(engine: Engine, net: Net, x: DataLike) -> Floats:
             field = Field.of(x.reshape(rows, inputs), "x", placement, sharded=False)
         field = field.taken_in(Intake(FINITE, net._encoding.scaling), (inputs,))
 
-        block_rows = MIN_PREDICTED_ROWS
-        if placement.accelerated:  # A net has two sizes of block, so it is compiled at most twice.
-            large = max(1, _BLOCK_BYTES // (FLOAT32.itemsize * (inputs + 2 * max(net.sizes[1:]))))
-            small = min(large, _SMALL_BLOCK_ROWS)
-            block_rows = small if rows <= max(small, large // 4) else large
+        # A net has two sizes of block, so it is compiled at most twice.
+        large = max(1, _BLOCK_BYTES // (FLOAT32.itemsize * (inputs + 2 * max(net.sizes[1:]))))
+        small = min(large, _SMALL_BLOCK_ROWS)
+        block_rows = small if rows <= max(small, large // 4) else large
         schedule = BatchSchedule([Dataset({"x": field}, range(rows))], block_rows, block_rows)
         is_on_device = any(isinstance(shard.array, jax.Array) for shard in field.shards)
         feed = Feed(
@@ -108,7 +110,7 @@ def predict(engine: Engine, net: Net, x: DataLike) -> Floats:
         )
         chunks = feed.chunks(schedule.spans(1, capacities=[1]))
         out, start = np.empty((rows, outputs), np.float32), 0
-        for chunk, result in overlap(chunks, engine.predictor(), ahead=placement.accelerated):
+        for chunk, result in overlap(chunks, engine.predictor(), ahead=True):
             count = chunk.rows[0, 0]
             out[start : start + count] = np.asarray(result)[0, :count]
             start += count

@@ -25,10 +25,11 @@ from mlpfit.core.objectives import ObjectiveFunction
 from mlpfit.core.optimizers import Optimizer, Schedule
 from mlpfit.core.rule import OrByPart, UpdateRule
 from mlpfit.core.update import searches_line
+from mlpfit.kernel.library import cores
 from mlpfit.net.net import Net
 from mlpfit.net.summary import Summary
 from mlpfit.training import checkpoint, interrupts, scoring, stepping
-from mlpfit.training.devices import Devices, cores, place, running
+from mlpfit.training.devices import Devices, place, running
 from mlpfit.training.engine import Engine, diverged
 from mlpfit.training.feed.feeds import Resident
 from mlpfit.training.feed.labels import ClassWeight
@@ -437,7 +438,7 @@ class Trainer(Generic[Nets]):
         return self._update(schema, given, context, many=True)
 
     def predict(self, x: DataLike) -> Floats:
-        """The same as `self.net.predict(x)`, but computed on the device if the batch is large.
+        """The same as `self.net.predict(x)`, but an accelerator computes a large batch.
 
         Args:
             x: The rows, as for `Net.predict`.

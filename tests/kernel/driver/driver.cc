@@ -1,10 +1,10 @@
-// Runs both passes with no Python, for the sanitizers and for an emulator.
+// Runs the passes with no Python, for the sanitizers and for an emulator.
 //
 //   driver INSTRUCTION_SET THREADS < case > results
 //
 // A case is the numbers of layers and of rows, the key, the layers, their chances of keeping a
-// value, x, the gradient by the outputs and the weights. The results are the outputs and the
-// gradients by x and by the weights.
+// value, x, the gradient by the outputs and the weights. The results are the outputs of `infer`
+// and of `forward`, and the gradients by x and by the weights.
 
 #include <cstdio>
 #include <cstdlib>
@@ -85,15 +85,19 @@ int main(int count, char** arguments) {
   const Matrix x = given.add(rows, inputs), by_out = given.add(rows, outputs);
   const auto weights = given.add_weights<const float>(layers);
   given.read_all();
+  const Matrix inferred = results.add(rows, outputs);
   const Matrix out = results.add(rows, outputs), by_x = results.add(rows, inputs);
   const auto by_weights = results.add_weights<float>(layers);
 
   flush_tiny_numbers_to_zero();
   std::vector<std::thread> helpers;
   const Team team{std::atoi(arguments[2]), [&](auto help) { helpers.emplace_back(help); }};
-  const Pass pass{*routines, layers, weights, x, memory.add(1, tape_size(layers, rows)).data};
-  forward(pass, {key, keeps}, out, team);
-  backward(pass, by_out, {by_x, by_weights}, memory.add(1, scratch_size(layers, rows)).data, team);
+  const Pass pass{*routines, layers, weights, x, {key, keeps}};
+  float* const tape = memory.add(1, tape_size(layers, rows)).data;
+  float* const scratch = memory.add(1, scratch_size(layers, rows)).data;
+  infer(pass, inferred, memory.add(team.threads, inference_size(layers, rows)).data, team);
+  forward(pass, out, tape, team);
+  backward(pass, tape, by_out, {by_x, by_weights}, scratch, team);
   results.write_all();
   for (std::thread& helper : helpers) helper.join();
 }

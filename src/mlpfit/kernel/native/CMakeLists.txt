@@ -36,7 +36,7 @@ if(SKBUILD AND PROJECT_IS_TOP_LEVEL)
     COMMAND "${Python_EXECUTABLE}" -c
             "from importlib.util import find_spec; print(find_spec('jaxlib').submodule_search_locations[0])"
     OUTPUT_VARIABLE jaxlib OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
-  add_library(mlpfit_kernel MODULE handlers.cc)
+  add_library(mlpfit_kernel MODULE exports.cc handlers.cc)
   target_include_directories(mlpfit_kernel SYSTEM PRIVATE "${jaxlib}/include")
   target_link_libraries(mlpfit_kernel PRIVATE passes)
   install(TARGETS mlpfit_kernel DESTINATION mlpfit/kernel)

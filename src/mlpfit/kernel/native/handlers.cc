@@ -1,6 +1,8 @@
-// What the library exports: the passes as XLA custom calls, and a few questions for Python to ask.
+// The passes as XLA custom calls.
+//
+// Every buffer starts with the same number of axes of members, which is the rank of x less two. A
+// result has them all in full. An argument has length 1 along those whose members share it.
 
-#include <optional>
 #include <string_view>
 #include <vector>
 
@@ -12,142 +14,139 @@ namespace {
 
 namespace ffi = xla::ffi;
 
-using Input = ffi::Buffer<ffi::F32>;
-using Output = ffi::ResultBuffer<ffi::F32>;
-using Words = ffi::Buffer<ffi::U32>;
+using Buffer = ffi::AnyBuffer;
 using Records = ffi::Span<const std::int32_t>;
 
-Layers as_layers(Records records) {
-  return {reinterpret_cast<const Layer*>(records.begin()),
-          records.size() * sizeof(std::int32_t) / sizeof(Layer)};
-}
+// One member's share of each buffer.
+struct Member {
+  Buffer::Dimensions axes;
+  Index number;
 
-Matrix as_matrix(Input buffer) {
-  const Index rows = buffer.dimensions()[0], columns = buffer.dimensions()[1];
-  return {rows > 0 ? buffer.typed_data() : nullptr, rows, columns, columns};
-}
-
-float* as_memory(Words buffer) { return static_cast<float*>(buffer.untyped_data()); }
-
-// A stack with no dropout is given no words.
-Masks as_masks(Words key, Input keeps) {
-  if (key.element_count() == 0) return {};
-  return {{key.typed_data()[0], key.typed_data()[1]}, {keeps.typed_data(), keeps.element_count()}};
-}
-
-// Finds each layer's bias and then its kernel, which lie end to end in one buffer or in several.
-template <typename Float, typename GetBuffer>
-std::vector<Weights<Float>> find_weights(Layers layers, GetBuffer buffer_at) {
-  Index next_buffer = 0;
-  std::span<Float> left;
-  const auto take = [&](Index size) {
-    if (left.empty()) {
-      const Input buffer = buffer_at(next_buffer++);
-      left = {buffer.typed_data(), buffer.element_count()};
+  template <typename Value = float>
+  std::span<Value> values(Buffer buffer) const {
+    const auto lengths = buffer.dimensions();
+    Index size = 1;
+    for (std::size_t axis = axes.size(); axis < lengths.size(); ++axis) size *= lengths[axis];
+    Index start = 0, step = size, rest = number;
+    for (std::size_t axis = axes.size(); axis-- > 0; rest /= axes[axis]) {
+      if (lengths[axis] > 1) start += rest % axes[axis] * step;
+      step *= lengths[axis];
     }
-    Float* const taken = left.data();
-    left = left.subspan(size);
-    return taken;
-  };
-
-  std::vector<Weights<Float>> weights;
-  weights.reserve(layers.size());
-  for (const Layer& layer : layers) {
-    Float* const bias = layer.has_bias ? take(layer.units) : nullptr;
-    Float* const kernel = take(layer.kernel_size());
-    weights.push_back({{kernel, layer.kernel_rows(), layer.units, layer.units}, bias});
+    return {static_cast<Value*>(buffer.untyped_data()) + start, static_cast<std::size_t>(size)};
   }
-  return weights;
+
+  Matrix matrix(Buffer buffer) const {
+    const Index rows = buffer.dimensions()[axes.size()], columns = buffer.dimensions().back();
+    return {rows > 0 ? values(buffer).data() : nullptr, rows, columns, columns};
+  }
+
+  // A stack with no dropout is given no words.
+  Masks masks(Buffer key, Buffer keeps) const {
+    if (key.element_count() == 0) return {};
+    const auto words = values<std::uint32_t>(key);
+    return {{words[0], words[1]}, values(keeps)};
+  }
+
+  // They lie end to end, in one buffer or in several.
+  template <typename Float, typename NextBuffer>
+  std::vector<Weights<Float>> weights(Layers layers, NextBuffer next_buffer) const {
+    std::span<Float> left;
+    return find_weights<Float>(layers, [&](Index size) {
+      if (left.empty()) left = values(next_buffer());
+      Float* const taken = left.data();
+      left = left.subspan(size);
+      return taken;
+    });
+  }
+};
+
+// The buffers of a call. Its arguments start with x, the key, the chances of keeping a value, and
+// the weights. Its first result is a matrix for each member, and its second is memory.
+struct Call {
+  ffi::RemainingArgs arguments;
+  ffi::RemainingRets results;
+
+  Buffer argument(Index i) const { return *arguments.get<Buffer>(i); }
+  Buffer result(Index i) const { return **results.get<Buffer>(i); }
+  // Where the memory is only to work in, it has a row for each worker.
+  float* memory_of(Index worker) const {
+    return static_cast<float*>(result(1).untyped_data()) + worker * result(1).dimensions().back();
+  }
+};
+
+// What a call does for one member. Those that run at once have different workers.
+using Run = void (*)(const Call&, Member, const Pass&, const Team&, Index worker);
+
+void run_infer(const Call& call, Member own, const Pass& pass, const Team& team, Index worker) {
+  infer(pass, own.matrix(call.result(0)), call.memory_of(worker), team);
 }
 
-std::vector<Weights<const float>> find_weights(Layers layers, ffi::RemainingArgs buffers) {
-  return find_weights<const float>(layers, [&](Index i) { return *buffers.get<Input>(i); });
+void run_forward(const Call& call, Member own, const Pass& pass, const Team& team, Index) {
+  forward(pass, own.matrix(call.result(0)), own.values(call.result(1)).data(), team);
 }
 
-std::vector<Weights<float>> find_weights(Layers layers, ffi::RemainingRets buffers) {
-  if (buffers.empty()) return {};
-  return find_weights<float>(layers, [&](Index i) { return **buffers.get<Input>(i); });
+// The arguments end with the tape and the gradient by the outputs. The first result is the gradient
+// by x, which has no rows if it is not wanted. Any after the memory are those by the weights.
+void run_backward(const Call& call, Member own, const Pass& pass, const Team& team, Index worker) {
+  const Index last = call.arguments.size() - 1;
+  std::vector<Weights<float>> by_weights;
+  if (call.results.size() > 2) {
+    by_weights = own.weights<float>(pass.layers, [&, i = 2]() mutable { return call.result(i++); });
+  }
+  backward(pass, own.values(call.argument(last - 1)).data(), own.matrix(call.argument(last)),
+           {own.matrix(call.result(0)), by_weights}, call.memory_of(worker), team);
 }
 
-Team team_on(ffi::ThreadPool& pool, Index threads) {
-  return {least(threads, pool.num_threads()),
-          [&pool](std::function<void()> help) { pool.Schedule(std::move(help)); }};
-}
-
-ffi::Error cannot_run() {
-  return {ffi::ErrorCode::kFailedPrecondition,
-          "This program was compiled for an instruction set that this processor lacks."};
-}
-
-ffi::Error run_forward(ffi::ThreadPool pool, std::string_view instruction_set, Index threads,
-                       Records records, Input x, Words key, Input keeps,
-                       ffi::RemainingArgs weight_buffers, Output out, ffi::Result<Words> tape) {
+// With `by_member` each thread takes whole members. Otherwise they share one after another.
+template <Run run>
+ffi::Error for_each_member(ffi::ThreadPool pool, std::string_view instruction_set, Index threads,
+                           bool by_member, Records records, ffi::RemainingArgs arguments,
+                           ffi::RemainingRets results) {
   const Routines* routines = find_routines(instruction_set);
-  if (!routines) return cannot_run();
-  const Layers layers = as_layers(records);
-  const auto weights = find_weights(layers, weight_buffers);
-  forward({*routines, layers, weights, as_matrix(x), as_memory(*tape)}, as_masks(key, keeps),
-          as_matrix(*out), team_on(pool, threads));
+  if (!routines) {
+    return {ffi::ErrorCode::kFailedPrecondition,
+            "This program was compiled for an instruction set that this processor lacks."};
+  }
+  const Layers layers(reinterpret_cast<const Layer*>(records.begin()),
+                      records.size() * sizeof(std::int32_t) / sizeof(Layer));
+  const Call call{arguments, results};
+  const Buffer::Dimensions whole = call.result(0).dimensions(),
+                           axes = whole.first(whole.size() - 2);
+  Index members = 1;
+  for (const Index length : axes) members *= length;
+
+  const Team alone, all{least(threads, pool.num_threads()),
+                        [&](std::function<void()> help) { pool.Schedule(std::move(help)); }};
+  const auto run_member = [&](Index number, Index worker) {
+    const Member own{axes, number};
+    const auto weights =
+        own.weights<const float>(layers, [&, i = 3]() mutable { return call.argument(i++); });
+    const Masks masks = own.masks(call.argument(1), call.argument(2));
+    const Pass pass{*routines, layers, weights, own.matrix(call.argument(0)), masks};
+    run(call, own, pass, by_member ? alone : all, worker);
+  };
+  (by_member ? all : alone).run({{members, std::ref(run_member)}});
   return ffi::Error::Success();
 }
 
-// A `by_x` of no rows, or no `gradient_buffers`, says that those gradients are not wanted.
-ffi::Error run_backward(ffi::ThreadPool pool, std::string_view instruction_set, Index threads,
-                        Records records, Input x, Words tape, Input by_out,
-                        ffi::RemainingArgs weight_buffers, ffi::Result<Words> scratch, Output by_x,
-                        ffi::RemainingRets gradient_buffers) {
-  const Routines* routines = find_routines(instruction_set);
-  if (!routines) return cannot_run();
-  const Layers layers = as_layers(records);
-  const auto weights = find_weights(layers, weight_buffers);
-  const auto by_weights = find_weights(layers, gradient_buffers);
-  backward({*routines, layers, weights, as_matrix(x), as_memory(tape)}, as_matrix(by_out),
-           {as_matrix(*by_x), by_weights}, as_memory(*scratch), team_on(pool, threads));
-  return ffi::Error::Success();
-}
-
-auto bind_settings() {
+auto binding() {
   return ffi::Ffi::Bind()
       .Ctx<ffi::ThreadPool>()
       .Attr<std::string_view>("instruction_set")
       .Attr<Index>("threads")
-      .Attr<Records>("layers");
+      .Attr<bool>("by_member")
+      .Attr<Records>("layers")
+      .RemainingArgs()
+      .RemainingRets();
 }
 
 }  // namespace
 
 #pragma GCC visibility push(default)
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(mlpfit_forward, run_forward,
-                              bind_settings()
-                                  .Arg<Input>()
-                                  .Arg<Words>()
-                                  .Arg<Input>()
-                                  .RemainingArgs()
-                                  .Ret<Input>()
-                                  .Ret<Words>());
-
-XLA_FFI_DEFINE_HANDLER_SYMBOL(mlpfit_backward, run_backward,
-                              bind_settings()
-                                  .Arg<Input>()
-                                  .Arg<Words>()
-                                  .Arg<Input>()
-                                  .RemainingArgs()
-                                  .Ret<Words>()
-                                  .Ret<Input>()
-                                  .RemainingRets());
-
-extern "C" bool mlpfit_can_run(const char* instruction_set) {
-  return find_routines(instruction_set) != nullptr;
-}
-
-extern "C" Index mlpfit_tape_size(const Layer* layers, Index count, Index rows) {
-  return tape_size(Layers(layers, count), rows);
-}
-
-extern "C" Index mlpfit_scratch_size(const Layer* layers, Index count, Index rows) {
-  return scratch_size(Layers(layers, count), rows);
-}
+XLA_FFI_DEFINE_HANDLER_SYMBOL(mlpfit_infer, for_each_member<run_infer>, binding());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(mlpfit_forward, for_each_member<run_forward>, binding());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(mlpfit_backward, for_each_member<run_backward>, binding());
 
 #pragma GCC visibility pop
 

@@ -36,7 +36,7 @@ struct View {
     return data + row * row_step + column * column_step;
   }
   MLPFIT_INLINE View rows_in(Range range) const {
-    return {at(range.start, 0), range.size(), columns, row_step, column_step};
+    return {data ? at(range.start, 0) : data, range.size(), columns, row_step, column_step};
   }
   MLPFIT_INLINE View columns_in(Range range) const {
     return {at(0, range.start), rows, range.size(), row_step, column_step};

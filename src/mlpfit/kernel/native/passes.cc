@@ -17,6 +17,8 @@ namespace {
 
 // A block's values should stay in the second cache from one layer to the next.
 constexpr Index kMostBlockRows = 256;
+// With no tape to write, all blocks use the same memory, and shorter ones keep it nearer.
+constexpr Index kMostInferredRows = 96;
 constexpr Index kMostShardRows = 128, kMostShardedWeights = 1 << 16;
 // Fewer multiplications than this are left to one thread, which has no use for shards.
 constexpr Index kLeastShardedWork = 1'000'000;
@@ -24,6 +26,8 @@ constexpr Index kLeastShardedWork = 1'000'000;
 constexpr Index kBlockMultiple = 16;
 // With fewer units than this, vectors along them would be mostly empty.
 constexpr Index kFewUnits = 4;
+// A tape starts with this. JAX may have computed the outputs by other means, and left it blank.
+constexpr float kRecorded = 1;
 
 Index count_weights(Layers layers) {
   Index weights = 0;
@@ -65,14 +69,6 @@ void combine(ConstMatrix from, Matrix to, Combine function) {
   }
 }
 
-void copy(ConstMatrix from, Matrix to) {
-  if (from.columns == 1) {
-    for (Index row = 0; row < from.rows; ++row) *to.at(row, 0) = *from.at(row, 0);
-    return;
-  }
-  combine(from, to, [](float source, float) { return source; });
-}
-
 void add(ConstMatrix from, Matrix to) {
   combine(from, to, [](float source, float target) { return source + target; });
 }
@@ -81,39 +77,47 @@ void clear(Matrix matrix) {
   for (Index row = 0; row < matrix.rows; ++row) std::fill_n(matrix.at(row, 0), matrix.columns, 0);
 }
 
-ConstMatrix input_of(const Pass& pass, std::span<const Trace> tape, Index layer) {
-  return layer > 0 ? tape[layer - 1].output : pass.x;
+// A line for `kRecorded`, and then the traces.
+std::vector<Trace> lay_out_tape(Layers layers, Index rows, Arena& arena) {
+  arena.take(1, 1);
+  return lay_out_traces(layers, rows, true, arena);
 }
 
-void forward_rows(const Pass& pass, std::span<const Trace> tape, Masks masks, Range rows) {
+// Computes some `rows` of `out`. Their traces go to the rows `place` of `traces`.
+void forward_rows(const Pass& pass, Range rows, std::span<const Trace> traces, Range place,
+                  Matrix out) {
+  const auto input_of = [&](Index i) -> ConstMatrix {
+    return i > 0 ? traces[i - 1].output.rows_in(place) : pass.x.rows_in(rows);
+  };
   for (Index i = 0; i < std::ssize(pass.layers); ++i) {
     const Layer& layer = pass.layers[i];
-    const ConstMatrix input = input_of(pass, tape, i).rows_in(rows);
-    const Matrix output = tape[i].output.rows_in(rows);
+    const Matrix output = traces[i].output.rows_in(place);
     if (layer.is_norm) {
-      pass.routines.normalize({.input = input,
+      pass.routines.normalize({.input = input_of(i),
                                .gain = pass.weights[i].kernel.data,
                                .offset = pass.weights[i].bias,
                                .epsilon = layer.epsilon,
                                .rectifies = layer.is_bare_relu(),
                                .out = output,
-                               .normalized = tape[i].normalized.rows_in(rows),
-                               .factors = tape[i].factors.rows_in(rows)});
+                               .normalized = traces[i].normalized.rows_in(place),
+                               .factors = traces[i].factors.rows_in(place)});
     } else {
-      pass.routines.multiply({.left = input,
+      pass.routines.multiply({.left = input_of(i),
                               .right = pass.weights[i].kernel,
                               .out = output,
                               .bias = pass.weights[i].bias,
                               .rectifies = layer.is_bare_relu()});
     }
     if (!layer.needs_slopes()) continue;
-    const Matrix slopes = tape[i].slopes.rows_in(rows);
+    const Matrix slopes = traces[i].slopes.rows_in(place);
     pass.routines.activate(layer.activation, layer.alpha, output, slopes);
-    if (layer.drops && masks.keeps[i] < 1) {
-      pass.routines.drop({masks.key, layer.number, masks.keeps[i], rows.start}, output, slopes);
+    if (layer.drops && pass.masks.keeps[i] < 1) {
+      const Dropout dropout{pass.masks.key, layer.number, pass.masks.keeps[i], rows.start};
+      pass.routines.drop(dropout, output, slopes);
     }
-    if (layer.link) add(input_of(pass, tape, i + 1 - layer.link).rows_in(rows), output);
+    if (layer.link) add(input_of(i + 1 - layer.link), output);
   }
+  pass.routines.copy(traces.back().output.rows_in(place), out.rows_in(rows));
 }
 
 // Some rows of a kernel's gradient. The piece that starts a kernel takes the bias as well.
@@ -141,7 +145,8 @@ std::vector<Piece> cut_weights(Layers layers, const Team& team) {
 struct Scratch {
   Scratch(Layers layers, Index rows, Arena& arena)
       : deltas(lay_out_deltas(layers, rows, arena)), shard_sums(count_shards(layers, rows) - 1) {
-    for (auto& sums : shard_sums) sums = lay_out_weights(layers, arena);
+    const auto take = [&](Index size) { return arena.take(1, size).data; };
+    for (auto& sums : shard_sums) sums = find_weights<float>(layers, take);
   }
 
   std::vector<Matrix> deltas;
@@ -160,7 +165,7 @@ struct Backward {
   // Fills in these rows of every delta, and of the gradient by x if it is wanted.
   void find_deltas(Range rows) const {
     const Matrix last = scratch.deltas.back().rows_in(rows);
-    copy(by_out.rows_in(rows), last);
+    pass.routines.copy(by_out.rows_in(rows), last);
     if (pass.layers.back().is_bare_relu()) {
       const auto gate = [](float output, float delta) { return output > 0 ? delta : 0; };
       combine(tape.back().output.rows_in(rows), last, gate);
@@ -207,7 +212,8 @@ struct Backward {
   // Sums a piece's gradient over some rows, whose deltas have been found.
   void sum_piece(Piece piece, Range rows, std::span<const Weights<float>> sums) const {
     const auto [i, inputs] = piece;
-    const ConstMatrix input = input_of(pass, tape, i).rows_in(rows).columns_in(inputs);
+    const ConstMatrix whole_input = i > 0 ? tape[i - 1].output : pass.x;
+    const ConstMatrix input = whole_input.rows_in(rows).columns_in(inputs);
     const ConstMatrix delta = scratch.deltas[i].rows_in(rows);
     const Matrix out = sums[i].kernel.rows_in(inputs);
     if (sums[i].bias && inputs.start == 0) pass.routines.sum_rows(delta, sums[i].bias);
@@ -242,6 +248,12 @@ struct Backward {
 
 }  // namespace
 
+Index inference_size(Layers layers, Index rows) {
+  Arena arena;
+  lay_out_traces(layers, least(rows, kMostInferredRows), false, arena);
+  return arena.size();
+}
+
 Index tape_size(Layers layers, Index rows) {
   Arena arena;
   lay_out_tape(layers, rows, arena);
@@ -254,38 +266,57 @@ Index scratch_size(Layers layers, Index rows) {
   return arena.size();
 }
 
-void forward(const Pass& pass, Masks masks, Matrix out, const Team& team) {
-  Arena arena(pass.tape);
-  const std::vector<Trace> tape = lay_out_tape(pass.layers, pass.x.rows, arena);
-  const Blocks rows = blocks_of_rows(pass.layers, pass.x.rows, team);
+void infer(const Pass& pass, Matrix out, float* memory, const Team& team) {
+  const Index length = pass.x.rows,
+              size = team.threads > 1 ? inference_size(pass.layers, length) : 0;
+  const Blocks rows(length, round_up(divide_up(length, kMostInferredRows), team.threads));
 
-  const auto find_outputs = [&](Index block) {
-    forward_rows(pass, tape, masks, rows[block]);
-    copy(tape.back().output.rows_in(rows[block]), out.rows_in(rows[block]));
+  const auto find_outputs = [&](Index block, Index worker) {
+    Arena arena(memory + worker * size);
+    const auto traces = lay_out_traces(pass.layers, rows[block].size(), false, arena);
+    forward_rows(pass, rows[block], traces, {0, rows[block].size()}, out);
   };
   team.run({{rows.count(), std::ref(find_outputs)}});
 }
 
-void backward(const Pass& pass, ConstMatrix by_out, const Gradients& gradients, float* memory,
-              const Team& team) {
-  Arena tape_arena(pass.tape), scratch_arena(memory);
-  const std::vector<Trace> tape = lay_out_tape(pass.layers, pass.x.rows, tape_arena);
+void forward(const Pass& pass, Matrix out, float* tape, const Team& team) {
+  Arena arena(tape);
+  const std::vector<Trace> traces = lay_out_tape(pass.layers, pass.x.rows, arena);
+  const Blocks rows = blocks_of_rows(pass.layers, pass.x.rows, team);
+
+  const auto find_outputs = [&](Index i, Index) {
+    forward_rows(pass, rows[i], traces, rows[i], out);
+  };
+  team.run({{rows.count(), std::ref(find_outputs)}});
+  *tape = kRecorded;
+}
+
+void backward(const Pass& pass, float* tape, ConstMatrix by_out, const Gradients& gradients,
+              float* memory, const Team& team) {
+  if (*tape != kRecorded) {
+    std::vector<float> own_tape(tape_size(pass.layers, pass.x.rows));
+    std::vector<float> out(by_out.rows * by_out.columns);
+    forward(pass, {out.data(), by_out.rows, by_out.columns, by_out.columns}, own_tape.data(), team);
+    return backward(pass, own_tape.data(), by_out, gradients, memory, team);
+  }
+  Arena tape_arena(tape), scratch_arena(memory);
+  const std::vector<Trace> traces = lay_out_tape(pass.layers, pass.x.rows, tape_arena);
   const Scratch scratch(pass.layers, pass.x.rows, scratch_arena);
   const Blocks rows = blocks_of_rows(pass.layers, pass.x.rows, team);
 
-  const Backward tasks{pass, tape, scratch, by_out, gradients};
-  const Stage find_deltas{rows.count(), [&](Index i) { tasks.find_deltas(rows[i]); }};
+  const Backward tasks{pass, traces, scratch, by_out, gradients};
+  const Stage find_deltas{rows.count(), [&](Index i, Index) { tasks.find_deltas(rows[i]); }};
   if (gradients.weights.empty()) return team.run({find_deltas});
 
   const std::vector<Piece> pieces = cut_weights(pass.layers, team);
   if (scratch.shard_sums.empty()) {
-    const auto sum_piece = [&](Index i) {
+    const auto sum_piece = [&](Index i, Index) {
       tasks.sum_piece(pieces[i], {0, pass.x.rows}, gradients.weights);
     };
     team.run({find_deltas, {std::ssize(pieces), std::ref(sum_piece)}});
   } else {
-    team.run({{rows.count(), [&](Index i) { tasks.sum_shard(i, rows[i]); }},
-              {std::ssize(pieces), [&](Index i) { tasks.add_shards(pieces[i]); }}});
+    team.run({{rows.count(), [&](Index i, Index) { tasks.sum_shard(i, rows[i]); }},
+              {std::ssize(pieces), [&](Index i, Index) { tasks.add_shards(pieces[i]); }}});
   }
 }
 

@@ -1,4 +1,4 @@
-// The forward and backward passes of a stack. They know nothing of XLA, and keep no state.
+// The passes of a stack over one batch. They know nothing of XLA, and keep no state.
 
 #pragma once
 
@@ -9,13 +9,19 @@
 
 namespace mlpfit {
 
-// What both passes over one batch are given.
+// What decides the masks of dropout. A stack in which no layer drops needs neither.
+struct Masks {
+  Key key;
+  std::span<const float> keeps;  // For each layer, the chance that a value is kept.
+};
+
+// What every pass is given.
 struct Pass {
   const Routines& routines;
   Layers layers;
   std::span<const Weights<const float>> weights;
   ConstMatrix x;
-  float* tape;  // Has `tape_size` floats, which `forward` writes and `backward` reads.
+  Masks masks;
 };
 
 // The gradients that are wanted, and where to put them. What is empty is not computed.
@@ -24,19 +30,19 @@ struct Gradients {
   std::span<const Weights<float>> weights;
 };
 
-// What decides the masks of dropout. A stack in which no layer drops needs neither.
-struct Masks {
-  Key key;
-  std::span<const float> keeps;  // For each layer, the chance that a value is kept.
-};
-
+// These count floats. The first stops growing at a few hundred rows.
+Index inference_size(Layers layers, Index rows);
 Index tape_size(Layers layers, Index rows);
 Index scratch_size(Layers layers, Index rows);
 
-void forward(const Pass& pass, Masks masks, Matrix out, const Team& team);
+// Only the outputs. `memory` has `inference_size` floats for each thread of the team.
+void infer(const Pass& pass, Matrix out, float* memory, const Team& team);
 
-// `by_out` is the gradient by `forward`'s result, and `scratch` has `scratch_size` floats.
-void backward(const Pass& pass, ConstMatrix by_out, const Gradients& gradients, float* scratch,
-              const Team& team);
+// The same outputs, and a tape of `tape_size` floats for `backward`.
+void forward(const Pass& pass, Matrix out, float* tape, const Team& team);
+
+// `by_out` is the gradient by the outputs, and `scratch` has `scratch_size` floats.
+void backward(const Pass& pass, float* tape, ConstMatrix by_out, const Gradients& gradients,
+              float* scratch, const Team& team);
 
 }  // namespace mlpfit

@@ -45,7 +45,7 @@ struct NormGradient {
   ConstMatrix gate;
 };
 
-// The order is that of ELEMENTWISE in `kernel/layers.py`.
+// The order is that of ELEMENTWISE in `kernel/library.py`.
 enum class Activation : std::int32_t {
   kLinear,
   kRelu,
@@ -81,12 +81,13 @@ struct Routines {
   void (*multiply)(const Product& product);
   void (*sum_rows)(ConstMatrix matrix, float* sums);  // One sum for each column.
   void (*sum_row_products)(ConstMatrix first, ConstMatrix second, float* sums);
+  void (*copy)(ConstMatrix from, Matrix to);
   void (*add)(const float* from, float* to, Index count);
   void (*normalize)(const Normalization& norm);
   void (*pull_back_norm)(const NormGradient& norm);
 
   // The matrices of these three are padded. `slopes` is the derivative of `values` by what they
-  // were before they were activated.
+  // were before they were activated. `activate` may be given none to write to.
   void (*activate)(Activation activation, float alpha, Matrix values, Matrix slopes);
   void (*drop)(const Dropout& dropout, Matrix values, Matrix slopes);
   void (*apply_slopes)(Matrix gradient, ConstMatrix slopes);

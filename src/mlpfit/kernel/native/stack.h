@@ -13,7 +13,7 @@ namespace mlpfit {
 
 // out = dropout(activation(in @ kernel + bias)), plus what its link brings. In a norm, the kernel
 // is one row of gains for the normalized values, and only a norm that centres them has a bias.
-// The fields are those of RECORD in `kernel/layers.py`.
+// The fields are those of RECORD in `kernel/library.py`.
 struct Layer {
   std::int32_t inputs, units;
   std::int32_t is_norm;
@@ -43,6 +43,19 @@ struct Weights {
   Float* bias;  // Null if the layer has none.
 };
 
+// `take(size)` gives the next array: each layer's bias, if it has one, and then its kernel.
+template <typename Float, typename Take>
+std::vector<Weights<Float>> find_weights(Layers layers, Take take) {
+  std::vector<Weights<Float>> weights;
+  weights.reserve(layers.size());
+  for (const Layer& layer : layers) {
+    Float* const bias = layer.has_bias ? take(layer.units) : nullptr;
+    Float* const kernel = take(layer.kernel_size());
+    weights.push_back({{kernel, layer.kernel_rows(), layer.units, layer.units}, bias});
+  }
+  return weights;
+}
+
 // Cuts padded matrices off a piece of memory. Given none, it only measures.
 class Arena {
  public:
@@ -69,13 +82,14 @@ struct Trace {
   Matrix normalized, factors;  // As in a `Normalization`.
 };
 
-inline std::vector<Trace> lay_out_tape(Layers layers, Index rows, Arena& arena) {
+// Where no backward pass follows, only dropout has a use for slopes.
+inline std::vector<Trace> lay_out_traces(Layers layers, Index rows, bool is_tape, Arena& arena) {
   std::vector<Trace> tape;
   tape.reserve(layers.size());
   for (const Layer& layer : layers) {
     Trace& trace = tape.emplace_back();
     trace.output = arena.take(rows, layer.units);
-    if (layer.needs_slopes()) trace.slopes = arena.take(rows, layer.units);
+    if (is_tape ? layer.needs_slopes() : layer.drops) trace.slopes = arena.take(rows, layer.units);
     if (layer.is_norm) trace.normalized = arena.take(rows, layer.units);
     if (layer.is_norm) trace.factors = arena.take(rows, 1);
   }
@@ -88,18 +102,6 @@ inline std::vector<Matrix> lay_out_deltas(Layers layers, Index rows, Arena& aren
   deltas.reserve(layers.size());
   for (const Layer& layer : layers) deltas.push_back(arena.take(rows, layer.units));
   return deltas;
-}
-
-// Room for a gradient. As in XLA's buffers, a kernel's rows lie end to end.
-inline std::vector<Weights<float>> lay_out_weights(Layers layers, Arena& arena) {
-  std::vector<Weights<float>> weights;
-  weights.reserve(layers.size());
-  for (const Layer& layer : layers) {
-    float* const kernel = arena.take(1, layer.kernel_size()).data;
-    float* const bias = layer.has_bias ? arena.take(1, layer.units).data : nullptr;
-    weights.push_back({{kernel, layer.kernel_rows(), layer.units, layer.units}, bias});
-  }
-  return weights;
 }
 
 }  // namespace mlpfit

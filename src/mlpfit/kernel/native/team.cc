@@ -34,23 +34,23 @@ class Job {
   Index claim() { return claimed_++; }
 
   // Runs this task, and then others until none is left.
-  void work_from(Index task) {
+  void work_from(Index task, Index worker) {
     for (; task < tasks_; task = claim()) {
       const Stage* stage = stages_;
       Index earlier_tasks = 0;
       while (task >= earlier_tasks + stage->tasks) earlier_tasks += (stage++)->tasks;
       wait_until_done(earlier_tasks);
-      stage->run(task - earlier_tasks);
+      stage->run(task - earlier_tasks, worker);
       ++done_;
     }
   }
 
   // Works as the caller does, which may be flushing tiny numbers to zero.
-  void help() {
+  void help(Index worker) {
     std::fenv_t own;
     std::fegetenv(&own);
     std::fesetenv(&environment_);
-    work_from(claim());
+    work_from(claim(), worker);
     std::fesetenv(&own);
   }
 
@@ -80,15 +80,15 @@ class Job {
 void Team::run(std::initializer_list<Stage> stages) const {
   if (threads == 1) {
     for (const Stage& stage : stages) {
-      for (Index task = 0; task < stage.tasks; ++task) stage.run(task);
+      for (Index task = 0; task < stage.tasks; ++task) stage.run(task, 0);
     }
     return;
   }
   const auto job = std::make_shared<Job>(stages);
   // Always taking the first task keeps the same rows in this core's cache from pass to pass.
   const Index first = job->claim();
-  for (Index helper = 1; helper < threads; ++helper) schedule([job] { job->help(); });
-  job->work_from(first);
+  for (Index helper = 1; helper < threads; ++helper) schedule([=] { job->help(helper); });
+  job->work_from(first, 0);
   job->wait_for_all();
 }
 

@@ -9,10 +9,10 @@
 
 namespace mlpfit {
 
-// Tasks that may run in any order, or at once.
+// Tasks that may run in any order, or at once. The threads of a team are its workers, from 0 up.
 struct Stage {
   Index tasks;
-  std::function<void(Index task)> run;
+  std::function<void(Index task, Index worker)> run;
 };
 
 struct Team {

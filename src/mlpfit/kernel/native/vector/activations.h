@@ -106,13 +106,18 @@ MLPFIT_INLINE Activated sin(Floats x) {
 
 template <typename Function>
 void activate_with(Function function, Matrix values, Matrix slopes) {
-  for (Index row = 0; row < values.rows; ++row) {
-    for (Index column = 0; column < values.columns; column += kLanes) {
-      const auto [value, slope] = function(load(values.at(row, column)));
-      store(values.at(row, column), value);
-      store(slopes.at(row, column), slope);
+  const auto for_each_vector = [&](auto visit) {
+    for (Index row = 0; row < values.rows; ++row) {
+      for (Index column = 0; column < values.columns; column += kLanes) {
+        const Activated result = function(load(values.at(row, column)));
+        store(values.at(row, column), result.value);
+        visit(row, column, result.slope);
+      }
     }
-  }
+  };
+  if (!slopes.data) return for_each_vector([](Index, Index, Floats) {});
+  for_each_vector(
+      [&](Index row, Index column, Floats slope) { store(slopes.at(row, column), slope); });
 }
 
 inline void activate(Activation activation, float alpha, Matrix values, Matrix slopes) {

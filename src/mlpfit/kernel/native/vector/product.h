@@ -84,9 +84,16 @@ void multiply_tiles(const Product& product) {
 }
 
 inline void copy(ConstMatrix from, Matrix to) {
-  // Down the columns, as these matrices are narrow and a loop along a row would call memcpy.
-  for (Index column = 0; column < from.columns; ++column) {
-    for (Index row = 0; row < from.rows; ++row) *to.at(row, column) = *from.at(row, column);
+  if (from.column_step != 1 || to.column_step != 1 || from.columns == 1) {
+    for (Index column = 0; column < from.columns; ++column) {
+      for (Index row = 0; row < from.rows; ++row) *to.at(row, column) = *from.at(row, column);
+    }
+    return;
+  }
+  const Index whole = from.columns / kLanes * kLanes, rest = from.columns - whole;
+  for (Index row = 0; row < from.rows; ++row) {
+    for (Index i = 0; i < whole; i += kLanes) store(to.at(row, i), load(from.at(row, i)));
+    if (rest) store_first(rest, to.at(row, whole), load_first(rest, from.at(row, whole)));
   }
 }
 
@@ -107,15 +114,15 @@ MLPFIT_INLINE void transpose_square(const float* from, Index column_step, float*
 // Copies a panel to `memory`, as rows that are filled up with zeros.
 inline ConstMatrix pack(ConstMatrix panel, float* memory) {
   const Matrix packed{memory, panel.rows, panel.columns, round_up(panel.columns, kLanes)};
-  const bool is_full = panel.columns == packed.row_step;
-  if (is_full && panel.column_step == 1) {
+  const Index whole = panel.columns / kLanes * kLanes, rest = panel.columns - whole;
+  if (panel.column_step == 1) {
     for (Index row = 0; row < panel.rows; ++row) {
-      for (Index i = 0; i < packed.row_step; i += kLanes)
-        store(packed.at(row, i), load(panel.at(row, i)));
+      for (Index i = 0; i < whole; i += kLanes) store(packed.at(row, i), load(panel.at(row, i)));
+      if (rest) store(packed.at(row, whole), load_first(rest, panel.at(row, whole)));
     }
     return packed;
   }
-  if (!is_full) __builtin_memset(memory, 0, panel.rows * packed.row_step * sizeof(float));
+  for (Index row = 0; rest && row < panel.rows; ++row) store(packed.at(row, whole), Floats{});
 
   const Range rows{0, panel.row_step == 1 ? panel.rows / 4 * 4 : 0};
   const Range columns{0, panel.columns / 4 * 4};
@@ -146,15 +153,16 @@ inline bool suits_cache(ConstMatrix matrix) {
 // Computes some `columns` of a product whose right matrix is no deeper than a panel.
 inline void multiply_panel(Product product, Range columns) {
   alignas(64) float panel[kPanelDepth * kPanelWidth];
-  const bool is_usable = holds_vectors(product.right, columns.stop) && suits_cache(product.right);
+  const bool is_read_once = product.out.rows <= kTileRows<kPanelVectors>;
+  const bool is_usable =
+      holds_vectors(product.right, columns.stop) && (is_read_once || suits_cache(product.right));
   product.right = product.right.columns_in(columns);
   if (!is_usable) product.right = pack(product.right, panel);
 
-  alignas(64) float bias[kPanelWidth] = {};
+  alignas(64) float bias[kPanelWidth];
   if (product.bias) product.bias += columns.start;
   if (product.bias && columns.size() % kLanes != 0) {
-    for (Index i = 0; i < columns.size(); ++i) bias[i] = product.bias[i];
-    product.bias = bias;
+    product.bias = pack({product.bias, 1, columns.size()}, bias).data;
   }
   if (product.gate.data) product.gate = product.gate.columns_in(columns);
 

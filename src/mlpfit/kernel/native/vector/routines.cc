@@ -14,6 +14,7 @@ extern const Routines MLPFIT_ROUTINES = {
     .multiply = multiply,
     .sum_rows = sum_rows,
     .sum_row_products = sum_row_products,
+    .copy = copy,
     .add = add,
     .normalize = normalize,
     .pull_back_norm = pull_back_norm,

@@ -48,6 +48,32 @@ MLPFIT_INLINE void store(float* to, Vector vector) {
   __builtin_memcpy(to, &vector, sizeof vector);
 }
 
+// The first `count` lanes, of which there may be fewer than all. The rest load as zeros.
+#if MLPFIT_LANES == 16
+MLPFIT_INLINE Floats load_first(Index count, const float* from) {
+  return _mm512_maskz_loadu_ps((1 << count) - 1, from);
+}
+MLPFIT_INLINE void store_first(Index count, float* to, Floats vector) {
+  _mm512_mask_storeu_ps(to, (1 << count) - 1, vector);
+}
+#else
+MLPFIT_INLINE Floats load_first(Index count, const float* from) {
+#if MLPFIT_LANES == 8
+  const __m256i lanes = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);
+  return _mm256_maskload_ps(from, _mm256_cmpgt_epi32(_mm256_set1_epi32(count), lanes));
+#else
+  return Floats{from[0], count > 1 ? from[1] : 0, count > 2 ? from[2] : 0, count > 3 ? from[3] : 0};
+#endif
+}
+// AVX2 has a masked store too, but on many of AMD's processors it is slower than this.
+MLPFIT_INLINE void store_first(Index count, float* to, Floats vector) {
+#pragma GCC unroll 8
+  for (int i = 0; i < kLanes; ++i) {
+    if (i < count) to[i] = vector[i];
+  }
+}
+#endif
+
 // Subtracting zero costs nothing. Adding it would, as that turns -0 into 0.
 MLPFIT_INLINE Floats splat(float value) { return value - Floats{}; }
 

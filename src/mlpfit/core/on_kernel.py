@@ -1,0 +1,168 @@
+"""A call of a `Model` as the CPU kernel's primitive, with the Flax stack as its reference."""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from mlpfit.base.types import AnyArray, Shape
+from mlpfit.core import settings
+from mlpfit.core.activations import activate
+from mlpfit.kernel import primitive
+from mlpfit.kernel.library import UnusedError, cores, count_weights
+from mlpfit.kernel.passes import Kernel, Passes, explain_xla
+from mlpfit.net import graph
+from mlpfit.net.dense import Dense
+from mlpfit.net.flax_params import Params, flax_name
+from mlpfit.net.fusing import Fusion, fuse
+from mlpfit.net.head import Outputs
+
+Value = TypeVar("Value")
+_NO_MASKS = np.zeros(0, np.uint32), np.zeros(0, np.float32)
+_chosen: ContextVar[Kernel | None] = ContextVar("kernel")
+_most_joined: ContextVar[float] = ContextVar("joined", default=0)
+
+
+@contextmanager
+def _setting(variable: ContextVar[Value], value: Value) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+@contextmanager
+def using(kernel: Kernel | None) -> Iterator[None]:
+    """A block whose models take a trainer's kernel. Elsewhere, each call chooses for itself."""
+    with _setting(_chosen, kernel):
+        yield
+
+
+def joining(most_weights: float) -> AbstractContextManager[None]:
+    """A block in which the kernel gets a model of up to so many weights as one vector.
+
+    That pays where they are trained as this same vector, as XLA then drops the joining and cutting.
+    """
+    return _setting(_most_joined, most_weights)
+
+
+def kernel_outputs(
+    layers: tuple[Dense, ...],
+    params: Params,
+    x: Float[Array, "*batch in"],
+    key: PRNGKeyArray | None,
+    rates: Mapping[int, Array | float],
+) -> Outputs | None:
+    """What `Stack.outputs` would give, or None if this call is left to it.
+
+    `rates` has that of each layer with dropout.
+    """
+    plan = _plan_for(layers, x.shape[-1], training=key is not None)
+    if plan is None or (kernel := _kernel_for(plan)) is None:
+        return None
+    rows = x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    weights = plan.weights_in(params)
+    if weights is None or not primitive.can_take([rows, *weights]) or not rows.size:
+        return None
+    masks = plan.masks(key, rates, len(rows))
+    if masks is None or not primitive.can_take([rows, *masks]):
+        return None
+    if sum(array.size for array in weights) <= _most_joined.get():
+        weights = [jnp.concatenate([array.ravel() for array in weights])]
+    stack = primitive.Stack(Passes(kernel, plan.fusion.records.tobytes()), plan)
+    out = primitive.apply(stack, rows, *masks, *weights)
+    out = out if x.ndim == 2 else out.reshape(*x.shape[:-1], out.shape[-1])
+    ending = plan.fusion.ending
+    return Outputs(out) if ending is None else Outputs(activate(ending.spec, out), out)
+
+
+def _kernel_for(plan: "_Plan") -> Kernel | None:
+    with suppress(LookupError):
+        return _chosen.get()
+    # The primitive could run anywhere. But its derivative takes the outputs' values afresh, which
+    # an accelerator is spared by having the Flax stack from the start.
+    device = jax.config.values["jax_default_device"] or jax.default_backend()
+    if getattr(device, "platform", device) != "cpu":
+        return None
+    with suppress(UnusedError):
+        return Kernel.choose(cores(), plan.largest_layer)
+    return None
+
+
+@dataclass(frozen=True, eq=False)
+class _Plan:
+    """Where the kernel's arrays are in a model. Called with them, it is the reference."""
+
+    layers: tuple[Dense, ...]
+    fusion: Fusion
+    shapes: dict[tuple[str, str], Shape]
+    """In the kernel's order, by the name of the Flax module and that of its parameter."""
+    largest_layer: int
+
+    def weights_in(self, params: Params) -> list[Array] | None:
+        """None if a caller has made them into something else."""
+        weights = []
+        for (module, name), shape in self.shapes.items():
+            array = params.get(module, {}).get(name)
+            if array is None or array.shape != shape or array.dtype != jnp.float32:
+                return None
+            weights.append(array)
+        return weights
+
+    def masks(
+        self, key: PRNGKeyArray | None, rates: Mapping[int, Array | float], rows: int
+    ) -> tuple[AnyArray, AnyArray] | None:
+        """The key's data and each fused layer's rate. None if the masks would not be JAX's."""
+        records = self.fusion.records
+        if key is None or not records["drops"].any():
+            return _NO_MASKS
+        key_data, entries = jax.random.key_data(key), rows * int(records["units"].max())
+        if jax.random.key_impl(key) != "threefry2x32" or key_data.shape != (2,) or entries >> 32:
+            explain_xla("the kernel cannot draw JAX's dropout masks with this kind of key")
+            return None
+        each = [rates[int(record["number"])] if record["drops"] else 0 for record in records]
+        return key_data, jax.lax.stop_gradient(jnp.array(each, jnp.float32))
+
+    def __call__(self, x: Array, key_data: Array, rates: Array, *weights: Array) -> Array:
+        from mlpfit.core.stack import Stack  # Flax is slow to import, and often not needed.
+
+        if len(weights) < len(self.shapes):
+            ends = np.cumsum(list(map(math.prod, self.shapes.values())))
+            weights = tuple(jnp.split(weights[0], ends[:-1]))
+        params: Params = {}
+        for ((module, name), shape), array in zip(self.shapes.items(), weights, strict=True):
+            params.setdefault(module, {})[name] = array.reshape(shape)
+        records = self.fusion.records
+        dropout = {int(own["number"]): rates[i] for i, own in enumerate(records) if own["drops"]}
+        with settings.for_tracing():
+            key = jax.random.wrap_key_data(key_data, impl="threefry2x32") if dropout else None
+            stack = Stack(self.layers, parent=None)
+            found: Any = stack.apply({"params": params}, x, key, dropout, method="outputs")
+        return found.before_activation if self.fusion.ending else found.values
+
+
+@lru_cache(maxsize=256)
+def _plan_for(layers: tuple[Dense, ...], inputs: int, *, training: bool) -> _Plan | None:
+    fusion = fuse(graph.lower(layers, training=training), inputs)
+    if fusion is None:
+        return None
+    shapes: dict[tuple[str, str], Shape] = {}
+    for start, record in zip(fusion.starts, fusion.records, strict=True):
+        width, units = int(record["inputs"]), int(record["units"])
+        module = flax_name(start.layer, start.role if isinstance(start, graph.Norm) else None)
+        if record["has_bias"]:
+            shapes[module, "bias"] = (units,)
+        if record["is_norm"]:
+            shapes[module, "scale"] = (units,)
+        else:
+            shapes[module, "kernel"] = (width, units)
+    return _Plan(layers, fusion, shapes, int(count_weights(fusion.records).max()))

@@ -1,0 +1,72 @@
+// What Python calls directly: prediction on NumPy's arrays, and a few questions.
+
+#include <bit>
+#include <cstdlib>
+#include <memory>
+#include <vector>
+
+#include "passes.h"
+
+namespace mlpfit {
+namespace {
+
+// Rows are checked in runs of this many, while they are in the cache.
+constexpr Index kCheckedRows = 768;
+
+bool is_finite(ConstMatrix matrix) {
+  constexpr std::uint32_t kExponent = 0x7F800000;
+  std::uint32_t is_faulty = 0;
+  for (const float value : std::span(matrix.data, matrix.rows * matrix.columns)) {
+    is_faulty |= (std::bit_cast<std::uint32_t>(value) & kExponent) == kExponent;
+  }
+  return !is_faulty;
+}
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+
+extern "C" const Routines* mlpfit_routines(const char* instruction_set) {
+  return find_routines(instruction_set);
+}
+
+extern "C" Index mlpfit_inference_size(const Layer* layers, Index depth, Index rows) {
+  return inference_size(Layers(layers, depth), rows);
+}
+
+extern "C" Index mlpfit_tape_size(const Layer* layers, Index depth, Index rows) {
+  return tape_size(Layers(layers, depth), rows);
+}
+
+extern "C" Index mlpfit_scratch_size(const Layer* layers, Index depth, Index rows) {
+  return scratch_size(Layers(layers, depth), rows);
+}
+
+// `plan` is the address of the routines, the number of layers, and the address of each array of
+// weights. It gives 0 if an input or an output is not finite, or if there is no memory to work in.
+extern "C" int mlpfit_predict(const std::uintptr_t* plan, const Layer* records, const float* x,
+                              int rows, float* out) {
+  const Routines& routines = *reinterpret_cast<const Routines*>(*plan++);
+  const Layers layers(records, *plan++);
+  const auto next_array = [&](Index) { return reinterpret_cast<const float*>(*plan++); };
+  const auto weights = find_weights<const float>(layers, next_array);
+  const Index bytes = inference_size(layers, rows) * sizeof(float);
+  const std::unique_ptr<void, void (*)(void*)> memory(std::aligned_alloc(64, bytes), std::free);
+  if (!memory) return 0;
+
+  const Index inputs = layers.front().inputs, outputs = layers.back().units;
+  const ConstMatrix all_x{x, rows, inputs, inputs};
+  const Matrix all_out{out, rows, outputs, outputs};
+  for (Index start = 0; start < rows; start += kCheckedRows) {
+    const Range run{start, least(start + kCheckedRows, rows)};
+    const Pass pass{routines, layers, weights, all_x.rows_in(run), {}};
+    if (!is_finite(pass.x)) return 0;
+    infer(pass, all_out.rows_in(run), static_cast<float*>(memory.get()), {});
+    if (!is_finite(all_out.rows_in(run))) return 0;
+  }
+  return 1;
+}
+
+#pragma GCC visibility pop
+
+}  // namespace mlpfit
