@@ -19,8 +19,10 @@ from benchmarks import (
     examples,
     fitting,
     importing,
+    jitted,
     measuring,
     pendulum,
+    predicting,
     repeating,
     starting,
     streaming,
@@ -30,12 +32,13 @@ from benchmarks import (
 from mlpfit.training import devices
 
 PARTS = (
-    *(fitting, acting, agents, pendulum, sweeping),
+    *(fitting, acting, predicting, agents, jitted, pendulum, sweeping),
     *(starting, streaming, repeating, importing, tables, examples),
 )
 ROWS = {name: row for part in PARTS for name, row in part.ROWS.items()}
 ONLY_ON_ACCELERATORS = [*fitting.LARGE_ROWS, *sweeping.ACCELERATOR_ROWS]
 ONLY_WHEN_NAMED = ["tuning-tables"]
+PACKAGES = "jax", "torch", "keras", "scikit-learn", "onnxruntime"
 
 parser = argparse.ArgumentParser(prog="make bench", description=__doc__)
 parser.add_argument("rows", nargs="*", help=f"any of: {' '.join(ROWS)}")
@@ -51,9 +54,7 @@ if arguments.as_gpu:
     print("A CPU is on the accelerator's path. These times say nothing of any accelerator.")
 
 versions = {d.name.lower(): d.version for d in metadata.distributions()}
-packages = [
-    f"{n} {versions[n]}" for n in ("jax", "torch", "keras", "scikit-learn") if n in versions
-]
+packages = [f"{name} {versions[name]}" for name in PACKAGES if name in versions]
 print(f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, Python {platform.python_version()}")
 print(", ".join(packages))
 print(f"kernel: {mlpfit.Trainer(mlpfit.init([1, 1])).kernel}")

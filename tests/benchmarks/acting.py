@@ -1,4 +1,4 @@
-"""The inner loop of DQN, and each of its halves beside the same thing written by hand."""
+"""The inner loop of DQN, and its update beside the same thing written by hand."""
 
 import jax
 import jax.numpy as jnp
@@ -56,17 +56,6 @@ def act_and_update():
     report(title, repeated(TIMES, mlpfit=ours, **others), per=TIMES)
 
 
-def predict():
-    trainer, row = mlpfit.Trainer(NET), X[0]
-    (k0, b0), (k1, b1), (k2, b2) = NET.weights
-    timings = repeated(
-        20_000,
-        mlpfit=lambda: trainer.predict(row),
-        NumPy_by_hand=lambda: np.maximum(np.maximum(row @ k0 + b0, 0) @ k1 + b1, 0) @ k2 + b2,
-    )
-    report(f"predict: {NET}, one row", timings, per=20_000)
-
-
 def step():
     trainer, module, adam = mlpfit.Trainer(NET), peers.Mlp(SIZES), optax.adam(peers.LR)
     params = jax.device_put(peers.flax_params(NET.weights))
@@ -92,4 +81,4 @@ def step():
     report(f"step: {NET}, 128 rows, the loss read", timings, per=TIMES)
 
 
-ROWS = {"act-and-update": act_and_update, "predict": predict, "step": step}
+ROWS = {"act-and-update": act_and_update, "step": step}

@@ -12,10 +12,11 @@ settings = SimpleNamespace(rounds=7, skip=[], as_gpu=False)
 MODULES = {"PyTorch": "torch", "Keras": "keras", "scikit-learn": "sklearn"}
 """The usual peers. A comma in a name sets off a further way to run one."""
 OF_AGENTS = {"Stable-Baselines3": "stable_baselines3", "SBX": "sbx", "RLtools": "rltools"}
+RUNTIMES = {"ONNX Runtime": "onnxruntime"}
 
 
 def is_wanted(peer):
-    module = (MODULES | OF_AGENTS).get(peer.split(",")[0])
+    module = (MODULES | OF_AGENTS | RUNTIMES).get(peer.split(",")[0])
     is_skipped = any(peer.startswith(name) for name in settings.skip)
     return not is_skipped and (module is None or find_spec(module) is not None)
 
@@ -53,13 +54,14 @@ def race(calls, rounds=None):
     return timings
 
 
-def report(title, timings, *, loss=None, per=1, note=""):
+def report(title, timings, *, loss=None, score=None, per=1, note=""):
+    heading, judge, digits = ("score", score, 1) if score else ("loss", loss, 5)
     print(f"\n{title}")
-    print(f"  {'':24}{'warm ms':>11}{'ratio':>8}{'first ms':>10}{'loss' if loss else '':>10}")
+    print(f"  {'':24}{'warm ms':>11}{'ratio':>8}{'first ms':>10}{heading if judge else '':>10}")
     ours = timings["mlpfit"].median
     for name, timing in timings.items():
         times = f"{1e3 * timing.median / per:11.6g}{timing.median / ours:8.2f}"
-        final = f"{loss(timing.result):10.5f}" if loss else ""
+        final = f"{judge(timing.result):10.{digits}f}" if judge else ""
         print(f"  {name:24}{times}{1e3 * timing.first:10.0f}{final}")
     ratios = {name: t.median / ours for name, t in timings.items() if "mlpfit" not in name}
     if usual := [ratio for name, ratio in ratios.items() if name in MODULES]:
