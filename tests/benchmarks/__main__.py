@@ -37,7 +37,7 @@ PARTS = (
 )
 ROWS = {name: row for part in PARTS for name, row in part.ROWS.items()}
 ONLY_ON_ACCELERATORS = [*fitting.LARGE_ROWS, *sweeping.ACCELERATOR_ROWS]
-ONLY_WHEN_NAMED = ["tuning-tables"]
+ONLY_WHEN_NAMED = ["tuning-tables", "steps-memory"]
 PACKAGES = "jax", "torch", "keras", "scikit-learn", "onnxruntime"
 
 parser = argparse.ArgumentParser(prog="make bench", description=__doc__)
