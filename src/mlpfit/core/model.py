@@ -23,6 +23,7 @@ from mlpfit.net.folding import float32_scaling
 from mlpfit.net.head import Outputs
 from mlpfit.net.init import draw_weights
 from mlpfit.net.net import Net
+from mlpfit.net.stacked import StackedNets, is_stacked
 
 if TYPE_CHECKING:
     from mlpfit.core.stack import Stack
@@ -246,16 +247,39 @@ def as_net(value: NetLike, name: str = "net") -> Net:
 
 
 def with_nets_as_models(context: PyTree) -> PyTree:
-    """A context with a `Model` for each `Net` and each MlpJson in it."""
+    """A context with a `Model` for each `Net`, each MlpJson and each `StackedNets` in it."""
 
     def convert(node: PyTree) -> PyTree:
+        if is_stacked(node):
+            return stack_models(list(map(convert, node)))
         if is_model(node) and node._fixed_scaling:
-            return replace(node, _fixed_scaling=None, _scaler=node._fixed_scaling.in_float32())
+            # The scaling becomes leaves, and `vmap` needs the axes of members on every leaf.
+            axes, scaler = member_axes(node), node._fixed_scaling.in_float32()
+            scaler = jax.tree.map(lambda own: np.broadcast_to(own, axes + own.shape), scaler)
+            return replace(node, _fixed_scaling=None, _scaler=scaler)
         if is_model(node) or not is_net(node):
             return node
         return for_objective(as_net(node))
 
-    return jax.tree.map(convert, context, is_leaf=is_net)
+    return jax.tree.map(convert, context, is_leaf=lambda node: is_net(node) or is_stacked(node))
+
+
+jax.tree_util.register_pytree_with_keys(
+    StackedNets,
+    lambda nets: ([(jax.tree_util.SequenceKey(i), net) for i, net in enumerate(nets)], None),
+    lambda _, nets: StackedNets(nets),
+    lambda nets: (nets, None),
+)
+
+
+def member_axes(model: Model) -> Shape:
+    """The axes in front of each leaf of a stacked model. Any other model has none."""
+    return np.shape(model.params[flax_name(0)]["kernel"])[:-2]
+
+
+def stack_models(models: list[Model]) -> Model:
+    """One stacked model on the host, of models with the same layers."""
+    return cast(Model, jax.tree.map(lambda *leaves: np.stack(leaves), *models))
 
 
 def is_model(node: object) -> bool:

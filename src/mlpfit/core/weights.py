@@ -80,8 +80,11 @@ class TreeUnits(NamedTuple):
             function(model, *next(each), own[flax_name(0)], own[flax_name(len(model.layers) - 1)])
             return own
 
+        if not self.each:
+            return params
         each = iter(self.each)
-        return map_models(edited, models, params) if self.each else params
+        with jax.numpy_rank_promotion("allow"):  # The members of a stacked model share its units.
+            return map_models(edited, models, params)
 
 
 RAW = TreeUnits()

@@ -16,6 +16,7 @@ from mlpfit.base.types import AnyArray, PyTree
 from mlpfit.net import flax_params
 from mlpfit.net.affine import NO_UNITS
 from mlpfit.net.net import Net
+from mlpfit.net.stacked import StackedNets
 from mlpfit.net.surgery import check_same_norms, matched_to
 from mlpfit.net.weights import map_weights
 
@@ -55,7 +56,7 @@ def _mix(target: PyTree, online: PyTree, tau: float, place: str) -> PyTree:
     elif _is_numeric(target):
         if _is_numeric(online) and np.shape(target) == np.shape(online):
             return between(target, online, tau)
-    elif type(target) is type(online):
+    elif type(target) is type(online) or {type(target), type(online)} == {list, StackedNets}:
         return _mix_containers(target, online, tau, place)
     raise _mismatch(target, online, place)
 

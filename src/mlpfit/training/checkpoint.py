@@ -22,6 +22,7 @@ from mlpfit.core.update import State, with_evaluation_weights
 from mlpfit.core.weights import has_iterates, is_iterate
 from mlpfit.net import mlpjson
 from mlpfit.net.net import Net
+from mlpfit.net.stacked import StackedNets, is_stacked
 from mlpfit.training import checkpoint_file
 from mlpfit.training.checkpoint_file import Arrays
 from mlpfit.training.feed.shuffling import Shuffler
@@ -45,20 +46,20 @@ def encode(
     arrays["shuffle"] = np.array(shuffler.seed, np.uint32)
     arrays |= {f"history/{i}": np.array(history[key], float) for i, key in enumerate(history)}
     arrays |= _optimizer_vectors(state.opt_state)
-    leaves = checkpoint_file.store(jax.tree.leaves(nets), arrays)
+    leaves = jax.tree.leaves(nets, is_leaf=is_stacked)
+    documents = checkpoint_file.store(leaves, arrays)
     functions = [name for name, value in rule.options().items() if functions_in(value)]
     options = {name: value for name, value in rule.options().items() if name not in functions}
     trained_parts = rule.trained_parts(nets)
     has_scaled_models = isinstance(rule.objective, Custom) and has_scaling(nets)
     least_version = 2 if rule.parts_named or rule.logged or has_scaled_models else 1
     dtypes = {leaf.dtype for leaf in jax.tree.leaves(nets) if not isinstance(leaf, Net)}
-    if has_iterates(state.opt_state) or dtypes - {FLOAT32}:
+    if has_iterates(state.opt_state) or dtypes - {FLOAT32} or any(map(is_stacked, leaves)):
         least_version = 3
+    of_nets = [mlpjson.our_section(own)["version"] for own in documents if isinstance(own, dict)]
     description = {
-        "version": max(
-            least_version, *(mlpjson.our_section(net or {})["version"] for net in leaves)
-        ),
-        "leaves": leaves,
+        "version": max([least_version, *of_nets]),
+        "leaves": documents,
         "tree": _skeleton(nets),
         "options": options,
         "functions": functions,
@@ -152,11 +153,11 @@ def _decode(description: dict[str, Json], arrays: Arrays, given: dict[str, Any])
     if missing:
         again = ", ".join(f"{name}=..." for name in missing)
         raise InputError(f"Functions are not stored. Pass them again: Trainer.load(path, {again}).")
-    leaves = checkpoint_file.restore(description, arrays)
+    leaves = checkpoint_file.restore(description["leaves"], arrays)
     like = given.pop("net") if "net" in given else _from_skeleton(description["tree"])
     if type(like) is dict:
         like = with_targets(like, description["options"].get("targets", ()))
-    structure: Any = jax.tree.structure(like, is_leaf=is_net)
+    structure: Any = jax.tree.structure(like, is_leaf=lambda node: is_net(node) or is_stacked(node))
     if structure.num_leaves != len(leaves):
         raise InputError(f"net has {structure.num_leaves} parts, but {len(leaves)} are stored.")
     past, stored_rate = description["history"], description["options"].get("lr")
@@ -207,7 +208,7 @@ def _skeleton(tree: PyTree) -> Json:
         return {type(tree).__name__: [_skeleton(value) for value in tree]}
     if tree is None:
         return None
-    return "leaf" if isinstance(tree, Net | np.ndarray) else "other"
+    return "leaf" if isinstance(tree, Net | StackedNets | np.ndarray) else "other"
 
 
 def _from_skeleton(skeleton: Json) -> PyTree:

@@ -19,12 +19,13 @@ from mlpfit.base.files import parse_json
 from mlpfit.base.types import AnyArray, Json
 from mlpfit.net import mlpjson
 from mlpfit.net.net import Net
+from mlpfit.net.stacked import StackedNets
 
 VERSION = 3
 """The newest that is read. A checkpoint is written as the oldest that can hold it."""
 _BLOCK = 2**18
 Arrays = dict[str, AnyArray]
-Leaf = Net | AnyArray
+Leaf = Net | StackedNets | AnyArray
 
 
 def to_bytes(description: dict[str, Json], arrays: Arrays) -> bytes:
@@ -35,28 +36,34 @@ def to_bytes(description: dict[str, Json], arrays: Arrays) -> bytes:
     return safetensors.numpy.save(arrays, {"mlpfit": text, "sha256": _digest(text, listed)})
 
 
-def store(leaves: Sequence[Leaf], arrays: Arrays) -> list[dict[str, Json] | None]:
+def store(leaves: Sequence[Leaf], arrays: Arrays, prefix: str = "net") -> list[Json]:
     """Move the leaves' numbers into `arrays`, and give what is left of each net's MlpJson."""
-    documents = [mlpjson.encode(leaf) if isinstance(leaf, Net) else None for leaf in leaves]
-    for i, (leaf, document) in enumerate(zip(leaves, documents, strict=True)):
-        if document is None:
-            arrays[f"net/{i}"] = np.asarray(leaf)
-            continue
-        for place, holder, key in mlpjson.vector_places(document):
-            arrays[f"net/{i}/{place}"] = holder.pop(key)
+    documents: list[Json] = []
+    for i, leaf in enumerate(leaves):
+        if isinstance(leaf, StackedNets):
+            documents.append(store(leaf, arrays, f"{prefix}/{i}"))
+        elif isinstance(leaf, Net):
+            documents.append(mlpjson.encode(leaf))
+            for place, holder, key in mlpjson.vector_places(documents[-1]):
+                arrays[f"{prefix}/{i}/{place}"] = holder.pop(key)
+        else:
+            documents.append(None)
+            arrays[f"{prefix}/{i}"] = np.asarray(leaf)
     return documents
 
 
-def restore(description: dict[str, Json], arrays: Arrays) -> list[Leaf]:
+def restore(documents: list[Json], arrays: Arrays, prefix: str = "net") -> list[Leaf]:
     """The leaves that `store` was given."""
     leaves: list[Leaf] = []
-    for i, document in enumerate(description["leaves"]):
-        if document is None:
-            leaves.append(arrays[f"net/{i}"])
-            continue
-        for place, holder, key in mlpjson.vector_places(document):
-            holder[key] = arrays[f"net/{i}/{place}"]
-        leaves.append(Net.from_json(document))
+    for i, document in enumerate(documents):
+        if isinstance(document, list):
+            leaves.append(StackedNets(restore(document, arrays, f"{prefix}/{i}")))
+        elif document is None:
+            leaves.append(arrays[f"{prefix}/{i}"])
+        else:
+            for place, holder, key in mlpjson.vector_places(document):
+                holder[key] = arrays[f"{prefix}/{i}/{place}"]
+            leaves.append(Net.from_json(document))
     return leaves
 
 
@@ -93,7 +100,8 @@ def read(file: Path, is_wanted: Callable[[str], bool]) -> tuple[dict[str, Json],
 def read_net(file: Path) -> Net:
     with blaming_damage():
         description, arrays = read(file, lambda name: name.startswith("net/"))
-        nets = [leaf for leaf in restore(description, arrays) if isinstance(leaf, Net)]
+        leaves = restore(description["leaves"], arrays)
+        nets = StackedNets(leaf for leaf in leaves if isinstance(leaf, Net | StackedNets)).nets()
         if len(nets) != 1:
             tree = description["tree"]
             parts = [key for key, _ in tree.get("dict", ())] if isinstance(tree, dict) else []

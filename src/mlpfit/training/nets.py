@@ -1,8 +1,12 @@
-"""Between a user's tree of nets and arrays, and the tree of models that is trained."""
+"""Between a user's tree of nets and arrays, and the tree of models that is trained.
+
+Where the models have a stacked `Model`, the nets have `StackedNets`, with a leaf for each member.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -21,7 +25,18 @@ from mlpfit.base.arrays import (
 from mlpfit.base.errors import InputError, quote, warn
 from mlpfit.base.types import AnyArray, DType, PyTree
 from mlpfit.core.functions import blaming
-from mlpfit.core.model import NetLike, as_net, for_objective, is_model, is_net, on_host
+from mlpfit.core.model import (
+    Model,
+    NetLike,
+    as_net,
+    for_caller,
+    for_objective,
+    is_model,
+    is_net,
+    member_axes,
+    on_host,
+    stack_models,
+)
 from mlpfit.core.objectives import Objective, Supervised
 from mlpfit.core.rule import UpdateRule, target_of, with_targets
 from mlpfit.core.trees import map_leaves
@@ -32,6 +47,7 @@ from mlpfit.net.flax_params import from_params
 from mlpfit.net.graph import starts_with_affine
 from mlpfit.net.names import NO_ENCODING, Encoding
 from mlpfit.net.net import Net
+from mlpfit.net.stacked import StackedNets, is_stacked
 from mlpfit.net.surgery import matched_to
 
 Leaf = Net | AnyArray
@@ -45,17 +61,72 @@ def as_nets(value: NetLike | PyTree, *, is_tree: bool, name: str = "net") -> PyT
     """The option `net`, with a `Net` for each net: a tree for an objective, and one for a loss."""
 
     def convert(path: tuple[object, ...], leaf: PyTree) -> PyTree:
-        return as_net(leaf, f"net{jax.tree_util.keystr(path)}") if is_net(leaf) else leaf
+        place = f"net{jax.tree_util.keystr(path)}"
+        if is_model(leaf) and member_axes(leaf):
+            return _as_members(jax.device_get(leaf), place)
+        return as_net(leaf, place) if is_net(leaf) else leaf
 
-    if not is_tree:
-        return as_net(value, name)
-    with blaming("Reading net as a pytree"):
-        return jax.tree.map_with_path(convert, value, is_leaf=is_net)
+    if is_tree:
+        with blaming("Reading net as a pytree"):
+            return jax.tree.map_with_path(convert, value, is_leaf=is_net)
+    if is_stacked(value) or (isinstance(value, Model) and member_axes(value)):
+        raise InputError(
+            f"{name} is several models, stacked, but a loss trains one. To train them together, "
+            "give an objective. To train each by itself, give fit_many a list of nets."
+        )
+    return as_net(value, name)
+
+
+def _as_members(model: Model, place: str) -> Net | StackedNets:
+    """The nets of a stacked model on the host, or the net of one of its members."""
+    axes = member_axes(model)
+    if not axes:
+        try:
+            return as_net(model)
+        except InputError as error:
+            raise InputError(f"In {place}, {error}") from None
+    for path, leaf in jax.tree.leaves_with_path(model):
+        if np.shape(leaf)[: len(axes)] != axes:
+            raise InputError(
+                f"{place}{jax.tree_util.keystr(path)} has shape {np.shape(leaf)}, but must start "
+                f"with the axes of the members, {axes}, as the first kernel does."
+            )
+    return StackedNets(_as_members(own, f"{place}[{i}]") for i, own in enumerate(_members(model)))
+
+
+def _members(model: Model) -> list[Model]:
+    """Views of a stacked model's arrays, along their first axis."""
+    return [jax.tree.map(itemgetter(i), model) for i in range(member_axes(model)[0])]
+
+
+def _check_stacks(nets: PyTree, name: str = "net") -> None:
+    """Refuse stacked nets that one `Model` cannot hold. A caller may have changed their list."""
+
+    def shared(net: Net) -> object:
+        return net.sizes, net.layers, net._encoding.scaling
+
+    for path, stack in jax.tree.leaves_with_path(nets, is_leaf=is_stacked):
+        if not is_stacked(stack):
+            continue
+        place = f"{name}{jax.tree_util.keystr(path)}"
+        if not stack:
+            raise InputError(f"{place} is a stacked model of no members, but needs at least one.")
+        for i, member in enumerate(stack):
+            if not isinstance(member, Net | StackedNets):
+                raise InputError(f"{place}[{i}] is {quote(member)}, but must be a net.")
+            _check_stacks(member, f"{place}[{i}]")
+            if jax.tree.map(shared, member) != jax.tree.map(shared, stack[0]):
+                raise InputError(
+                    f"{place}[{i}] and {place}[0] differ in sizes, layers or scaling, but the "
+                    "members of a stacked model must share those."
+                )
 
 
 def ready_for(rule: UpdateRule, nets: PyTree) -> PyTree:
     """A tree of `as_nets` as a trainer keeps it: with its own arrays, and the rule's targets."""
-    return _with_matched_targets(_with_own_arrays(nets, rule), rule)
+    nets = _with_matched_targets(_with_own_arrays(nets, rule), rule)
+    _check_stacks(nets)
+    return nets
 
 
 def _with_own_arrays(nets: PyTree, rule: UpdateRule) -> PyTree:
@@ -92,19 +163,28 @@ def _with_matched_targets(nets: PyTree, rule: UpdateRule) -> PyTree:
 
     nets = with_targets(nets, rule.targets)
     for part, name in zip(rule.targets, rule.target_names, strict=True):
-        _check_alike(nets[part], nets[name], f"net[{name!r}]", f"net[{part!r}]")
-        nets[name] = jax.tree.map(partial(following, part), nets[name], nets[part])
+        target = _built_like(nets[part], nets[name], f"net[{name!r}]", f"net[{part!r}]")
+        nets[name] = jax.tree.map(partial(following, part), target, nets[part])
     return nets
 
 
 def as_models(nets: PyTree, objective: Objective) -> PyTree:
     """The inputs of a loss's one net are scaled on the host. An objective's models do it."""
-    as_model = on_host if isinstance(objective, Supervised) else for_objective
+    return _as_models(nets, on_host if isinstance(objective, Supervised) else for_objective)
 
-    def convert(leaf: Net | AnyArray) -> PyTree:
-        return as_model(leaf) if isinstance(leaf, Net) else cast(leaf, _on_device(leaf))
 
-    return jax.tree.map(convert, nets)
+def as_callers_models(nets: PyTree) -> PyTree:
+    """With only weights as the models' leaves."""
+    return _as_models(nets, for_caller)
+
+
+def _as_models(nets: PyTree, as_model: Callable[[Net], Model]) -> PyTree:
+    def convert(node: Leaf | StackedNets) -> PyTree:
+        if isinstance(node, StackedNets):
+            return stack_models(list(map(convert, node)))
+        return as_model(node) if isinstance(node, Net) else cast(node, _on_device(node))
+
+    return jax.tree.map(convert, nets, is_leaf=is_stacked)
 
 
 def map_nets(function: Callable[[Net], PyTree], nets: PyTree) -> PyTree:
@@ -125,7 +205,9 @@ def has_scaling(nets: PyTree) -> bool:
 
 
 def units_of(nets: PyTree) -> TreeUnits:
-    return TreeUnits.of([net._encoding.units for net in nets_in(nets)])
+    """Those of each model. A stacked one is trained in the units of its first member."""
+    of_each_model = map(nets_in, jax.tree.leaves(nets, is_leaf=is_stacked))
+    return TreeUnits.of([own[0]._encoding.units for own in of_each_model if own])
 
 
 def with_leaves(tree: PyTree, leaves: list[PyTree]) -> PyTree:
@@ -138,9 +220,11 @@ def snapshot(nets: PyTree, models: PyTree) -> PyTree:
         # An editor finds from this annotation that `Trainer.net` is a `Net`.
         net: Net = nets._with_trusted_weights(from_params(models.params, len(nets.layers)))
         return net
+    if isinstance(nets, StackedNets):
+        return StackedNets(map(snapshot, nets, _members(models)))
 
-    def of_leaf(model: PyTree, given: Net | AnyArray) -> PyTree:
-        if isinstance(given, Net):
+    def of_leaf(model: PyTree, given: Leaf | StackedNets) -> PyTree:
+        if isinstance(given, Net | StackedNets):
             return snapshot(given, model)
         # Only an array that stands still has another dtype, and the device may lack its digits.
         return np.asarray(model) if given.dtype == FLOAT32 else given
@@ -159,8 +243,10 @@ def replaced(old: PyTree, given: PyTree, rule: UpdateRule) -> PyTree:
     new = _with_own_arrays(new, rule)
     if type(new) is dict and new.keys() >= rule.targets.keys():
         new = with_targets(new, rule.targets)
-    _check_alike(old, new, "net", "the trainer's")
-    return jax.tree.map_with_path(_taking_over, old, _with_matched_targets(new, rule))
+    new = _built_like(old, new, "net", "the trainer's")
+    new = jax.tree.map_with_path(_taking_over, old, _with_matched_targets(new, rule))
+    _check_stacks(new)
+    return new
 
 
 def _taking_over(path: tuple[object, ...], old: Leaf, new: Leaf) -> Leaf:
@@ -185,6 +271,17 @@ def _taking_over(path: tuple[object, ...], old: Leaf, new: Leaf) -> Leaf:
     elif theirs.units == NO_UNITS and theirs.scaling == ours.scaling:
         theirs = replace(theirs, units=ours.units)
     return old._with_trusted_weights(new.weights)._replace(encoding=ours.with_numbers_of(theirs))
+
+
+def _built_like(model: PyTree, given: PyTree, name: str, model_name: str) -> PyTree:
+    """The given tree, stacked just where its model is. A list and a stack are interchangeable."""
+
+    def as_lists(node: PyTree) -> PyTree:
+        return list(map(as_lists, node)) if is_stacked(node) else node
+
+    lists, given_lists = jax.tree.map(as_lists, (model, given), is_leaf=is_stacked)
+    _check_alike(lists, given_lists, name, model_name)
+    return with_leaves(model, jax.tree.leaves(given))
 
 
 def _check_alike(model: PyTree, given: PyTree, name: str, model_name: str) -> None:

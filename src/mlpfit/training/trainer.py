@@ -20,7 +20,7 @@ from mlpfit.base.types import ArrayLike, DataLike, FilePath, Floats, MlpJson, Py
 from mlpfit.core import settings
 from mlpfit.core.learning import Info
 from mlpfit.core.losses import Loss
-from mlpfit.core.model import Model, for_caller, let_flax_serialize
+from mlpfit.core.model import Model, let_flax_serialize
 from mlpfit.core.objectives import ObjectiveFunction
 from mlpfit.core.optimizers import Optimizer, Schedule
 from mlpfit.core.rule import OrByPart, UpdateRule
@@ -37,11 +37,11 @@ from mlpfit.training.feed.shuffling import Shuffler, streams_of
 from mlpfit.training.feed.source import DataSource, Given, Schema
 from mlpfit.training.history import History, Ledger
 from mlpfit.training.nets import (
+    as_callers_models,
     as_models,
     as_nets,
     encoding_of,
     has_scaling,
-    map_nets,
     nets_in,
     ready_for,
     replaced,
@@ -93,6 +93,7 @@ class Trainer(Generic[Nets]):
 
     Args:
         net: A `Net`, a `Model` or MlpJson. With `objective`, any pytree of those and of arrays.
+            There a `Model` may be stacked, with a first axis of members on its leaves.
         optimizer: A name, a dict `{"name": ..., argument: value}`, an optax factory such as
             `optax.adamw`, or a ready optax transformation.
         lr: The learning rate, or an optax schedule over the number of updates. A dict by part
@@ -195,7 +196,8 @@ class Trainer(Generic[Nets]):
         """A snapshot of the `Net`, or of the tree of nets and arrays. Training does not change it.
 
         Set it to go on from other weights, or another scaling, with the same layers and optimizer
-        state. A target that you leave out becomes a new copy of its part.
+        state. A target that you leave out becomes a new copy of its part. A stacked model is here
+        a list of its members' nets.
         """
         state, nets = self._snapshot
         if state is not self._engine.state:
@@ -237,7 +239,7 @@ class Trainer(Generic[Nets]):
         with settings.for_running():
             if not has_scaling(self._nets):
                 return self._engine.models_on_device()
-            return jax.tree.map(self._engine.placement.put, map_nets(for_caller, self.net))
+            return jax.tree.map(self._engine.placement.put, as_callers_models(self.net))
 
     @property
     def kernel(self) -> str:

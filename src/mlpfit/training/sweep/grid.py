@@ -25,6 +25,7 @@ from mlpfit.net.init import Sizes, init
 from mlpfit.net.names import Encoding
 from mlpfit.net.net import Net
 from mlpfit.net.rows import is_records
+from mlpfit.net.stacked import StackedNets, is_stacked
 from mlpfit.net.surgery import layers_for_dropout, matched_to, with_hidden_dropout
 from mlpfit.training.nets import as_nets, map_nets, nets_in
 
@@ -123,8 +124,10 @@ def starts(
     is_tree: bool,
 ) -> list[tuple[int, PyTree]]:
     """The seed and the nets of each setting and seed. `data_sets` is 0 if all share one."""
-    given = _given_nets(net, is_tree=is_tree)
-    listed_nets = len(given) if isinstance(net, list | tuple) else 0
+    # An objective takes stacked nets as one model. To a loss they are a list like any other.
+    is_list = isinstance(net, list | tuple | np.ndarray) and not (is_tree and is_stacked(net))
+    given = _given_nets(net, is_list=is_list, is_tree=is_tree)
+    listed_nets = len(given) if is_list else 0
     each_seed = _seeds(seeds, seed, default_count=max(1, listed_nets, data_sets))
     for what, length in ("nets", listed_nets), ("data sets", data_sets):
         if length not in (0, len(each_seed), settings * len(each_seed)):
@@ -149,17 +152,18 @@ def _seeds(seeds: Iterable[int] | None, seed: int | None, default_count: int) ->
     return [count(value, f"seeds[{i}]") for i, value in enumerate(_listed(seeds, "seeds"))]
 
 
-def _given_nets(net: PyTree, *, is_tree: bool) -> list[PyTree]:
+def _given_nets(net: PyTree, *, is_list: bool, is_tree: bool) -> list[PyTree]:
     """There are none if `net` is sizes, from which each seed draws its own."""
     by_name = {"net": net}
-    if isinstance(net, list | tuple | np.ndarray):
-        lists_nets = len(net) > 0 and (is_net(net[0]) or isinstance(net[0], Mapping))
+    if is_list:
+        lists_nets = len(net) > 0 and (is_net(net[0]) or isinstance(net[0], Mapping | StackedNets))
         if not lists_nets:
             return []
         by_name = {f"net[{i}]": part for i, part in enumerate(net)}
     nets = [as_nets(part, is_tree=is_tree, name=name) for name, part in by_name.items()]
-    for i, name in enumerate(by_name):
-        if jax.tree.map(_layout, nets[i]) != jax.tree.map(_layout, nets[0]):
+    layouts = [(jax.tree.structure(tree), jax.tree.map(_layout, tree)) for tree in nets]
+    for name, layout in zip(by_name, layouts, strict=True):
+        if layout != layouts[0]:
             raise InputError(f"{name} and net[0] differ in sizes or layers, but must not.")
     # The data is read once, so a net that has met no frame takes the names of the first that has.
     model = reduce(partial(jax.tree.map, _with_frame_of), nets)
