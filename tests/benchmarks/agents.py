@@ -290,8 +290,8 @@ def polyak():
 
 
 ROWS = {
-    "sac": lambda: update(Agent(64, 128, None), times=300),
-    "sac-wide": lambda: update(Agent(256, 256, "layer"), times=50),
+    "sac": partial(update, Agent(64, 128, None), times=300),
+    "sac-wide": partial(update, Agent(256, 256, "layer"), times=50),
     "ten-critics": ten_critics,
     "polyak": polyak,
 }
