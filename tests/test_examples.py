@@ -1,9 +1,11 @@
 """The examples and the notebooks, run as a user would, and judged by what they print."""
 
 import gzip
+import json
 import re
 import sys
 
+import gymnasium as gym
 import nbformat
 import numpy as np
 import pytest
@@ -43,6 +45,29 @@ def test_mnist_reads_idx_files_gzipped_or_not(tmp_path):
 @pytest.mark.parametrize(("name", "steps"), [("dqn", 10_000), ("ppo", 10_240)])
 def test_agents_do_far_better_than_chance(name, steps):
     assert figure(r"Best greedy return: ([\d.]+)", example(name, "--steps", steps)) > 60
+
+
+def test_ppo_in_jax_saves_a_plain_policy_that_balances_gymnasiums_pole(tmp_path):
+    printed = example("ppo_in_jax", tmp_path / "policy.json", "--seed", 1)
+    returns = [float(word) for word in re.search(r"each seed: (.*)", printed)[1].split()]
+    assert len(returns) == 4
+    assert figure(r"the best, with ([\d.]+)", printed) == max(returns)
+    layers = json.loads((tmp_path / "policy.json").read_text())["layers"]
+    weights = [(np.reshape(layer["w"], (len(layer["b"]), -1)), layer["b"]) for layer in layers]
+
+    def act(x):
+        for w, b in weights:
+            logits = w @ x + b
+            x = np.maximum(logits, 0)
+        return logits.argmax()
+
+    env, total, episodes = gym.make("CartPole-v1"), 0.0, 20
+    for seed in range(episodes):
+        (state, _), is_over = env.reset(seed=seed), False
+        while not is_over:
+            state, reward, fell, timed_out, _ = env.step(act(state))
+            total, is_over = total + reward, fell or timed_out
+    assert total / episodes >= 475
 
 
 def test_sac_swings_the_pendulum_up_resumes_and_acts_alike_in_node(tmp_path):

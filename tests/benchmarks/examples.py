@@ -7,7 +7,8 @@ import time
 from pathlib import Path
 
 EXAMPLES = Path(__file__).parents[2] / "docs" / "examples"
-AGENTS = "dqn", "ppo", "sac", "self_play"
+AGENTS = "dqn", "ppo", "sac", "self_play", "ppo_in_jax"
+ARGUMENTS = {"ppo_in_jax": ["policy.json"]}
 SEEDS = range(5)
 
 
@@ -24,7 +25,7 @@ def examples():
     for name in AGENTS:
         print(f"\n{name}.py")
         for seed in SEEDS:
-            printed, seconds = run(name, "--seed", str(seed))
+            printed, seconds = run(name, *ARGUMENTS.get(name, []), "--seed", str(seed))
             print(f"  seed {seed}, {seconds:.0f} s: {' | '.join(printed[-3:])}", flush=True)
     printed, seconds = run("many_seeds")
     print(f"\nmany_seeds.py, {seconds:.0f} s", *printed, sep="\n  ")
