@@ -125,7 +125,8 @@ def operations_in_a_step(layer, **options):
     ],
     ids=str,
 )
-def test_an_option_adds_to_the_step_only_if_it_is_used(layer, options):
+def test_an_option_adds_to_the_step_only_if_it_is_used(layer, options, monkeypatch):
+    monkeypatch.setenv("MLPFIT_KERNEL", "xla")  # Or the layers would be one operation.
     assert operations_in_a_step({}) < operations_in_a_step(layer, **options)
 
 

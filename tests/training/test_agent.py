@@ -84,6 +84,10 @@ def by_hand(updates, width=4):
             norm = optax.tree.norm(grads)
             figures[-1] |= {f"{part}/loss": loss, f"{part}/grad_norm": norm, **metrics}
             figures[-1][f"{part}/lr"] = RATES[part]
+            if part == "actor" and number % 2 and number > 1:
+                figures[-1] |= {
+                    k: figures[-2][k] for k in ("actor/loss", "actor/grad_norm", "value")
+                }
             if part == "critics":
                 grads = optax.tree.scale(min(1, 0.5 / norm), grads)
             if part != "actor" or number % 2 == 0:
@@ -144,11 +148,62 @@ def test_step_many_fit_and_a_sweep_make_the_same_updates(either_path):
     assert many.updates == fitted.updates == 3
 
 
-def test_a_part_that_sits_out_still_reports_its_loss():
-    trainer, (models, figures) = agent(metrics=()), by_hand(2)
-    info = trainer.step_many(stacked(2))
-    close(info.metrics["actor/loss"], [each["actor/loss"] for each in figures])
-    assert_close(trainer.model, models)
+def counting(calls, metrics=lambda models, batch: {}):
+    """Under SGD at a rate of 1, its loss falls by 1 whenever "a" moves."""
+
+    def objective(models, batch, context, key):
+        jax.debug.callback(lambda: calls.append(1))
+        return models["a"] + batch["t"].mean(), metrics(models, batch)
+
+    options = {"optimizer": "sgd", "lr": 1, "every": {"a": 3}}
+    return options | {"objective": {"a": objective, "b": lambda models, *_: 0 * models["b"]}}
+
+
+TIMES = 100 * np.arange(1, 8, dtype=np.float32).reshape(7, 1)
+LATEST = [100, 100, 300, 300, 300, 599, 599]
+
+
+@pytest.mark.parametrize("way", ["step", "step_many", "fit", "resumed", "core"])
+def test_a_part_that_sits_out_is_not_computed_and_reports_its_latest_figures(way, tmp_path):
+    calls = []
+    options = counting(calls, lambda models, batch: {"t": batch["t"].mean(), "none": jnp.nan})
+    trainer, found = Trainer({"a": 0.0, "b": 0.0}, **options), []
+    if way == "step_many":
+        found = trainer.step_many({"t": TIMES}).metrics
+    elif way == "fit":
+        history = trainer.fit({"t": TIMES}, epochs=1, batch_size=1, shuffle=False)
+        close(history["a/loss"], [np.mean(LATEST)])
+    elif way == "core":
+        learner = mlpfit.core.learner(**options)
+        state = learner.init({"a": 0.0, "b": 0.0}, jax.random.key(0))
+        found = jax.lax.scan(learner.step, state, {"t": TIMES})[1].metrics
+    else:
+        for t in TIMES:
+            found.append(trainer.step({"t": t}).metrics)
+            if way == "resumed":
+                trainer.save(tmp_path / "run.ckpt")
+                trainer = Trainer.load(tmp_path / "run.ckpt", objective=options["objective"])
+        found = jax.tree.map(lambda *each: np.array(each), *found)
+    if way != "fit":
+        close(found["a/loss"], LATEST)
+        close(found["t"], np.round(LATEST, -2))
+    jax.effects_barrier()
+    assert len(calls) == 3
+
+
+def test_a_part_that_sits_out_gives_no_stale_rows_and_no_metric_under_another_name(tmp_path):
+    def many(models, batch):
+        return {"rows": batch["t"], **{f"m{i:02}": batch["t"].mean() + i for i in range(40)}}
+
+    trainer = Trainer({"a": 0.0, "b": 0.0}, **counting([], many))
+    found = trainer.step_many({"t": TIMES[:4]}).metrics
+    close(found["a/loss"], LATEST[:4])
+    close(found["rows"], TIMES[:4])
+    close([found["m00"][3], found["m39"][3]], [300, 439])
+    trainer.save(tmp_path / "run.ckpt")
+    renamed = counting([], lambda models, batch: {"other": -batch["t"].mean()})["objective"]
+    resumed = Trainer.load(tmp_path / "run.ckpt", objective=renamed)
+    assert resumed.step({"t": TIMES[4]}).metrics["other"] == -500
 
 
 def test_the_pure_core_makes_the_same_updates_with_traced_numbers():

@@ -72,14 +72,16 @@ def test_one_program_serves_any_number_of_epochs(calls, either_path):
     assert lengths == ({256} if calls[0].engine.placement.accelerated else {1024})
 
 
-def test_acting_compiles_nothing_and_a_large_batch_does(compilations):
+@pytest.mark.parametrize(("path", "compiles"), [("on_cpu", False), ("as_gpu", True)])
+def test_only_an_accelerator_compiles_to_predict(path, compiles, compilations, request):
+    request.getfixturevalue(path)
     trainer, (x, _) = Trainer(init([210, 300, 2], seed=0)), regression(2000, 210)
     compilations.clear()
     for rows in x[0], x[0].tolist(), x[:100]:
         np.testing.assert_array_equal(trainer.predict(rows), trainer.net.predict(rows))
     assert not compilations
     trainer.predict(x)
-    assert compilations
+    assert bool(compilations) == compiles
 
 
 def test_every_way_of_training_compiles_the_one_update(monkeypatch):

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from mlpfit.base.types import AnyArray, Shape
+from mlpfit.base.types import AnyArray
 from mlpfit.core import settings
 from mlpfit.core.activations import activate
 from mlpfit.kernel import primitive
@@ -21,7 +21,7 @@ from mlpfit.kernel.library import UnusedError, cores, count_weights
 from mlpfit.kernel.passes import Kernel, Passes, explain_xla
 from mlpfit.net import graph
 from mlpfit.net.dense import Dense
-from mlpfit.net.flax_params import Params, flax_name
+from mlpfit.net.flax_params import Params
 from mlpfit.net.fusing import Fusion, fuse
 from mlpfit.net.head import Outputs
 
@@ -104,14 +104,12 @@ class _Plan:
 
     layers: tuple[Dense, ...]
     fusion: Fusion
-    shapes: dict[tuple[str, str], Shape]
-    """In the kernel's order, by the name of the Flax module and that of its parameter."""
     largest_layer: int
 
     def weights_in(self, params: Params) -> list[Array] | None:
         """None if a caller has made them into something else."""
         weights = []
-        for (module, name), shape in self.shapes.items():
+        for (module, name), shape in self.fusion.shapes.items():
             array = params.get(module, {}).get(name)
             if array is None or array.shape != shape or array.dtype != jnp.float32:
                 return None
@@ -135,11 +133,11 @@ class _Plan:
     def __call__(self, x: Array, key_data: Array, rates: Array, *weights: Array) -> Array:
         from mlpfit.core.stack import Stack  # Flax is slow to import, and often not needed.
 
-        if len(weights) < len(self.shapes):
-            ends = np.cumsum(list(map(math.prod, self.shapes.values())))
+        if len(weights) < len(self.fusion.shapes):
+            ends = np.cumsum(list(map(math.prod, self.fusion.shapes.values())))
             weights = tuple(jnp.split(weights[0], ends[:-1]))
         params: Params = {}
-        for ((module, name), shape), array in zip(self.shapes.items(), weights, strict=True):
+        for ((module, name), shape), array in zip(self.fusion.shapes.items(), weights, strict=True):
             params.setdefault(module, {})[name] = array.reshape(shape)
         records = self.fusion.records
         dropout = {int(own["number"]): rates[i] for i, own in enumerate(records) if own["drops"]}
@@ -153,16 +151,4 @@ class _Plan:
 @lru_cache(maxsize=256)
 def _plan_for(layers: tuple[Dense, ...], inputs: int, *, training: bool) -> _Plan | None:
     fusion = fuse(graph.lower(layers, training=training), inputs)
-    if fusion is None:
-        return None
-    shapes: dict[tuple[str, str], Shape] = {}
-    for start, record in zip(fusion.starts, fusion.records, strict=True):
-        width, units = int(record["inputs"]), int(record["units"])
-        module = flax_name(start.layer, start.role if isinstance(start, graph.Norm) else None)
-        if record["has_bias"]:
-            shapes[module, "bias"] = (units,)
-        if record["is_norm"]:
-            shapes[module, "scale"] = (units,)
-        else:
-            shapes[module, "kernel"] = (width, units)
-    return _Plan(layers, fusion, shapes, int(count_weights(fusion.records).max()))
+    return fusion and _Plan(layers, fusion, int(count_weights(fusion.records).max()))

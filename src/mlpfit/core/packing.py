@@ -5,10 +5,11 @@ for a small net is more than the update. And XLA compiles and launches several k
 array that is updated. Where one step cuts a vector up and the next joins it again, XLA drops both.
 """
 
+import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 import jax
 import jax.numpy as jnp
@@ -40,9 +41,12 @@ class _Slot(NamedTuple):
         return vector[..., self.start : self.stop].reshape(vector.shape[:-1] + self.shape)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Layout:
-    """How the leaves of a tree are joined into vectors, and cut out of them again."""
+    """How the leaves of a tree are joined into vectors, and cut out of them again.
+
+    Equal layouts are one object, as every compiled call has to compare those of its arguments.
+    """
 
     structure: TreeStructure
     slots: tuple[_Slot, ...]
@@ -59,7 +63,9 @@ class Layout:
             shape = None if group is None else leaf.shape
             latest[key] = _Slot(vector, start, start + leaf.size, shape)
             slots.append(latest[key])
-        return cls(structure, tuple(slots))
+        fields = structure, tuple(slots)
+        with _laying_out:
+            return _layouts.setdefault(fields, cls(*fields))
 
     def join(self, tree: PyTree) -> tuple[AnyArray, ...]:
         """The vectors of a tree of these shapes. They are NumPy's if all its leaves are."""
@@ -80,12 +86,9 @@ class Layout:
         """`jax.tree.map` of an elementwise function, which is applied to the vectors."""
         return self.cut(jax.tree.map(function, *map(self.join, trees)))
 
-    @cached_property
-    def _hash(self) -> int:
-        return hash((self.structure, self.slots))
 
-    def __hash__(self) -> int:
-        return self._hash  # JAX asks on every call.
+_layouts: WeakValueDictionary[Hashable, Layout] = WeakValueDictionary()
+_laying_out = threading.Lock()
 
 
 @jax.tree_util.register_dataclass
@@ -101,7 +104,10 @@ class Packed:
 
     def fetch(self) -> PyTree:
         """Wait for the arrays, and give the tree as read-only NumPy views of them."""
-        return self.layout.cut([a if is_key(a) else np.asarray(a) for a in self.arrays])
+        return self.layout.cut(self.on_host())
+
+    def on_host(self) -> list[AnyArray]:
+        return [array if is_key(array) else np.asarray(array) for array in self.arrays]
 
     def fetch_leaf(self, number: int) -> AnyArray:
         """One of the leaves of `fetch`, for which only its own vector is read."""

@@ -20,12 +20,21 @@ from jaxtyping import Array, Bool, Float, Int32, PRNGKeyArray, UInt32
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.imports import exported_from
 from mlpfit.base.types import PyTree
-from mlpfit.core import optimizers, weights
+from mlpfit.core import optimizers, resting, weights
 from mlpfit.core.functions import blaming
 from mlpfit.core.model import is_model, with_dropout, with_precision, with_scaling_of
-from mlpfit.core.objectives import Assessment, Batch, Part, RowCount, StepStats, figure_of, joint
+from mlpfit.core.objectives import (
+    Assessment,
+    Batch,
+    Part,
+    RowCount,
+    StepStats,
+    Tallies,
+    figure_of,
+    joint,
+)
 from mlpfit.core.on_kernel import joining
-from mlpfit.core.packing import MAX_FLAT_WEIGHTS, pack
+from mlpfit.core.packing import MAX_FLAT_WEIGHTS, Packed, pack
 from mlpfit.core.rule import Parts, Scheduled, UpdateRule, merged, of_part, target_of, with_targets
 from mlpfit.core.settings import MATMUL_PRECISIONS
 from mlpfit.core.trees import map_leaves
@@ -77,6 +86,8 @@ def start(
         if trainee.is_iterate:
             weights.check_leave_updates_alone(trainee.models)
         opt_states[part] = trainee.stored_state()
+        if part is not None and _is_due(rule, part, step) is not None:
+            opt_states[resting.latest_of(part)] = resting.none_yet()
     if rule.schedules:
         check_rate_can_change(rule, models)
     return State(models, merged(opt_states), step, key_data)
@@ -90,7 +101,10 @@ def update(
     for part, key in _turns(rule, state):
         objective = partial(rule.objective, part, batch=batch, context=context, key=key, rows=rows)
         moving = _trained(rule, state.model) if part is None else [part]
-        state, stats[part] = _take_turn(rule, state, objective, moving)
+        state, stats[part] = _take_turn_or_rest(rule, state, objective, moving)
+        if "lr" in rule.logged:
+            rates = {figure_of(own, "lr"): _rate(rule, own, state.step) for own in moving}
+            stats[part] = _with_figures(stats[part], rates)
     return _move_targets(rule, state)._replace(step=optax.safe_increment(state.step)), joint(stats)
 
 
@@ -111,6 +125,30 @@ def _turns(rule: UpdateRule, state: State) -> Iterator[tuple[Part, PRNGKeyArray]
     key = jax.random.fold_in(jax.random.wrap_key_data(state.key, impl="threefry2x32"), state.step)
     for turn, part in enumerate(rule.objective.parts):
         yield part, key if part is None else jax.random.fold_in(key, turn)
+
+
+def _take_turn_or_rest(
+    rule: UpdateRule, state: State, objective: Callable[..., Assessment], moving: Sequence[Part]
+) -> tuple[State, StepStats]:
+    """An objective of one part is not even computed while that part sits out."""
+    part, *others = moving
+    is_due = _is_due(rule, part, state.step)
+    key = None if part is None or others else resting.latest_of(part)
+    if is_due is None or key not in _opt_states(rule, state):
+        return _take_turn(rule, state, objective, moving)
+
+    def own(state: State) -> tuple[Packed, PyTree]:
+        return weights.pack_models(state.model[part]), state.opt_state[part]
+
+    def turn() -> tuple[tuple[Packed, PyTree], StepStats]:
+        moved, stats = _take_turn(rule, state, objective, moving)
+        return own(moved), stats
+
+    (models, opt_state), stats, latest = resting.turn_or_rest(
+        is_due, state.opt_state[key], turn, own(state)
+    )
+    opt_states = state.opt_state | {part: opt_state, key: latest}
+    return state._replace(model=state.model | {part: models.unpack()}, opt_state=opt_states), stats
 
 
 def _take_turn(
@@ -135,17 +173,11 @@ def _take_turn(
         tallies = {**stats.tallies, "loss": sum(penalties, start=stats.tallies["loss"])}
         return sum(penalties, start=loss), stats._replace(tallies=tallies)
 
-    # A part that sits an update out still reports its loss, and its gradient's norm if asked to.
-    may_skip_gradient = len(moving) == 1 and "grad_norm" not in rule.logged
     with (
         jax.default_matmul_precision(MATMUL_PRECISIONS[rule.precision]),
         blaming("Taking the gradient of the loss or objective"),
     ):
-        (loss, stats), grads = _when(
-            _is_due(rule, moving[0], state.step) if may_skip_gradient else None,
-            lambda: jax.value_and_grad(loss_of, has_aux=True)(params),
-            lambda: (loss_of(params), optax.tree.zeros_like(params)),
-        )
+        (loss, stats), grads = jax.value_and_grad(loss_of, has_aux=True)(params)
     clipped = _clipped(rule, grads)
 
     def descend(part: Part) -> tuple[PyTree, PyTree]:
@@ -177,12 +209,14 @@ def _take_turn(
         whole: Parts = {None: grads} if None in rule.objective.parts else {}
         for part, own in (grads | whole).items():
             logged[figure_of(part, "grad_norm")] = jnp.asarray(optax.tree.norm(own), jnp.float32)
-    if "lr" in rule.logged:
-        logged |= {figure_of(part, "lr"): _rate(rule, part, state.step) for part in grads}
-    for name in logged.keys() & stats.tallies.keys():
-        raise InputError(f"A metric is called {quote(name)}, as is a figure of the update.")
     state = state._replace(model=merged(new_models), opt_state=merged(new_opt_states))
-    return state, stats._replace(tallies=stats.tallies | logged)
+    return state, _with_figures(stats, logged)
+
+
+def _with_figures(stats: StepStats, of_update: Tallies) -> StepStats:
+    for name in of_update.keys() & stats.tallies.keys():
+        raise InputError(f"A metric is called {quote(name)}, as is a figure of the update.")
+    return stats._replace(tallies=stats.tallies | of_update)
 
 
 def _move_targets(rule: UpdateRule, state: State) -> State:
@@ -324,13 +358,14 @@ def in_units(rule: UpdateRule, state: State, units: TreeUnits) -> State:
         part: replace(Trainee.of(models[part], old[part]), units=own).stored_state()
         for part, own in _units_by_part(rule, state.model, units).items()
     }
-    return state._replace(opt_state=merged(new))
+    return state._replace(opt_state=merged(old | new))
 
 
 def with_evaluation_weights(rule: UpdateRule, state: State) -> State:
     """The state, with the models that go with each `Iterate` of its optimizer."""
     models = rule.split(state.model)
-    for part, opt_state in _opt_states(rule, state).items():
+    for part in _trained(rule, state.model):
+        opt_state = _opt_states(rule, state)[part]
         with _optimizing(rule):
             models[part] = Trainee.of(models[part], opt_state).models_to_use(flat=False)
     return state._replace(model=merged(models))

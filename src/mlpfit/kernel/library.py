@@ -88,6 +88,11 @@ def cores() -> int:
     return os.cpu_count() or 1
 
 
+def give_way() -> None:
+    """Let any other thread have this core. `os.sched_yield` may keep Python's lock meanwhile."""
+    load().exports.sched_yield()
+
+
 class Library:
     """The loaded library."""
 

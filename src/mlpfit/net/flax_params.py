@@ -1,15 +1,17 @@
 """Weights in the layout of Flax's parameters, both ways. It needs neither Flax nor JAX."""
 
+import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
 from mlpfit.base.arrays import read_only
 from mlpfit.base.errors import InputError, quote
-from mlpfit.base.types import AnyArray, Floats, PyTree
+from mlpfit.base.types import AnyArray, Floats, PyTree, Shape
 from mlpfit.net import graph
 from mlpfit.net.affine import Scaling
 from mlpfit.net.dense import NORM_OPTIONS, Dense, plain_layer
@@ -43,10 +45,8 @@ def to_params(layers: Sequence[Dense], weights: Iterable[Weights]) -> Params:
     return params
 
 
-def from_params(params: Params, layers: int) -> tuple[Weights, ...]:
+def _from_params(params: Params, layers: int) -> tuple[Weights, ...]:
     """Views of finite NumPy parameters that nobody will write to, such as a trainer's own."""
-    if len(params) == layers:  # No norms, so an RL loop is spared the search for them.
-        return tuple(_as_weights(params[flax_name(i)], {}) for i in range(layers))
     weights = []
     for i in range(layers):
         norms = {
@@ -54,6 +54,29 @@ def from_params(params: Params, layers: int) -> tuple[Weights, ...]:
         }
         weights.append(_as_weights(params[flax_name(i)], norms))
     return tuple(weights)
+
+
+@dataclass(frozen=True, eq=False)
+class Places:
+    """Where the parameters of a net lie in some flat vectors."""
+
+    layers: int
+    each: dict[tuple[str, str], tuple[int, int, Shape]]
+    """By module and name: the number of the vector, the start in it, and the shape."""
+
+
+class Uncut(NamedTuple):
+    """Weights still in a trainer's vectors. The kernel predicts from them as they are."""
+
+    places: Places
+    vectors: dict[int, Floats]
+
+    def cut(self) -> tuple[Weights, ...]:
+        params: Params = {}
+        for (module, name), (vector, start, shape) in self.places.each.items():
+            array = self.vectors[vector].ravel()[start : start + math.prod(shape)]
+            params.setdefault(module, {})[name] = array.reshape(shape)
+        return _from_params(params, self.places.layers)
 
 
 def scaling_of(model: object) -> Scaling | None:

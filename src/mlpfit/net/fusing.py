@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mlpfit.base.types import Shape
 from mlpfit.kernel.library import ELEMENTWISE, RECORD, Records
+from mlpfit.net.flax_params import flax_name
 from mlpfit.net.graph import Activation, Affine, Dropout, Fork, Graph, Join, Norm
 
 
@@ -15,8 +17,8 @@ class Fusion(NamedTuple):
     """The kernel's part of a graph, and what is left."""
 
     records: Records
-    starts: tuple[Affine | Norm, ...]
-    """The operation whose weights each record takes."""
+    shapes: dict[tuple[str, str], Shape]
+    """Those of its arrays of weights, in its order, by Flax's names of module and parameter."""
     ending: Activation | None
     """One at the very end, which is to be applied to the kernel's outputs."""
 
@@ -29,7 +31,7 @@ def fuse(operations: Graph, inputs: int, *, gives_logits: bool = True) -> Fusion
     last, ending = operations[-1], None
     if isinstance(last, Activation) and (gives_logits or last.mixes_values):
         operations, ending = operations[:-1], last
-    starts = tuple(each for each in operations if isinstance(each, Affine | Norm))
+    starts = [each for each in operations if isinstance(each, Affine | Norm)]
     records, done, width = np.zeros(len(starts), RECORD), 0, inputs
     forks: dict[int, int] = {}
     for before, operation in zip((None, *operations), operations, strict=False):
@@ -59,4 +61,18 @@ def fuse(operations: Graph, inputs: int, *, gives_logits: bool = True) -> Fusion
                 forks[operation.layer] = done
             case _:
                 return None
-    return Fusion(records, starts, ending)
+    return Fusion(records, _shapes_of(starts, records), ending)
+
+
+def _shapes_of(starts: list[Affine | Norm], records: Records) -> dict[tuple[str, str], Shape]:
+    shapes: dict[tuple[str, str], Shape] = {}
+    for start, record in zip(starts, records, strict=True):
+        inputs, units = int(record["inputs"]), int(record["units"])
+        module = flax_name(start.layer, start.role if isinstance(start, Norm) else None)
+        if record["has_bias"]:
+            shapes[module, "bias"] = (units,)
+        if record["is_norm"]:
+            shapes[module, "scale"] = (units,)
+        else:
+            shapes[module, "kernel"] = (inputs, units)
+    return shapes

@@ -7,6 +7,7 @@ rebuilds a net imports its module when it is called, as that module builds on th
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from itertools import starmap
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -28,9 +29,10 @@ from mlpfit.base.types import (
     MlpJson,
     PyTree,
 )
-from mlpfit.net import graph
+from mlpfit.net import flax_params, graph
 from mlpfit.net.affine import NO_UNITS, InputScaling, Scaling, Units
 from mlpfit.net.dense import Dense
+from mlpfit.net.flax_params import Uncut
 from mlpfit.net.forward import Forward
 from mlpfit.net.head import Head
 from mlpfit.net.intervals import Errors
@@ -50,9 +52,6 @@ from mlpfit.net.weights import Norms, Weights, checked_weights
 if TYPE_CHECKING:
     import mlpfit
     from mlpfit.net.summary import Summary
-
-_LazyWeights = tuple[Weights, ...] | Callable[[], tuple[Weights, ...]]
-"""Those of each layer, or a function that gives them when they are first needed."""
 
 
 @exported_from("mlpfit")
@@ -98,7 +97,9 @@ class Net:
         if not isinstance(layers, list | tuple) or {type(layer) for layer in layers} != {Dense}:
             raise InputError(f"layers is {quote(layers)}, but must be a list of Dense.")
         self._layers: tuple[Dense, ...] = tuple(layers)
-        self._known_weights: _LazyWeights = checked_weights(self._layers, weights, norms)
+        self._known_weights: tuple[Weights, ...] | Uncut = checked_weights(
+            self._layers, weights, norms
+        )
         graph.check_widths(self.sizes[0], self._layers)
         self._ways = Ways(self.sizes[0], self._layers)
         self._encoding: Encoding = NO_ENCODING
@@ -189,13 +190,15 @@ class Net:
             An array `(..., out)`. For a classifier from `fit_table`, these are logits.
         """
         if type(x) is np.ndarray:
-            return self._predict(x, "x")
+            out = (self._prediction or self._new_prediction()).directly(x)
+            return self._predict(x, "x") if out is None else out
         x, names = inputs_of(x), self._encoding.inputs
         if is_shards(x):
             shards = {f"x[{i}]": shard for i, shard in enumerate(x)}
-            return np.concatenate(
-                [self._predict(read(names, shard, name), name) for name, shard in shards.items()]
+            arrays = (
+                (as_array(read(names, own, name), name), name) for name, own in shards.items()
             )
+            return np.concatenate(list(starmap(self._predict, arrays)))
         if columns := of_table(names):
             x = as_dicts(x, columns.names)
         if columns and is_table(x):
@@ -444,8 +447,6 @@ class Net:
                 `RMSNorm` stands, and its epsilon, which in Flax is 1e-6 by default. Without it,
                 hidden layers are relu and the last is linear.
         """
-        from mlpfit.net import flax_params
-
         if not (hasattr(model, "params") and hasattr(model, "layers")):
             return cls(*flax_params.read_variables(model, layers))
         net = cls(*flax_params.read_variables(model.params, layers or model.layers))
@@ -541,9 +542,11 @@ class Net:
     def _predict(self, x: AnyArray, name: str) -> Floats:
         if x.shape[-1:] != (self._ways.inputs,):
             raise self._wrong_width(x, name)
-        if self._prediction is None:
-            self._prediction = Prediction(self._ways, self._weights, self._encoding.scaling)
-        return self._prediction(x, name)
+        return (self._prediction or self._new_prediction())(x, name)
+
+    def _new_prediction(self) -> Prediction:
+        self._prediction = Prediction(self._ways, self._known_weights, self._encoding.scaling)
+        return self._prediction
 
     def _predict_in_doubles(self, x: Doubles) -> Doubles:
         """`predict` for checked rows, in float64, where no answer depends on the rows beside it."""
@@ -554,8 +557,8 @@ class Net:
     @property
     def _weights(self) -> tuple[Weights, ...]:
         weights = self._known_weights
-        if callable(weights):
-            weights = self._known_weights = weights()
+        if isinstance(weights, Uncut):
+            weights = self._known_weights = weights.cut()
         return weights
 
     @property
@@ -593,7 +596,7 @@ class Net:
         new._errors, new._known_head = errors, None
         return new
 
-    def _with_trusted_weights(self, weights: _LazyWeights) -> "Net":
+    def _with_trusted_weights(self, weights: tuple[Weights, ...] | Uncut) -> "Net":
         """`_replace` in a microsecond, for weights known to be finite, fitting and read-only."""
         new = object.__new__(Net)
         new._layers = self._layers

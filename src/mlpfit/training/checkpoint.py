@@ -13,6 +13,7 @@ from mlpfit.base.checks import count, optional
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.files import about, as_path
 from mlpfit.base.types import AnyArray, FilePath, Json, PyTree
+from mlpfit.core import resting
 from mlpfit.core.model import is_net
 from mlpfit.core.objectives import Custom
 from mlpfit.core.optimizers import RATE_KEYS
@@ -27,7 +28,7 @@ from mlpfit.training import checkpoint_file
 from mlpfit.training.checkpoint_file import Arrays
 from mlpfit.training.feed.shuffling import Shuffler
 from mlpfit.training.history import History
-from mlpfit.training.nets import has_scaling, snapshot
+from mlpfit.training.nets import has_scaling
 from mlpfit.training.scaling import Measurement
 
 _CONTAINERS = {"dict": dict, "list": list, "tuple": tuple}
@@ -41,16 +42,17 @@ def encode(
     history: History,
     measured: Measurement | None,
 ) -> bytes:
-    nets = snapshot(nets, state.model)
+    """`nets` have the state's weights."""
     arrays: Arrays = {"step": state.step, "key": state.key}
     arrays["shuffle"] = np.array(shuffler.seed, np.uint32)
     arrays |= {f"history/{i}": np.array(history[key], float) for i, key in enumerate(history)}
-    arrays |= _optimizer_vectors(state.opt_state)
+    trained_parts = rule.trained_parts(nets)
+    opt_state, latest = resting.apart(state.opt_state, trained_parts)
+    arrays |= _optimizer_vectors(opt_state) | {f"parts/{key}": own for key, own in latest.items()}
     leaves = jax.tree.leaves(nets, is_leaf=is_stacked)
     documents = checkpoint_file.store(leaves, arrays)
     functions = [name for name, value in rule.options().items() if functions_in(value)]
     options = {name: value for name, value in rule.options().items() if name not in functions}
-    trained_parts = rule.trained_parts(nets)
     has_scaled_models = isinstance(rule.objective, Custom) and has_scaling(nets)
     least_version = 2 if rule.parts_named or rule.logged or has_scaled_models else 1
     dtypes = {leaf.dtype for leaf in jax.tree.leaves(nets) if not isinstance(leaf, Net)}
@@ -104,6 +106,14 @@ class Checkpoint:
 
     def fill(self, fresh: State, rule: UpdateRule) -> State:
         """A new trainer's state, with the stored numbers in it."""
+        opt_state, blanks = resting.apart(fresh.opt_state, self.parts)
+        state = self._with_optimizer(fresh._replace(opt_state=opt_state), rule)
+        latest = {key: self.arrays.get(f"parts/{key}", blank) for key, blank in blanks.items()}
+        if _kinds(latest) != _kinds(blanks):
+            raise InputError("The checkpoint is damaged: a part's latest figures do not fit.")
+        return state._replace(opt_state=state.opt_state | latest) if latest else state
+
+    def _with_optimizer(self, fresh: State, rule: UpdateRule) -> State:
         if self.version >= 3 or not has_iterates(fresh.opt_state):
             return self._filled(fresh)
         # Before version 3 the nets held the optimizer's iterate, which `fresh` has taken from them.

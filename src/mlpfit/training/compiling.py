@@ -126,6 +126,26 @@ class Program(Generic[Result]):
         code.last_used = next(_clock)
         return jax.tree.unflatten(result_structure, compiled(*leaves))
 
+    def again(self, *arguments: PyTree) -> Callable[..., Result | None]:
+        """A quicker way to call it, with the leaves of arguments just like these, which it has had.
+
+        That gives None whenever the ordinary way is needed.
+        """
+        leaves, structure = jax.tree.flatten(arguments)
+        found = self._by_shapes.get((structure, *map(_outline, leaves)))
+        if found is None:
+            return lambda *_: None
+        code, result_structure = found
+
+        def call(*leaves: AnyArray) -> Result | None:
+            compiled = code.compiled
+            if compiled is None or jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+                return None
+            code.last_used = next(_clock)
+            return result_structure.unflatten(compiled(*leaves))
+
+        return call
+
     def lower(
         self, *arguments: PyTree, **static: Hashable
     ) -> tuple[jax.stages.Lowered, TreeStructure]:

@@ -1,6 +1,6 @@
 """The state on the device, and the compiled calls that advance it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
@@ -25,7 +25,7 @@ from mlpfit.net import graph
 from mlpfit.net.fusing import fuse
 from mlpfit.training.devices import Placement
 from mlpfit.training.feed.feeds import Chunk
-from mlpfit.training.nets import as_models, snapshot, units_of
+from mlpfit.training.nets import Snapshots, as_models, units_of
 from mlpfit.training.programs import ChunkResult, OwnPrograms, PackedState, programs_for
 
 Result = TypeVar("Result")
@@ -87,6 +87,7 @@ class Engine:
         )
         self.state: PackedState = self._programs.start(*arguments)
         """It is replaced and never changed, so an earlier one can be kept and put back."""
+        self._snapshots: Snapshots | None = None
         self._takes_new_rates = False
         """Whether the optimizer has been found to follow a change of its rate."""
 
@@ -129,11 +130,40 @@ class Engine:
 
     def step(self, batch: Batch, rows: int, context: PyTree) -> ChunkResult:
         """Start one update of a lone member, which also gives its figures by row."""
-        # The number of rows is an upload, so it is left out where there is no padding.
-        real_rows = np.int32(rows) if self.rule.objective.allows_padding else None
-        result = self._programs.step(self._numbers, self.state, batch, real_rows, context)
+        result = self._programs.step(self._numbers, self.state, batch, self._real(rows), context)
         self._prefetch(result.measured)
         return result
+
+    def step_again(
+        self, batch: Batch, rows: int
+    ) -> Callable[[Iterable[AnyArray]], ChunkResult | None]:
+        """A quicker `step` with no context, for the leaves of batches like this one.
+
+        It gives None once the programs or the state are no longer of the kind that they are now.
+        """
+        programs, real_rows = self._programs, self._real(rows)
+        call = programs.step.again(self._numbers, self.state, batch, real_rows, None)
+        kind = programs, self.state.model.layout, self.state.rest.layout
+        counts = [] if real_rows is None else [self.placement.put(real_rows)]
+
+        def step(fields: Iterable[AnyArray]) -> ChunkResult | None:
+            model, rest = self.state
+            if (self._programs, model.layout, rest.layout) != kind:
+                return None
+            result = call(self._numbers, *model.arrays, *rest.arrays, *fields, *counts)
+            if result:
+                self._prefetch(result.measured)
+            return result
+
+        return step
+
+    def _real(self, rows: int) -> np.int32 | None:
+        """The number of rows is an upload, so it is left out where there is no padding."""
+        return np.int32(rows) if self.rule.objective.allows_padding else None
+
+    @property
+    def has_spare_core(self) -> bool:
+        return self._kernel is not None and self._kernel.threads > 1
 
     def score(self, state: PackedState, chunk: Chunk, context: PyTree) -> Packed:
         """Start on the tallies of each batch, with no training."""
@@ -219,10 +249,11 @@ class Engine:
 
     def nets(self, like: PyTree, state: PackedState, member: int = 0) -> PyTree:
         """A member's nets in this state, with the layers and names of `like`."""
-        if not self.stacked:
-            return snapshot(like, state.model.fetch())
-        packed = state.model
-        return snapshot(like, packed.layout.cut([np.asarray(a)[member] for a in packed.arrays]))
+        snapshots, packed = self._snapshots, state.model
+        if snapshots is None or snapshots.nets is not like or snapshots.layout is not packed.layout:
+            snapshots = self._snapshots = Snapshots(like, packed.layout)
+        vectors = packed.on_host()
+        return snapshots([vector[member] for vector in vectors] if self.stacked else vectors)
 
     # The rest is for a trainer's lone member, between its calls.
 

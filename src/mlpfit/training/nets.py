@@ -3,7 +3,7 @@
 Where the models have a stacked `Model`, the nets have `StackedNets`, with a leaf for each member.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from operator import itemgetter
@@ -38,12 +38,13 @@ from mlpfit.core.model import (
     stack_models,
 )
 from mlpfit.core.objectives import Objective, Supervised
+from mlpfit.core.packing import Layout
 from mlpfit.core.rule import UpdateRule, target_of, with_targets
 from mlpfit.core.trees import map_leaves
 from mlpfit.core.weights import TreeUnits
 from mlpfit.net.affine import NO_UNITS, Units
 from mlpfit.net.dense import Dense
-from mlpfit.net.flax_params import from_params
+from mlpfit.net.flax_params import Params, Places, Uncut, to_params
 from mlpfit.net.graph import starts_with_affine
 from mlpfit.net.names import NO_ENCODING, Encoding
 from mlpfit.net.net import Net
@@ -51,6 +52,7 @@ from mlpfit.net.stacked import StackedNets, is_stacked
 from mlpfit.net.surgery import matched_to
 
 Leaf = Net | AnyArray
+Vectors = Sequence[AnyArray]
 _UNUSED_OPTIONS = {
     option: getattr(Dense, option) for option in ("kernel_initializer", "bias_initializer", "name")
 }
@@ -91,12 +93,8 @@ def _as_members(model: Model, place: str) -> Net | StackedNets:
                 f"{place}{jax.tree_util.keystr(path)} has shape {np.shape(leaf)}, but must start "
                 f"with the axes of the members, {axes}, as the first kernel does."
             )
-    return StackedNets(_as_members(own, f"{place}[{i}]") for i, own in enumerate(_members(model)))
-
-
-def _members(model: Model) -> list[Model]:
-    """Views of a stacked model's arrays, along their first axis."""
-    return [jax.tree.map(itemgetter(i), model) for i in range(member_axes(model)[0])]
+    members = (jax.tree.map(itemgetter(i), model) for i in range(member_axes(model)[0]))
+    return StackedNets(_as_members(own, f"{place}[{i}]") for i, own in enumerate(members))
 
 
 def _check_stacks(nets: PyTree, name: str = "net") -> None:
@@ -214,22 +212,42 @@ def with_leaves(tree: PyTree, leaves: list[PyTree]) -> PyTree:
     return jax.tree.unflatten(jax.tree.structure(tree), leaves)
 
 
-def snapshot(nets: PyTree, models: PyTree) -> PyTree:
-    """`nets` with the numbers of `models`. On a CPU nothing is copied."""
-    if isinstance(nets, Net):
-        # An editor finds from this annotation that `Trainer.net` is a `Net`.
-        net: Net = nets._with_trusted_weights(from_params(models.params, len(nets.layers)))
-        return net
-    if isinstance(nets, StackedNets):
-        return StackedNets(map(snapshot, nets, _members(models)))
+class Snapshots:
+    """From the vectors of packed models on the host to `nets` with those numbers.
 
-    def of_leaf(model: PyTree, given: Leaf | StackedNets) -> PyTree:
+    Nothing is copied, and a net's weights are cut out only when they are first needed. So an RL
+    loop that acts with one part pays next to nothing for the others.
+    """
+
+    def __init__(self, nets: PyTree, layout: Layout) -> None:
+        self.nets, self.layout = nets, layout
+        self._structure: Any = jax.tree.structure(nets)
+        self._makers: list[Callable[[Vectors], Leaf]] = []
+        numbered = layout.structure.unflatten(range(len(layout.slots)))
+        jax.tree.map(self._add, numbered, nets, is_leaf=is_model)
+
+    def __call__(self, vectors: Vectors) -> PyTree:
+        return self._structure.unflatten([make(vectors) for make in self._makers])
+
+    def _add(self, numbered: PyTree, given: Leaf | StackedNets) -> None:
         if isinstance(given, Net | StackedNets):
-            return snapshot(given, model)
-        # Only an array that stands still has another dtype, and the device may lack its digits.
-        return np.asarray(model) if given.dtype == FLOAT32 else given
+            for member, net in enumerate([given] if isinstance(given, Net) else given.nets()):
+                self._makers.append(self._maker_of(net, numbered.params, member))
+        elif given.dtype == FLOAT32:
+            slot = self.layout.slots[numbered]
+            self._makers.append(lambda vectors: np.asarray(slot.cut(vectors[slot.vector])))
+        else:  # Only an array that stands still has another dtype. The device may lack its digits.
+            self._makers.append(lambda _: given)
 
-    return jax.tree.map(of_leaf, models, nets, is_leaf=is_model)
+    def _maker_of(self, net: Net, numbers: Params, member: int) -> Callable[[Vectors], Net]:
+        each = {}
+        for module, arrays in to_params(net.layers, net.weights).items():
+            for name, array in arrays.items():
+                slot = self.layout.slots[numbers[module][name]]
+                each[module, name] = slot.vector, slot.start + member * array.size, array.shape
+        # A net that is kept must not keep the vectors of the others.
+        places, used = Places(len(net.layers), each), {vector for vector, *_ in each.values()}
+        return lambda given: net._with_trusted_weights(Uncut(places, {i: given[i] for i in used}))
 
 
 def _on_device(array: AnyArray) -> DType:

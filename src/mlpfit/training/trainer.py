@@ -2,8 +2,8 @@
 
 import threading
 import time
-from collections.abc import Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
 from typing import Any, Generic, NoReturn, TypedDict, Unpack, overload
 
 import jax
@@ -178,6 +178,7 @@ class Trainer(Generic[Nets]):
             if placement.spans_hosts:  # The engine likewise takes the first host's weights and key.
                 shuffler = placement.from_each(shuffler)[0]
             self._engine = Engine([(rule, nets, key_data)], placement, threads=cores())
+        self._stepper = stepping.Stepper(self._engine)
         self._nets = nets
         """The nets as they were given. They lend their layers and names to each snapshot."""
         models = self._engine.first_models
@@ -415,7 +416,7 @@ class Trainer(Generic[Nets]):
         """
         schema = self._schema.with_names_of(x, y)
         given = schema.name_fields(x, y, action=action, sample_weight=sample_weight)
-        return self._update(schema, given, context, many=False)
+        return self._update(self._stepper, schema, given, context)
 
     def step_many(
         self,
@@ -437,7 +438,7 @@ class Trainer(Generic[Nets]):
         """
         schema = self._schema.with_names_of(xs, ys)
         given = schema.name_fields(xs, ys, action=action, sample_weight=sample_weight)
-        return self._update(schema, given, context, many=True)
+        return self._update(partial(stepping.step_many, self._engine), schema, given, context)
 
     def predict(self, x: DataLike) -> Floats:
         """The same as `self.net.predict(x)`, but an accelerator computes a large batch.
@@ -501,9 +502,14 @@ class Trainer(Generic[Nets]):
                     f"{quote(as_path(path).name)} gets a binary checkpoint, which only mlpfit "
                     "reads. To write the net in the format of that ending, use trainer.net.save."
                 )
-            state, shuffler = engine.state.fetch(), self._shuffler_now()
+            state, shuffler = engine.state, self._shuffler_now()
             content = checkpoint.encode(
-                self._nets, engine.rule, state, shuffler, self.history, self._measured
+                engine.nets(self._nets, state),
+                engine.rule,
+                state.fetch(),
+                shuffler,
+                self.history,
+                self._measured,
             )
             write_atomically(path, content)
 
@@ -556,14 +562,17 @@ class Trainer(Generic[Nets]):
         shuffler, ledger = self._shuffler, self._running
         return shuffler if ledger is None else shuffler.after(ledger.epochs_shuffled(0))
 
-    def _update(self, schema: Schema, given: Given, context: PyTree, *, many: bool) -> Info:
+    def _update(
+        self,
+        update: Callable[[Schema, Given, PyTree], Info],
+        schema: Schema,
+        given: Given,
+        context: PyTree,
+    ) -> Info:
         with running(self._lock):
-            with schema.placement.together():
-                batch, check_values = schema.batch(given, stacked=many)
-                context = schema.context(context)
-            update = stepping.step_many if many else stepping.step
-            info = update(self._engine, batch, check_values, context)
-            self._take_on(self._named_by(schema), schema)
+            info = update(schema, given, context)
+            if schema is not self._schema:
+                self._take_on(self._named_by(schema), schema)
         return info
 
     def _only_net(self, method: str) -> Net:

@@ -7,6 +7,7 @@ import pytest
 from helpers import close, numbers, regression
 from mlpfit import Trainer, fit_many, init
 from mlpfit.base.arrays import FINITE
+from mlpfit.kernel.library import cores
 from mlpfit.training import devices
 from mlpfit.training.engine import Engine
 from mlpfit.training.feed import fields
@@ -95,7 +96,7 @@ def test_a_buffer_is_refilled_only_when_all_who_borrowed_it_are_done(ahead, on_c
 
 def test_a_member_that_stops_leaves_its_neighbours_as_they_would_be():
     x, _ = regression(20 * 64, inputs=16)
-    ys = [np.zeros(len(x)), 30 * x[::-1, 0]] * devices.cores()
+    ys = [np.zeros(len(x)), 30 * x[::-1, 0]] * cores()
     options = {"epochs": 6, "batch_size": 64, "timeout": 1e6, "seeds": range(len(ys))}
     plain, stopping = (
         fit_many([16, 128, 128, 1], [x] * len(ys), ys, target_loss=target, **options)

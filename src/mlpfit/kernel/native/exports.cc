@@ -42,14 +42,17 @@ extern "C" Index mlpfit_scratch_size(const Layer* layers, Index depth, Index row
   return scratch_size(Layers(layers, depth), rows);
 }
 
-// `plan` is the address of the routines, the number of layers, and the address of each array of
-// weights. It gives 0 if an input or an output is not finite, or if there is no memory to work in.
-extern "C" int mlpfit_predict(const std::uintptr_t* plan, const Layer* records, const float* x,
+// `plan` is the address of the routines, the numbers of layers and of arrays of weights, each
+// array's distance from `origin`, and the layers. It gives 0 if an input or an output is not
+// finite, or if there is no memory to work in.
+extern "C" int mlpfit_predict(const std::uintptr_t* plan, const void* origin, const float* x,
                               int rows, float* out) {
-  const Routines& routines = *reinterpret_cast<const Routines*>(*plan++);
-  const Layers layers(records, *plan++);
-  const auto next_array = [&](Index) { return reinterpret_cast<const float*>(*plan++); };
-  const auto weights = find_weights<const float>(layers, next_array);
+  const Routines& routines = *reinterpret_cast<const Routines*>(plan[0]);
+  const std::uintptr_t* distance = plan + 3;
+  const Layers layers(reinterpret_cast<const Layer*>(distance + plan[2]), plan[1]);
+  const auto weights = find_weights<const float>(layers, [&](Index) {
+    return reinterpret_cast<const float*>(reinterpret_cast<std::uintptr_t>(origin) + *distance++);
+  });
   const Index bytes = inference_size(layers, rows) * sizeof(float);
   const std::unique_ptr<void, void (*)(void*)> memory(std::aligned_alloc(64, bytes), std::free);
   if (!memory) return 0;
