@@ -193,12 +193,12 @@ def test_a_part_that_sits_out_is_not_computed_and_reports_its_latest_figures(way
 
 def test_a_part_that_sits_out_gives_no_stale_rows_and_no_metric_under_another_name(tmp_path):
     def many(models, batch):
-        return {"rows": batch["t"], **{f"m{i:02}": batch["t"].mean() + i for i in range(40)}}
+        return {"each": batch["t"], **{f"m{i:02}": batch["t"].mean() + i for i in range(40)}}
 
     trainer = Trainer({"a": 0.0, "b": 0.0}, **counting([], many))
     found = trainer.step_many({"t": TIMES[:4]}).metrics
     close(found["a/loss"], LATEST[:4])
-    close(found["rows"], TIMES[:4])
+    close(found["each"], TIMES[:4])
     close([found["m00"][3], found["m39"][3]], [300, 439])
     trainer.save(tmp_path / "run.ckpt")
     renamed = counting([], lambda models, batch: {"other": -batch["t"].mean()})["objective"]

@@ -19,6 +19,8 @@ from mlpfit.base.types import AnyArray, ArrayLike, Doubles, DType, Floats, Rows,
 MAX_RANK = 32
 _FEW_ELEMENTS = 32
 FLOAT32 = np.dtype(np.float32)
+ALIGNMENT = 64
+"""JAX on a CPU uses an array in place if it starts at a multiple of this many bytes."""
 
 
 @dataclass(frozen=True)
@@ -149,6 +151,14 @@ def read_only(array: AnyArray, dtype: DType = FLOAT32) -> AnyArray:
     """A contiguous copy that cannot be made writable again."""
     content = array.astype(dtype, copy=False).tobytes()
     return np.frombuffer(content, dtype).reshape(array.shape)
+
+
+def aligned(shape: Shape, dtype: DType, memory: AnyArray | None = None) -> AnyArray:
+    """An array of any values that JAX can use in place. `memory` has `ALIGNMENT` bytes to spare."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + ALIGNMENT, np.uint8) if memory is None else memory
+    start = -memory.ctypes.data % ALIGNMENT
+    return memory[start : start + size].view(dtype).reshape(shape)
 
 
 def _all(mask: AnyArray) -> bool:

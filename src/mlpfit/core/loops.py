@@ -1,7 +1,8 @@
 """Many steps in one compiled call.
 
-`batches` holds arrays `(steps, batch, ...)`, and `rows` `(steps,)` says how many rows of each
-batch are real. Steps with no rows change nothing, so one compiled loop serves any amount of data.
+`batches` holds arrays `(steps, batch, ...)`, or the numbers of their rows. `rows` `(steps,)` says
+how many rows of each batch are real. Steps with no rows change nothing, so one compiled loop serves
+any amount of data.
 """
 
 from collections.abc import Callable
@@ -17,7 +18,9 @@ from mlpfit.core.objectives import Batch, RowCount, StepStats, Tallies
 from mlpfit.core.rule import UpdateRule
 from mlpfit.core.update import State, assess, is_finite, is_flat, update
 from mlpfit.core.weights import pack_models
+from mlpfit.kernel.gathering import InPlace, Numbered
 
+Batches = Batch | Numbered
 RowCounts = Int[Array, " steps"]
 Body = Callable[[PyTree, Batch, RowCount], tuple[PyTree, PyTree]]
 """One step of a loop, from its carry to the next carry and a result."""
@@ -39,8 +42,10 @@ class Loop(NamedTuple):
     """Whether many members share it. Only then may a step with no rows come before a real one."""
 
     def run(
-        self, body: Body, carry: PyTree, batches: Batch, rows: RowCounts
+        self, body: Body, carry: PyTree, batches: Batches, rows: RowCounts
     ) -> tuple[PyTree, PyTree]:
+        if isinstance(batches, Numbered):
+            body, batches = _gathering(body, batches.source), {"numbers": batches.numbers}
         if self.fixed or self.stacked:
             body = _sitting_out_empty_steps(body)
         # It is traced once, however many times it stands in the program.
@@ -58,7 +63,7 @@ class Loop(NamedTuple):
 def train(
     rule: UpdateRule,
     state: State,
-    batches: Batch,
+    batches: Batches,
     rows: RowCounts,
     context: PyTree,
     *,
@@ -89,7 +94,13 @@ def train(
 
 
 def score(
-    rule: UpdateRule, state: State, batches: Batch, rows: RowCounts, context: PyTree, *, loop: Loop
+    rule: UpdateRule,
+    state: State,
+    batches: Batches,
+    rows: RowCounts,
+    context: PyTree,
+    *,
+    loop: Loop,
 ) -> Tallies:
     """Assess each batch. The step is counted on, so that an objective gets a new key for each."""
 
@@ -98,6 +109,10 @@ def score(
 
     _, tallies = loop.run(body, state.step, batches, rows)
     return tallies
+
+
+def _gathering(body: Body, source: InPlace) -> Body:
+    return lambda carry, step, rows: body(carry, source.take(step["numbers"]), rows)
 
 
 def _sitting_out_empty_steps(body: Body) -> Body:

@@ -24,7 +24,8 @@ from mlpfit.kernel.library import RECORD, Records, count_weights
 
 Array = jax.Array
 Result = jax.ShapeDtypeStruct
-TARGETS = INFER, FORWARD, BACKWARD = "mlpfit_infer", "mlpfit_forward", "mlpfit_backward"
+PASSES = INFER, FORWARD, BACKWARD = "mlpfit_infer", "mlpfit_forward", "mlpfit_backward"
+GATHER = "mlpfit_gather"
 _SMALL_TAPE = 2**18
 
 
@@ -65,7 +66,7 @@ def register_once(loaded: library.Library) -> str | None:
     # refusal would come later, and stop the backend from starting.
     jax.devices("cpu")
     try:
-        for name in TARGETS:
+        for name in *PASSES, GATHER:
             jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(loaded.exports[name]), "cpu")
     except RuntimeError as error:
         return f"this jaxlib refuses its library ({error}). Install the newest mlpfit"

@@ -68,8 +68,8 @@ class Engine:
         models_of_each = [as_models(nets, rule.objective) for rule, nets, _ in starts]
         self.first_models = models_of_each[0]
         """The models that the first member started from, on the host."""
-        self._kernel = _kernel_for(self.rule, self.first_models, placement, threads)
-        self.kernel_name = self._kernel.instruction_set if self._kernel else XLA
+        self.kernel = _kernel_for(self.rule, self.first_models, placement, threads)
+        self.kernel_name = self.kernel.instruction_set if self.kernel else XLA
 
         rule, arguments = self._arguments(starts[0], self.first_models)
         self._dropout, self._units = rule.dropout, arguments.units
@@ -83,7 +83,7 @@ class Engine:
         self.weights = sum(array.size for array in arguments.models.arrays)
         """The number of weights, in all members together."""
         self._programs = programs_for(
-            rule, arguments.models, placement, stacked, self._kernel, own_programs
+            rule, arguments.models, placement, stacked, self.kernel, own_programs
         )
         self.state: PackedState = self._programs.start(*arguments)
         """It is replaced and never changed, so an earlier one can be kept and put back."""
@@ -160,10 +160,6 @@ class Engine:
     def _real(self, rows: int) -> np.int32 | None:
         """The number of rows is an upload, so it is left out where there is no padding."""
         return np.int32(rows) if self.rule.objective.allows_padding else None
-
-    @property
-    def has_spare_core(self) -> bool:
-        return self._kernel is not None and self._kernel.threads > 1
 
     def score(self, state: PackedState, chunk: Chunk, context: PyTree) -> Packed:
         """Start on the tallies of each batch, with no training."""
@@ -279,7 +275,7 @@ class Engine:
         has_new_schedule = list(map(id, rule.schedules)) != list(map(id, self.rule.schedules))
         if has_new_schedule or structure != jax.tree.structure(self.rule):
             self._programs = programs_for(
-                as_data, self.state.model, self.placement, self.stacked, self._kernel
+                as_data, self.state.model, self.placement, self.stacked, self.kernel
             )
         self.rule, self._numbers = rule, self.placement.put_all(_numbers_of(as_data))
 

@@ -23,7 +23,7 @@ from mlpfit.core.rule import UpdateRule
 from mlpfit.core.update import State
 from mlpfit.core.weights import TreeUnits, pack_models
 from mlpfit.kernel.library import XLA
-from mlpfit.kernel.passes import TARGETS, Kernel, explain_xla
+from mlpfit.kernel.passes import PASSES, Kernel, explain_xla
 from mlpfit.training.compiling import CompilerOptions, Program
 from mlpfit.training.devices import Placement
 from mlpfit.training.feed.schedule import UNROLL
@@ -128,7 +128,7 @@ class Programs:
             return state, stats, update.is_finite(state, stats.tallies["loss"])
 
         def with_kernel_in(text: str, result: ChunkResult) -> ChunkResult:
-            if kernel and any(f"custom_call @{name}(" in text for name in TARGETS):
+            if kernel and any(f"custom_call @{name}(" in text for name in PASSES):
                 return result._replace(kernel=_StaticText(kernel.instruction_set))
             if kernel:
                 explain_xla("the objective makes no call of a model that the kernel can compute")

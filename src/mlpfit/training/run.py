@@ -189,9 +189,14 @@ class Run:
         pause_every = 1 if self._held_out else options.epochs
         if options.callback:
             pause_every = min(pause_every, options.callback_every)
-        capacities = schedule.capacities(pause_every, engine.weights, placement)
-        feed = Feed(schedule, placement, self._resident, stacked=engine.stacked)
-        chunks = feed.chunks(schedule.spans(options.epochs, capacities, pause_every))
+        feed = Feed(
+            schedule, placement, self._resident, stacked=engine.stacked, kernel=engine.kernel
+        )
+        capacities = schedule.capacities(pause_every, engine.weights, feed.row_bytes, placement)
+        spans = schedule.spans(
+            options.epochs, capacities, pause_every, starts_soon=not placement.accelerated
+        )
+        chunks = feed.chunks(spans)
         scorer = None
         if self._held_out:
             batch_size = options.batch_size or BATCH_SIZE
@@ -200,8 +205,11 @@ class Run:
 
         # An accelerator starts each chunk before the last one's results are read. Those can only
         # stop members, whose further steps are then dropped. But a callback may change the rate,
-        # hosts agree through the devices' own queue, and a CPU has no cores to spare.
-        ahead = placement.accelerated and not options.callback and not placement.spans_hosts
+        # and hosts agree through the devices' own queue. A CPU has no cores to spare, so it does
+        # this only where the host has no batches to gather, and the run is not meant to end early.
+        may_end_early = (options.patience, options.target_loss, options.timeout) != (None,) * 3
+        ahead = placement.accelerated or (feed.is_in_place and not may_end_early)
+        ahead = ahead and not options.callback and not placement.spans_hosts
         latest: PackedState | None = None  # When ahead, the state after the chunk started last.
         steps_started = 0
 

@@ -50,7 +50,8 @@ class Stepper:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._shortcuts: dict[Hashable, _Shortcut] = {}
-        self._may_poll, self._polls = engine.has_spare_core, False
+        self._may_poll = engine.kernel is not None and engine.kernel.threads > 1
+        self._polls = False
 
     def __call__(self, schema: Schema, given: Given, context: PyTree) -> Info:
         kind = _kind_of(given) if context is None else None

@@ -1,11 +1,12 @@
-// The passes as XLA custom calls.
+// The XLA custom calls: the passes, and the gathering of a batch.
 //
-// Every buffer starts with the same number of axes of members, which is the rank of x less two. A
+// Every buffer of a pass starts with the same number of axes of members, which is the rank of x less two. A
 // result has them all in full. An argument has length 1 along those whose members share it.
 
 #include <string_view>
 #include <vector>
 
+#include "gather.h"
 #include "passes.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -97,6 +98,12 @@ void run_backward(const Call& call, Member own, const Pass& pass, const Team& te
            {own.matrix(call.result(0)), by_weights}, call.memory_of(worker), team);
 }
 
+Team team_on(ffi::ThreadPool& pool, Index threads) {
+  if (threads == 1) return {};
+  return {least(threads, pool.num_threads()),
+          [&pool](std::function<void()> help) { pool.Schedule(std::move(help)); }};
+}
+
 // With `by_member` each thread takes whole members. Otherwise they share one after another.
 template <Run run>
 ffi::Error for_each_member(ffi::ThreadPool pool, std::string_view instruction_set, Index threads,
@@ -115,8 +122,7 @@ ffi::Error for_each_member(ffi::ThreadPool pool, std::string_view instruction_se
   Index members = 1;
   for (const Index length : axes) members *= length;
 
-  const Team alone, all{least(threads, pool.num_threads()),
-                        [&](std::function<void()> help) { pool.Schedule(std::move(help)); }};
+  const Team alone, all = team_on(pool, threads);
   const auto run_member = [&](Index number, Index worker) {
     const Member own{axes, number};
     const auto weights =
@@ -126,6 +132,25 @@ ffi::Error for_each_member(ffi::ThreadPool pool, std::string_view instruction_se
     run(call, own, pass, by_member ? alone : all, worker);
   };
   (by_member ? all : alone).run({{members, std::ref(run_member)}});
+  return ffi::Error::Success();
+}
+
+// `sources` has the address and the length of the array that each result takes its rows from.
+ffi::Error run_gather(ffi::ThreadPool pool, Index threads, Buffer sources,
+                      ffi::Buffer<ffi::S32> numbers, ffi::RemainingRets results) {
+  const Index rows = numbers.element_count();
+  const Team team = team_on(pool, threads);
+  const auto gather_share = [&](Index share, Index) {
+    const Index start = rows * share / team.threads, stop = rows * (share + 1) / team.threads;
+    for (std::size_t i = 0; i < results.size(); ++i) {
+      const Buffer result = **results.get<Buffer>(i);
+      const Index row_bytes = result.size_bytes() / rows;
+      gather(static_cast<const Source*>(sources.untyped_data())[i], row_bytes,
+             {numbers.typed_data() + start, numbers.typed_data() + stop},
+             static_cast<char*>(result.untyped_data()) + start * row_bytes);
+    }
+  };
+  team.run({{team.threads, std::ref(gather_share)}});
   return ffi::Error::Success();
 }
 
@@ -147,6 +172,13 @@ auto binding() {
 XLA_FFI_DEFINE_HANDLER_SYMBOL(mlpfit_infer, for_each_member<run_infer>, binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(mlpfit_forward, for_each_member<run_forward>, binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(mlpfit_backward, for_each_member<run_backward>, binding());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(mlpfit_gather, run_gather,
+                              ffi::Ffi::Bind()
+                                  .Ctx<ffi::ThreadPool>()
+                                  .Attr<Index>("threads")
+                                  .Arg<Buffer>()
+                                  .Arg<ffi::Buffer<ffi::S32>>()
+                                  .RemainingRets());
 
 #pragma GCC visibility pop
 

@@ -22,6 +22,8 @@ constexpr Index kMostInferredRows = 96;
 constexpr Index kMostShardRows = 128, kMostShardedWeights = 1 << 16;
 // Fewer multiplications than this are left to one thread, which has no use for shards.
 constexpr Index kLeastShardedWork = 1'000'000;
+// So few sums are added by the calling thread, whose cache the optimizer will want them in.
+constexpr Index kMostAddedAlone = 1 << 15;
 // Blocks start at multiples of this, so that few tiles are short and no cache line is shared.
 constexpr Index kBlockMultiple = 16;
 // With fewer units than this, vectors along them would be mostly empty.
@@ -314,10 +316,15 @@ void backward(const Pass& pass, float* tape, ConstMatrix by_out, const Gradients
       tasks.sum_piece(pieces[i], {0, pass.x.rows}, gradients.weights);
     };
     team.run({find_deltas, {std::ssize(pieces), std::ref(sum_piece)}});
-  } else {
-    team.run({{rows.count(), [&](Index i, Index) { tasks.sum_shard(i, rows[i]); }},
-              {std::ssize(pieces), [&](Index i, Index) { tasks.add_shards(pieces[i]); }}});
+    return;
   }
+  const Stage sum_shards{rows.count(), [&](Index i, Index) { tasks.sum_shard(i, rows[i]); }};
+  const Stage add_shards{std::ssize(pieces), [&](Index i, Index) { tasks.add_shards(pieces[i]); }};
+  if (std::ssize(scratch.shard_sums) * count_weights(pass.layers) > kMostAddedAlone) {
+    return team.run({sum_shards, add_shards});
+  }
+  team.run({sum_shards});
+  Team().run({add_shards});
 }
 
 }  // namespace mlpfit

@@ -1,7 +1,8 @@
 """Getting the rows of each chunk to the device while the chunk before it runs.
 
-An accelerator keeps the data if there is room, and gathers the batches itself. Otherwise the host
-gathers them, into two buffers in turn.
+An accelerator keeps the data if there is room, and gathers the batches itself. On the CPU
+kernel, the compiled loop gathers each from the caller's own arrays, if those need no converting.
+Otherwise the host gathers them, into two buffers in turn.
 """
 
 import logging
@@ -9,22 +10,24 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from math import prod
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
 
+from mlpfit.base.arrays import aligned
 from mlpfit.base.types import AnyArray, DType, Indices, PyTree, Rows, Shape
+from mlpfit.kernel.gathering import MAX_ROWS, InPlace, Numbered
+from mlpfit.kernel.passes import Kernel
 from mlpfit.training.compiling import Program
 from mlpfit.training.devices import Placement, is_out_of_memory
 from mlpfit.training.feed.fields import SMALL_BYTES, Arrays, Dataset, Field
 from mlpfit.training.feed.schedule import BatchSchedule, RowFormula, Span, bucket
 
 Result = TypeVar("Result")
-_ALIGNMENT = 64
-"""JAX on a CPU uses an array in place if it starts at a multiple of this many bytes."""
+_NUMBER = np.dtype(np.int32)
 _RESIDENT_SHARE = 0.4
 """The share of free device memory that data may take. Uploading needs twice its size at first."""
 _LEAST_PADDED_ROWS = 2**13
@@ -38,7 +41,7 @@ class Chunk:
     they can only be borrowed, which leaves a record of whom to wait for.
     """
 
-    _arrays: Arrays
+    _arrays: Arrays | Numbered
     """Each is `(capacity, width, ...)`, or `(members, capacity, width, ...)` if stacked."""
     rows: Indices
     """How many rows of each step are real, `(members, capacity)`."""
@@ -46,7 +49,7 @@ class Chunk:
     """How many steps are in use. In some of them, some members may have no rows."""
     _reader: PyTree = None
 
-    def lend(self, start: Callable[[Arrays], Result]) -> Result:
+    def lend(self, start: Callable[[Any], Result]) -> Result:
         """Start some work on the arrays. It is taken to read them until its result is ready."""
         self.reclaim()
         self._reader = start(self._arrays)
@@ -89,7 +92,7 @@ def overlap(
 
 
 class Feed:
-    """The chunks of a schedule: gathered on a device that holds the data, or else on the host."""
+    """The chunks of a schedule: gathered on a device, in the loop, or else on the host."""
 
     def __init__(
         self,
@@ -98,6 +101,7 @@ class Feed:
         resident: "Resident | None",
         *,
         stacked: bool,
+        kernel: Kernel | None = None,
     ) -> None:
         self._schedule, self._placement = schedule, placement
         self._members = (len(schedule.data),) if stacked else ()
@@ -108,10 +112,26 @@ class Feed:
                 padding = bucket(len(formula.listed)) - len(formula.listed)
                 formula = formula._replace(listed=np.pad(formula.listed, (0, padding)))
             self._formula = placement.put_all(formula)
+        self._in_place = None
+        arrays = {name: field.in_place for name, field in schedule.fields.items()}
+        is_ready = all(own is not None and len(own) <= MAX_ROWS for own in arrays.values())
+        if kernel and is_ready and not stacked:
+            self._in_place = InPlace.of(arrays, kernel.threads)
         self._buffers: dict[tuple[int, Shape], Arrays] = {}
         self._latest: dict[int, Chunk] = {}
         """The chunk that lies in the buffers of each turn."""
         self._turn = 0
+
+    @property
+    def is_in_place(self) -> bool:
+        """Whether a chunk is only the numbers of its rows."""
+        return self._in_place is not None
+
+    @property
+    def row_bytes(self) -> int:
+        """What a row takes in a chunk."""
+        fields = self._schedule.fields.values()
+        return _NUMBER.itemsize if self._in_place else sum(field.row_bytes for field in fields)
 
     def chunks(self, spans: Iterable[Span]) -> Iterator[Chunk]:
         schedule, placement = self._schedule, self._placement
@@ -122,6 +142,14 @@ class Feed:
                 position = schedule.position(span)
                 numbers = row_numbers(self._formula, position, shape=shape, sharding=sharding)
                 yield Chunk(gather(self._held, numbers), schedule.rows(span), span.steps)
+                continue
+            if self._in_place:
+                numbers = aligned(shape, _NUMBER)
+                (numbers[: span.steps],) = schedule.drawn_row_numbers(span, span.steps)
+                yield Chunk(Numbered(self._in_place, numbers), schedule.rows(span), span.steps)
+                # While the first chunk runs, and before anyone has its results.
+                for field in schedule.fields.values():
+                    field.check()
                 continue
             with placement.together():
                 arrays = self._gather_on_host(span, shape)
@@ -135,7 +163,7 @@ class Feed:
             self._latest[turn].reclaim()
         if (turn, shape) not in self._buffers:
             self._buffers[turn, shape] = {
-                name: _aligned((*shape, *field.shape[1:]), field.dtype)
+                name: aligned((*shape, *field.shape[1:]), field.dtype)
                 for name, field in fields.items()
             }
         buffers = self._buffers[turn, shape]
@@ -277,10 +305,3 @@ def row_numbers(
 @Program
 def gather(arrays: Arrays, numbers: jax.Array) -> Arrays:
     return {name: array.at[numbers].get(mode="promise_in_bounds") for name, array in arrays.items()}
-
-
-def _aligned(shape: Shape, dtype: DType) -> AnyArray:
-    size = prod(shape) * dtype.itemsize
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % _ALIGNMENT
-    return memory[start : start + size].view(dtype).reshape(shape)

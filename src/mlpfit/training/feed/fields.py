@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from weakref import WeakSet
 
 import jax
 import jax.numpy as jnp
@@ -132,6 +133,26 @@ class Field:
         """What two fields share if they read the same arrays in the same way."""
         return tuple((id(shard.array), shard.intake) for shard in self.shards)
 
+    @cached_property
+    def in_place(self) -> AnyArray | None:
+        """All its rows, if they lie in memory as a batch has them. They may be unchecked."""
+        (shard, *others), array = self.shards, self.shards[0].array
+        if others or self.on_disk or type(array) is not np.ndarray or not array.flags.c_contiguous:
+            return None
+        is_ready = shard.intake is None or shard.intake.only_checks(array.dtype)
+        return array.reshape(self.shape) if is_ready else None
+
+    def check(self) -> None:
+        """Check all the rows of a field that is `in_place`, unless that has been done."""
+        (shard,) = self.shards
+        if shard.intake is None or self in _checked:
+            return
+        length = max(1, _CACHED_BYTES // max(1, self.row_bytes))
+        for start in range(0, len(self), length):
+            rows = range(start, start + length)
+            shard.intake.prepare(shard.array[start : rows.stop], shard.name, rows)
+        _checked.add(self)
+
     def is_ready_on(self, placement: Placement) -> bool:
         """Whether those devices can use it where it lies, without a copy."""
         shard, *others = self.shards
@@ -194,6 +215,7 @@ class Field:
 
 
 Fields = dict[str, Field]
+_checked: WeakSet[Field] = WeakSet()
 
 
 @dataclass(frozen=True, eq=False)

@@ -36,6 +36,7 @@ _SHORT_STACKS = (UNROLL, 32)
 """Capacities that spare a sweep with short epochs the gathering of batches that it never reads."""
 _MOST_EMPTY_SHARE = 1 / 8
 """The share of the steps between two pauses that may be empty before a shorter loop is compiled."""
+_FIRST_ROWS = 2**15
 _ALWAYS_PADDED = 4096
 """Up to this batch size, the compiled width does not depend on the data at all."""
 
@@ -110,7 +111,9 @@ class BatchSchedule:
             for i, own in enumerate(data)
         ]
 
-    def capacities(self, epochs: int, weights: int, placement: Placement) -> list[int]:
+    def capacities(
+        self, epochs: int, weights: int, row_bytes: int, placement: Placement
+    ) -> list[int]:
         """The numbers of steps that chunks may be compiled for.
 
         The run has to pause after so many `epochs`, and its members have so many `weights` in all.
@@ -123,7 +126,6 @@ class BatchSchedule:
             most_bytes = min(wanted_bytes, _SHARE_OF_DEVICE * placement.total_bytes())
             most_flops = _DEVICE_FLOPS
             most = min(_DEVICE_STEPS, max(UNROLL, _ROWS_A_MEMBER // width))
-        row_bytes = sum(field.row_bytes for field in self.fields.values())
         by_bytes = most_bytes / max(1, members * width * row_bytes)
         most = max(1, int(min(by_bytes, most_flops / flops_a_step(weights, width), most)))
         if placement.accelerated and most > UNROLL:
@@ -136,17 +138,28 @@ class BatchSchedule:
         return [most]
 
     def spans(
-        self, epochs: int, capacities: Sequence[int], pause_every: int | None = None
+        self,
+        epochs: int,
+        capacities: Sequence[int],
+        pause_every: int | None = None,
+        *,
+        starts_soon: bool = False,
     ) -> Iterator[Span]:
-        """Chunks run on across epochs, but end at every `pause_every`-th one."""
+        """Chunks run on across epochs, but end at every `pause_every`-th one.
+
+        If it `starts_soon`, the first is short, as nothing runs until the host has drawn its rows.
+        """
         stretch = self.steps_per_epoch * (1 if self._lone_tail else pause_every or epochs)
         step, total = 0, epochs * self.steps_per_epoch
+        first = max(self.steps_per_epoch, _FIRST_ROWS // self.width) if starts_soon else total
         while step < total:
             left = min(total - step, stretch - step % stretch - bool(self._lone_tail))
             if left:
                 fitting = (c for c in capacities if c - left <= _MOST_EMPTY_SHARE * stretch)
                 capacity = max(fitting, default=min(capacities))
-                span = Span(step, min(left, capacity), capacity, self.width)
+                span = Span(
+                    step, min(left, capacity, left if step else first), capacity, self.width
+                )
             else:
                 span = Span(step, steps=1, capacity=1, width=self._lone_tail)
             yield span
