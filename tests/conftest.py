@@ -1,7 +1,7 @@
 import gc
 import itertools
 import os
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
@@ -24,6 +24,7 @@ import jax
 import pytest
 from hypothesis import settings
 
+from mlpfit.kernel.gathering import Numbered
 from mlpfit.training import devices
 from mlpfit.training.engine import Engine
 
@@ -62,13 +63,20 @@ class Call(NamedTuple):
     members: int
 
 
+def gathered(batches):
+    """Where a loop would gather them by their numbers. Those of empty steps may be anything."""
+    if not isinstance(batches, Numbered):
+        return batches
+    return jax.device_get(jax.jit(partial(jax.lax.map, batches.source.take))(batches.numbers))
+
+
 @pytest.fixture
 def calls(monkeypatch):
     """Gains a `Call` whenever an engine starts on some training."""
     found = []
 
     def spy_on_train(engine, state, chunk, *arguments, train=Engine.train, **options):
-        found.append(Call(engine, chunk.lend(lambda arrays: arrays), chunk.steps, len(chunk.rows)))
+        found.append(Call(engine, chunk.lend(gathered), chunk.steps, len(chunk.rows)))
         return train(engine, state, chunk, *arguments, **options)
 
     def spy_on_step(engine, batch, rows, context, step=Engine.step):

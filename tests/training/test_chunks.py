@@ -33,8 +33,12 @@ def test_a_call_runs_on_across_epochs_unless_the_net_is_needed(options, steps, c
     "sizes", [[4000, 1], [3, 1500, 1500, 1]], ids=["wide rows", "many weights"]
 )
 def test_a_chunk_is_bounded_in_bytes_and_in_work(sizes, calls, on_cpu):
-    x, y = regression(64, sizes[0])
-    Trainer(init(sizes, seed=0), optimizer="sgd", lr=0).fit(x, y, epochs=40, batch_size=64)
+    def objective(model, batch, *_):  # Under a loss, the kernel's chunks hold no rows.
+        return model(batch["x"]).mean()
+
+    x, _ = regression(64, sizes[0])
+    trainer = Trainer(init(sizes, seed=0), objective=objective, optimizer="sgd", lr=0)
+    trainer.fit({"x": x}, epochs=40, batch_size=64)
     flops_a_step = 6 * 64 * np.dot(sizes[:-1], sizes[1:])
     assert len(calls) > 1
     for call in calls:

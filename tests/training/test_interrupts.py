@@ -49,11 +49,11 @@ def test_fit_net_carries_the_updates_that_it_made(on_cpu, monkeypatch):
         signal.raise_signal(signal.SIGINT)
         return train(*arguments)
 
-    whole_chunk = fit_net(NET, X, Y, lr=0.01, epochs=1024, seed=0)
+    first_chunk = fit_net(NET, X, Y, lr=0.01, epochs=128, seed=0)
     monkeypatch.setattr(Engine, "train", press_and_train)
     with pytest.raises(KeyboardInterrupt) as caught:
         fit_net(NET, X, Y, lr=0.01, epochs=10**9, seed=0)
-    assert caught.value.partial == whole_chunk
+    assert caught.value.partial == first_chunk
 
 
 def test_gathering_the_work_survives_ctrl_c_and_hides_no_error():

@@ -3,6 +3,7 @@ import pytest
 
 from helpers import close, in_batches, numbers, regression, sgd_by_hand
 from mlpfit import Dense, DivergedError, InputError, Trainer, init
+from mlpfit.net.flax_params import Uncut
 
 NET = init([3, 5, 4], seed=0)
 X, Y = regression(50)
@@ -116,3 +117,52 @@ def test_divergence_keeps_the_last_finite_step():
     with pytest.raises(DivergedError, match="step 3"):
         trainer.step(x, y)
     close(numbers(trainer.net), sgd_by_hand(NET, in_batches(10, x, y)[:2], 0.1))
+
+
+@pytest.mark.parametrize("rows", [8, 9])
+def test_a_repeated_kind_of_batch_trains_as_lists_do_whatever_changes_between(rows, either_path):
+    x, y = regression(rows)
+
+    def run(form):
+        trainer, losses = Trainer(init([3, 5, 1], seed=0), seed=0), []
+        changes = [
+            lambda: setattr(trainer, "lr", 0.1),
+            lambda: setattr(trainer, "lr", lambda step: 0.01 * step),
+            lambda: setattr(trainer, "net", trainer.net.with_scaling(1, 2)),
+            lambda: setattr(trainer, "net", trainer.net.folded()),
+            lambda: trainer.fit(x, y, epochs=1),
+        ]
+        for change in [list, *changes]:
+            change()
+            for i in range(3):
+                info = trainer.step(form(np.float64(x) + i), form(y))
+                losses += [info.loss, info.residuals.tolist()]
+        return losses, trainer.net
+
+    assert run(np.array) == run(np.ndarray.tolist)
+
+
+def test_a_repeated_kind_of_batch_is_still_checked_and_keeps_its_last_finite_state():
+    trainer, (x, y) = Trainer(init([3, 5, 2], seed=0)), regression(8)
+    batch = {"x": x, "y": y[:, 0], "action": np.zeros(8, int)}
+    trainer.step(batch), trainer.step(batch)
+    before = trainer.net
+    for name, fault in ("x", np.nan), ("y", np.inf), ("action", 2), ("action", 2**32):
+        with pytest.raises(InputError, match=rf"{name}\[0\]"):
+            trainer.step(batch | {name: np.full_like(batch[name], fault)})
+    with pytest.raises(DivergedError):
+        trainer.step(batch | {"x": x * np.float32(1e30)})
+    assert (trainer.net, trainer.updates) == (before, 2)
+
+
+def test_reading_one_part_cuts_out_no_other(monkeypatch):
+    nets = {"actor": init([3, 2], seed=0), "critics": [init([3, 1], seed=1)] * 4}
+    trainer = Trainer(nets, objective=lambda models, batch, *_: models["actor"](batch["x"]).sum())
+    cuts, cut = [], Uncut.cut
+    for _ in range(2):
+        trainer.step({"x": np.ones((8, 3), np.float32)})
+        cuts.clear()
+        monkeypatch.setattr(Uncut, "cut", lambda own: cuts.append(1) or cut(own))
+        assert trainer.net["actor"].weights[0].bias[0] < 0
+    assert len(cuts) == 1
+    assert trainer.net["critics"] == nets["critics"]

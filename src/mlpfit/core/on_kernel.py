@@ -28,7 +28,7 @@ from mlpfit.net.head import Outputs
 Value = TypeVar("Value")
 _NO_MASKS = np.zeros(0, np.uint32), np.zeros(0, np.float32)
 _chosen: ContextVar[Kernel | None] = ContextVar("kernel")
-_most_joined: ContextVar[float] = ContextVar("joined", default=0)
+_most_joined: ContextVar[int] = ContextVar("joined", default=0)
 
 
 @contextmanager
@@ -47,12 +47,17 @@ def using(kernel: Kernel | None) -> Iterator[None]:
         yield
 
 
-def joining(most_weights: float) -> AbstractContextManager[None]:
+def joining(most_weights: int) -> AbstractContextManager[None]:
     """A block in which the kernel gets a model of up to so many weights as one vector.
 
     That pays where they are trained as this same vector, as XLA then drops the joining and cutting.
     """
     return _setting(_most_joined, most_weights)
+
+
+def suits(layers: tuple[Dense, ...], inputs: int) -> bool:
+    """Whether the kernel can compute these layers, in training and so in prediction."""
+    return _plan_for(layers, inputs, training=True) is not None
 
 
 def kernel_outputs(

@@ -4,7 +4,7 @@ Each objective takes a turn, in which the parts that it trains go down its gradi
 objective that trains one part. Then the targets follow.
 """
 
-import math
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
@@ -332,7 +332,7 @@ def _joins_models(rule: UpdateRule, tree: PyTree) -> bool:
 def _joining_for_kernel(rule: UpdateRule, tree: PyTree) -> AbstractContextManager[None]:
     if not rule.stays_flat:
         return joining(0)
-    return joining(math.inf if _joins_models(rule, tree) else MAX_FLAT_WEIGHTS)
+    return joining(sys.maxsize if _joins_models(rule, tree) else MAX_FLAT_WEIGHTS)
 
 
 def is_finite(state: State, losses: Float[Array, "*steps"]) -> Bool[Array, ""]:

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 
 import numpy as np
 
@@ -36,9 +36,16 @@ class Ways:
 
     def __init__(self, inputs: int, layers: Sequence[Dense]) -> None:
         self.inputs, self.layers, self.in_numpy = inputs, layers, Forward(layers)
+        self._found: list[_OnKernel | None] = []
 
-    @cached_property
     def on_kernel(self) -> "_OnKernel | None":
+        if (
+            not self._found
+        ):  # In Python 3.11, a fork could inherit `cached_property`'s lock as held.
+            self._found.append(self._fused())
+        return self._found[0]
+
+    def _fused(self) -> "_OnKernel | None":
         fusion = fuse(graph.lower(self.layers), self.inputs, gives_logits=False)
         if fusion is None:
             return None
@@ -83,10 +90,10 @@ class Prediction:
     """The function of one net, from raw inputs."""
 
     def __init__(self, ways: Ways, weights: _Weights, scaling: Scaling | None) -> None:
-        self._ways, self._given, self._scaling = ways, weights, scaling
+        self._ways, self._weights, self._scaling = ways, weights, scaling
         self._kernel: Function = _never
         self._ending, self._block_rows = None, BLOCK_ROWS
-        if own := ways.on_kernel:
+        if own := ways.on_kernel():
             self._kernel = own.with_weights(ways.layers, weights)
             self._ending, self._block_rows = own.fusion.ending, own.predictor.block_rows
         self.directly = _never if scaling or self._ending else self._kernel
@@ -105,12 +112,9 @@ class Prediction:
         out = self._on_kernel(x)
         return self._in_numpy(as_floats(x, name)) if out is None else out
 
-    @cached_property
-    def _weights(self) -> tuple[Weights, ...]:
-        return _cut(self._given)
-
     def _in_numpy(self, x: Floats) -> Floats:
-        return self._ways.in_numpy.run(self._weights, x)
+        weights = self._weights = _cut(self._weights)
+        return self._ways.in_numpy.run(weights, x)
 
     def _on_kernel(self, x: Floats) -> Floats | None:
         out = self._kernel(x)

@@ -11,7 +11,7 @@ import numpy as np
 
 from mlpfit.base.errors import DivergedError, quote
 from mlpfit.base.types import AnyArray, Indices, Mask, PyTree
-from mlpfit.core import settings
+from mlpfit.core import on_kernel, settings
 from mlpfit.core.model import dropout_rates, models_in, with_dropout
 from mlpfit.core.objectives import Batch, Supervised, figure_of
 from mlpfit.core.optimizers import with_weights_moved
@@ -21,8 +21,6 @@ from mlpfit.core.update import State, check_rate_can_change, in_units
 from mlpfit.core.weights import TreeUnits, pack_models
 from mlpfit.kernel.library import XLA, UnusedError
 from mlpfit.kernel.passes import Kernel, explain_xla
-from mlpfit.net import graph
-from mlpfit.net.fusing import fuse
 from mlpfit.training.devices import Placement
 from mlpfit.training.feed.feeds import Chunk
 from mlpfit.training.nets import Snapshots, as_models, units_of
@@ -333,12 +331,7 @@ def _kernel_for(
     rule: UpdateRule, models: PyTree, placement: Placement, threads: int
 ) -> Kernel | None:
     """None stands for XLA, and then the reason is logged."""
-    kinds = {(model.layers, model.sizes[0]): model for model in models_in(models)}
-    suited = [
-        own
-        for (layers, inputs), own in kinds.items()
-        if fuse(graph.lower(layers, training=True), inputs)
-    ]
+    suited = [own for own in models_in(models) if on_kernel.suits(own.layers, own.sizes[0])]
     if placement.accelerated or len(placement.devices) > 1:
         explain_xla("the kernel is for one CPU device")
     elif rule.precision == "bfloat16":

@@ -17,6 +17,7 @@ import numpy as np
 from mlpfit.base.errors import InputError, warn
 from mlpfit.base.types import AnyArray, Indices, Mask, PyTree
 from mlpfit.core import settings
+from mlpfit.core.objectives import Supervised
 from mlpfit.core.rule import UpdateRule
 from mlpfit.net.net import Net
 from mlpfit.training import interrupts
@@ -189,14 +190,13 @@ class Run:
         pause_every = 1 if self._held_out else options.epochs
         if options.callback:
             pause_every = min(pause_every, options.callback_every)
-        feed = Feed(
-            schedule, placement, self._resident, stacked=engine.stacked, kernel=engine.kernel
+        feed = Feed(schedule, placement, self._resident, engine.kernel, stacked=engine.stacked)
+        is_lean = feed.is_in_place and isinstance(engine.rule.objective, Supervised)
+        capacities = schedule.capacities(pause_every, engine.weights, placement, is_lean=is_lean)
+        starts_soon = not placement.accelerated
+        chunks = feed.chunks(
+            schedule.spans(options.epochs, capacities, pause_every, starts_soon=starts_soon)
         )
-        capacities = schedule.capacities(pause_every, engine.weights, feed.row_bytes, placement)
-        spans = schedule.spans(
-            options.epochs, capacities, pause_every, starts_soon=not placement.accelerated
-        )
-        chunks = feed.chunks(spans)
         scorer = None
         if self._held_out:
             batch_size = options.batch_size or BATCH_SIZE
@@ -205,11 +205,8 @@ class Run:
 
         # An accelerator starts each chunk before the last one's results are read. Those can only
         # stop members, whose further steps are then dropped. But a callback may change the rate,
-        # and hosts agree through the devices' own queue. A CPU has no cores to spare, so it does
-        # this only where the host has no batches to gather, and the run is not meant to end early.
-        may_end_early = (options.patience, options.target_loss, options.timeout) != (None,) * 3
-        ahead = placement.accelerated or (feed.is_in_place and not may_end_early)
-        ahead = ahead and not options.callback and not placement.spans_hosts
+        # hosts agree through the devices' own queue, and a CPU has no cores to spare.
+        ahead = placement.accelerated and not options.callback and not placement.spans_hosts
         latest: PackedState | None = None  # When ahead, the state after the chunk started last.
         steps_started = 0
 

@@ -43,11 +43,10 @@ class Scorer:
             batch_size = _DEVICE_ROWS if is_wide else _CPU_ROWS
             width = padded_width(len(data[0].rows), batch_size, len(placement.devices))
         self._engine, self._schedule = engine, BatchSchedule(data, batch_size, width)
-        feed = Feed(
-            self._schedule, placement, resident, stacked=engine.stacked, kernel=engine.kernel
+        self._capacities = self._schedule.capacities(1, engine.weights, placement)
+        self._feed = Feed(
+            self._schedule, placement, resident, engine.kernel, stacked=engine.stacked
         )
-        self._capacities = self._schedule.capacities(1, engine.weights, feed.row_bytes, placement)
-        self._feed = feed
 
     def start(self, state: PackedState, context: PyTree) -> Scoring:
         """Set the device to work on a state, which may itself not be ready yet."""

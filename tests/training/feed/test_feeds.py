@@ -24,7 +24,12 @@ def fitted(**options):
     return trainer
 
 
-def test_a_cpu_reads_two_aligned_buffers_in_turn_and_in_place(calls, on_cpu):
+@pytest.fixture
+def host_gathers(monkeypatch, on_cpu):
+    monkeypatch.setenv("MLPFIT_KERNEL", "xla")
+
+
+def test_a_cpu_reads_two_aligned_buffers_in_turn_and_in_place(calls, host_gathers):
     fitted()
     addresses = [call.batches["x"].ctypes.data for call in calls]
     assert addresses == addresses[:2] * 3
@@ -44,7 +49,7 @@ def record(monkeypatch, events, cls, method):
     monkeypatch.setattr(cls, method, spy)
 
 
-def test_the_next_chunk_is_gathered_before_the_last_one_is_waited_for(monkeypatch, on_cpu):
+def test_the_next_chunk_is_gathered_before_the_last_one_is_waited_for(monkeypatch, host_gathers):
     events = []
     for cls, method in (fields.Field, "read"), (Engine, "train"), (Engine, "fetch"):
         record(monkeypatch, events, cls, method)

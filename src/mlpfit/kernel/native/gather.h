@@ -21,7 +21,8 @@ inline void gather(Source source, Index row_bytes, std::span<const std::int32_t>
   // The rows lie anywhere, so the processor is told which it will need about this far ahead.
   constexpr Index kLineBytes = kLine * sizeof(float), kLinesAhead = 32;
   if (row_bytes == 0) return;
-  const Index count = std::ssize(numbers), lines = least(divide_up(row_bytes, kLineBytes), kLinesAhead);
+  const Index count = std::ssize(numbers),
+              lines = least(divide_up(row_bytes, kLineBytes), kLinesAhead);
   const Index rows_ahead = kLinesAhead / lines;
   const auto row = [&](Index i) {
     return source.data + least(static_cast<std::uint32_t>(numbers[i]), source.rows - 1) * row_bytes;

@@ -1,7 +1,8 @@
 // The XLA custom calls: the passes, and the gathering of a batch.
 //
-// Every buffer of a pass starts with the same number of axes of members, which is the rank of x less two. A
-// result has them all in full. An argument has length 1 along those whose members share it.
+// Every buffer of a pass starts with the same number of axes of members, which is the rank of x
+// less two. A result has them all in full. An argument has length 1 along those whose members share
+// it.
 
 #include <string_view>
 #include <vector>
@@ -145,9 +146,10 @@ ffi::Error run_gather(ffi::ThreadPool pool, Index threads, Buffer sources,
     for (std::size_t i = 0; i < results.size(); ++i) {
       const Buffer result = **results.get<Buffer>(i);
       const Index row_bytes = result.size_bytes() / rows;
-      gather(static_cast<const Source*>(sources.untyped_data())[i], row_bytes,
-             {numbers.typed_data() + start, numbers.typed_data() + stop},
-             static_cast<char*>(result.untyped_data()) + start * row_bytes);
+      gather(
+          static_cast<const Source*>(sources.untyped_data()) [i], row_bytes,
+          { numbers.typed_data() + start, numbers.typed_data() + stop },
+          static_cast<char*>(result.untyped_data()) + start * row_bytes);
     }
   };
   team.run({{team.threads, std::ref(gather_share)}});

@@ -110,7 +110,7 @@ void forward_rows(const Pass& pass, Range rows, std::span<const Trace> traces, R
                               .bias = pass.weights[i].bias,
                               .rectifies = layer.is_bare_relu()});
     }
-    if (!layer.needs_slopes()) continue;
+    if (!layer.needs_activating()) continue;
     const Matrix slopes = traces[i].slopes.rows_in(place);
     pass.routines.activate(layer.activation, layer.alpha, output, slopes);
     if (layer.drops && pass.masks.keeps[i] < 1) {
@@ -181,6 +181,7 @@ struct Backward {
       const Matrix by_linked = layer.link ? by_input(i + 1 - layer.link) : Matrix{};
       if (by_linked.data) add(delta, by_linked.rows_in(rows));
       if (layer.needs_slopes()) pass.routines.apply_slopes(delta, tape[i].slopes.rows_in(rows));
+      if (layer.is_bare_tanh()) pass.routines.pull_back_tanh(delta, tape[i].output.rows_in(rows));
       if (by_input(i).data) pull_back(i, rows);
     }
   }

@@ -86,11 +86,12 @@ struct Routines {
   void (*normalize)(const Normalization& norm);
   void (*pull_back_norm)(const NormGradient& norm);
 
-  // The matrices of these three are padded. `slopes` is the derivative of `values` by what they
+  // The matrices of these four are padded. `slopes` is the derivative of `values` by what they
   // were before they were activated. `activate` may be given none to write to.
   void (*activate)(Activation activation, float alpha, Matrix values, Matrix slopes);
   void (*drop)(const Dropout& dropout, Matrix values, Matrix slopes);
   void (*apply_slopes)(Matrix gradient, ConstMatrix slopes);
+  void (*pull_back_tanh)(Matrix gradient, ConstMatrix outputs);
 };
 
 // Those of "avx512", "avx2" or "neon", or null if this build or this processor lacks them.

@@ -31,7 +31,10 @@ struct Layer {
   bool is_bare(Activation wanted) const { return activation == wanted && !drops && !link; }
   // A product or a norm applies a bare relu by itself, and its output tells its slope.
   bool is_bare_relu() const { return is_bare(Activation::kRelu); }
-  bool needs_slopes() const { return !is_bare_relu() && !is_bare(Activation::kLinear); }
+  bool needs_activating() const { return !is_bare_relu() && !is_bare(Activation::kLinear); }
+  // A bare tanh's output tells its slope too, which halves the tape of RL's usual net.
+  bool is_bare_tanh() const { return is_bare(Activation::kTanh); }
+  bool needs_slopes() const { return needs_activating() && !is_bare_tanh(); }
 };
 
 using Layers = std::span<const Layer>;

@@ -9,7 +9,6 @@ import logging
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from math import prod
 from typing import Any, TypeVar
 
 import jax
@@ -18,7 +17,7 @@ import numpy as np
 from jax.sharding import Sharding
 
 from mlpfit.base.arrays import aligned
-from mlpfit.base.types import AnyArray, DType, Indices, PyTree, Rows, Shape
+from mlpfit.base.types import AnyArray, Indices, PyTree, Rows, Shape
 from mlpfit.kernel.gathering import MAX_ROWS, InPlace, Numbered
 from mlpfit.kernel.passes import Kernel
 from mlpfit.training.compiling import Program
@@ -99,9 +98,9 @@ class Feed:
         schedule: BatchSchedule,
         placement: Placement,
         resident: "Resident | None",
+        kernel: Kernel | None = None,
         *,
         stacked: bool,
-        kernel: Kernel | None = None,
     ) -> None:
         self._schedule, self._placement = schedule, placement
         self._members = (len(schedule.data),) if stacked else ()
@@ -126,12 +125,6 @@ class Feed:
     def is_in_place(self) -> bool:
         """Whether a chunk is only the numbers of its rows."""
         return self._in_place is not None
-
-    @property
-    def row_bytes(self) -> int:
-        """What a row takes in a chunk."""
-        fields = self._schedule.fields.values()
-        return _NUMBER.itemsize if self._in_place else sum(field.row_bytes for field in fields)
 
     def chunks(self, spans: Iterable[Span]) -> Iterator[Chunk]:
         schedule, placement = self._schedule, self._placement

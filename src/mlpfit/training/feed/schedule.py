@@ -36,6 +36,7 @@ _SHORT_STACKS = (UNROLL, 32)
 """Capacities that spare a sweep with short epochs the gathering of batches that it never reads."""
 _MOST_EMPTY_SHARE = 1 / 8
 """The share of the steps between two pauses that may be empty before a shorter loop is compiled."""
+_LEAN_GAIN, _BYTES_TO_DRAW_A_ROW = 16, 32
 _FIRST_ROWS = 2**15
 _ALWAYS_PADDED = 4096
 """Up to this batch size, the compiled width does not depend on the data at all."""
@@ -112,11 +113,13 @@ class BatchSchedule:
         ]
 
     def capacities(
-        self, epochs: int, weights: int, row_bytes: int, placement: Placement
+        self, epochs: int, weights: int, placement: Placement, *, is_lean: bool = False
     ) -> list[int]:
         """The numbers of steps that chunks may be compiled for.
 
         The run has to pause after so many `epochs`, and its members have so many `weights` in all.
+        It `is_lean` if its rows are not copied, and only those weights work on them. An objective
+        may do anything with a row, so the row's bytes are all that bounds its time.
         """
         members, width = len(self.data), self.width
         most_bytes: float = CPU_BYTES
@@ -126,6 +129,9 @@ class BatchSchedule:
             most_bytes = min(wanted_bytes, _SHARE_OF_DEVICE * placement.total_bytes())
             most_flops = _DEVICE_FLOPS
             most = min(_DEVICE_STEPS, max(UNROLL, _ROWS_A_MEMBER // width))
+        row_bytes = sum(field.row_bytes for field in self.fields.values())
+        if is_lean:
+            row_bytes = max(row_bytes // _LEAN_GAIN, _BYTES_TO_DRAW_A_ROW)
         by_bytes = most_bytes / max(1, members * width * row_bytes)
         most = max(1, int(min(by_bytes, most_flops / flops_a_step(weights, width), most)))
         if placement.accelerated and most > UNROLL:

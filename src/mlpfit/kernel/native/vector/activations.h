@@ -154,5 +154,15 @@ inline void apply_slopes(Matrix gradient, ConstMatrix slopes) {
   }
 }
 
+inline void pull_back_tanh(Matrix gradient, ConstMatrix outputs) {
+  for (Index row = 0; row < gradient.rows; ++row) {
+    for (Index column = 0; column < gradient.columns; column += kLanes) {
+      const Floats output = load(outputs.at(row, column));
+      store(gradient.at(row, column),
+            load(gradient.at(row, column)) * ((1 - output) * (1 + output)));
+    }
+  }
+}
+
 }  // namespace
 }  // namespace mlpfit

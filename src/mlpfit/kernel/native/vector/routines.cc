@@ -21,6 +21,7 @@ extern const Routines MLPFIT_ROUTINES = {
     .activate = activate,
     .drop = drop,
     .apply_slopes = apply_slopes,
+    .pull_back_tanh = pull_back_tanh,
 };
 
 }  // namespace mlpfit
