@@ -60,7 +60,7 @@ now = np.array([env.reset(seed=args.seed * ENVS + i)[0] for i, env in enumerate(
 
 best, rollouts = 0.0, args.steps // (ENVS * HORIZON)
 for rollout in range(1, rollouts + 1):
-    # Act, in NumPy, with a snapshot of the nets.
+    # Act, with no JAX, on a snapshot of the nets.
     policy, value = trainer.net["policy"], trainer.net["value"]
     states, next_states = np.zeros((2, HORIZON, ENVS, 4), np.float32)
     log_probs, rewards, fell, timed_out = np.zeros((4, HORIZON, ENVS))

@@ -176,6 +176,11 @@ def test_the_nets_stay_stacked_wherever_they_go():
     assert trainer.net["critics_target"] == others
 
 
+def test_the_class_stays_where_stored_pickles_look_for_it():
+    stored = b"cmlpfit.net.stacked\nStackedNets\n."
+    assert pickle.loads(stored) is type(agent(stack(critics())).net["critics"])
+
+
 def test_their_pickle_opens_without_jax(tmp_path):
     (tmp_path / "nets").write_bytes(pickle.dumps(agent(stack(critics())).net))
     python(

@@ -113,7 +113,7 @@ class Trainer(Generic[Nets]):
             `polyak` moves at the end of each update. If the tree already has that part, the
             target starts from there.
         every: Parts or targets that move less often. With `{"actor": 2}`, the actor moves only in
-            updates 2, 4, 6 and so on. Its loss is still reported each time.
+            updates 2, 4, 6 and so on. In between it is not computed, and reports its latest loss.
         seed: Decides shuffling, dropout and an objective's keys. None draws a fresh one.
         devices: A JAX device, a platform's name such as `"cpu"`, or a list of devices to split
             each batch over. By default it is JAX's default device.
