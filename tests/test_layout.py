@@ -10,7 +10,7 @@ from helpers import ROOT
 SOURCE = ROOT / "src" / "mlpfit"
 PACKAGES = ["base", "kernel", "net", "core", "training", "tabular", "formats", "cli", "sklearn"]
 WITH_JAX = (
-    *("kernel.passes", "kernel.primitive"),
+    *("kernel.xla", "kernel.passes", "kernel.primitive", "kernel.gathering"),
     *("core", "training", "tabular.fitting", "cli.compile_cache"),
 )
 AGAINST_THE_ORDER = {

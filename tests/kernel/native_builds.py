@@ -26,7 +26,7 @@ from kernel.stacks import (
     rates_of,
     records_of,
 )
-from mlpfit.kernel.passes import Kernel
+from mlpfit.kernel.xla import Kernel
 
 BUILDS = {
     "address": ["-DCMAKE_CXX_FLAGS=-Werror -O1 -fsanitize=address,undefined -fno-sanitize-recover"],

@@ -14,7 +14,8 @@ from mlpfit.base.checks import name_of
 from mlpfit.core.stack import Stack
 from mlpfit.kernel import library, primitive
 from mlpfit.kernel.library import ELEMENTWISE
-from mlpfit.kernel.passes import Passes, register_once
+from mlpfit.kernel.passes import Passes
+from mlpfit.kernel.xla import register_once
 from mlpfit.net import graph
 from mlpfit.net.fusing import fuse
 
@@ -93,7 +94,7 @@ def only_natively(kernel, layers, weights, x):
     """With no reference to fall back on."""
     passes = passes_of(kernel, layers, x.shape[-1])
     masks = KEY_DATA, rates_of(layers, passes.records)
-    return primitive.apply(primitive.Stack(passes, reference=None), x, *masks, *weights)
+    return primitive.apply(primitive.Layers(passes, None, len(weights)), x, *masks, *weights)
 
 
 def by_kernel(kernel, layers, params, x, by_out):

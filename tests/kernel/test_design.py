@@ -14,7 +14,7 @@ from helpers import ROOT
 from kernel.stacks import INSTRUCTION_SETS, needs_kernel
 from mlpfit.core import loops, on_kernel, update
 from mlpfit.core.rule import UpdateRule
-from mlpfit.kernel.passes import Kernel
+from mlpfit.kernel.xla import Kernel
 
 NATIVE = ROOT / "src" / "mlpfit" / "kernel" / "native"
 

@@ -14,7 +14,7 @@ from helpers import numbers, regression
 from kernel.stacks import needs_kernel
 from mlpfit import InputError, Trainer
 from mlpfit.kernel.gathering import InPlace
-from mlpfit.kernel.passes import Kernel
+from mlpfit.kernel.xla import Kernel
 from mlpfit.training.feed.feeds import Feed
 
 pytestmark = [needs_kernel, pytest.mark.usefixtures("on_cpu")]

@@ -27,7 +27,7 @@ from mlpfit import Dense
 from mlpfit.core.activations import activate
 from mlpfit.kernel import passes
 from mlpfit.kernel.library import ELEMENTWISE
-from mlpfit.kernel.passes import Kernel
+from mlpfit.kernel.xla import Kernel
 
 pytestmark = [needs_kernel, pytest.mark.usefixtures("on_cpu")]
 KERNELS = [Kernel(name, n, work_per_thread=1) for name in INSTRUCTION_SETS for n in (1, 2, 3)]

@@ -331,6 +331,29 @@ def test_an_export_needs_no_mlpfit():
         assert_agree([exported.call(x)], [flaxs(model, x, None)])
 
 
+def implicit(f, model, x, key):
+    """JAX gives a tangent to every constant of a root's function."""
+
+    def residual(z):
+        return z - 0.1 * f(model, z * x, key).mean()
+
+    return jax.lax.custom_root(residual, 0.5, lambda g, z: z - g(z), lambda g, y: y / g(1.0))
+
+
+def natural(f, model, x, key):
+    """A solver that is not for symmetric systems transposes the pullback."""
+    out, linear = jax.linearize(lambda x: f(model, x, key), x)
+    pull_back = jax.vjp(lambda x: f(model, x, key), x)[1]
+    solved = jax.scipy.sparse.linalg.bicgstab(lambda d: pull_back(linear(d))[0] + d, x, maxiter=3)
+    return flat([solved[0], jax.linear_transpose(pull_back, out)((x,))])
+
+
+@pytest.mark.parametrize("use", [jax.grad(implicit, 1), natural], ids=["root", "solve"])
+def test_solvers(use):
+    found, expected = (jax.jit(partial(use, f))(*smooth()) for f in (ours, flaxs))
+    assert_agree([flat(found)], [flat(expected)])
+
+
 def test_empty_axes():
     model, x, _ = smooth()
     none = jax.tree.map(lambda w: w[None][:0], model)

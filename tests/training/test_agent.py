@@ -206,6 +206,11 @@ def test_a_part_that_sits_out_gives_no_stale_rows_and_no_metric_under_another_na
     assert resumed.step({"t": TIMES[4]}).metrics["other"] == -500
 
 
+def test_a_part_cannot_have_the_name_of_anothers_latest_figures():
+    with pytest.raises(InputError, match="a/latest"):
+        Trainer({"a": 0.0, "b": 0.0, "a/latest": 0.0}, **counting([]))
+
+
 def test_the_pure_core_makes_the_same_updates_with_traced_numbers():
     def run(rate, tau):
         numbers = {"lr": RATES | {"actor": rate}, "targets": {"critics": tau}}

@@ -1,3 +1,6 @@
+import gc
+import weakref
+
 import numpy as np
 import pytest
 
@@ -166,3 +169,29 @@ def test_reading_one_part_cuts_out_no_other(monkeypatch):
         assert trainer.net["actor"].weights[0].bias[0] < 0
     assert len(cuts) == 1
     assert trainer.net["critics"] == nets["critics"]
+
+
+def test_a_part_may_get_another_dtype_between_steps():
+    def objective(models, batch, *_):
+        return models["trained"] * models["still"].sum()
+
+    tree = {"trained": 1.0, "still": np.full(2, 3, np.int32)}
+    trainer = Trainer(tree, objective={"trained": objective}, lr=0)
+    assert [trainer.step({"x": X}).loss for _ in range(3)] == [6] * 3
+    trainer.net = tree | {"still": np.ones(2, bool)}
+    assert [trainer.step({"x": X}).loss for _ in range(3)] == [2] * 3
+
+
+def test_an_agent_whose_objective_is_its_own_method_is_freed():
+    class Agent:
+        def loss(self, model, batch, *_):
+            return model(batch["x"]).mean()
+
+    agent = Agent()
+    agent.trainer, alive = Trainer(NET, objective=agent.loss), weakref.ref(agent)
+    for _ in range(3):
+        agent.trainer.step({"x": X})
+        agent.trainer.predict(X)
+    del agent
+    gc.collect()
+    assert alive() is None

@@ -18,7 +18,8 @@ from mlpfit.core import settings
 from mlpfit.core.activations import activate
 from mlpfit.kernel import primitive
 from mlpfit.kernel.library import UnusedError, cores, count_weights
-from mlpfit.kernel.passes import Kernel, Passes, explain_xla
+from mlpfit.kernel.passes import Passes
+from mlpfit.kernel.xla import Kernel, explain_xla
 from mlpfit.net import graph
 from mlpfit.net.dense import Dense
 from mlpfit.net.flax_params import Params
@@ -40,11 +41,9 @@ def _setting(variable: ContextVar[Value], value: Value) -> Iterator[None]:
         variable.reset(token)
 
 
-@contextmanager
-def using(kernel: Kernel | None) -> Iterator[None]:
+def using(kernel: Kernel | None) -> AbstractContextManager[None]:
     """A block whose models take a trainer's kernel. Elsewhere, each call chooses for itself."""
-    with _setting(_chosen, kernel):
-        yield
+    return _setting(_chosen, kernel)
 
 
 def joining(most_weights: int) -> AbstractContextManager[None]:
@@ -57,7 +56,7 @@ def joining(most_weights: int) -> AbstractContextManager[None]:
 
 def suits(layers: tuple[Dense, ...], inputs: int) -> bool:
     """Whether the kernel can compute these layers, in training and so in prediction."""
-    return _plan_for(layers, inputs, training=True) is not None
+    return _reference_for(layers, inputs, training=True) is not None
 
 
 def kernel_outputs(
@@ -71,26 +70,26 @@ def kernel_outputs(
 
     `rates` has that of each layer with dropout.
     """
-    plan = _plan_for(layers, x.shape[-1], training=key is not None)
-    if plan is None or (kernel := _kernel_for(plan)) is None:
+    reference = _reference_for(layers, x.shape[-1], training=key is not None)
+    if reference is None or (kernel := _kernel_for(reference)) is None:
         return None
     rows = x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    weights = plan.weights_in(params)
+    weights = reference.weights_in(params)
     if weights is None or not primitive.can_take([rows, *weights]) or not rows.size:
         return None
-    masks = plan.masks(key, rates, len(rows))
+    masks = reference.masks(key, rates, len(rows))
     if masks is None or not primitive.can_take([rows, *masks]):
         return None
     if sum(array.size for array in weights) <= _most_joined.get():
         weights = [jnp.concatenate([array.ravel() for array in weights])]
-    stack = primitive.Stack(Passes(kernel, plan.fusion.records.tobytes()), plan)
-    out = primitive.apply(stack, rows, *masks, *weights)
+    passes = Passes(kernel, reference.fusion.records.tobytes())
+    out = primitive.apply(primitive.Layers(passes, reference, len(weights)), rows, *masks, *weights)
     out = out if x.ndim == 2 else out.reshape(*x.shape[:-1], out.shape[-1])
-    ending = plan.fusion.ending
+    ending = reference.fusion.ending
     return Outputs(out) if ending is None else Outputs(activate(ending.spec, out), out)
 
 
-def _kernel_for(plan: "_Plan") -> Kernel | None:
+def _kernel_for(reference: "_Reference") -> Kernel | None:
     with suppress(LookupError):
         return _chosen.get()
     # The primitive could run anywhere. But its derivative takes the outputs' values afresh, which
@@ -99,13 +98,13 @@ def _kernel_for(plan: "_Plan") -> Kernel | None:
     if getattr(device, "platform", device) != "cpu":
         return None
     with suppress(UnusedError):
-        return Kernel.choose(cores(), plan.largest_layer)
+        return Kernel.choose(cores(), reference.largest_layer)
     return None
 
 
 @dataclass(frozen=True, eq=False)
-class _Plan:
-    """Where the kernel's arrays are in a model. Called with them, it is the reference."""
+class _Reference:
+    """The Flax stack as a function of the kernel's arrays, and where a model has those."""
 
     layers: tuple[Dense, ...]
     fusion: Fusion
@@ -154,6 +153,6 @@ class _Plan:
 
 
 @lru_cache(maxsize=256)
-def _plan_for(layers: tuple[Dense, ...], inputs: int, *, training: bool) -> _Plan | None:
+def _reference_for(layers: tuple[Dense, ...], inputs: int, *, training: bool) -> _Reference | None:
     fusion = fuse(graph.lower(layers, training=training), inputs)
-    return fusion and _Plan(layers, fusion, int(count_weights(fusion.records).max()))
+    return fusion and _Reference(layers, fusion, int(count_weights(fusion.records).max()))

@@ -5,11 +5,10 @@ for a small net is more than the update. And XLA compiles and launches several k
 array that is updated. Where one step cuts a vector up and the next joins it again, XLA drops both.
 """
 
-import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
-from weakref import WeakValueDictionary
 
 import jax
 import jax.numpy as jnp
@@ -41,12 +40,9 @@ class _Slot(NamedTuple):
         return vector[..., self.start : self.stop].reshape(vector.shape[:-1] + self.shape)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Layout:
-    """How the leaves of a tree are joined into vectors, and cut out of them again.
-
-    Equal layouts are one object, as every compiled call has to compare those of its arguments.
-    """
+    """How the leaves of a tree are joined into vectors, and cut out of them again."""
 
     structure: TreeStructure
     slots: tuple[_Slot, ...]
@@ -63,9 +59,7 @@ class Layout:
             shape = None if group is None else leaf.shape
             latest[key] = _Slot(vector, start, start + leaf.size, shape)
             slots.append(latest[key])
-        fields = structure, tuple(slots)
-        with _laying_out:
-            return _layouts.setdefault(fields, cls(*fields))
+        return cls(structure, tuple(slots))
 
     def join(self, tree: PyTree) -> tuple[AnyArray, ...]:
         """The vectors of a tree of these shapes. They are NumPy's if all its leaves are."""
@@ -86,9 +80,12 @@ class Layout:
         """`jax.tree.map` of an elementwise function, which is applied to the vectors."""
         return self.cut(jax.tree.map(function, *map(self.join, trees)))
 
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.structure, self.slots))
 
-_layouts: WeakValueDictionary[Hashable, Layout] = WeakValueDictionary()
-_laying_out = threading.Lock()
+    def __hash__(self) -> int:
+        return self._hash  # JAX asks on every call.
 
 
 @jax.tree_util.register_dataclass

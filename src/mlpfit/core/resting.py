@@ -28,6 +28,7 @@ def latest_of(part: str) -> str:
 
 
 def none_yet() -> Latest:
+    """No checksum is 0."""
     return jnp.zeros(1 + _ROOM, jnp.uint32)
 
 

@@ -228,6 +228,12 @@ class UpdateRule:
         targets = self.target_names
         return self.parts_named.get("objective") or [p for p in sorted(tree) if p not in targets]
 
+    def resting_parts(self, tree: PyTree) -> list[str]:
+        """Those whose objective trains nothing else, and so rests while they sit updates out."""
+        trained, periods = self.trained_parts(tree), dict(self.every)
+        is_shared = None in self.objective.parts and len(trained) > 1
+        return [] if is_shared else [part for part in trained if periods.get(part, 1) > 1]
+
     def still_parts(self, tree: PyTree) -> list[str]:
         """Those that no update moves: they have no objective, and neither are nor have a target."""
         if None in self.objective.parts or type(tree) is not dict:

@@ -86,8 +86,12 @@ def start(
         if trainee.is_iterate:
             weights.check_leave_updates_alone(trainee.models)
         opt_states[part] = trainee.stored_state()
-        if part is not None and _is_due(rule, part, step) is not None:
-            opt_states[resting.latest_of(part)] = resting.none_yet()
+    for part in rule.resting_parts(models):
+        if resting.latest_of(part) in models:
+            raise InputError(
+                f"every cannot go with a part called {quote(resting.latest_of(part))}."
+            )
+        opt_states[resting.latest_of(part)] = resting.none_yet()
     if rule.schedules:
         check_rate_can_change(rule, models)
     return State(models, merged(opt_states), step, key_data)
@@ -131,10 +135,10 @@ def _take_turn_or_rest(
     rule: UpdateRule, state: State, objective: Callable[..., Assessment], moving: Sequence[Part]
 ) -> tuple[State, StepStats]:
     """An objective of one part is not even computed while that part sits out."""
-    part, *others = moving
-    is_due = _is_due(rule, part, state.step)
-    key = None if part is None or others else resting.latest_of(part)
-    if is_due is None or key not in _opt_states(rule, state):
+    part = moving[0]
+    is_due, key = _is_due(rule, part, state.step), resting.latest_of(str(part))
+    may_rest = part in rule.resting_parts(state.model) and key in _opt_states(rule, state)
+    if is_due is None or not may_rest:  # A caller's state may have no room for the figures.
         return _take_turn(rule, state, objective, moving)
 
     def own(state: State) -> tuple[Packed, PyTree]:
@@ -154,7 +158,7 @@ def _take_turn_or_rest(
 def _take_turn(
     rule: UpdateRule, state: State, objective: Callable[..., Assessment], moving: Sequence[Part]
 ) -> tuple[State, StepStats]:
-    """Move some parts down the gradient of one objective."""
+    """Move some parts down the gradient of one objective. One that is not due is only measured."""
     models, opt_states = rule.split(state.model), _opt_states(rule, state)
     trainees = {part: Trainee.of(models[part], opt_states[part]) for part in moving}
     params = {part: trainee.standard() for part, trainee in trainees.items()}

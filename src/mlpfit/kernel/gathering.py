@@ -13,7 +13,7 @@ import numpy as np
 
 from mlpfit.base.arrays import ALIGNMENT, aligned
 from mlpfit.base.types import AnyArray, DType, Shape
-from mlpfit.kernel.passes import GATHER
+from mlpfit.kernel.xla import GATHER
 
 MAX_ROWS = 2**31 - 1
 _BYTES_PER_THREAD = 2**17

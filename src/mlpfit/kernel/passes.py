@@ -8,11 +8,9 @@ Every array starts with the same axes of members, which are nets or batches that
 with each other. `x` is `(*members, rows, in)`. An axis of length 1 is shared by all along it.
 """
 
-import logging
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cache
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
@@ -21,56 +19,13 @@ import numpy as np
 from mlpfit.base.types import Shape
 from mlpfit.kernel import library
 from mlpfit.kernel.library import RECORD, Records, count_weights
+from mlpfit.kernel.xla import BACKWARD, FORWARD, INFER, Kernel
 
 Array = jax.Array
 Result = jax.ShapeDtypeStruct
-PASSES = INFER, FORWARD, BACKWARD = "mlpfit_infer", "mlpfit_forward", "mlpfit_backward"
-GATHER = "mlpfit_gather"
+RATES, FIRST_WEIGHT = 2, 3
+"""Their positions among the arrays."""
 _SMALL_TAPE = 2**18
-
-
-@dataclass(frozen=True)
-class Kernel:
-    """How to run the passes. No field changes a bit of any result."""
-
-    instruction_set: str
-    threads: int
-    """The most that one pass may use."""
-    work_per_thread: int = 500_000
-    """The multiplications that pay for a further thread, if the last pass has left it awake."""
-
-    @classmethod
-    def choose(cls, threads: int, largest_layer: int) -> "Kernel":
-        """Raises `UnusedError` if XLA is to do the work."""
-        instruction_set = library.choose(largest_layer)
-        if refusal := register_once(library.load()):
-            raise library.cannot_run(refusal)
-        return cls(instruction_set, threads)
-
-    def from_rest(self) -> "Kernel":
-        """For a lone step, which finds the other threads asleep and their caches cold."""
-        return replace(self, work_per_thread=4 * self.work_per_thread)
-
-    def threads_for(self, multiplications: int) -> int:
-        return max(1, min(self.threads, multiplications // self.work_per_thread))
-
-
-def explain_xla(reason: object) -> None:
-    logging.getLogger("mlpfit").info("Training runs on XLA, as %s.", reason)
-
-
-@cache
-def register_once(loaded: library.Library) -> str | None:
-    """Hand the custom calls to XLA. If it refuses them, say so."""
-    # Once the backend runs, XLA checks a handler's version as it is registered. Before that, a
-    # refusal would come later, and stop the backend from starting.
-    jax.devices("cpu")
-    try:
-        for name in *PASSES, GATHER:
-            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(loaded.exports[name]), "cpu")
-    except RuntimeError as error:
-        return f"this jaxlib refuses its library ({error}). Install the newest mlpfit"
-    return None
 
 
 def members_of(arrays: Sequence[Array]) -> Shape:
@@ -114,7 +69,7 @@ class Passes:
         return self._call(FORWARD, arrays, [self.outputs_for(arrays), self.tape_for(arrays)])
 
     def backward(self, *arrays: Array, wanted: Sequence[int]) -> list[Array]:
-        """Each member's gradients by the arrays at the `wanted` places.
+        """Each member's gradients by the arrays at the `wanted` positions: `x`, or weights.
 
         The arrays are those of `forward`, its tape, and the gradient by its outputs. In place of
         the tape there may be zeros, and then `forward` is run again.
@@ -126,7 +81,7 @@ class Passes:
         if any(wanted):
             results += [Result(members + own.shape[len(members) :], own.dtype) for own in weights]
         found_by_x, _, *by_weights = self._call(BACKWARD, arrays, results)
-        return [by_weights[place - 3] if place else found_by_x for place in wanted]
+        return [by_weights[i - FIRST_WEIGHT] if i else found_by_x for i in wanted]
 
     def _scratch_for(self, arrays: Sequence[Array]) -> Result:
         threads, by_member = self._team_for(arrays)

@@ -25,12 +25,13 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from mlpfit.kernel.passes import Passes, explain_xla, members_of
+from mlpfit.kernel.passes import FIRST_WEIGHT, RATES, Passes, members_of
+from mlpfit.kernel.xla import explain_xla
 
 Array = jax.Array
 Arrays = Sequence[Array]
-Places = tuple[int, ...]
-"""Some of a call's arrays, by their place among them."""
+Positions = tuple[int, ...]
+"""Some of a call's arrays, by their position among them."""
 Axes = Sequence[int | None]
 MAX_WORKING_BYTES = 2**28
 """The tape pads its rows and keeps them all, so on a huge batch XLA needs far less memory."""
@@ -39,21 +40,22 @@ _LEAST_ROWS_OF_MEMBER = 16
 
 
 @dataclass(frozen=True)
-class Stack:
+class Layers:
     """A stack of layers, both ways. It is the parameter of every primitive."""
 
     passes: Passes
     reference: Callable[..., Array]
     """From one member's arrays to its outputs. It must be hashable."""
+    arrays_of_weights: int
 
     def __repr__(self) -> str:
         records = self.passes.records
         return "-".join(map(str, [records["inputs"][0], *records["units"]]))
 
 
-def apply(stack: Stack, *arrays: Array) -> Array:
+def apply(layers: Layers, *arrays: Array) -> Array:
     """The outputs, for arrays that `can_take` accepts."""
-    return _apply.bind(*arrays, stack=stack)[0]
+    return _apply.bind(*arrays, layers=layers)[0]
 
 
 def can_take(arrays: Arrays) -> bool:
@@ -77,35 +79,35 @@ def _for_each_member(function: Callable[..., Arrays], arrays: Arrays) -> Arrays:
 
 
 def _varying(
-    function: Callable[..., Any], arrays: Arrays, places: Places
+    function: Callable[..., Any], arrays: Arrays, positions: Positions
 ) -> tuple[Callable[..., Any], list[Array]]:
-    """The function of only the arrays at some places, and those arrays."""
+    """The function of only the arrays at some positions, and those arrays."""
 
     def of_some(*some: Array) -> Any:
-        new = dict(zip(places, some, strict=True))
-        return function(*(new.get(place, array) for place, array in enumerate(arrays)))
+        new = dict(zip(positions, some, strict=True))
+        return function(*(new.get(position, array) for position, array in enumerate(arrays)))
 
-    return of_some, [arrays[place] for place in places]
-
-
-def _plain_apply(*arrays: Array, stack: Stack) -> Arrays:
-    return _for_each_member(lambda *own: [stack.reference(*own)], arrays)
+    return of_some, [arrays[position] for position in positions]
 
 
-def _plain_forward(*arrays: Array, stack: Stack) -> Arrays:
-    tape = stack.passes.tape_for(arrays)
-    return [*_plain_apply(*arrays, stack=stack), jnp.zeros(tape.shape, tape.dtype)]
+def _plain_apply(*arrays: Array, layers: Layers) -> Arrays:
+    return _for_each_member(lambda *own: [layers.reference(*own)], arrays)
 
 
-def _plain_tangent(*given: Array, stack: Stack, places: Places) -> Arrays:
-    (*arrays, _), direction = given[: -len(places)], list(given[-len(places) :])
-    return jax.jvp(*_varying(partial(_plain_apply, stack=stack), arrays, places), direction)[1]
+def _plain_forward(*arrays: Array, layers: Layers) -> Arrays:
+    tape = layers.passes.tape_for(arrays)
+    return [*_plain_apply(*arrays, layers=layers), jnp.zeros(tape.shape, tape.dtype)]
 
 
-def _plain_backward(*given: Array, stack: Stack, places: Places) -> Arrays:
+def _plain_tangent(*given: Array, layers: Layers, positions: Positions) -> Arrays:
+    (*arrays, _), direction = given[: -len(positions)], list(given[-len(positions) :])
+    return jax.jvp(*_varying(partial(_plain_apply, layers=layers), arrays, positions), direction)[1]
+
+
+def _plain_backward(*given: Array, layers: Layers, positions: Positions) -> Arrays:
     def of_member(*own: Array) -> Arrays:
         *arrays, _, by_out = own
-        function, some = _varying(stack.reference, arrays, places)
+        function, some = _varying(layers.reference, arrays, positions)
         return list(jax.vjp(function, *some)[1](by_out))
 
     return _for_each_member(of_member, given)
@@ -146,6 +148,7 @@ def _define(
     mlir.register_lowering(primitive, mlir.lower_fun(plain))
     mlir.register_lowering(primitive, lower_for_cpu, platform="cpu")
     ad.primitive_jvps[primitive] = partial(_plain_jvp, plain)
+    ad.primitive_transposes[primitive] = partial(_plain_transpose, plain)
     batching.primitive_batchers[primitive] = partial(_as_members, primitive, plain)
     return primitive
 
@@ -157,17 +160,31 @@ def _stays_on_one_device(module: mlir.ModuleContext) -> bool:
     return is_alone and not module.lowering_parameters.for_export
 
 
-def _moving(tangents: Sequence[Array | ad.Zero]) -> tuple[Places, list[Array]]:
-    """The places of the tangents that are not known to be zero, and those tangents."""
-    found = {place: own for place, own in enumerate(tangents) if not isinstance(own, ad.Zero)}
+def _moving(tangents: Sequence[Any]) -> tuple[Positions, list[Array]]:
+    """The positions of the tangents that are not known to be zero, and those tangents."""
+    found = {i: own for i, own in enumerate(tangents) if not isinstance(own, ad.Zero | None)}
     return tuple(found), list(found.values())
 
 
 def _plain_jvp(
     plain: Callable[..., Arrays], arrays: Arrays, tangents: Arrays, **params: Any
 ) -> tuple[Arrays, Arrays]:
-    places, direction = _moving(tangents)
-    return jax.jvp(*_varying(partial(plain, **params), arrays, places), direction)
+    positions, direction = _moving(tangents)
+    return jax.jvp(*_varying(partial(plain, **params), arrays, positions), direction)
+
+
+def _plain_transpose(
+    plain: Callable[..., Arrays], cotangents: Arrays, *given: Any, **params: Any
+) -> list[Array | None]:
+    positions = tuple(i for i, own in enumerate(given) if ad.is_undefined_primal(own))
+    function, unknown = _varying(partial(plain, **params), given, positions)
+    transposed = jax.linear_transpose(
+        lambda *some: list(function(*some)), *(u.aval for u in unknown)
+    )
+    found = dict(
+        zip(positions, transposed(list(map(ad.instantiate_zeros, cotangents))), strict=True)
+    )
+    return [found.get(i) for i in range(len(given))]
 
 
 def _plain_batch(
@@ -184,25 +201,24 @@ def _as_members(
     primitive: Primitive, plain: Callable[..., Arrays], arrays: Arrays, axes: Axes, **params: Any
 ) -> tuple[Arrays, Axes]:
     """The mapped axis becomes a first axis of members."""
-    stack: Stack = params["stack"]
+    layers: Layers = params["layers"]
     each = [
         jnp.expand_dims(array, 0) if axis is None else jnp.moveaxis(array, axis, 0)
         for array, axis in zip(arrays, axes, strict=True)
     ]
-    weight_axes = axes[3:-2] if primitive is _backward else axes[3:]
-    shares_weights = all(axis is None for axis in weight_axes)
+    shares_weights = all(axis is None for axis in axes[FIRST_WEIGHT:][: layers.arrays_of_weights])
     if (
         not can_take(each)
         or (shares_weights and each[0].shape[-2] < _LEAST_ROWS_OF_MEMBER)
-        or (primitive is not _apply and not _has_room(stack, each))
+        or (primitive is not _apply and not _has_room(layers, each))
     ):
         return _plain_batch(plain, arrays, axes, **params)
     results = primitive.bind(*each, **params)
     return results, [0] * len(results)
 
 
-def _has_room(stack: Stack, arrays: Arrays) -> bool:
-    if stack.passes.working_bytes(arrays) <= MAX_WORKING_BYTES:
+def _has_room(layers: Layers, arrays: Arrays) -> bool:
+    if layers.passes.working_bytes(arrays) <= MAX_WORKING_BYTES:
         return True
     explain_xla("so large a batch would take the kernel too much memory")
     return False
@@ -211,60 +227,64 @@ def _has_room(stack: Stack, arrays: Arrays) -> bool:
 # The primitives, and the rules that are their own
 
 
-def _gradients_for(arrays: Arrays, stack: Stack, places: Places) -> list[jax.ShapeDtypeStruct]:
+def _gradients_for(
+    arrays: Arrays, layers: Layers, positions: Positions
+) -> list[jax.ShapeDtypeStruct]:
     members = members_of(arrays)
-    shapes = (members + arrays[place].shape[len(members) :] for place in places)
+    shapes = (members + arrays[position].shape[len(members) :] for position in positions)
     return [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
 
 
 _apply = _define(
     "apply",
     _plain_apply,
-    lambda arrays, stack: [stack.passes.outputs_for(arrays)],
-    lambda *arrays, stack: [stack.passes.infer(*arrays)],
+    lambda arrays, layers: [layers.passes.outputs_for(arrays)],
+    lambda *arrays, layers: [layers.passes.infer(*arrays)],
 )
 _forward = _define(
     "forward",
     _plain_forward,
-    lambda arrays, stack: [stack.passes.outputs_for(arrays), stack.passes.tape_for(arrays)],
-    lambda *arrays, stack: stack.passes.forward(*arrays),
+    lambda arrays, layers: [layers.passes.outputs_for(arrays), layers.passes.tape_for(arrays)],
+    lambda *arrays, layers: layers.passes.forward(*arrays),
 )
 _tangent = _define(
-    "tangent", _plain_tangent, lambda arrays, stack, places: [stack.passes.outputs_for(arrays)]
+    "tangent", _plain_tangent, lambda arrays, layers, positions: [layers.passes.outputs_for(arrays)]
 )
 _backward = _define(
     "backward",
     _plain_backward,
     _gradients_for,
-    lambda *arrays, stack, places: stack.passes.backward(*arrays, wanted=places),
+    lambda *arrays, layers, positions: layers.passes.backward(*arrays, wanted=positions),
 )
 
 
-def _apply_jvp(arrays: Arrays, tangents: Arrays, *, stack: Stack) -> tuple[Arrays, Arrays]:
-    if not _has_room(stack, arrays):
-        return _plain_jvp(_plain_apply, arrays, tangents, stack=stack)
-    (out, tape), (places, direction) = _forward.bind(*arrays, stack=stack), _moving(tangents)
-    return [out], _tangent.bind(*arrays, tape, *direction, stack=stack, places=places)
+def _apply_jvp(arrays: Arrays, tangents: Arrays, *, layers: Layers) -> tuple[Arrays, Arrays]:
+    # The rates are constants, though what converts closures gives a tangent to every float.
+    positions, direction = _moving([*tangents[:RATES], None, *tangents[FIRST_WEIGHT:]])
+    if not positions or not _has_room(layers, arrays):
+        return _plain_jvp(_plain_apply, arrays, tangents, layers=layers)
+    out, tape = _forward.bind(*arrays, layers=layers)
+    return [out], _tangent.bind(*arrays, tape, *direction, layers=layers, positions=positions)
 
 
-def _apply_batch(arrays: Arrays, axes: Axes, *, stack: Stack) -> tuple[Arrays, Axes]:
+def _apply_batch(arrays: Arrays, axes: Axes, *, layers: Layers) -> tuple[Arrays, Axes]:
     """More inputs for the same net are more rows, unless each is to have the same dropout."""
     (x, key, *rest), (axis, *other_axes) = arrays, axes
     if axis is None or key.size or any(other is not None for other in other_axes):
-        return _as_members(_apply, _plain_apply, arrays, axes, stack=stack)
+        return _as_members(_apply, _plain_apply, arrays, axes, layers=layers)
     x = jnp.moveaxis(x, axis, -3)
     *members, length, rows, inputs = x.shape
     folded = [x.reshape(*members, length * rows, inputs), key, *rest]
     if not can_take(folded) or not x.size:
-        return _plain_batch(_plain_apply, arrays, axes, stack=stack)
-    out = apply(stack, *folded)
+        return _plain_batch(_plain_apply, arrays, axes, layers=layers)
+    out = apply(layers, *folded)
     return [out.reshape(*out.shape[:-2], length, rows, -1)], [len(members)]
 
 
 def _tangent_transpose(
-    cotangents: Arrays, *given: Any, stack: Stack, places: Places
+    cotangents: Arrays, *given: Any, layers: Layers, positions: Positions
 ) -> list[Array | None]:
-    (by_out,), arrays, direction = cotangents, given[: -len(places)], given[-len(places) :]
+    (by_out,), arrays, direction = cotangents, given[: -len(positions)], given[-len(positions) :]
     if isinstance(by_out, ad.Zero):
         return [None] * len(given)
 
@@ -275,7 +295,7 @@ def _tangent_transpose(
         shared = [i for i, length in enumerate(tangent.aval.shape) if length < gradient.shape[i]]
         return gradient.sum(shared, keepdims=True) if shared else gradient
 
-    gradients = _backward.bind(*arrays, by_out, stack=stack, places=places)
+    gradients = _backward.bind(*arrays, by_out, layers=layers, positions=positions)
     return [None] * len(arrays) + list(map(total, gradients, direction))
 
 

@@ -39,9 +39,8 @@ class Ways:
         self._found: list[_OnKernel | None] = []
 
     def on_kernel(self) -> "_OnKernel | None":
-        if (
-            not self._found
-        ):  # In Python 3.11, a fork could inherit `cached_property`'s lock as held.
+        # In Python 3.11, a fork could inherit the lock of a `cached_property` as held.
+        if not self._found:
             self._found.append(self._fused())
         return self._found[0]
 

@@ -20,7 +20,7 @@ from mlpfit.core.rule import UpdateRule
 from mlpfit.core.update import State, check_rate_can_change, in_units
 from mlpfit.core.weights import TreeUnits, pack_models
 from mlpfit.kernel.library import XLA, UnusedError
-from mlpfit.kernel.passes import Kernel, explain_xla
+from mlpfit.kernel.xla import Kernel, explain_xla
 from mlpfit.training.devices import Placement
 from mlpfit.training.feed.feeds import Chunk
 from mlpfit.training.nets import Snapshots, as_models, units_of
@@ -137,16 +137,18 @@ class Engine:
     ) -> Callable[[Iterable[AnyArray]], ChunkResult | None]:
         """A quicker `step` with no context, for the leaves of batches like this one.
 
-        It gives None once the programs or the state are no longer of the kind that they are now.
+        It gives None unless the programs and the state's layouts are the very ones that they are
+        now. A program gives all its results the same, and those then have the same dtypes too.
         """
         programs, real_rows = self._programs, self._real(rows)
         call = programs.step.again(self._numbers, self.state, batch, real_rows, None)
-        kind = programs, self.state.model.layout, self.state.rest.layout
+        of_model, of_rest = self.state.model.layout, self.state.rest.layout
         counts = [] if real_rows is None else [self.placement.put(real_rows)]
 
         def step(fields: Iterable[AnyArray]) -> ChunkResult | None:
             model, rest = self.state
-            if (self._programs, model.layout, rest.layout) != kind:
+            is_same = model.layout is of_model and rest.layout is of_rest
+            if not is_same or self._programs is not programs:
                 return None
             result = call(self._numbers, *model.arrays, *rest.arrays, *fields, *counts)
             if result:
@@ -244,7 +246,7 @@ class Engine:
     def nets(self, like: PyTree, state: PackedState, member: int = 0) -> PyTree:
         """A member's nets in this state, with the layers and names of `like`."""
         snapshots, packed = self._snapshots, state.model
-        if snapshots is None or snapshots.nets is not like or snapshots.layout is not packed.layout:
+        if snapshots is None or not snapshots.are_for(like, packed.layout):
             snapshots = self._snapshots = Snapshots(like, packed.layout)
         vectors = packed.on_host()
         return snapshots([vector[member] for vector in vectors] if self.stacked else vectors)

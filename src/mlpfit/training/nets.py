@@ -220,11 +220,16 @@ class Snapshots:
     """
 
     def __init__(self, nets: PyTree, layout: Layout) -> None:
-        self.nets, self.layout = nets, layout
+        self._nets, self._layout = nets, layout
         self._structure: Any = jax.tree.structure(nets)
         self._makers: list[Callable[[Vectors], Leaf]] = []
         numbered = layout.structure.unflatten(range(len(layout.slots)))
         jax.tree.map(self._add, numbered, nets, is_leaf=is_model)
+
+    def are_for(self, nets: PyTree, layout: Layout) -> bool:
+        if layout is not self._layout and layout == self._layout:
+            self._layout = layout  # The next state will have this one, which is quicker to tell.
+        return nets is self._nets and layout is self._layout
 
     def __call__(self, vectors: Vectors) -> PyTree:
         return self._structure.unflatten([make(vectors) for make in self._makers])
@@ -234,7 +239,7 @@ class Snapshots:
             for member, net in enumerate([given] if isinstance(given, Net) else given.nets()):
                 self._makers.append(self._maker_of(net, numbered.params, member))
         elif given.dtype == FLOAT32:
-            slot = self.layout.slots[numbered]
+            slot = self._layout.slots[numbered]
             self._makers.append(lambda vectors: np.asarray(slot.cut(vectors[slot.vector])))
         else:  # Only an array that stands still has another dtype. The device may lack its digits.
             self._makers.append(lambda _: given)
@@ -243,7 +248,7 @@ class Snapshots:
         each = {}
         for module, arrays in to_params(net.layers, net.weights).items():
             for name, array in arrays.items():
-                slot = self.layout.slots[numbers[module][name]]
+                slot = self._layout.slots[numbers[module][name]]
                 each[module, name] = slot.vector, slot.start + member * array.size, array.shape
         # A net that is kept must not keep the vectors of the others.
         places, used = Places(len(net.layers), each), {vector for vector, *_ in each.values()}

@@ -7,7 +7,7 @@ hold one belong to one trainer or call, and all others are shared by the trainer
 import threading
 from collections.abc import Callable, Hashable
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import lru_cache, partial, wraps
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -23,7 +23,7 @@ from mlpfit.core.rule import UpdateRule
 from mlpfit.core.update import State
 from mlpfit.core.weights import TreeUnits, pack_models
 from mlpfit.kernel.library import XLA
-from mlpfit.kernel.passes import PASSES, Kernel, explain_xla
+from mlpfit.kernel.xla import PASSES, Kernel, explain_xla
 from mlpfit.training.compiling import CompilerOptions, Program
 from mlpfit.training.devices import Placement
 from mlpfit.training.feed.schedule import UNROLL
@@ -107,10 +107,15 @@ class Programs:
             kernel: Kernel | None = None,
             **settings: Any,
         ) -> Program[Result]:
-            function = on_kernel.using(kernel)(function)
             if stacked:
                 function = jax.vmap(function, in_axes=member_axes, axis_name=loops.MEMBERS)
-            return Program(function, sharding=placement.replicated, scope=scope, **settings)
+
+            @wraps(function)
+            def with_kernel(*arguments: PyTree) -> Result:
+                with on_kernel.using(kernel):
+                    return function(*arguments)
+
+            return Program(with_kernel, sharding=placement.replicated, scope=scope, **settings)
 
         def rule_of(numbers: jax.Array) -> UpdateRule:
             stays_flat = kernel is not None or (placement.accelerated and not stacked)

@@ -21,7 +21,7 @@ struct Layer {
   std::int32_t has_bias;
   Activation activation;
   float alpha;               // Leaky relu's slope.
-  std::int32_t drops;        // Whether dropout follows. `forward` is given its rate.
+  std::int32_t drops;        // Whether dropout follows. A pass's `Masks` say how much.
   std::uint32_t number;      // That of the Dense which it is part of.
   std::int32_t link;         // It adds the input of the last so many layers, or nothing.
   std::int32_t starts_link;  // Whether any link adds this layer's input.

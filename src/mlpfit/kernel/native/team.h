@@ -1,4 +1,4 @@
-// Sharing a pass's tasks between the calling thread and a pool's.
+// Sharing tasks between the calling thread and a pool's.
 
 #pragma once
 

@@ -1,7 +1,7 @@
 """Getting the rows of each chunk to the device while the chunk before it runs.
 
 An accelerator keeps the data if there is room, and gathers the batches itself. On the CPU
-kernel, the compiled loop gathers each from the caller's own arrays, if those need no converting.
+kernel, a lone member's loop gathers each from the caller's own arrays, if those need no converting.
 Otherwise the host gathers them, into two buffers in turn.
 """
 
@@ -19,7 +19,7 @@ from jax.sharding import Sharding
 from mlpfit.base.arrays import aligned
 from mlpfit.base.types import AnyArray, Indices, PyTree, Rows, Shape
 from mlpfit.kernel.gathering import MAX_ROWS, InPlace, Numbered
-from mlpfit.kernel.passes import Kernel
+from mlpfit.kernel.xla import Kernel
 from mlpfit.training.compiling import Program
 from mlpfit.training.devices import Placement, is_out_of_memory
 from mlpfit.training.feed.fields import SMALL_BYTES, Arrays, Dataset, Field

@@ -1,0 +1,56 @@
+"""Handing the library's custom calls to XLA, and saying how they are to run."""
+
+import logging
+from dataclasses import dataclass, replace
+from functools import cache
+
+import jax
+
+from mlpfit.kernel import library
+
+PASSES = INFER, FORWARD, BACKWARD = "mlpfit_infer", "mlpfit_forward", "mlpfit_backward"
+GATHER = "mlpfit_gather"
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """How to run the passes. No field changes a bit of any result."""
+
+    instruction_set: str
+    threads: int
+    """The most that one pass may use."""
+    work_per_thread: int = 500_000
+    """The multiplications that pay for a further thread, if the last pass has left it awake."""
+
+    @classmethod
+    def choose(cls, threads: int, largest_layer: int) -> "Kernel":
+        """Raises `UnusedError` if XLA is to do the work."""
+        instruction_set = library.choose(largest_layer)
+        if refusal := register_once(library.load()):
+            raise library.cannot_run(refusal)
+        return cls(instruction_set, threads)
+
+    def from_rest(self) -> "Kernel":
+        """For a lone step, which finds the other threads asleep and their caches cold."""
+        return replace(self, work_per_thread=4 * self.work_per_thread)
+
+    def threads_for(self, multiplications: int) -> int:
+        return max(1, min(self.threads, multiplications // self.work_per_thread))
+
+
+def explain_xla(reason: object) -> None:
+    logging.getLogger("mlpfit").info("The layers run on XLA, as %s.", reason)
+
+
+@cache
+def register_once(loaded: library.Library) -> str | None:
+    """Hand the custom calls to XLA. If it refuses them, say so."""
+    # Once the backend runs, XLA checks a handler's version as it is registered. Before that, a
+    # refusal would come later, and stop the backend from starting.
+    jax.devices("cpu")
+    try:
+        for name in *PASSES, GATHER:
+            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(loaded.exports[name]), "cpu")
+    except RuntimeError as error:
+        return f"this jaxlib refuses its library ({error}). Install the newest mlpfit"
+    return None
