@@ -134,6 +134,8 @@ def test_it_needs_no_jax_leaves_no_thread_and_works_in_forks_and_at_exit():
         expected = net.predict(x)
         def agrees(_=None):
             return bool((net.predict(x) == expected).all())
+        threading.stack_size(2**16)
+        assert agrees()
         print("jax" in sys.modules, threading.active_count())
         with multiprocessing.get_context("fork").Pool(2) as pool:
             print(pool.map(agrees, range(2)))

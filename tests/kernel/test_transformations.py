@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from jax.experimental import jet
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -348,10 +349,35 @@ def natural(f, model, x, key):
     return flat([solved[0], jax.linear_transpose(pull_back, out)((x,))])
 
 
-@pytest.mark.parametrize("use", [jax.grad(implicit, 1), natural], ids=["root", "solve"])
-def test_solvers(use):
+def taylor(f, model, x, key):
+    return jet.jet(jax.jit(lambda x: f(model, x, key)), [x], [[x, -x, 2 * x]])
+
+
+USES = {"root": jax.grad(implicit, 1), "solve": natural, "jet": taylor}
+
+
+@pytest.mark.parametrize("use", USES.values(), ids=USES)
+def test_solvers_and_series(use):
     found, expected = (jax.jit(partial(use, f))(*smooth()) for f in (ours, flaxs))
     assert_agree([flat(found)], [flat(expected)])
+
+
+def test_calls_too_small_to_gain_are_left_to_flax():
+    model, x, key = smooth()
+    many = several(several(several(several(model))))
+    over_many = jax.vmap(jax.vmap(jax.vmap(jax.vmap(lambda model: gradient(ours)(model, x)))))
+    assert not custom_calls(ours, model, x[0], key)
+    assert not custom_calls(gradient(ours), model, x[0])
+    assert not custom_calls(over_many, many)
+    wide, x, _ = arguments(Dense(64, "tanh"), Dense(64))
+    assert custom_calls(gradient(ours), wide, x[0]) == BOTH
+
+
+def test_a_call_transfers_nothing_that_a_guard_would_see():
+    model, x, _ = smooth()
+    with jax.transfer_guard("disallow"):
+        found = model(x)
+    assert_agree([found], [flaxs(model, x, None)])
 
 
 def test_empty_axes():

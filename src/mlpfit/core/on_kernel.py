@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, TypeVar
 
@@ -98,7 +98,7 @@ def _kernel_for(reference: "_Reference") -> Kernel | None:
     if getattr(device, "platform", device) != "cpu":
         return None
     with suppress(UnusedError):
-        return Kernel.choose(cores(), reference.largest_layer)
+        return replace(Kernel.choose(cores(), reference.largest_layer), takes_trifles=False)
     return None
 
 

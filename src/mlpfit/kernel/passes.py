@@ -26,6 +26,7 @@ Result = jax.ShapeDtypeStruct
 RATES, FIRST_WEIGHT = 2, 3
 """Their positions among the arrays."""
 _SMALL_TAPE = 2**18
+_LEAST_WORK_OF_ROW, _LEAST_WORK_OF_MANY, _MANY_MEMBERS = 4096, 1024, 32
 
 
 def members_of(arrays: Sequence[Array]) -> Shape:
@@ -56,6 +57,15 @@ class Passes:
         """The memory that `forward` and `backward` need, beside their arguments and results."""
         return 4 * (self.tape_for(arrays).size + self._scratch_for(arrays).size)
 
+    def is_trifling(self, arrays: Sequence[Array]) -> bool:
+        """Whether XLA's fused loops would be done before each member's pass had been set up."""
+        if self.kernel.takes_trifles:
+            return False
+        if arrays[0].shape[-2] == 1:
+            return self._work(arrays) < _LEAST_WORK_OF_ROW
+        has_many = math.prod(members_of(arrays)) >= _MANY_MEMBERS
+        return has_many and self._work(arrays) < _LEAST_WORK_OF_MANY
+
     def infer(self, *arrays: Array) -> Array:
         """The outputs, in memory that does not grow with the rows."""
         if self.tape_for(arrays).size <= _SMALL_TAPE:
@@ -83,6 +93,10 @@ class Passes:
         found_by_x, _, *by_weights = self._call(BACKWARD, arrays, results)
         return [by_weights[i - FIRST_WEIGHT] if i else found_by_x for i in wanted]
 
+    def _work(self, arrays: Sequence[Array]) -> int:
+        """One member's multiplications in a forward pass."""
+        return arrays[0].shape[-2] * int(count_weights(self.records).sum())
+
     def _scratch_for(self, arrays: Sequence[Array]) -> Result:
         threads, by_member = self._team_for(arrays)
         return self._memory("scratch", (threads if by_member else 1,), arrays)
@@ -94,8 +108,7 @@ class Passes:
 
     def _team_for(self, arrays: Sequence[Array]) -> tuple[int, bool]:
         """The threads, and whether each takes whole members, so that none waits for another."""
-        members = math.prod(members_of(arrays))
-        work = arrays[0].shape[-2] * int(count_weights(self.records).sum())
+        members, work = math.prod(members_of(arrays)), self._work(arrays)
         within, across = self.kernel.threads_for(work), self.kernel.threads_for(members * work)
         return (min(across, members), True) if members >= within else (within, False)
 

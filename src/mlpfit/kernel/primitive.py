@@ -15,6 +15,7 @@ it, and where the reference runs, it is zeros.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -134,7 +135,8 @@ def _define(
         # Whoever is debugging wants to see each operation, and is shown those of the reference.
         if jax.config.values["jax_disable_jit"] or jax.debug_nans.value or jax.debug_infs.value:
             return plain(*arrays, **params)
-        return compiled(arrays, tuple(params.items()))
+        with jax.transfer_guard_host_to_device("allow"):  # The empty key and rates are NumPy's.
+            return compiled(arrays, tuple(params.items()))
 
     def types(*arrays: Array, **params: Any) -> list[ShapedArray]:
         return [ShapedArray(own.shape, own.dtype) for own in results(arrays, **params)]
@@ -210,14 +212,16 @@ def _as_members(
     if (
         not can_take(each)
         or (shares_weights and each[0].shape[-2] < _LEAST_ROWS_OF_MEMBER)
-        or (primitive is not _apply and not _has_room(layers, each))
+        or (primitive is not _apply and not _suits_gradient(layers, each))
     ):
         return _plain_batch(plain, arrays, axes, **params)
     results = primitive.bind(*each, **params)
     return results, [0] * len(results)
 
 
-def _has_room(layers: Layers, arrays: Arrays) -> bool:
+def _suits_gradient(layers: Layers, arrays: Arrays) -> bool:
+    if layers.passes.is_trifling(arrays):
+        return False
     if layers.passes.working_bytes(arrays) <= MAX_WORKING_BYTES:
         return True
     explain_xla("so large a batch would take the kernel too much memory")
@@ -235,11 +239,18 @@ def _gradients_for(
     return [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
 
 
+def _native_apply(*arrays: Array, layers: Layers) -> Arrays:
+    """Only now are the rows known, as `vmap` may have added some."""
+    if layers.passes.is_trifling(arrays):
+        return _plain_apply(*arrays, layers=layers)
+    return [layers.passes.infer(*arrays)]
+
+
 _apply = _define(
     "apply",
     _plain_apply,
     lambda arrays, layers: [layers.passes.outputs_for(arrays)],
-    lambda *arrays, layers: [layers.passes.infer(*arrays)],
+    _native_apply,
 )
 _forward = _define(
     "forward",
@@ -261,7 +272,7 @@ _backward = _define(
 def _apply_jvp(arrays: Arrays, tangents: Arrays, *, layers: Layers) -> tuple[Arrays, Arrays]:
     # The rates are constants, though what converts closures gives a tangent to every float.
     positions, direction = _moving([*tangents[:RATES], None, *tangents[FIRST_WEIGHT:]])
-    if not positions or not _has_room(layers, arrays):
+    if not positions or not _suits_gradient(layers, arrays):
         return _plain_jvp(_plain_apply, arrays, tangents, layers=layers)
     out, tape = _forward.bind(*arrays, layers=layers)
     return [out], _tangent.bind(*arrays, tape, *direction, layers=layers, positions=positions)
@@ -303,3 +314,13 @@ ad.primitive_jvps[_apply] = _apply_jvp
 ad.primitive_transposes[_tangent] = _tangent_transpose
 batching.primitive_batchers[_apply] = _apply_batch
 batching.primitive_batchers[_tangent] = partial(_plain_batch, _plain_tangent)
+
+with suppress(ImportError, AttributeError):  # Taylor mode is experimental, so JAX may move it.
+    from jax.experimental import jet
+
+    def _apply_jet(arrays: Arrays, series: Sequence[Arrays], *, layers: Layers) -> Any:
+        positions = (0, *range(FIRST_WEIGHT, len(arrays)))
+        function, some = _varying(partial(_plain_apply, layers=layers), arrays, positions)
+        return jet.jet(function, some, [series[i] for i in positions], factorial_scaled=False)
+
+    jet.jet_rules[_apply] = _apply_jet  # type: ignore[assignment]

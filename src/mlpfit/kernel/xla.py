@@ -14,13 +14,15 @@ GATHER = "mlpfit_gather"
 
 @dataclass(frozen=True)
 class Kernel:
-    """How to run the passes. No field changes a bit of any result."""
+    """How to run the passes. No instruction set or number of threads changes a result."""
 
     instruction_set: str
     threads: int
     """The most that one pass may use."""
     work_per_thread: int = 500_000
     """The multiplications that pay for a further thread, if the last pass has left it awake."""
+    takes_trifles: bool = True
+    """Whether it also takes calls that are too small to gain, as a trainer's kernel does."""
 
     @classmethod
     def choose(cls, threads: int, largest_layer: int) -> "Kernel":

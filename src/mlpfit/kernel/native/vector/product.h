@@ -150,14 +150,22 @@ inline bool suits_cache(ConstMatrix matrix) {
   return matrix.row_step % (2 * kLine) == kLine || matrix.rows * matrix.row_step <= 4096;
 }
 
+// Aligned floats that last until the function returns. They are no more than is needed, as a thread
+// that predicts may have a small stack. Neither use takes more than 66 KiB.
+#define MLPFIT_ON_STACK(count) aligned_to_line(__builtin_alloca(((count) + kLine) * sizeof(float)))
+
+MLPFIT_INLINE float* aligned_to_line(void* memory) {
+  return reinterpret_cast<float*>((reinterpret_cast<std::uintptr_t>(memory) + 63) / 64 * 64);
+}
+
 // Computes some `columns` of a product whose right matrix is no deeper than a panel.
-inline void multiply_panel(Product product, Range columns) {
-  alignas(64) float panel[kPanelDepth * kPanelWidth];
+[[gnu::noinline]] inline void multiply_panel(Product product, Range columns) {
   const bool is_read_once = product.out.rows <= kTileRows<kPanelVectors>;
   const bool is_usable =
       holds_vectors(product.right, columns.stop) && (is_read_once || suits_cache(product.right));
   product.right = product.right.columns_in(columns);
-  if (!is_usable) product.right = pack(product.right, panel);
+  const Index width = round_up(columns.size(), kLanes);
+  if (!is_usable) product.right = pack(product.right, MLPFIT_ON_STACK(product.right.rows * width));
 
   alignas(64) float bias[kPanelWidth];
   if (product.bias) product.bias += columns.start;
@@ -171,10 +179,9 @@ inline void multiply_panel(Product product, Range columns) {
     product.out = out;
     return multiply_tiles(product);
   }
-  // Whole vectors would run into the next row, so the result takes a detour. A panel is no taller
-  // than a block, and fits.
-  alignas(64) float detour[kBlockRows * kPanelWidth];
-  product.out = {detour, out.rows, out.columns, round_up(out.columns, kLanes)};
+  // Whole vectors would run into the next row, so the result takes a detour.
+  float* const detour = MLPFIT_ON_STACK(out.rows * width);
+  product.out = {detour, out.rows, out.columns, width};
   if (product.accumulates) pack(out, detour);
   multiply_tiles(product);
   copy(product.out, out);
