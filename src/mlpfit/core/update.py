@@ -9,13 +9,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Bool, Float, Int32, PRNGKeyArray, UInt32
+from jaxtyping import Array, Bool, Float, Int32, UInt32
 
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.imports import exported_from
@@ -102,8 +102,7 @@ def update(
 ) -> tuple[State, StepStats]:
     """One step on the first `rows` rows of `batch`."""
     context, stats = with_precision(context, rule.precision), {}
-    for part, key in _turns(rule, state):
-        objective = partial(rule.objective, part, batch=batch, context=context, key=key, rows=rows)
+    for part, objective in _turns(rule, state, batch, rows, context):
         moving = _trained(rule, state.model) if part is None else [part]
         state, stats[part] = _take_turn_or_rest(rule, state, objective, moving)
         if "lr" in rule.logged:
@@ -119,16 +118,23 @@ def assess(
     models, context = weights.without_dropout((state.model, context))
     stats = {}
     with jax.default_matmul_precision("highest"), _joining_for_kernel(rule, models):
-        for part, key in _turns(rule, state):
-            _, stats[part] = rule.objective(part, models, batch, context, key, rows)
+        for part, objective in _turns(rule, state, batch, rows, context):
+            _, stats[part] = objective(models)
     return joint(stats)
 
 
-def _turns(rule: UpdateRule, state: State) -> Iterator[tuple[Part, PRNGKeyArray]]:
-    """The part of each objective, in their order, and its key for this step."""
+def _turns(
+    rule: UpdateRule, state: State, batch: Batch, rows: RowCount, context: PyTree
+) -> Iterator[tuple[Part, Callable[..., Assessment]]]:
+    """The part of each objective, in their order, and that objective of the models in this step."""
     key = jax.random.fold_in(jax.random.wrap_key_data(state.key, impl="threefry2x32"), state.step)
+
+    def objective(part: Part, turn: int, models: PyTree, **options: Any) -> Assessment:
+        own_key = key if part is None else jax.random.fold_in(key, turn)  # Not while it rests.
+        return rule.objective(part, models, batch, context, own_key, rows, **options)
+
     for turn, part in enumerate(rule.objective.parts):
-        yield part, key if part is None else jax.random.fold_in(key, turn)
+        yield part, partial(objective, part, turn)
 
 
 def _take_turn_or_rest(
