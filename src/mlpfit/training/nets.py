@@ -222,7 +222,7 @@ class Snapshots:
     def __init__(self, nets: PyTree, layout: Layout) -> None:
         self._nets, self._layout = nets, layout
         self._structure: Any = jax.tree.structure(nets)
-        self._makers: list[Callable[[Vectors], Leaf]] = []
+        self._makers: list[Callable[[Vectors], PyTree]] = []
         numbered = layout.structure.unflatten(range(len(layout.slots)))
         jax.tree.map(self._add, numbered, nets, is_leaf=is_model)
 
@@ -232,6 +232,10 @@ class Snapshots:
         return nets is self._nets and layout is self._layout
 
     def __call__(self, vectors: Vectors) -> PyTree:
+        if isinstance(self._nets, Net):
+            # An editor finds from this annotation that `Trainer.net` is a `Net`.
+            net: Net = self._makers[0](vectors)
+            return net
         return self._structure.unflatten([make(vectors) for make in self._makers])
 
     def _add(self, numbered: PyTree, given: Leaf | StackedNets) -> None:
