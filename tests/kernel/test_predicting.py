@@ -32,7 +32,7 @@ def drawn(case):
 
 
 def in_doubles(net, x):
-    return net._predict_in_doubles(np.float64(x)).astype(np.float32)
+    return net._predict_in_doubles(x.astype(np.float64)).astype(np.float32)
 
 
 def without_numpy(net, x, kernel=""):
