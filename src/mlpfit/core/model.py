@@ -122,7 +122,7 @@ NetLike: TypeAlias = Net | Model | MlpJson
 
 def outputs(model: Model, x: ArrayLike, key: PRNGKeyArray | None) -> Outputs:
     x, inputs = jnp.asarray(apart_from_caller(x), jnp.float32), model.sizes[0]
-    if model.params[flax_name(0)]["kernel"].ndim > 2:
+    if member_axes(model):
         raise InputError(
             "These are several models, stacked by vmap. Call each by itself, as in "
             "jax.vmap(lambda model: model(x))(models)."

@@ -54,9 +54,10 @@ def joining(most_weights: int) -> AbstractContextManager[None]:
     return _setting(_most_joined, most_weights)
 
 
-def suits(layers: tuple[Dense, ...], inputs: int) -> bool:
-    """Whether the kernel can compute these layers, in training and so in prediction."""
-    return _reference_for(layers, inputs, training=True) is not None
+def largest_layer(layers: tuple[Dense, ...], inputs: int) -> int:
+    """Its weights, if the kernel can compute these layers in training. Otherwise 0."""
+    reference = _reference_for(layers, inputs, training=True)
+    return reference.largest_layer if reference else 0
 
 
 def kernel_outputs(

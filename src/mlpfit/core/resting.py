@@ -28,7 +28,7 @@ def latest_of(part: str) -> str:
 
 
 def none_yet() -> Latest:
-    """No checksum is 0."""
+    """Zeros match no figures, as every checksum is odd."""
     return jnp.zeros(1 + _ROOM, jnp.uint32)
 
 

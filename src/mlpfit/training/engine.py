@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -333,15 +332,15 @@ def _kernel_for(
     rule: UpdateRule, models: PyTree, placement: Placement, threads: int
 ) -> Kernel | None:
     """None stands for XLA, and then the reason is logged."""
-    suited = [own for own in models_in(models) if on_kernel.suits(own.layers, own.sizes[0])]
+    each = (on_kernel.largest_layer(own.layers, own.sizes[0]) for own in models_in(models))
+    largest = max(each, default=0)
     if placement.accelerated or len(placement.devices) > 1:
         explain_xla("the kernel is for one CPU device")
     elif rule.precision == "bfloat16":
         explain_xla("the kernel computes in float32, not bfloat16")
-    elif not suited:
+    elif not largest:
         explain_xla("the kernel cannot compute these layers (a softmax must be at the very end)")
     else:
-        largest = max(a * b for model in suited for a, b in pairwise(model.sizes))
         try:
             return Kernel.choose(threads, largest)
         except UnusedError as reason:

@@ -93,7 +93,7 @@ def _as_members(model: Model, place: str) -> Net | StackedNets:
                 f"{place}{jax.tree_util.keystr(path)} has shape {np.shape(leaf)}, but must start "
                 f"with the axes of the members, {axes}, as the first kernel does."
             )
-    members = (jax.tree.map(itemgetter(i), model) for i in range(member_axes(model)[0]))
+    members = (jax.tree.map(itemgetter(i), model) for i in range(axes[0]))
     return StackedNets(_as_members(own, f"{place}[{i}]") for i, own in enumerate(members))
 
 

@@ -41,7 +41,8 @@ class Chunk:
     """
 
     _arrays: Arrays | Numbered
-    """Each is `(capacity, width, ...)`, or `(members, capacity, width, ...)` if stacked."""
+    """Each is `(capacity, width, ...)`, or `(members, capacity, width, ...)` if stacked. A loop
+    that gathers for itself is given only the numbers of the rows."""
     rows: Indices
     """How many rows of each step are real, `(members, capacity)`."""
     steps: int

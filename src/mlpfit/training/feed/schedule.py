@@ -37,7 +37,9 @@ _SHORT_STACKS = (UNROLL, 32)
 _MOST_EMPTY_SHARE = 1 / 8
 """The share of the steps between two pauses that may be empty before a shorter loop is compiled."""
 _LEAN_GAIN, _BYTES_TO_DRAW_A_ROW = 16, 32
+"""A chunk whose rows are not copied may be so many times as long, but their order takes memory."""
 _FIRST_ROWS = 2**15
+"""A first chunk that starts soon has one epoch, or this many rows if that is more."""
 _ALWAYS_PADDED = 4096
 """Up to this batch size, the compiled width does not depend on the data at all."""
 
