@@ -10,6 +10,8 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ["MPLBACKEND"] = "agg"
 # Most of the time goes on compiling, so all workers, subprocesses and runs share what is compiled.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / "build" / "xla"))
+# That is left to JAX's cache, as tests change the library's constants, and count what is compiled.
+os.environ["MLPFIT_CACHE"] = "off"
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
 # XLA compiles several times as fast without LLVM's optimizer, in one piece and, while it has them,

@@ -11,7 +11,7 @@ SOURCE = ROOT / "src" / "mlpfit"
 PACKAGES = ["base", "kernel", "net", "core", "training", "tabular", "formats", "cli", "sklearn"]
 WITH_JAX = (
     *("kernel.xla", "kernel.passes", "kernel.primitive", "kernel.gathering"),
-    *("core", "training", "tabular.fitting", "cli.compile_cache"),
+    *("core", "training", "tabular.fitting"),
 )
 AGAINST_THE_ORDER = {
     # A net converts itself, and has a table encoded, only when it is asked to.

@@ -9,7 +9,8 @@ from functools import partial
 from typing import NamedTuple
 
 os.environ["JAX_PLATFORMS"] = "cpu"
-os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # A program from the cache is not dumped.
+# A program from a cache is not dumped.
+os.environ.update(JAX_ENABLE_COMPILATION_CACHE="false", MLPFIT_CACHE="off")
 
 import jax
 import jax.numpy as jnp

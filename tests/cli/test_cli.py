@@ -11,7 +11,7 @@ import pytest
 
 import mlpfit
 from helpers import DATA, close, python, run, shop
-from mlpfit.cli import commands, compile_cache, main
+from mlpfit.cli import commands, main
 
 FIT = "fit shop.csv --target price --out net.json --seed 0 --hidden 16 --epochs 60"
 
@@ -19,7 +19,6 @@ FIT = "fit shop.csv --target price --out net.json --seed 0 --hidden 16 --epochs 
 @pytest.fixture
 def command(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(compile_cache, "turn_on", lambda: None)  # It would outlast the test.
     pd.DataFrame(shop(400)).to_csv("shop.csv", index=False, sep=";", decimal=",")
 
     def call(line, status=0):
@@ -129,7 +128,8 @@ def test_the_compile_cache_is_private_or_unused(command, tmp_path, mode):
     if mode:
         cache.mkdir(parents=True)
         cache.chmod(mode)
-    env = os.environ | {"XDG_CACHE_HOME": str(cache.parent), "JAX_COMPILATION_CACHE_DIR": ""}
+    env = os.environ | {"XDG_CACHE_HOME": str(cache.parent), "MLPFIT_CACHE": ""}
+    del env["JAX_COMPILATION_CACHE_DIR"]
     done = run(sys.executable, "-m", "mlpfit", *FIT.split(), env=env)
     assert "r2" in done.stdout
     assert (cache.stat().st_mode & 0o777, bool(os.listdir(cache))) == (mode or 0o700, not mode)

@@ -15,7 +15,7 @@ import pytest
 
 import mlpfit
 from helpers import run
-from mlpfit.cli import compile_cache, main
+from mlpfit.cli import main
 
 NET = mlpfit.init([1, 1], seed=0, inputs=["a"], outputs=["цена"])
 READING = [
@@ -40,7 +40,6 @@ PRINTING = ["init 1 1", "summary net.json", "predict net.json table.csv"]
 @pytest.fixture(autouse=True)
 def files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(compile_cache, "turn_on", lambda: None)  # It would outlast the test.
     NET.save("net.json")
     rows = "".join(f"{i / 3:.2f},{i % 17 / 7:.2f}\n" for i in range(40))
     Path("table.csv").write_text(f"a,цена\n{rows}", "utf-8")

@@ -15,7 +15,7 @@ import pytest
 
 import mlpfit
 from helpers import run
-from mlpfit.cli import compile_cache, console, main
+from mlpfit.cli import console, main
 
 USUAL = {
     signal.SIGINT: signal.default_int_handler,
@@ -38,7 +38,6 @@ def usual_handler(monkeypatch):
 @pytest.fixture
 def table(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(compile_cache, "turn_on", lambda: None)
     x, z = np.random.default_rng(0).uniform(100, 200, (2, 600))
     np.savetxt("t.csv", np.c_[x, z, x * z], delimiter=",", header="x,z,y", comments="")
 

@@ -98,13 +98,12 @@ def test_the_fixed_loop_lowers_for_accelerators(platform, precision, marker):
 
 
 @pytest.mark.parametrize(("fixed", "loop"), [(True, "scan"), (False, "while")])
-def test_the_loop_has_the_length_it_claims_and_finiteness_is_checked_after_it(fixed, loop):
+def test_the_loop_has_the_length_it_claims_and_does_not_check_finiteness(fixed, loop):
     train, arguments = looped(Loop(fixed), [10] * 4)
     (call,) = jax.make_jaxpr(train)(*arguments).eqns
     steps = {step.primitive.name: step for step in call.params["jaxpr"].eqns}
     assert steps.keys() & {"scan", "while"} == {loop}
-    assert "is_finite" not in str(steps[loop])
-    assert "is_finite" in str(call)
+    assert "is_finite" not in str(call)
 
 
 def operations_in_a_step(layer, **options):

@@ -15,7 +15,7 @@ from helpers import close, numbers, regression
 from kernel.stacks import INSTRUCTION_SETS, needs_kernel
 from mlpfit import Dense, Trainer
 from mlpfit.core import learner
-from mlpfit.kernel.passes import Passes
+from mlpfit.kernel.xla import FORWARD
 
 pytestmark = [needs_kernel, pytest.mark.usefixtures("on_cpu")]
 X, Y = regression(50)
@@ -69,8 +69,10 @@ def test_a_fit_with_dropout_validation_and_layer_options(name, on_and_off):
 
 
 def test_every_way_of_training_calls_the_kernel(monkeypatch):
-    calls, forward = [], Passes.forward
-    monkeypatch.setattr(Passes, "forward", lambda *given: calls.append(given) or forward(*given))
+    calls, ffi_call = [], jax.ffi.ffi_call
+    monkeypatch.setattr(
+        jax.ffi, "ffi_call", lambda name, *rest: calls.append(name) or ffi_call(name, *rest)
+    )
 
     def loss(y, predicted):  # A function of its own, so that no other test has traced these.
         return ((y - predicted) ** 2)[:, 0]
@@ -86,7 +88,7 @@ def test_every_way_of_training_calls_the_kernel(monkeypatch):
     ]:
         calls.clear()
         train()
-        assert calls
+        assert FORWARD in calls
 
 
 def through_a_critic(models, batch, context, key):

@@ -18,7 +18,7 @@ from mlpfit.base.errors import InputError, printable, quote, told, warn
 from mlpfit.base.saving import check_writable, descriptor_of, write_atomically
 from mlpfit.base.text import as_text
 from mlpfit.base.types import AnyArray, DataLike
-from mlpfit.cli import compile_cache, console
+from mlpfit.cli import console
 from mlpfit.cli.output import as_csv, check_destination, destination, document_at, files_of
 from mlpfit.formats.files import format_for
 from mlpfit.net.names import firm
@@ -175,7 +175,6 @@ def fit(
     if flags.class_weight is not None:
         options["class_weight"] = _class_weight(flags.class_weight)
     with console.interrupts(allowed=False):  # JAX's C++ may abort the process if its start fails.
-        compile_cache.turn_on()
         from mlpfit import fit_table
 
     result = None

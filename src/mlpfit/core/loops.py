@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Int
 
 from mlpfit.base.types import PyTree
 from mlpfit.core.objectives import Batch, RowCount, StepStats, Tallies
 from mlpfit.core.rule import UpdateRule
-from mlpfit.core.update import State, assess, is_finite, is_flat, update
+from mlpfit.core.update import State, assess, is_flat, update
 from mlpfit.core.weights import pack_models
 from mlpfit.kernel.gathering import InPlace, Numbered
 
@@ -52,10 +52,11 @@ class Loop(NamedTuple):
         body = jax.jit(body, inline=True)
         if self.fixed:
             return _scan(body, carry, batches, rows, self.unroll)
+        steps = None
         if self.stacked:
             ends = jnp.where(rows > 0, jnp.arange(len(rows)) + 1, 0)
             steps = jax.lax.pmax(ends.max(), MEMBERS)
-        else:
+        elif self.unroll > 1:
             steps = jnp.count_nonzero(rows)
         return _counted(body, carry, batches, rows, steps, self.unroll)
 
@@ -69,11 +70,8 @@ def train(
     *,
     loop: Loop,
     by_row: bool = False,
-) -> tuple[State, StepStats, Bool[Array, ""]]:
-    """Update on each batch. `by_row` keeps the residuals, and the metrics that have one a row.
-
-    The last result says whether all stayed finite. That is checked once, as NaN does not go away.
-    """
+) -> tuple[State, StepStats]:
+    """Update on each batch. `by_row` keeps the residuals, and the metrics that have one a row."""
     flat = is_flat(rule, state.model)
 
     def to_carry(state: State) -> State:
@@ -89,8 +87,7 @@ def train(
         return to_carry(state), stats
 
     carry, stats = loop.run(body, to_carry(state), batches, rows)
-    state = from_carry(carry)
-    return state, stats, is_finite(state, stats.tallies["loss"])
+    return from_carry(carry), stats
 
 
 def score(
@@ -133,9 +130,12 @@ def _scan(
 
 
 def _counted(
-    body: Body, carry: PyTree, batches: Batch, rows: RowCounts, steps: Array, unroll: int
+    body: Body, carry: PyTree, batches: Batch, rows: RowCounts, steps: Array | None, unroll: int
 ) -> tuple[PyTree, PyTree]:
-    """Run the first `steps`: `unroll` at a time, and then those that are left over one by one."""
+    """Run the first `steps`: `unroll` at a time, and then those that are left over one by one.
+
+    With None, the loop looks for its end as it goes. To count would compile four more kernels.
+    """
     lax, data = jax.lax, (batches, rows)
     at = partial(lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
     stretch = partial(lax.dynamic_slice_in_dim, slice_size=unroll, allow_negative_indices=False)
@@ -152,6 +152,12 @@ def _counted(
 
     _, shapes = jax.eval_shape(lambda: body(carry, *jax.tree.map(partial(at, index=0), data)))
     results = jax.tree.map(lambda s: jnp.zeros((len(rows), *s.shape), s.dtype), shapes)
+    if steps is None:
+        return lax.while_loop(
+            lambda now: (now[0] < len(rows)) & (at(rows, now[0]) > 0),
+            lambda now: (now[0] + 1, one_step(*now)),
+            (jnp.zeros((), int), (carry, results)),
+        )[1]
     if not 1 < unroll <= len(rows):
         return lax.fori_loop(0, steps, one_step, (carry, results))
     so_far = lax.fori_loop(0, steps // unroll, one_turn, (carry, results))

@@ -7,7 +7,6 @@ from dataclasses import replace
 import jax
 import jax.numpy as jnp
 import optax
-from jax.extend.core import Jaxpr, subjaxprs
 from jaxtyping import Array, Float
 
 from mlpfit.base.checks import Spec, Vocabulary, name_of, positive
@@ -249,6 +248,7 @@ def _pairs_rows(function: Callable[[Array, Array], Array], width: int) -> bool:
 
     Refusing every broadcast between ranks would also refuse a loss that weighs its outputs.
     """
+    from jax.extend.core import Jaxpr, subjaxprs  # It is slow to import, and seldom needed.
 
     def has_pairs(jaxpr: Jaxpr) -> bool:
         shapes = (getattr(made.aval, "shape", ()) for step in jaxpr.eqns for made in step.outvars)

@@ -5,6 +5,7 @@ Both are called in the same way, and report the same kind of tallies.
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -19,6 +20,7 @@ from mlpfit.core.functions import blaming
 from mlpfit.core.losses import CATEGORICAL, SPARSE, Loss
 from mlpfit.core.metrics import Metric, Scored, check_key
 from mlpfit.core.model import Model, outputs
+from mlpfit.core.padding import Architecture
 from mlpfit.net.head import Head, Outputs
 from mlpfit.net.names import numbered_targets
 
@@ -94,24 +96,30 @@ class Supervised:
     def __call__(
         self,
         part: Part,
-        models: Model,
+        models: PyTree,
         batch: Batch,
         context: PyTree,
         key: PRNGKeyArray,
         rows: RowCount,
         deviation: Array | None = None,
     ) -> Assessment:
-        """`deviation` is `(1, out)`, if the net's weights have absorbed that of its targets."""
+        """`models` is one `Model`, or else the padded weights of the `Architecture` in `context`.
+
+        `deviation` is `(1, out)`, if the net's weights have absorbed that of its targets.
+        """
+        is_padded = isinstance(context, Architecture)
+        net = context if is_padded else models
+        forward = partial(context.outputs if is_padded else outputs, models, key=key)
         given, length = batch, batch_length(batch)
-        shapes = self.row_shapes(models, {name: v.shape[1:] for name, v in batch.items()})
+        shapes = self.row_shapes(net, {name: v.shape[1:] for name, v in batch.items()})
         batch = {name: values.reshape(length, *shapes[name]) for name, values in batch.items()}
         weights, mask = batch.get("sample_weight"), jnp.arange(length) < rows
         if weights is None:
-            out = outputs(models, batch["x"], key)
+            out = forward(batch["x"])
         else:
             mask &= weights != 0
-            out = _shielded_outputs(models, batch["x"], key, mask)
-        scored, residuals = self._scored(models, batch, out, mask)
+            out = _shielded_outputs(forward, batch["x"], mask)
+        scored, residuals = self._scored(net, batch, out, mask)
         in_raw_units = scored
         if raw := self.raw_targets:
             y, values = (
@@ -152,7 +160,7 @@ class Supervised:
         self, models: PyTree, given: Mapping[str, Shape], prefix: str = ""
     ) -> dict[str, Shape]:
         """The shape that a row of each field is used in, once the given ones are found to fit."""
-        if not isinstance(models, Model):
+        if not isinstance(models, Model | Architecture):
             raise InputError("A loss trains one net. For a tree of them, pass objective=.")
         for name in given:
             if name not in FIELDS:
@@ -183,7 +191,7 @@ class Supervised:
         return {"loss": spec_to_json(self.loss), "metrics": metrics}
 
     def _scored(
-        self, model: Model, batch: Batch, out: Outputs, mask: Array
+        self, model: Model | Architecture, batch: Batch, out: Outputs, mask: Array
     ) -> tuple[Scored, Array]:
         """The outputs that are trained beside targets of the same shape, and the residuals."""
         y = batch["y"].astype(jnp.float32)
@@ -343,10 +351,10 @@ def batch_length(batch: Batch, prefix: str = "") -> int:
     return batch[first].shape[0]
 
 
-def _shielded_outputs(model: Model, x: Array, key: PRNGKeyArray, mask: Array) -> Outputs:
+def _shielded_outputs(forward: Callable[[Array], Outputs], x: Array, mask: Array) -> Outputs:
     """Outputs whose masked rows add nothing to a gradient, not even 0 times infinity."""
     counts, x = mask[:, None], x.astype(jnp.float32)
-    out = outputs(model, jnp.where(counts, x, x.clip(-_SQUARABLE, _SQUARABLE)), key)
+    out = forward(jnp.where(counts, x, x.clip(-_SQUARABLE, _SQUARABLE)))
     return jax.tree.map(
         lambda values: jnp.where(counts, values, jax.lax.stop_gradient(values)), out
     )

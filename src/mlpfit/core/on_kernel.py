@@ -16,7 +16,6 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from mlpfit.base.types import AnyArray
 from mlpfit.core import settings
 from mlpfit.core.activations import activate
-from mlpfit.kernel import primitive
 from mlpfit.kernel.library import UnusedError, cores, count_weights
 from mlpfit.kernel.passes import Passes
 from mlpfit.kernel.xla import Kernel, explain_xla
@@ -74,6 +73,8 @@ def kernel_outputs(
     reference = _reference_for(layers, x.shape[-1], training=key is not None)
     if reference is None or (kernel := _kernel_for(reference)) is None:
         return None
+    from mlpfit.kernel import primitive  # It brings `jax.extend`, which a padded net does without.
+
     rows = x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
     weights = reference.weights_in(params)
     if weights is None or not primitive.can_take([rows, *weights]) or not rows.size:

@@ -46,6 +46,8 @@ Rate = Number | Schedule
 Rates = Rate | Mapping[str, Rate]
 """One for a whole tree, or one for each of its parts."""
 FACTORY_LR = 0.001
+_LEAST_EPSILON = 1e-30
+"""Not far below this, float32 makes it 0."""
 RATE_KEYS = ("lr", "learningRate", "learning_rate")
 _LINE_SEARCHES = (
     optax.ScaleByLBFGSState,
@@ -236,7 +238,7 @@ def build(
     if not isinstance(optimizer, str | Mapping):
         return _taking_what_it_needs(optimizer)
     inner = OPTIMIZERS.bind(optimizer)(lr=lr, **arguments)
-    if layout is None or name_of(optimizer) == "lbfgs":  # Its line search needs the layers.
+    if layout is None or not is_elementwise(optimizer):  # A line search needs the layers.
         return _taking_what_it_needs(inner)
 
     def join(tree: PyTree) -> PyTree:
@@ -248,6 +250,21 @@ def build(
         return layout.cut(jax.tree.leaves(updates)), state
 
     return optax.GradientTransformationExtraArgs(lambda params: inner.init(join(params)), update)
+
+
+def is_elementwise(optimizer: Optimizer) -> bool:
+    """Whether a parsed optimizer is one of ours that treats every weight alike and by itself."""
+    return isinstance(optimizer, str | Mapping) and name_of(optimizer) != "lbfgs"
+
+
+def first_moment(optimizer: Spec) -> float:
+    """What every float in the state of one that `is_elementwise` starts at. Counts start at 0."""
+    return float(OPTIMIZERS.arguments(optimizer).get("initial_accumulator_value", 0))
+
+
+def can_take_zeros(optimizer: Spec) -> bool:
+    """Whether one that `is_elementwise` stays finite where the gradient is always 0."""
+    return bool(OPTIMIZERS.arguments(optimizer).get("epsilon", 1) >= _LEAST_EPSILON)
 
 
 def searches_line(optimizer: Optimizer, params: PyTree, arguments: Mapping[str, Number]) -> bool:

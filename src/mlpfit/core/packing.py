@@ -20,6 +20,7 @@ MAX_FLAT_WEIGHTS = 2**14
 """Above this, joining a lone model's gradients costs more than the kernels that it saves."""
 MAX_JOINED_SIZE = 2**16
 """A larger array stays by itself, as copying it would cost more than it saves."""
+_LONG_VECTOR = 2**11
 
 
 class _Slot(NamedTuple):
@@ -61,13 +62,21 @@ class Layout:
             slots.append(latest[key])
         return cls(structure, tuple(slots))
 
+    @classmethod
+    def in_order(cls, tree: PyTree, numbers: Sequence[int]) -> "Layout":
+        """One vector, in which the leaves follow each other in the order of these numbers."""
+        leaves, structure = jax.tree.flatten(tree)
+        in_turn = cls.of([leaves[number] for number in numbers], [0] * len(leaves)).slots
+        return cls(structure, tuple(slot for _, slot in sorted(zip(numbers, in_turn, strict=True))))
+
     def join(self, tree: PyTree) -> tuple[AnyArray, ...]:
         """The vectors of a tree of these shapes. They are NumPy's if all its leaves are."""
         leaves = jax.tree.leaves(tree)
         is_on_host = all(isinstance(leaf, np.ndarray | np.generic) for leaf in leaves)
         xp: AnyArray = np if is_on_host else jnp
         pieces: dict[int, list[AnyArray]] = {}
-        for leaf, slot in zip(map(xp.asarray, leaves), self.slots, strict=True):
+        placed = zip(map(xp.asarray, leaves), self.slots, strict=True)
+        for leaf, slot in sorted(placed, key=lambda pair: pair[1][:2]):
             pieces.setdefault(slot.vector, []).append(leaf if slot.shape is None else leaf.ravel())
         apart = {slot.vector for slot in self.slots if slot.shape is None}
         return tuple(own[0] if i in apart else xp.concatenate(own) for i, own in pieces.items())
@@ -86,6 +95,9 @@ class Layout:
 
     def __hash__(self) -> int:
         return self._hash  # JAX asks on every call.
+
+    def __reduce__(self) -> tuple[type["Layout"], tuple[TreeStructure, tuple[_Slot, ...]]]:
+        return Layout, (self.structure, self.slots)  # Another process has other hashes.
 
 
 @jax.tree_util.register_dataclass
@@ -119,6 +131,16 @@ def pack(tree: PyTree, groups: Iterable[Hashable] | None = None) -> Packed:
         return pack(jax.tree.map(jnp.asarray, tree), groups)
     layout = Layout.of(tree, map(group_of, leaves) if groups is None else groups)
     return Packed(layout.join(tree), layout)
+
+
+def pack_rest(tree: PyTree) -> Packed:
+    """For an optimizer's state. A long vector stays apart, as it is updated by itself."""
+
+    def group(leaf: AnyArray) -> Hashable:
+        return None if leaf.ndim == 1 and leaf.size >= _LONG_VECTOR else group_of(leaf)
+
+    tree = jax.tree.map(lambda leaf: leaf if hasattr(leaf, "dtype") else jnp.asarray(leaf), tree)
+    return pack(tree, map(group, jax.tree.leaves(tree)))
 
 
 def group_of(leaf: AnyArray) -> Hashable:

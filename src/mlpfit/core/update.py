@@ -34,11 +34,12 @@ from mlpfit.core.objectives import (
     joint,
 )
 from mlpfit.core.on_kernel import joining
-from mlpfit.core.packing import MAX_FLAT_WEIGHTS, Packed, pack
+from mlpfit.core.packing import MAX_FLAT_WEIGHTS, Packed, pack_rest
 from mlpfit.core.rule import Parts, Scheduled, UpdateRule, merged, of_part, target_of, with_targets
 from mlpfit.core.settings import MATMUL_PRECISIONS
 from mlpfit.core.trees import map_leaves
 from mlpfit.core.weights import RAW, Trainee, TreeUnits, params_of
+from mlpfit.kernel.xla import all_finite
 from mlpfit.net.polyak import between
 
 Result = TypeVar("Result")
@@ -345,7 +346,11 @@ def _joining_for_kernel(rule: UpdateRule, tree: PyTree) -> AbstractContextManage
     return joining(sys.maxsize if _joins_models(rule, tree) else MAX_FLAT_WEIGHTS)
 
 
-def is_finite(state: State, losses: Float[Array, "*steps"]) -> Bool[Array, ""]:
+def is_finite(
+    state: State, losses: Float[Array, "*steps"], *, by_kernel: bool = False
+) -> Bool[Array, ""]:
+    """It can be told `by_kernel` if nothing is to transform the result, which spares compiling."""
+
     def tiny_sum(vector: Array) -> Array:
         """Finite just if all elements are. It takes one kernel, and `isfinite(...).all()` four."""
         if len(vector) > 4 * MAX_FLAT_WEIGHTS:  # XLA would write a constant vector out in full.
@@ -356,9 +361,11 @@ def is_finite(state: State, losses: Float[Array, "*steps"]) -> Bool[Array, ""]:
     # Its scalars do not: some start at infinity, such as a best loss so far.
     moments = [leaf for leaf in jax.tree.leaves(state.opt_state) if jnp.ndim(leaf)]
     # They are joined as they will be for the next call, so XLA shares that work.
-    arrays = [losses.ravel(), *weights.pack_models(state.model).arrays, *pack(moments).arrays]
-    floats = (array.ravel() for array in arrays if jnp.issubdtype(array.dtype, jnp.inexact))
-    return jnp.isfinite(sum(map(tiny_sum, floats)))
+    arrays = [losses, *weights.pack_models(state.model).arrays, *pack_rest(moments).arrays]
+    floats = [array for array in arrays if jnp.issubdtype(array.dtype, jnp.inexact)]
+    if by_kernel and all(array.dtype == jnp.float32 for array in floats):
+        return all_finite(floats)
+    return jnp.isfinite(sum(tiny_sum(array.ravel()) for array in floats))
 
 
 def in_units(rule: UpdateRule, state: State, units: TreeUnits) -> State:

@@ -19,7 +19,7 @@ from mlpfit.base.errors import InputError
 from mlpfit.base.types import AnyArray, PyTree
 from mlpfit.core.model import Model, is_model, map_models, models_in
 from mlpfit.core.optimizers import evaluation_weights
-from mlpfit.core.packing import MAX_FLAT_WEIGHTS, MAX_JOINED_SIZE, Layout, Packed, group_of, pack
+from mlpfit.core.packing import MAX_FLAT_WEIGHTS, MAX_JOINED_SIZE, Layout, Packed, group_of
 from mlpfit.net import graph
 from mlpfit.net.affine import NO_UNITS, Float32Scaling, Scaling, Units
 from mlpfit.net.dense import CONSTRAINTS, REGULARIZERS, Dense
@@ -238,15 +238,19 @@ def vectors_of(tree: PyTree) -> Layout:
 
 
 def pack_models(tree: PyTree) -> Packed:
-    """Packed as it is trained, so that a large model's vector is not copied at each call."""
-    if not has_models_to_join(tree):
-        return pack(tree)
+    layout = layout_of_models(tree)
+    return Packed(layout.join(tree), layout)
+
+
+def layout_of_models(tree: PyTree) -> Layout:
+    """As they are trained, so that a large model's vector is not copied at each call."""
+    is_joined = has_models_to_join(tree)
     groups = [
-        (i, leaf.dtype) if _is_large_model(node) else group_of(leaf)
+        (i, leaf.dtype) if is_joined and _is_large_model(node) else group_of(leaf)
         for i, node in enumerate(jax.tree.leaves(tree, is_leaf=is_model))
         for leaf in jax.tree.leaves(node)
     ]
-    return pack(tree, groups)
+    return Layout.of(tree, groups)
 
 
 def _is_large_model(node: PyTree) -> bool:

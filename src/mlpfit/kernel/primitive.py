@@ -26,7 +26,7 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from mlpfit.kernel.passes import FIRST_WEIGHT, RATES, Passes, members_of
+from mlpfit.kernel.passes import FIRST_WEIGHT, MAX_WORKING_BYTES, RATES, Passes, members_of
 from mlpfit.kernel.xla import explain_xla
 
 Array = jax.Array
@@ -34,8 +34,6 @@ Arrays = Sequence[Array]
 Positions = tuple[int, ...]
 """Some of a call's arrays, by their position among them."""
 Axes = Sequence[int | None]
-MAX_WORKING_BYTES = 2**28
-"""The tape pads its rows and keeps them all, so on a huge batch XLA needs far less memory."""
 _LEAST_ROWS_OF_MEMBER = 16
 """Members that share their weights are one product to XLA. With fewer rows each, that is faster."""
 

@@ -9,7 +9,7 @@ import jax
 from mlpfit.kernel import library
 
 PASSES = INFER, FORWARD, BACKWARD = "mlpfit_infer", "mlpfit_forward", "mlpfit_backward"
-GATHER = "mlpfit_gather"
+GATHER, ALL_FINITE = "mlpfit_gather", "mlpfit_all_finite"
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,11 @@ class Kernel:
         return max(1, min(self.threads, multiplications // self.work_per_thread))
 
 
+def all_finite(arrays: list[jax.Array]) -> jax.Array:
+    """Whether these float32 arrays are. Once there is a `Kernel`, this compiles to one call."""
+    return jax.ffi.ffi_call(ALL_FINITE, jax.ShapeDtypeStruct((), bool))(*arrays)
+
+
 def explain_xla(reason: object) -> None:
     logging.getLogger("mlpfit").info("The layers run on XLA, as %s.", reason)
 
@@ -51,7 +56,7 @@ def register_once(loaded: library.Library) -> str | None:
     # refusal would come later, and stop the backend from starting.
     jax.devices("cpu")
     try:
-        for name in *PASSES, GATHER:
+        for name in *PASSES, GATHER, ALL_FINITE:
             jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(loaded.exports[name]), "cpu")
     except RuntimeError as error:
         return f"this jaxlib refuses its library ({error}). Install the newest mlpfit"

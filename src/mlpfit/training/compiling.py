@@ -3,27 +3,37 @@
 `jax.jit` finds code by the identity of a function, so it misses a change in the values that the
 function reads. It also keeps the code of every shape. On a CPU each of those holds dozens of memory
 maps, and Linux ends a process that has 65,530.
+
+Code is looked for in this process, then in the folder of `cache.py`, and only then compiled. Both
+know it by its text. Where no caller's function goes into a text, the folder also tells which text a
+call would give, so that a later process does not even trace it.
 """
 
 import hashlib
+import io
 import logging
+import pickle
 import random
+import re
 import threading
 from collections.abc import Callable, Hashable
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 from weakref import WeakSet
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Sharding
+from jax.experimental import serialize_executable
+from jax.sharding import NamedSharding, Sharding
 
 from mlpfit.base.types import AnyArray, PyTree, TreeStructure
+from mlpfit.training import cache
 
 Result = TypeVar("Result")
-CompilerOptions = dict[str, str | bool]
+CompilerOptions = dict[str, str | bool | int]
 MAX_SHAPES = 32
 """The most sets of argument shapes for which one program keeps its code."""
 MAX_SPARE = 32
@@ -37,6 +47,18 @@ _CHARACTERS_A_LINE = 4096
 _clock = count()
 _trace_numbers = count(1)
 _chance = random.Random(0)
+_FOREIGN_CALL = re.compile(r"custom_call @(?!mlpfit_|Sharding)")
+"""JAX may set up what such a call needs, such as LAPACK, only as it lowers one."""
+_is_from_jaxs_cache = ContextVar("is_from_jaxs_cache", default=False)
+
+
+class _Text(NamedTuple):
+    """What is kept of a program's StableHLO."""
+
+    digest: bytes | None
+    """None if the text does not say all that the program does."""
+    lines: int
+    result_structure: TreeStructure
 
 
 @dataclass(eq=False)
@@ -67,18 +89,24 @@ class Program(Generic[Result]):
         *,
         sharding: Sharding | None = None,
         options: CompilerOptions | None = None,
+        loop_options: CompilerOptions | None = None,
         scope: Hashable = None,
+        signature: object = None,
         annotate: Callable[[str, Result], Result] | None = None,
     ) -> None:
         """`sharding` is that of the results. JAX reuses no trace from outside a `scope`.
 
-        The `options` are those that capture loops. They are dropped if XLA then fails, as their
-        trial is small, and a real program may hold something that no graph can.
+        `loop_options` are XLA's further options that capture loops. They are dropped if XLA then
+        fails, as their trial is small, and a real program may hold something that no graph can.
+
+        A `signature` is plain data that decides, with the arguments, all that the function does.
 
         `annotate` is given each text that is lowered, and may change the result's static parts.
         """
         self._function, self._sharding, self._scope = function, sharding, scope
-        self._options, self._annotate = options or {}, annotate
+        self._options, self._loop_options = options or {}, loop_options or {}
+        self._lone_device = sharding if sharding and sharding.num_devices == 1 else None
+        self._signature, self._annotate = signature, annotate
         self._by_shapes: dict[Hashable, tuple[_Code, TreeStructure]] = {}
         """The code for each set of argument shapes, and the structure of its result."""
         self._calling = threading.RLock()
@@ -90,15 +118,15 @@ class Program(Generic[Result]):
             try:
                 return self._call(arguments, static)
             except jax.errors.JaxRuntimeError as error:
-                if not self._options:
+                if not self._loop_options:
                     raise
                 reason = str(error)
-            before = self._options, self._by_shapes
-            self._options, self._by_shapes = {}, {}
+            before = self._loop_options, self._by_shapes
+            self._loop_options, self._by_shapes = {}, {}
             try:
                 result = self._call(arguments, static)
             except BaseException:  # So the options were not to blame.
-                self._options, self._by_shapes = before
+                self._loop_options, self._by_shapes = before
                 raise
         logging.getLogger("mlpfit").warning(
             "The host launches each turn of a loop, as capturing it failed: %s", reason
@@ -107,18 +135,12 @@ class Program(Generic[Result]):
 
     def _call(self, arguments: tuple[PyTree, ...], static: dict[str, Hashable]) -> Result:
         leaves, structure = jax.tree.flatten(arguments)
-        shapes = structure, *map(_outline, leaves), *static.items()
+        shapes = structure, *map(self._outline, leaves), *static.items()
         code, result_structure = self._by_shapes.get(shapes, (None, None))
         compiled = code.compiled if code else None
         if code is None or compiled is None:
             is_new = code is None
-            lowered, result_structure = self.lower(*arguments, **static)
-            settings = self._sharding, *self._options.items(), *map(_outline, leaves)
-            text = lowered.as_text()
-            if self._annotate:
-                blank = result_structure.unflatten(range(result_structure.num_leaves))
-                result_structure = jax.tree.structure(self._annotate(text, blank))
-            code, compiled = _compile(lowered, text, settings, caller=self)
+            code, compiled, result_structure = self._find(arguments, static)
             if is_new and len(self._by_shapes) >= MAX_SHAPES:
                 # Not the oldest, or a cycle through one shape too many would always compile.
                 _drop(self._by_shapes.pop(_chance.choice(list(self._by_shapes)))[0])
@@ -126,13 +148,45 @@ class Program(Generic[Result]):
         code.last_used = next(_clock)
         return jax.tree.unflatten(result_structure, compiled(*leaves))
 
+    def _find(
+        self, arguments: tuple[PyTree, ...], static: dict[str, Hashable]
+    ) -> tuple[_Code, jax.stages.Compiled, TreeStructure]:
+        leaves, structure = jax.tree.flatten(arguments)
+        options = self._options | self._loop_options
+        settings = self._sharding, *options.items(), *map(self._outline, leaves)
+        call = None
+        if self._signature is not None and cache.is_on():
+            with cache.costing_only_time("read"):
+                call = _pickled(cache.SOURCES, self._signature, structure, static, _spelt(settings))
+        if call and (known := cache.read(call)):
+            code = _code_for(known, settings, caller=self)
+            if compiled := _compiled(code):
+                return code, compiled, known.result_structure
+
+        lowered, result_structure = self.lower(*arguments, **static)
+        text = lowered.as_text()
+        if self._annotate:
+            blank = result_structure.unflatten(range(result_structure.num_leaves))
+            result_structure = jax.tree.structure(self._annotate(text, blank))
+        # A callback's function is not in the text, and nor are constants if JAX passes them apart.
+        hoists_constants = jax.config.values.get("jax_use_simplified_jaxpr_constants")
+        is_whole = "callback" not in text and not hoists_constants
+        digest = hashlib.sha256(text.encode()).digest() if is_whole else None
+        known = _Text(digest, text.count("\n") + len(text) // _CHARACTERS_A_LINE, result_structure)
+        code = _code_for(known, settings, caller=self)
+        compiled = _compiled(code, lowered)
+        assert compiled
+        if call and is_whole and not _FOREIGN_CALL.search(text):
+            cache.write(call, known)
+        return code, compiled, result_structure
+
     def again(self, *arguments: PyTree) -> Callable[..., Result | None]:
         """A quicker way to call it, with the leaves of arguments just like these, which it has had.
 
         That gives None whenever the ordinary way is needed.
         """
         leaves, structure = jax.tree.flatten(arguments)
-        found = self._by_shapes.get((structure, *map(_outline, leaves)))
+        found = self._by_shapes.get((structure, *map(self._outline, leaves)))
         if found is None:
             return lambda *_: None
         code, result_structure = found
@@ -161,8 +215,9 @@ class Program(Generic[Result]):
 
         flat.__name__ = self._function.__name__
         # Unused arguments stay, or two texts could be equal though they read different ones.
+        options = self._options | self._loop_options
         jitted = jax.jit(
-            flat, out_shardings=self._sharding, keep_unused=True, compiler_options=self._options
+            flat, out_shardings=self._sharding, keep_unused=True, compiler_options=options
         )
         result_structures: list[TreeStructure] = []
         traces: list[jax.stages.Traced] = []
@@ -171,6 +226,12 @@ class Program(Generic[Result]):
         axes = [(self._scope, 1)] if self._scope else []
         jax.make_jaxpr(lambda: traces.append(jitted.trace(*leaves)), axis_env=axes)()
         return traces[0].lower(), result_structures[0]
+
+    def _outline(self, array: AnyArray) -> Hashable:
+        """The same code takes an array from the host, and from the one device that it runs on."""
+        if isinstance(array, np.ndarray | np.generic) or array.sharding == self._lone_device:
+            return array.shape, array.dtype
+        return array.shape, array.dtype, array.sharding
 
 
 def _forget_traces() -> None:
@@ -184,23 +245,26 @@ def _forget_traces() -> None:
         clear_all_caches()
 
 
-def _outline(array: AnyArray) -> Hashable:
-    if isinstance(array, np.ndarray | np.generic):
-        return array.shape, array.dtype
-    return array.shape, array.dtype, array.sharding
+def _spelt(value: object) -> str:
+    """A sharding, a plain value or a tuple of those, as any process would put it."""
+    if type(value) is tuple:
+        return f"({', '.join(map(_spelt, value))})"
+    return repr((value, value.mesh.device_ids.tolist()) if type(value) is NamedSharding else value)
 
 
-def _compile(
-    lowered: jax.stages.Lowered, text: str, settings: Hashable, caller: object
-) -> tuple[_Code, jax.stages.Compiled]:
-    """`settings` are all that the code depends on, beside the text."""
-    # A callback's function is not in the text, and nor are constants if JAX passes them apart.
-    hoists_constants = jax.config.values.get("jax_use_simplified_jaxpr_constants")
-    is_whole = "callback" not in text and not hoists_constants
-    key = hashlib.sha256(text.encode()).digest() if is_whole else object(), settings
+def _pickled(*values: object) -> bytes:
+    """Unlike their `repr`, this leaves nothing out."""
+    pickler = pickle.Pickler(file := io.BytesIO())
+    pickler.fast = True  # Or the bytes would depend on which equal parts are the same object.
+    pickler.dump(values)
+    return file.getvalue()
+
+
+def _code_for(text: _Text, settings: Hashable, caller: object) -> _Code:
+    """`settings` are all that the code depends on, beside the text and the process."""
+    key = (text.digest, settings) if text.digest else object()
     with _keeping:
-        lines = text.count("\n") + len(text) // _CHARACTERS_A_LINE
-        code = _kept.setdefault(key, _Code(key, lines))
+        code = _kept.setdefault(key, _Code(key, text.lines))
         code.last_used = next(_clock)
         code.callers.add(caller)
         spare = [each for each in _kept.values() if not each.callers]
@@ -208,12 +272,51 @@ def _compile(
             _drop(each)
         while len(_kept) > 1 and sum(each.lines for each in _kept.values()) > MAX_LINES:
             _drop(min(_kept.values(), key=lambda each: each.last_used))
+    return code
+
+
+def _compiled(code: _Code, lowered: jax.stages.Lowered | None = None) -> jax.stages.Compiled | None:
+    """From memory, from the cache, or else from `lowered` if that is given."""
+    key = _spelt(code.key).encode() if isinstance(code.key, tuple) and cache.is_on() else None
     with code.compiling:
-        compiled = code.compiled or lowered.compile()
+        compiled = code.compiled or (_load(key) if key else None)
+        if lowered and not compiled:
+            _is_from_jaxs_cache.set(False)
+            compiled = lowered.compile()
+            # XLA would store code that it has loaded without its kernels, and fail as it ran that.
+            if key and not _is_from_jaxs_cache.get():
+                _store(key, compiled)
         with _keeping:
-            if _kept.get(key) is code:  # Another thread may have dropped it meanwhile.
+            if _kept.get(code.key) is code:  # Another thread may have dropped it meanwhile.
                 code.compiled = compiled
-    return code, compiled
+    return compiled
+
+
+def _load(key: bytes) -> jax.stages.Compiled | None:
+    if stored := cache.read(key):
+        with cache.costing_only_time("read"):
+            platform, numbers, (code, takes, gives) = stored
+            by_number = {device.id: device for device in jax.devices(platform)}
+            devices = [by_number[number] for number in numbers]
+            return serialize_executable.deserialize_and_load(code, takes, gives, platform, devices)
+    return None
+
+
+def _store(key: bytes, compiled: jax.stages.Compiled) -> None:
+    with cache.costing_only_time("written"):
+        executable: Any = compiled.runtime_executable()
+        devices = executable.local_devices()
+        numbers = [device.id for device in devices]
+        cache.write(key, (devices[0].platform, numbers, serialize_executable.serialize(compiled)))
+
+
+def _note_jaxs_cache(event: str, **_: object) -> None:
+    """A caller may have turned on JAX's own cache, and JAX tells of a hit in no other way."""
+    if event == "/jax/compilation_cache/cache_hits":
+        _is_from_jaxs_cache.set(True)
+
+
+jax.monitoring.register_event_listener(_note_jaxs_cache)
 
 
 def _drop(code: _Code) -> None:

@@ -80,6 +80,21 @@ class Placement:
             return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
         return jax.device_put(array, sharding)
 
+    def put_tree(self, tree: PyTree) -> PyTree:
+        """`put` for every leaf, which on one host is quicker in one call."""
+        if self.spans_hosts:
+            return jax.tree.map(self.put, tree)
+        return jax.device_put(tree, self.replicated)
+
+    def keep(self, tree: PyTree) -> PyTree:
+        """For arrays that nobody will change. One CPU's compiled calls take those as they are."""
+        if self.accelerated or len(self.devices) > 1:
+            return self.put_tree(tree)
+        for leaf in jax.tree.leaves(tree):
+            if isinstance(leaf, np.ndarray):
+                leaf.flags.writeable = False
+        return tree
+
     def put_all(self, tree: PyTree) -> PyTree:
         """For arguments of many calls. An accelerator would be sent NumPy arrays again at each."""
 

@@ -1,6 +1,6 @@
 """The state on the device, and the compiled calls that advance it."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -13,17 +13,18 @@ from mlpfit.base.types import AnyArray, Indices, Mask, PyTree
 from mlpfit.core import on_kernel, settings
 from mlpfit.core.model import dropout_rates, models_in, with_dropout
 from mlpfit.core.objectives import Batch, Supervised, figure_of
-from mlpfit.core.optimizers import with_weights_moved
-from mlpfit.core.packing import Layout, Packed, is_key
+from mlpfit.core.optimizers import can_take_zeros, is_elementwise, with_weights_moved
+from mlpfit.core.packing import Packed, is_key
+from mlpfit.core.padding import padding_of
 from mlpfit.core.rule import UpdateRule
 from mlpfit.core.update import State, check_rate_can_change, in_units
-from mlpfit.core.weights import TreeUnits, pack_models
+from mlpfit.core.weights import TreeUnits, layout_of_models, pack_models
 from mlpfit.kernel.library import XLA, UnusedError
 from mlpfit.kernel.xla import Kernel, explain_xla
 from mlpfit.training.devices import Placement
 from mlpfit.training.feed.feeds import Chunk
 from mlpfit.training.nets import Snapshots, as_models, units_of
-from mlpfit.training.programs import ChunkResult, OwnPrograms, PackedState, programs_for
+from mlpfit.training.programs import ChunkResult, OwnPrograms, PackedState, Programs, programs_for
 
 Result = TypeVar("Result")
 
@@ -33,9 +34,18 @@ class _StartArguments(NamedTuple):
 
     numbers: AnyArray
     """The rule's, as one vector."""
-    models: Packed
+    models: PyTree
     key_data: AnyArray
     units: TreeUnits
+
+
+class _Call(NamedTuple):
+    """What a program is called with, beside the data."""
+
+    programs: Programs
+    numbers: AnyArray
+    state: PackedState
+    context: PyTree
 
 
 class Engine:
@@ -44,6 +54,9 @@ class Engine:
     The methods that train only start the work, and leave the state as it is until their result is
     adopted. A state is never donated: going back to an earlier one is how a run stops on the very
     step that reached a target or diverged.
+
+    Where it can be, a lone net's state is padded as `core/padding.py` says. Only the programs see
+    that: `read` and `nets` give it as it would otherwise be.
     """
 
     def __init__(
@@ -69,32 +82,34 @@ class Engine:
         self.kernel_name = self.kernel.instruction_set if self.kernel else XLA
 
         rule, arguments = self._arguments(starts[0], self.first_models)
-        self._dropout, self._units = rule.dropout, arguments.units
+        self._as_data, self._dropout, self._units = rule, rule.dropout, arguments.units
+        self._own_programs = {} if own_programs is None else own_programs
+        self._ready: dict[bool, tuple[Programs, AnyArray]] = {}
+        """The programs and the rule's numbers, by whether they are for padded states."""
+        self._padding = None
+        if self.kernel and not stacked and _suits_padding(rule):
+            self._padding = padding_of(arguments.models)
+        self._like = arguments.models
+        """The first member's models, as the programs take them."""
+        sizes = [leaf.size for leaf in jax.tree.leaves(arguments.models)]
+        self.weights = self._padding.capacity() if self._padding else len(starts) * sum(sizes)
+        """The number of weights that a step updates, in all members together."""
         if stacked:
-            each = [arguments]
-            for start, models in zip(starts[1:], models_of_each[1:], strict=True):
-                _, own = self._arguments(start, models, like=arguments.models.layout)
-                each.append(own)
-            arguments = jax.tree.map(lambda *leaves: np.stack(leaves), *each)
+            others = map(self._arguments, starts[1:], models_of_each[1:])
+            arguments = _stacked([arguments, *(own for _, own in others)])
         self._numbers = placement.put_all(arguments.numbers)
-        self.weights = sum(array.size for array in arguments.models.arrays)
-        """The number of weights, in all members together."""
-        self._programs = programs_for(
-            rule, arguments.models, placement, stacked, self.kernel, own_programs
-        )
-        self.state: PackedState = self._programs.start(*arguments)
+        self.state = self._start(arguments)
         """It is replaced and never changed, so an earlier one can be kept and put back."""
         self._snapshots: Snapshots | None = None
         self._takes_new_rates = False
         """Whether the optimizer has been found to follow a change of its rate."""
 
     def _arguments(
-        self, start: tuple[UpdateRule, PyTree, AnyArray], models: PyTree, like: Layout | None = None
+        self, start: tuple[UpdateRule, PyTree, AnyArray], models: PyTree
     ) -> tuple[UpdateRule, _StartArguments]:
         """The rule as the programs take it, and what a member's state is started from.
 
         A loss's net hands its rates of dropout to the rule, so that other rates compile nothing.
-        A stack's members are packed `like` its first, which spares working that layout out again.
         """
         (rule, nets, key_data), placement = start, self.placement
         units = units_of(nets)
@@ -105,8 +120,59 @@ class Engine:
         if dropout:
             models = with_dropout(models, {})
         rule = replace(rule.with_numbers_as_data(), dropout=dropout | rule.dropout)
-        packed = Packed(like.join(models), like) if like else pack_models(models)
-        return rule, _StartArguments(_numbers_of(rule), packed, key_data, units)
+        return rule, _StartArguments(_numbers_of(rule), models, key_data, units)
+
+    def _start(self, arguments: _StartArguments) -> PackedState:
+        """A fresh state. If it is simple, it is made on the host, and nothing is compiled."""
+        numbers, models, key_data, units = arguments
+        is_simple = is_elementwise(self.rule.optimizer) and not units.each
+        if self.placement.accelerated or self.stacked or not is_simple:
+            packed = models if self.stacked else pack_models(models)
+            return self._programs(padded=False)[0].start(numbers, packed, key_data, units)
+        padding = self._padding
+        programs, numbers = self._programs(padded=padding is not None)
+        packed = padding.packed(models, padding.capacity()) if padding else pack_models(models)
+        return self.placement.keep(programs.start_on_host(numbers, packed, key_data))
+
+    def _programs(self, *, padded: bool) -> tuple[Programs, AnyArray]:
+        if padded not in self._ready:
+            rule, numbers = self._as_data, self._numbers
+            shared: Hashable
+            if padded and self._padding:  # The `Architecture` has the rates of dropout.
+                rule = replace(rule, dropout={})
+                numbers, shared = _numbers_of(rule), self._padding.ends
+            else:
+                shared = layout_of_models(self._like)
+            kind = self.weights, self.placement, self.stacked, self.kernel
+            self._ready[padded] = programs_for(rule, shared, *kind, self._own_programs), numbers
+        return self._ready[padded]
+
+    def _call_on(
+        self, state: PackedState, context: PyTree, rows: int, kernel: Kernel | None, *, trains: bool
+    ) -> _Call:
+        """With the state padded as suits batches of so many rows, if it can be padded."""
+        padding, architecture = self._padding, None
+        if padding and kernel and not state.has_units:
+            architecture = padding.architecture(kernel, rows, self._dropout if trains else {})
+        now = self._capacity_of(state)
+        wanted = padding.capacity(rows) if padding and architecture else None
+        if now != wanted and (trains or not (now and wanted)):
+            state = self._packed(self.read(state), wanted)
+        return _Call(*self._programs(padded=bool(wanted)), state, architecture or context)
+
+    def _capacity_of(self, state: PackedState) -> int | None:
+        """None unless it is padded."""
+        is_padded = self._padding and jax.tree_util.treedef_is_leaf(state.model.layout.structure)
+        return len(state.model.arrays[0]) if is_padded else None
+
+    def _packed(self, state: State, capacity: int | None) -> PackedState:
+        if self._padding and capacity:
+            model, opt_state = self._padding.pad(state.model, state.opt_state, capacity)
+            state = state._replace(model=model, opt_state=opt_state)
+        return self._put(state)
+
+    def _put(self, state: State) -> PackedState:
+        return self.placement.keep(PackedState.of(state))
 
     def train(
         self,
@@ -120,14 +186,16 @@ class Engine:
 
         `by_row` keeps the residuals, and the metrics that have a value for each row.
         """
-        program = self._programs.steps if by_row else self._programs.train
-        result = self._on_chunk(program, state, chunk, chunk.rows_within(steps), context)
+        call = self._call_on(state, context, chunk.width, self.kernel, trains=True)
+        program = call.programs.steps if by_row else call.programs.train
+        result = self._on_chunk(program, call, chunk, chunk.rows_within(steps))
         self._prefetch(result.measured)
         return result
 
     def step(self, batch: Batch, rows: int, context: PyTree) -> ChunkResult:
         """Start one update of a lone member, which also gives its figures by row."""
-        result = self._programs.step(self._numbers, self.state, batch, self._real(rows), context)
+        programs, numbers, state, context = self._call_of_step(batch, context)
+        result = programs.step(numbers, state, batch, self._real(rows), context)
         self._prefetch(result.measured)
         return result
 
@@ -136,25 +204,28 @@ class Engine:
     ) -> Callable[[Iterable[AnyArray]], ChunkResult | None]:
         """A quicker `step` with no context, for the leaves of batches like this one.
 
-        It gives None unless the programs and the state's layouts are the very ones that they are
-        now. A program gives all its results the same, and those then have the same dtypes too.
+        It gives None unless the rule and the state's layouts are the very ones that they are now. A
+        program gives all its results the same, and those then have the same dtypes too.
         """
-        programs, real_rows = self._programs, self._real(rows)
-        call = programs.step.again(self._numbers, self.state, batch, real_rows, None)
-        of_model, of_rest = self.state.model.layout, self.state.rest.layout
-        counts = [] if real_rows is None else [self.placement.put(real_rows)]
+        programs, numbers, state, architecture = self._call_of_step(batch, None)
+        call = programs.step.again(numbers, state, batch, self._real(rows), architecture)
+        of_model, of_rest, padded = state.model.layout, state.rest.layout, architecture is not None
+        constants = self.placement.put_tree(jax.tree.leaves((self._real(rows), architecture)))
 
         def step(fields: Iterable[AnyArray]) -> ChunkResult | None:
-            model, rest = self.state
-            is_same = model.layout is of_model and rest.layout is of_rest
-            if not is_same or self._programs is not programs:
+            (model, rest), (now, numbers) = self.state, self._programs(padded=padded)
+            if model.layout is not of_model or rest.layout is not of_rest or now is not programs:
                 return None
-            result = call(self._numbers, *model.arrays, *rest.arrays, *fields, *counts)
+            result = call(numbers, *model.arrays, *rest.arrays, *fields, *constants)
             if result:
                 self._prefetch(result.measured)
             return result
 
         return step
+
+    def _call_of_step(self, batch: Batch, context: PyTree) -> _Call:
+        kernel, width = self.kernel and self.kernel.from_rest(), len(next(iter(batch.values())))
+        return self._call_on(self.state, context, width, kernel, trains=True)
 
     def _real(self, rows: int) -> np.int32 | None:
         """The number of rows is an upload, so it is left out where there is no padding."""
@@ -162,26 +233,22 @@ class Engine:
 
     def score(self, state: PackedState, chunk: Chunk, context: PyTree) -> Packed:
         """Start on the tallies of each batch, with no training."""
-        tallies = self._on_chunk(self._programs.score, state, chunk, chunk.rows, context)
+        call = self._call_on(state, context, chunk.width, self.kernel, trains=False)
+        tallies = self._on_chunk(call.programs.score, call, chunk, chunk.rows)
         self._prefetch(tallies)
         return tallies
 
     def predictor(self) -> Callable[[Chunk], jax.Array]:
         """A lone member's model as it is now, compiled, on one of this host's devices."""
         model = jax.tree.map(lambda leaf: leaf.addressable_data(0), self.state.model)
-        predict = partial(self._programs.predict, model)
+        predict = partial(self._programs(padded=False)[0].predict, model)
         return lambda chunk: chunk.lend(lambda arrays: predict(arrays["x"]))
 
     def _on_chunk(
-        self,
-        program: Callable[..., Result],
-        state: PackedState,
-        chunk: Chunk,
-        rows: Indices,
-        context: PyTree,
+        self, program: Callable[..., Result], call: _Call, chunk: Chunk, rows: Indices
     ) -> Result:
-        rows = rows if self.stacked else rows[0]
-        return chunk.lend(lambda arrays: program(self._numbers, state, arrays, rows, context))
+        (_, numbers, state, context), rows = call, rows if self.stacked else rows[0]
+        return chunk.lend(lambda arrays: program(numbers, state, arrays, rows, context))
 
     def _prefetch(self, packed: Packed) -> None:
         """Have results sent to the host as soon as they are ready."""
@@ -206,7 +273,7 @@ class Engine:
             return new
         if not chosen.any():
             return old
-        return self._programs.select(chosen, new, old)
+        return self._programs(padded=False)[0].select(chosen, new, old)
 
     def finite_steps(
         self, replay: Callable[[Indices], ChunkResult], steps: Indices, was_finite: Mask
@@ -244,16 +311,32 @@ class Engine:
 
     def nets(self, like: PyTree, state: PackedState, member: int = 0) -> PyTree:
         """A member's nets in this state, with the layers and names of `like`."""
-        snapshots, packed = self._snapshots, state.model
+        snapshots, packed = self._snapshots, self._models_in(state)
         if snapshots is None or not snapshots.are_for(like, packed.layout):
             snapshots = self._snapshots = Snapshots(like, packed.layout)
         vectors = packed.on_host()
         return snapshots([vector[member] for vector in vectors] if self.stacked else vectors)
 
+    def _models_in(self, state: PackedState) -> Packed:
+        if self._padding and self._capacity_of(state):
+            return Packed(state.model.arrays, self._padding.layout)
+        return state.model
+
     # The rest is for a trainer's lone member, between its calls.
 
+    def read(self, state: PackedState) -> State:
+        """On the host, and with no padding."""
+        found = state.fetch()
+        if self._padding and self._capacity_of(state):
+            model, opt_state = self._padding.strip(found.model, found.opt_state)
+            return found._replace(model=model, opt_state=opt_state)
+        return found
+
     def models_on_device(self) -> PyTree:
-        models = self._programs.unpack(self.state.model)
+        if self._capacity_of(self.state):
+            models = self.placement.put_tree(self._models_in(self.state).fetch())
+        else:
+            models = self._programs(padded=False)[0].unpack(self.state.model)
         if not self._dropout:
             return models
         layers = (
@@ -262,7 +345,8 @@ class Engine:
         return replace(models, layers=tuple(layers))
 
     def write_state(self, state: State) -> None:
-        self.state = jax.tree.map(self.placement.put, PackedState.of(state))
+        """The next call pads it, if it is to be padded."""
+        self.state = self._put(state)
 
     def use(self, rule: UpdateRule) -> None:
         """Go on with another rate. Only a schedule is compiled in."""
@@ -273,24 +357,23 @@ class Engine:
         # A schedule that is set again may read other values than it did.
         has_new_schedule = list(map(id, rule.schedules)) != list(map(id, self.rule.schedules))
         if has_new_schedule or structure != jax.tree.structure(self.rule):
-            self._programs = programs_for(
-                as_data, self.state.model, self.placement, self.stacked, self.kernel
-            )
-        self.rule, self._numbers = rule, self.placement.put_all(_numbers_of(as_data))
+            self._own_programs = {}
+        self.rule, self._as_data, self._ready = rule, as_data, {}
+        self._numbers = self.placement.put_all(_numbers_of(as_data))
 
     def check_takes_new_rates(self) -> None:
         if not self._takes_new_rates:
             with settings.for_running():
-                check_rate_can_change(self.rule, self.state.model.fetch())
+                check_rate_can_change(self.rule, self._models_in(self.state).fetch())
             self._takes_new_rates = True
 
     def restart(self, nets: PyTree) -> None:
         """Go on from other nets with a fresh optimizer. The count of updates carries on."""
-        old = self.state.fetch()
+        old = self.read(self.state)
         models = as_models(nets, self.rule.objective)
         _, arguments = self._arguments((self.rule, nets, old.key), models)
         self._units = arguments.units
-        self.write_state(self._programs.start(*arguments).fetch()._replace(step=old.step))
+        self.write_state(self.read(self._start(arguments))._replace(step=old.step))
 
     def replace_models(self, models: PyTree, units: TreeUnits | None) -> None:
         """Go on from other weights with the same optimizer state, in new `units` if given."""
@@ -298,21 +381,25 @@ class Engine:
             models = with_dropout(models, {})
         old, old_units = self.state.model, self._units
         if units is None:
-            packed = jax.tree.map(self.placement.put, pack_models(models))
-            self.state = self.state._replace(model=packed)
+            if self._padding and (capacity := self._capacity_of(self.state)):
+                packed = self._padding.packed(models, capacity)
+            else:
+                packed = pack_models(models)
+            self.state = self.state._replace(model=self.placement.keep(packed))
         else:
-            self.write_state(in_units(self.rule, self.state.fetch()._replace(model=models), units))
+            state = self.read(self.state)._replace(model=models)
+            self.write_state(in_units(self.rule, state, units))
             self._units = units
         if isinstance(self.rule.optimizer, str | Mapping):
             return
         # One of optax's may keep copies of the weights, which must move as far as the weights have.
         state = self.state.fetch()
 
-        def fresh(models: Packed, units: TreeUnits) -> PyTree:
-            started = self._programs.start(self._numbers, models, state.key, units)
+        def fresh(models: PyTree, units: TreeUnits) -> PyTree:
+            started = self._start(_StartArguments(self._numbers, models, state.key, units))
             return in_units(self.rule, started.fetch(), self._units).opt_state
 
-        before, after = fresh(old, old_units), fresh(self.state.model, self._units)
+        before, after = fresh(old.fetch(), old_units), fresh(state.model, self._units)
         opt_state = with_weights_moved(state.opt_state, before, after)
         self.write_state(state._replace(opt_state=opt_state))
 
@@ -326,6 +413,20 @@ def diverged(what_happened: str, updates: int) -> DivergedError:
             "loss or its gradient: 0 times -inf, say, or the logarithm or square root of 0."
         )
     return DivergedError(f"{what_happened}. {advice}")
+
+
+def _stacked(each: list[_StartArguments]) -> _StartArguments:
+    """With the models packed. The layout is worked out once, as it is the same for all."""
+    layout = layout_of_models(each[0].models)
+    packed = (own._replace(models=Packed(layout.join(own.models), layout)) for own in each)
+    stacked: _StartArguments = jax.tree.map(lambda *leaves: np.stack(leaves), *packed)
+    return stacked
+
+
+def _suits_padding(rule: UpdateRule) -> bool:
+    optimizer: Any = rule.optimizer
+    is_plain = isinstance(rule.objective, Supervised) and is_elementwise(optimizer)
+    return is_plain and can_take_zeros(optimizer)
 
 
 def _kernel_for(

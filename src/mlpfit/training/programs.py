@@ -14,14 +14,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mlpfit.base.types import PyTree
+from mlpfit.base.types import AnyArray, PyTree
 from mlpfit.core import loops, on_kernel, update
 from mlpfit.core.model import without_scaler
-from mlpfit.core.objectives import Supervised
-from mlpfit.core.packing import Layout, Packed, pack
+from mlpfit.core.objectives import StepStats, Supervised
+from mlpfit.core.optimizers import first_moment
+from mlpfit.core.packing import Layout, Packed, pack, pack_rest
 from mlpfit.core.rule import UpdateRule
 from mlpfit.core.update import State
-from mlpfit.core.weights import TreeUnits, pack_models
+from mlpfit.core.weights import RAW, InUnits, TreeUnits, pack_models
 from mlpfit.kernel.library import XLA
 from mlpfit.kernel.xla import PASSES, Kernel, explain_xla
 from mlpfit.training.compiling import CompilerOptions, Program
@@ -32,6 +33,8 @@ Result = TypeVar("Result")
 _MAX_SHARED_KINDS = 16
 """Traces are kept for this many combinations of architecture, loss and optimizer."""
 _MAX_UNROLLED_WEIGHTS = 2**18
+_FOR_KERNEL: CompilerOptions = {"xla_cpu_prefer_vector_width": 512}
+"""Where the processor has such vectors, an optimizer then takes two thirds of the time."""
 _cache_lock = threading.Lock()
 
 
@@ -40,8 +43,9 @@ class ProgramKey(NamedTuple):
 
     rule: Layout
     """How the rule is made again from its numbers."""
-    models: Layout
-    """With this in the key, each architecture may keep code for its own `MAX_SHAPES` batches."""
+    models: Hashable
+    """What they share. So each architecture, or each pair of ends that padded ones have, may keep
+    code for its own `MAX_SHAPES` batches."""
     placement: Placement
     stacked: bool
     kernel: Kernel | None
@@ -56,13 +60,19 @@ class PackedState(NamedTuple):
 
     @classmethod
     def of(cls, state: State) -> "PackedState":
-        return cls(pack_models(state.model), pack((state.opt_state, state.step, state.key)))
+        return cls(pack_models(state.model), pack_rest((state.opt_state, state.step, state.key)))
 
     def unpack(self) -> State:
         return State(self.model.unpack(), *self.rest.unpack())
 
     def fetch(self) -> State:
         return State(self.model.fetch(), *self.rest.fetch())
+
+    @property
+    def has_units(self) -> bool:
+        """Whether a lone optimizer works in other units than the weights'."""
+        layout = self.rest.layout
+        return isinstance(layout.structure.unflatten(layout.slots)[0], InUnits)
 
     def fetch_step(self) -> int:
         """A lone member's number of updates, without fetching the optimizer's state."""
@@ -100,8 +110,11 @@ class Programs:
         loop = loops.Loop(fixed=placement.needs_fixed_loops, stacked=stacked)
         # Each member has its own numbers, state, batches and rows. All share the context.
         over_data = (0, 0, 0, 0, None)
+        checks_by_kernel = kernel is not None and not stacked
+        signature = rule_layout, placement.accelerated, loop, kernel, unroll
 
         def jit(
+            name: str,
             function: Callable[..., Result],
             member_axes: int | tuple[int | None, ...] = 0,
             kernel: Kernel | None = None,
@@ -115,7 +128,14 @@ class Programs:
                 with on_kernel.using(kernel):
                     return function(*arguments)
 
-            return Program(with_kernel, sharding=placement.replicated, scope=scope, **settings)
+            return Program(
+                with_kernel,
+                sharding=placement.replicated,
+                options=_FOR_KERNEL if kernel else None,
+                scope=scope,
+                signature=None if scope else (name, *signature),
+                **settings,
+            )
 
         def rule_of(numbers: jax.Array) -> UpdateRule:
             stays_flat = kernel is not None or (placement.accelerated and not stacked)
@@ -126,12 +146,6 @@ class Programs:
         ) -> PackedState:
             return PackedState.of(update.start(rule_of(numbers), models.unpack(), key, units))
 
-        def train_once(
-            rule: UpdateRule, state: State, *data: PyTree
-        ) -> tuple[State, PyTree, PyTree]:
-            state, stats = update.update(rule, state, *data)
-            return state, stats, update.is_finite(state, stats.tallies["loss"])
-
         def with_kernel_in(text: str, result: ChunkResult) -> ChunkResult:
             if kernel and any(f"custom_call @{name}(" in text for name in PASSES):
                 return result._replace(kernel=_StaticText(kernel.instruction_set))
@@ -140,15 +154,20 @@ class Programs:
             return result
 
         def training(
-            updates: Callable[..., tuple[State, PyTree, PyTree]],
+            name: str,
+            updates: Callable[..., tuple[State, StepStats]],
             kernel: Kernel | None,
-            options: CompilerOptions | None = None,
+            loop_options: CompilerOptions | None = None,
         ) -> Program[ChunkResult]:
             def train(numbers: jax.Array, state: PackedState, *data: PyTree) -> ChunkResult:
-                new, stats, finite = updates(rule_of(numbers), state.unpack(), *data)
+                new, stats = updates(rule_of(numbers), state.unpack(), *data)
+                # Once for all the steps, as NaN does not go away.
+                finite = update.is_finite(new, stats.tallies["loss"], by_kernel=checks_by_kernel)
                 return ChunkResult(PackedState.of(new), pack([stats, finite.astype(jnp.float32)]))
 
-            return jit(train, over_data, kernel, options=options, annotate=with_kernel_in)
+            return jit(
+                name, train, over_data, kernel, loop_options=loop_options, annotate=with_kernel_in
+            )
 
         def score(numbers: jax.Array, state: PackedState, *data: PyTree) -> Packed:
             return pack(loops.score(rule_of(numbers), state.unpack(), *data, loop=loop))
@@ -157,15 +176,36 @@ class Programs:
             return jax.tree.map(partial(jnp.where, chosen), new, old)
 
         in_turn = partial(loops.train, loop=loop._replace(unroll=unroll))
-        self.start = jit(start)
-        self.train = training(in_turn, kernel, placement.loop_options)
-        self.step = training(train_once, kernel.from_rest() if kernel else None)
-        self.steps = training(partial(in_turn, by_row=True), kernel, placement.loop_options)
-        self.score = jit(score, over_data, kernel, options=placement.loop_options)
-        self.select = jit(select)
-        self.unpack = jit(lambda packed: packed.unpack())
+        by_row = partial(in_turn, by_row=True)
+        self._rule_of, self._start = rule_of, start
+        self._first_states: dict[Layout, tuple[Packed, float]] = {}
+        self.start = jit("start", start)
+        self.train = training("train", in_turn, kernel, placement.loop_options)
+        self.step = training("step", update.update, kernel.from_rest() if kernel else None)
+        self.steps = training("steps", by_row, kernel, placement.loop_options)
+        self.score = jit("score", score, over_data, kernel, loop_options=placement.loop_options)
+        self.select = jit("select", select)
+        self.unpack = jit("unpack", lambda packed: packed.unpack())
         # Its inputs have been scaled on the host, in float64.
         self.predict = Program(lambda model, x: without_scaler(model.unpack())(x))
+
+    def start_on_host(self, numbers: AnyArray, models: Packed, key: AnyArray) -> PackedState:
+        """What `start` gives with no units and an optimizer that `is_elementwise`.
+
+        All but the weights and the key are then constants, so only their shapes are traced.
+        """
+        if models.layout not in self._first_states:
+            shapes = jax.eval_shape(self._start, numbers, models, key, RAW)
+            rule: Any = self._rule_of(numbers)
+            self._first_states[models.layout] = shapes.rest, first_moment(rule.optimizer)
+        rest, moment = self._first_states[models.layout]
+        arrays = [
+            np.full(own.shape, moment if own.dtype.kind == "f" else 0, own.dtype)
+            for own in rest.arrays
+        ]
+        of_key = rest.layout.slots[-1]
+        of_key.cut(arrays[of_key.vector])[:] = key
+        return PackedState(models, Packed(tuple(arrays), rest.layout))
 
 
 OwnPrograms = dict[ProgramKey, Programs]
@@ -174,24 +214,24 @@ OwnPrograms = dict[ProgramKey, Programs]
 
 def programs_for(
     rule: UpdateRule,
-    models: Packed,
+    models: Hashable,
+    weights: int,
     placement: Placement,
     stacked: bool,
     kernel: Kernel | None,
-    own: OwnPrograms | None = None,
+    own: OwnPrograms,
 ) -> Programs:
     # An accelerator pays for each turn of a loop, so short steps are unrolled. Copies of a long one
     # would only slow compiling, unless the loop is fixed: then the host launches each turn.
-    is_small = sum(array.size for array in models.arrays) <= _MAX_UNROLLED_WEIGHTS
+    is_small = weights <= _MAX_UNROLLED_WEIGHTS
     is_short = is_small and isinstance(rule.objective, Supervised)
     unroll = UNROLL if placement.accelerated and (is_short or placement.needs_fixed_loops) else 1
     numbers = jax.tree.map(np.asarray, rule)
     layout = Layout.of(numbers, [0] * len(jax.tree.leaves(numbers)))
-    key = ProgramKey(layout, models.layout, placement, stacked, kernel, unroll)
+    key = ProgramKey(layout, models, placement, stacked, kernel, unroll)
     with _cache_lock:
         if not rule.has_callers_code:
             return _shared(key)
-        own = {} if own is None else own
         if key not in own:
             own[key] = Programs(key, scope=object())
         return own[key]

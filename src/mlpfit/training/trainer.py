@@ -28,7 +28,7 @@ from mlpfit.core.update import searches_line
 from mlpfit.kernel.library import cores
 from mlpfit.net.net import Net
 from mlpfit.net.summary import Summary
-from mlpfit.training import checkpoint, interrupts, scoring, stepping
+from mlpfit.training import interrupts, scoring, stepping
 from mlpfit.training.devices import Devices, place, running
 from mlpfit.training.engine import Engine, diverged
 from mlpfit.training.feed.feeds import Resident
@@ -493,6 +493,8 @@ class Trainer(Generic[Nets]):
         Args:
             path: Where to write. If the save fails, an old file there is left whole.
         """
+        from mlpfit.training import checkpoint  # A program that saves none does not load it.
+
         engine = self._engine
         with settings.for_running(), engine.placement.together():
             if not engine.placement.is_first:
@@ -506,7 +508,7 @@ class Trainer(Generic[Nets]):
             content = checkpoint.encode(
                 engine.nets(self._nets, state),
                 engine.rule,
-                state.fetch(),
+                engine.read(state),
                 shuffler,
                 self.history,
                 self._measured,
@@ -524,6 +526,8 @@ class Trainer(Generic[Nets]):
                 If the tree has containers other than dicts, lists and tuples, pass one of the
                 same structure as `net`.
         """
+        from mlpfit.training import checkpoint
+
         with place(options.get("devices")).together():
             saved = checkpoint.read(path, options)
         trainer = cls(saved.nets, **saved.options)
@@ -532,7 +536,7 @@ class Trainer(Generic[Nets]):
         if saved.has_new_rate:
             engine.check_takes_new_rates()
         with settings.for_running():
-            engine.write_state(saved.fill(engine.state.fetch(), engine.rule))
+            engine.write_state(saved.fill(engine.read(engine.state), engine.rule))
         trainer._shuffler, trainer._history = saved.shuffler, saved.history
         trainer._measured = saved.measured
         return trainer

@@ -132,10 +132,10 @@ def test_a_cpu_trains_one_member_on_each_core_at_once(monkeypatch, calls, on_cpu
 
 def test_a_sweep_compiles_no_more_than_one_fit(compilations, on_cpu):
     fit_many([3, 11, 1], X, Y, folds=2, epochs=1)
-    once = len(compilations)
+    assert len(compilations) <= 2
     compilations.clear()
-    fit_many([3, 12, 1], X, Y, lr=[0.1, 0.2], seeds=range(3), folds=3, epochs=2)
-    assert len(compilations) == once <= 3
+    fit_many([3, 11, 1], X, Y, lr=[0.1, 0.2], seeds=range(3), folds=3, epochs=2)
+    assert not compilations
 
 
 def test_a_time_limit_is_shared():

@@ -29,7 +29,8 @@ def with_dropout(rate):
 def test_each_combination_equals_its_lone_fit_and_all_share_a_program(either_path, calls):
     vary = {"dropout": [0, 0.3], "weight_decay": np.array([0, 2.0])}
     many = fit_many([3, 6, 1], X, Y, lr=[0.01, 0.1], vary=vary, seed=4, optimizer="adamw", **FIT)
-    assert len({call.engine._programs for call in calls}) == 1  # noqa: SLF001
+    each = [own for call in calls for own, _ in call.engine._ready.values()]  # noqa: SLF001
+    assert len(set(each)) == 1
     grid = [(lr, rate, decay) for lr in (0.01, 0.1) for rate in (0, 0.3) for decay in (0, 2)]
     assert [(r["lr"], r["dropout"], r["weight_decay"]) for r in many.table()] == grid
     for net, (lr, rate, decay) in zip(many, grid, strict=True):

@@ -1,6 +1,5 @@
 // What Python calls directly: prediction on NumPy's arrays, and a few questions.
 
-#include <bit>
 #include <cstdlib>
 #include <memory>
 #include <vector>
@@ -13,13 +12,8 @@ namespace {
 // Rows are checked in runs of this many, while they are in the cache.
 constexpr Index kCheckedRows = 768;
 
-bool is_finite(ConstMatrix matrix) {
-  constexpr std::uint32_t kExponent = 0x7F800000;
-  std::uint32_t is_faulty = 0;
-  for (const float value : std::span(matrix.data, matrix.rows * matrix.columns)) {
-    is_faulty |= (std::bit_cast<std::uint32_t>(value) & kExponent) == kExponent;
-  }
-  return !is_faulty;
+bool has_finite_rows(ConstMatrix matrix) {
+  return is_finite({matrix.data, static_cast<std::size_t>(matrix.rows * matrix.columns)});
 }
 
 }  // namespace
@@ -63,9 +57,9 @@ extern "C" int mlpfit_predict(const std::uintptr_t* plan, const void* origin, co
   for (Index start = 0; start < rows; start += kCheckedRows) {
     const Range run{start, least(start + kCheckedRows, rows)};
     const Pass pass{routines, layers, weights, all_x.rows_in(run), {}};
-    if (!is_finite(pass.x)) return 0;
+    if (!has_finite_rows(pass.x)) return 0;
     infer(pass, all_out.rows_in(run), static_cast<float*>(memory.get()), {});
-    if (!is_finite(all_out.rows_in(run))) return 0;
+    if (!has_finite_rows(all_out.rows_in(run))) return 0;
   }
   return 1;
 }

@@ -1,10 +1,12 @@
-// The XLA custom calls: the passes, and the gathering of a batch.
+// The XLA custom calls: the passes, the gathering of a batch, and the check that all is finite.
 //
-// Every buffer of a pass starts with the same number of axes of members, which is the rank of x
-// less two. A result has them all in full. An argument has length 1 along those whose members share
-// it.
+// A pass is first given its plan. Each of its other buffers starts with the same number of axes of
+// members, which is the rank of x less two. A result has them all in full. An argument has length 1
+// along those whose members share it.
 
+#include <algorithm>
 #include <string_view>
+#include <type_traits>
 #include <vector>
 
 #include "gather.h"
@@ -17,7 +19,15 @@ namespace {
 namespace ffi = xla::ffi;
 
 using Buffer = ffi::AnyBuffer;
-using Records = ffi::Span<const std::int32_t>;
+
+// What `Passes.plan_for` in `kernel/passes.py` gives. The layers come after it.
+struct Plan {
+  std::int32_t threads;
+  std::int32_t by_member;  // Whether each thread takes whole members, or all share each in turn.
+  std::int32_t depth;
+
+  Layers layers() const { return Layers(reinterpret_cast<const Layer*>(this + 1), depth); }
+};
 
 // One member's share of each buffer.
 struct Member {
@@ -49,16 +59,18 @@ struct Member {
     return {{words[0], words[1]}, values(keeps)};
   }
 
-  // They lie end to end, in one buffer or in several.
+  // They lie end to end, in one buffer or in several. The gradient of any padding after them is 0.
   template <typename Float, typename NextBuffer>
   std::vector<Weights<Float>> weights(Layers layers, NextBuffer next_buffer) const {
     std::span<Float> left;
-    return find_weights<Float>(layers, [&](Index size) {
+    auto found = find_weights<Float>(layers, [&](Index size) {
       if (left.empty()) left = values(next_buffer());
       Float* const taken = left.data();
       left = left.subspan(size);
       return taken;
     });
+    if constexpr (!std::is_const_v<Float>) std::ranges::fill(left, 0.0f);
+    return found;
   }
 };
 
@@ -105,34 +117,33 @@ Team team_on(ffi::ThreadPool& pool, Index threads) {
           [&pool](std::function<void()> help) { pool.Schedule(std::move(help)); }};
 }
 
-// With `by_member` each thread takes whole members. Otherwise they share one after another.
 template <Run run>
-ffi::Error for_each_member(ffi::ThreadPool pool, std::string_view instruction_set, Index threads,
-                           bool by_member, Records records, ffi::RemainingArgs arguments,
+ffi::Error for_each_member(ffi::ThreadPool pool, std::string_view instruction_set,
+                           ffi::Buffer<ffi::S32> words, ffi::RemainingArgs arguments,
                            ffi::RemainingRets results) {
   const Routines* routines = find_routines(instruction_set);
   if (!routines) {
     return {ffi::ErrorCode::kFailedPrecondition,
             "This program was compiled for an instruction set that this processor lacks."};
   }
-  const Layers layers(reinterpret_cast<const Layer*>(records.begin()),
-                      records.size() * sizeof(std::int32_t) / sizeof(Layer));
+  const Plan& plan = *reinterpret_cast<const Plan*>(words.typed_data());
+  const Layers layers = plan.layers();
   const Call call{arguments, results};
   const Buffer::Dimensions whole = call.result(0).dimensions(),
                            axes = whole.first(whole.size() - 2);
   Index members = 1;
   for (const Index length : axes) members *= length;
 
-  const Team alone, all = team_on(pool, threads);
+  const Team alone, all = team_on(pool, plan.threads);
   const auto run_member = [&](Index number, Index worker) {
     const Member own{axes, number};
     const auto weights =
         own.weights<const float>(layers, [&, i = 3]() mutable { return call.argument(i++); });
     const Masks masks = own.masks(call.argument(1), call.argument(2));
     const Pass pass{*routines, layers, weights, own.matrix(call.argument(0)), masks};
-    run(call, own, pass, by_member ? alone : all, worker);
+    run(call, own, pass, plan.by_member ? alone : all, worker);
   };
-  (by_member ? all : alone).run({{members, std::ref(run_member)}});
+  (plan.by_member ? all : alone).run({{members, std::ref(run_member)}});
   return ffi::Error::Success();
 }
 
@@ -156,13 +167,21 @@ ffi::Error run_gather(ffi::ThreadPool pool, Index threads, Buffer sources,
   return ffi::Error::Success();
 }
 
+ffi::Error run_all_finite(ffi::RemainingArgs arrays, ffi::ResultBuffer<ffi::PRED> result) {
+  bool are_finite = true;
+  for (std::size_t i = 0; i < arrays.size(); ++i) {
+    const Buffer array = *arrays.get<Buffer>(i);
+    are_finite &= is_finite({static_cast<float*>(array.untyped_data()), array.element_count()});
+  }
+  *result->typed_data() = are_finite;
+  return ffi::Error::Success();
+}
+
 auto binding() {
   return ffi::Ffi::Bind()
       .Ctx<ffi::ThreadPool>()
       .Attr<std::string_view>("instruction_set")
-      .Attr<Index>("threads")
-      .Attr<bool>("by_member")
-      .Attr<Records>("layers")
+      .Arg<ffi::Buffer<ffi::S32>>()
       .RemainingArgs()
       .RemainingRets();
 }
@@ -181,6 +200,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(mlpfit_gather, run_gather,
                                   .Arg<Buffer>()
                                   .Arg<ffi::Buffer<ffi::S32>>()
                                   .RemainingRets());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(mlpfit_all_finite, run_all_finite,
+                              ffi::Ffi::Bind().RemainingArgs().Ret<ffi::Buffer<ffi::PRED>>());
 
 #pragma GCC visibility pop
 

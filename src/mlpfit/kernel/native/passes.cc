@@ -10,6 +10,7 @@
 #include "passes.h"
 
 #include <algorithm>
+#include <bit>
 #include <vector>
 
 namespace mlpfit {
@@ -250,6 +251,15 @@ struct Backward {
 };
 
 }  // namespace
+
+bool is_finite(std::span<const float> values) {
+  constexpr std::uint32_t kExponent = 0x7F800000;
+  std::uint32_t is_faulty = 0;
+  for (const float value : values) {
+    is_faulty |= (std::bit_cast<std::uint32_t>(value) & kExponent) == kExponent;
+  }
+  return !is_faulty;
+}
 
 Index inference_size(Layers layers, Index rows) {
   Arena arena;

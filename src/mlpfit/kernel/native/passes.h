@@ -30,6 +30,8 @@ struct Gradients {
   std::span<const Weights<float>> weights;
 };
 
+bool is_finite(std::span<const float> values);
+
 // These count floats. The first stops growing at a few hundred rows.
 Index inference_size(Layers layers, Index rows);
 Index tape_size(Layers layers, Index rows);

@@ -49,6 +49,13 @@ class Chunk:
     """How many steps are in use. In some of them, some members may have no rows."""
     _reader: PyTree = None
 
+    @property
+    def width(self) -> int:
+        """The rows that a lone member's batch has room for."""
+        arrays = self._arrays
+        first = arrays.numbers if isinstance(arrays, Numbered) else next(iter(arrays.values()))
+        return int(first.shape[1])
+
     def lend(self, start: Callable[[Any], Result]) -> Result:
         """Start some work on the arrays. It is taken to read them until its result is ready."""
         self.reclaim()
