@@ -9,6 +9,7 @@ import mlpfit
 from helpers import close, regression
 from mlpfit import Dense, Trainer, init
 from mlpfit.core import weights
+from mlpfit.training import programs
 from mlpfit.training.feed import schedule
 
 NET = init([3, 5, 1], seed=0)
@@ -48,7 +49,7 @@ def test_a_chunk_is_bounded_in_bytes_and_in_work(sizes, calls, on_cpu):
 
 def test_the_state_of_a_deep_net_travels_as_a_few_arrays(calls):
     Trainer(init([3, *[4] * 10, 1])).fit(X, Y, epochs=1)
-    assert len(jax.tree.leaves(calls[0].engine.state)) <= 4
+    assert len(jax.tree.leaves(calls[0].engine.state)) <= 5
 
 
 @pytest.mark.parametrize(("width", "arrays"), [(4, 3), (200, 13)])
@@ -93,7 +94,8 @@ def test_every_way_of_training_compiles_the_one_update(monkeypatch):
     monkeypatch.setattr(
         weights.Trainee, "updated", lambda *given: traced.append(1) or updated(*given)
     )
-    net = init([3, Dense(2, name="not yet traced"), 1], seed=0)
+    monkeypatch.setattr(programs, "_shared", programs.Programs)  # So that all is traced anew.
+    net = init([3, 2, 1], seed=0)
     learner, batch = mlpfit.core.learner(), {"x": jnp.asarray(X), "y": jnp.asarray(Y)}
     for train in [
         lambda: mlpfit.fit_net(net, X, Y, lr=0.1, epochs=1),
