@@ -10,7 +10,7 @@ from helpers import ROOT
 SOURCE = ROOT / "src" / "mlpfit"
 PACKAGES = ["base", "kernel", "net", "core", "training", "tabular", "formats", "cli", "sklearn"]
 WITH_JAX = (
-    *("kernel.xla", "kernel.passes", "kernel.primitive", "kernel.gathering"),
+    *("kernel.xla", "kernel.passes", "kernel.primitive", "kernel.gathering", "kernel.threefry"),
     *("core", "training", "tabular.fitting"),
 )
 AGAINST_THE_ORDER = {

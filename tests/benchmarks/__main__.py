@@ -9,6 +9,7 @@ from importlib import metadata
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the card.
 os.environ["KERAS_BACKEND"] = "jax"
+os.environ["MLPFIT_CACHE"] = "off"  # A first call compiles, except in the rows that say otherwise.
 
 import jax
 
@@ -21,7 +22,6 @@ from benchmarks import (
     importing,
     jitted,
     measuring,
-    pendulum,
     predicting,
     repeating,
     starting,
@@ -32,7 +32,7 @@ from benchmarks import (
 from mlpfit.training import devices
 
 PARTS = (
-    *(fitting, acting, predicting, agents, jitted, pendulum, sweeping),
+    *(fitting, acting, predicting, agents, jitted, sweeping),
     *(starting, streaming, repeating, importing, tables, examples),
 )
 ROWS = {name: row for part in PARTS for name, row in part.ROWS.items()}

@@ -1,20 +1,17 @@
 """A whole run of SAC on Gymnasium's Pendulum-v1, beside libraries that have SAC built in.
 
 All have 64-64 relu nets, batches of 128, one update a step, and the same rate, discount and tau.
-Each run is a new process with its own seed, and is timed whole, with imports and compiling.
+Each run is a new process with its own seed, and is timed whole, with imports and compiling. So
+each imports only its own library.
 """
 
-import subprocess
 import sys
-from functools import partial
 
 import numpy as np
 
-from benchmarks.measuring import is_wanted, race, report
-
 STEPS, WARM_UP, BATCH, WIDTH, LR = 10_000, 1000, 128, 64, 1e-3
 GAMMA, TAU = 0.99, 0.005
-ROUNDS, EPISODES = 3, 10
+EPISODES = 10
 
 
 def environment():
@@ -25,7 +22,7 @@ def environment():
 
 def with_mlpfit(seed):
     import mlpfit
-    from benchmarks.agents import LOG_STD_RANGE, LOSSES, Agent
+    from benchmarks.sac import LOG_STD_RANGE, LOSSES, Agent
 
     nets = Agent(WIDTH, BATCH, None).nets(seed)
     agent = mlpfit.Trainer(nets, objective=LOSSES, lr=LR, targets={"critics": TAU}, seed=seed)
@@ -118,23 +115,6 @@ RUNS = {
     "SBX": with_sbx,
     "RLtools": with_rltools,
 }
-
-
-def pendulum():
-    returns = {name: [] for name in RUNS if is_wanted(name)}
-
-    def in_new_process(name, seed):
-        command = [sys.executable, "-m", __name__, name, str(seed)]
-        printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
-        returns[name].append(printed.split()[-1])
-
-    timings = race({name: partial(in_new_process, name) for name in returns}, rounds=ROUNDS)
-    listed = "; ".join(f"{name} {' '.join(each)}" for name, each in returns.items())
-    title = f"Pendulum: {STEPS:,} steps of SAC, {WIDTH}-{WIDTH} nets, {BATCH} rows"
-    report(title, timings, note=f"Greedy returns: {listed}")
-
-
-ROWS = {"pendulum": pendulum}
 
 if __name__ == "__main__":
     print(round(greedy_return(RUNS[sys.argv[1]](int(sys.argv[2])))))

@@ -5,7 +5,7 @@ import sys
 from functools import partial
 
 import mlpfit
-from benchmarks import acting, agents
+from benchmarks import acting, sac
 from benchmarks.fitting import data
 from benchmarks.streaming import anonymous_bytes
 
@@ -40,9 +40,9 @@ def over_fits():
 
 def over_steps():
     trainer = mlpfit.Trainer(acting.NET)
-    sac = agents.Agent(width=32, rows=32, norm=None)
-    agent = mlpfit.Trainer(sac.nets(), objective=agents.LOSSES, targets={"critics": agents.TAU})
-    batch = sac.batch()
+    kind = sac.Agent(width=32, rows=32, norm=None)
+    agent = mlpfit.Trainer(kind.nets(), objective=sac.LOSSES, targets={"critics": sac.TAU})
+    batch = kind.batch()
 
     def lone_net(_):
         trainer.step(acting.X[:32], acting.Y[:32], action=acting.ACTION[:32])

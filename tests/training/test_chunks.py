@@ -7,7 +7,7 @@ import pytest
 
 import mlpfit
 from helpers import close, regression
-from mlpfit import Dense, Trainer, init
+from mlpfit import Trainer, init
 from mlpfit.core import weights
 from mlpfit.training import programs
 from mlpfit.training.feed import schedule

@@ -9,7 +9,7 @@ import jax
 from mlpfit.kernel import library
 
 PASSES = INFER, FORWARD, BACKWARD = "mlpfit_infer", "mlpfit_forward", "mlpfit_backward"
-GATHER, ALL_FINITE = "mlpfit_gather", "mlpfit_all_finite"
+GATHER, ALL_FINITE, THREEFRY = "mlpfit_gather", "mlpfit_all_finite", "mlpfit_threefry"
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def register_once(loaded: library.Library) -> str | None:
     # refusal would come later, and stop the backend from starting.
     jax.devices("cpu")
     try:
-        for name in *PASSES, GATHER, ALL_FINITE:
+        for name in *PASSES, GATHER, ALL_FINITE, THREEFRY:
             jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(loaded.exports[name]), "cpu")
     except RuntimeError as error:
         return f"this jaxlib refuses its library ({error}). Install the newest mlpfit"

@@ -17,8 +17,10 @@ import random
 import re
 import threading
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
 from typing import Any, Generic, NamedTuple, TypeVar
 from weakref import WeakSet
@@ -30,6 +32,8 @@ from jax.experimental import serialize_executable
 from jax.sharding import NamedSharding, Sharding
 
 from mlpfit.base.types import AnyArray, PyTree, TreeStructure
+from mlpfit.kernel import threefry
+from mlpfit.kernel.xla import Kernel
 from mlpfit.training import cache
 
 Result = TypeVar("Result")
@@ -88,7 +92,8 @@ class Program(Generic[Result]):
         function: Callable[..., Result],
         *,
         sharding: Sharding | None = None,
-        options: CompilerOptions | None = None,
+        kernel: Kernel | None = None,
+        tuning: CompilerOptions | None = None,
         loop_options: CompilerOptions | None = None,
         scope: Hashable = None,
         signature: object = None,
@@ -96,7 +101,11 @@ class Program(Generic[Result]):
     ) -> None:
         """`sharding` is that of the results. JAX reuses no trace from outside a `scope`.
 
-        `loop_options` are XLA's further options that capture loops. They are dropped if XLA then
+        The `kernel` is the one that the function's models take.
+
+        `tuning` has options of XLA's that only gain speed, and are left out if it lacks one.
+
+        Its `loop_options` are those that capture loops. They are dropped if XLA then
         fails, as their trial is small, and a real program may hold something that no graph can.
 
         A `signature` is plain data that decides, with the arguments, all that the function does.
@@ -104,7 +113,7 @@ class Program(Generic[Result]):
         `annotate` is given each text that is lowered, and may change the result's static parts.
         """
         self._function, self._sharding, self._scope = function, sharding, scope
-        self._options, self._loop_options = options or {}, loop_options or {}
+        self._kernel, self._tuning, self._loop_options = kernel, tuning or {}, loop_options or {}
         self._lone_device = sharding if sharding and sharding.num_devices == 1 else None
         self._signature, self._annotate = signature, annotate
         self._by_shapes: dict[Hashable, tuple[_Code, TreeStructure]] = {}
@@ -152,7 +161,7 @@ class Program(Generic[Result]):
         self, arguments: tuple[PyTree, ...], static: dict[str, Hashable]
     ) -> tuple[_Code, jax.stages.Compiled, TreeStructure]:
         leaves, structure = jax.tree.flatten(arguments)
-        options = self._options | self._loop_options
+        options = self._tuning | self._loop_options
         settings = self._sharding, *options.items(), *map(self._outline, leaves)
         call = None
         if self._signature is not None and cache.is_on():
@@ -174,11 +183,17 @@ class Program(Generic[Result]):
         digest = hashlib.sha256(text.encode()).digest() if is_whole else None
         known = _Text(digest, text.count("\n") + len(text) // _CHARACTERS_A_LINE, result_structure)
         code = _code_for(known, settings, caller=self)
-        compiled = _compiled(code, lowered)
+        compiled = _compiled(code, partial(self._compile, lowered))
         assert compiled
         if call and is_whole and not _FOREIGN_CALL.search(text):
             cache.write(call, known)
         return code, compiled, result_structure
+
+    def _compile(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+        if self._tuning:
+            with suppress(jax.errors.JaxRuntimeError):  # Any other cause will be raised below.
+                return lowered.compile(self._tuning)
+        return lowered.compile()
 
     def again(self, *arguments: PyTree) -> Callable[..., Result | None]:
         """A quicker way to call it, with the leaves of arguments just like these, which it has had.
@@ -215,9 +230,11 @@ class Program(Generic[Result]):
 
         flat.__name__ = self._function.__name__
         # Unused arguments stay, or two texts could be equal though they read different ones.
-        options = self._options | self._loop_options
         jitted = jax.jit(
-            flat, out_shardings=self._sharding, keep_unused=True, compiler_options=options
+            flat,
+            out_shardings=self._sharding,
+            keep_unused=True,
+            compiler_options=self._loop_options,
         )
         result_structures: list[TreeStructure] = []
         traces: list[jax.stages.Traced] = []
@@ -225,7 +242,8 @@ class Program(Generic[Result]):
         # the values that they read then. But it tells traces apart by the names of their axes.
         axes = [(self._scope, 1)] if self._scope else []
         jax.make_jaxpr(lambda: traces.append(jitted.trace(*leaves)), axis_env=axes)()
-        return traces[0].lower(), result_structures[0]
+        lowered = threefry.lower(traces[0], self._kernel) if self._kernel else traces[0].lower()
+        return lowered, result_structures[0]
 
     def _outline(self, array: AnyArray) -> Hashable:
         """The same code takes an array from the host, and from the one device that it runs on."""
@@ -275,14 +293,16 @@ def _code_for(text: _Text, settings: Hashable, caller: object) -> _Code:
     return code
 
 
-def _compiled(code: _Code, lowered: jax.stages.Lowered | None = None) -> jax.stages.Compiled | None:
-    """From memory, from the cache, or else from `lowered` if that is given."""
+def _compiled(
+    code: _Code, make: Callable[[], jax.stages.Compiled] | None = None
+) -> jax.stages.Compiled | None:
+    """From memory, from the cache, or else from `make` if that is given."""
     key = _spelt(code.key).encode() if isinstance(code.key, tuple) and cache.is_on() else None
     with code.compiling:
         compiled = code.compiled or (_load(key) if key else None)
-        if lowered and not compiled:
+        if make and not compiled:
             _is_from_jaxs_cache.set(False)
-            compiled = lowered.compile()
+            compiled = make()
             # XLA would store code that it has loaded without its kernels, and fail as it ran that.
             if key and not _is_from_jaxs_cache.get():
                 _store(key, compiled)

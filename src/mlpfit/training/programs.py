@@ -35,6 +35,8 @@ _MAX_SHARED_KINDS = 16
 _MAX_UNROLLED_WEIGHTS = 2**18
 _FOR_KERNEL: CompilerOptions = {"xla_cpu_prefer_vector_width": 512}
 """Where the processor has such vectors, an optimizer then takes two thirds of the time."""
+_FOR_STEP = _FOR_KERNEL | {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+"""An agent's lone step then takes a sixth less time. Loops gain nothing from it."""
 _cache_lock = threading.Lock()
 
 
@@ -131,7 +133,8 @@ class Programs:
             return Program(
                 with_kernel,
                 sharding=placement.replicated,
-                options=_FOR_KERNEL if kernel else None,
+                kernel=kernel,
+                tuning=(_FOR_STEP if name == "step" else _FOR_KERNEL) if kernel else None,
                 scope=scope,
                 signature=None if scope else (name, *signature),
                 **settings,

@@ -1,4 +1,4 @@
-// The XLA custom calls: the passes, the gathering of a batch, and the check that all is finite.
+// The XLA custom calls: the passes, and three that spare XLA some compiling or copying.
 //
 // A pass is first given its plan. Each of its other buffers starts with the same number of axes of
 // members, which is the rank of x less two. A result has them all in full. An argument has length 1
@@ -111,6 +111,11 @@ void run_backward(const Call& call, Member own, const Pass& pass, const Team& te
            {own.matrix(call.result(0)), by_weights}, call.memory_of(worker), team);
 }
 
+ffi::Error lacks_instruction_set() {
+  return {ffi::ErrorCode::kFailedPrecondition,
+          "This program was compiled for an instruction set that this processor lacks."};
+}
+
 Team team_on(ffi::ThreadPool& pool, Index threads) {
   if (threads == 1) return {};
   return {least(threads, pool.num_threads()),
@@ -122,10 +127,7 @@ ffi::Error for_each_member(ffi::ThreadPool pool, std::string_view instruction_se
                            ffi::Buffer<ffi::S32> words, ffi::RemainingArgs arguments,
                            ffi::RemainingRets results) {
   const Routines* routines = find_routines(instruction_set);
-  if (!routines) {
-    return {ffi::ErrorCode::kFailedPrecondition,
-            "This program was compiled for an instruction set that this processor lacks."};
-  }
+  if (!routines) return lacks_instruction_set();
   const Plan& plan = *reinterpret_cast<const Plan*>(words.typed_data());
   const Layers layers = plan.layers();
   const Call call{arguments, results};
@@ -177,6 +179,19 @@ ffi::Error run_all_finite(ffi::RemainingArgs arrays, ffi::ResultBuffer<ffi::PRED
   return ffi::Error::Success();
 }
 
+ffi::Error run_threefry(std::string_view instruction_set, ffi::RemainingArgs arguments,
+                        ffi::ResultBuffer<ffi::U32> first, ffi::ResultBuffer<ffi::U32> second) {
+  const Routines* routines = find_routines(instruction_set);
+  if (!routines) return lacks_instruction_set();
+  Draw draw{{}, first->typed_data(), second->typed_data(), Index(first->element_count())};
+  for (int i = 0; i < 4; ++i) {
+    const auto words = *arguments.get<ffi::Buffer<ffi::U32>>(i);
+    draw.given[i] = {words.typed_data(), words.element_count() == 1};
+  }
+  routines->draw(draw);
+  return ffi::Error::Success();
+}
+
 auto binding() {
   return ffi::Ffi::Bind()
       .Ctx<ffi::ThreadPool>()
@@ -202,6 +217,12 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(mlpfit_gather, run_gather,
                                   .RemainingRets());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(mlpfit_all_finite, run_all_finite,
                               ffi::Ffi::Bind().RemainingArgs().Ret<ffi::Buffer<ffi::PRED>>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(mlpfit_threefry, run_threefry,
+                              ffi::Ffi::Bind()
+                                  .Attr<std::string_view>("instruction_set")
+                                  .RemainingArgs()
+                                  .Ret<ffi::Buffer<ffi::U32>>()
+                                  .Ret<ffi::Buffer<ffi::U32>>());
 
 #pragma GCC visibility pop
 

@@ -77,6 +77,16 @@ struct Dropout {
   Index first_row;      // Where in the batch the given rows begin.
 };
 
+// JAX's primitive threefry2x32, for `count` blocks.
+struct Draw {
+  struct {
+    const std::uint32_t* words;
+    bool is_shared;  // Whether one word stands for all.
+  } given[4];        // The two halves of the keys, and those of the counters.
+  std::uint32_t *first, *second;
+  Index count;
+};
+
 struct Routines {
   void (*multiply)(const Product& product);
   void (*sum_rows)(ConstMatrix matrix, float* sums);  // One sum for each column.
@@ -85,6 +95,7 @@ struct Routines {
   void (*add)(const float* from, float* to, Index count);
   void (*normalize)(const Normalization& norm);
   void (*pull_back_norm)(const NormGradient& norm);
+  void (*draw)(const Draw& draw);
 
   // The matrices of these four are padded. `slopes` is the derivative of `values` by what they
   // were before they were activated. `activate` may be given none to write to.

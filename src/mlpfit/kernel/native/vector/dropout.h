@@ -4,31 +4,14 @@
 
 #include "../routines.h"
 #include "activations.h"
+#include "threefry.h"
 
 namespace mlpfit {
 namespace {
 
-struct Block {
-  Words first, second;
-};
-
-// Threefry-2x32 with 20 rounds (Salmon and others, 2011), which is JAX's generator.
+// The counter's upper half is zero, as no mask has 2^32 entries.
 MLPFIT_INLINE Block threefry(Key key, Words counter) {
-  constexpr int kRotations[2][4] = {{13, 15, 26, 6}, {17, 29, 16, 24}};
-  const std::uint32_t keys[3] = {key.first, key.second, key.first ^ key.second ^ 0x1BD11BDA};
-  // The counter's upper half is zero, as no mask has 2^32 entries.
-  Block block{Words{} + keys[0], counter + keys[1]};
-#pragma GCC unroll 5
-  for (std::uint32_t group = 0; group < 5; ++group) {
-#pragma GCC unroll 4
-    for (const int rotation : kRotations[group % 2]) {
-      block.first += block.second;
-      block.second = (block.second << rotation | block.second >> (32 - rotation)) ^ block.first;
-    }
-    block.first += keys[(group + 1) % 3];
-    block.second += keys[(group + 2) % 3] + group + 1;
-  }
-  return block;
+  return threefry({Words{} + key.first, Words{} + key.second}, {Words{}, counter});
 }
 
 // jax.random.fold_in

@@ -7,6 +7,7 @@
 #include "norms.h"
 #include "product.h"
 #include "sums.h"
+#include "threefry.h"
 
 namespace mlpfit {
 
@@ -18,6 +19,7 @@ extern const Routines MLPFIT_ROUTINES = {
     .add = add,
     .normalize = normalize,
     .pull_back_norm = pull_back_norm,
+    .draw = draw,
     .activate = activate,
     .drop = drop,
     .apply_slopes = apply_slopes,
