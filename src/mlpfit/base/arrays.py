@@ -9,6 +9,7 @@ from functools import cache, lru_cache
 from itertools import starmap
 from typing import Any
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -17,6 +18,7 @@ from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import AnyArray, ArrayLike, Doubles, DType, Floats, Rows, Shape
 
 MAX_RANK = 32
+_FLOATS = list[float]
 _FEW_ELEMENTS = 32
 FLOAT32 = np.dtype(np.float32)
 ALIGNMENT = 64
@@ -73,7 +75,7 @@ def as_array(value: ArrayLike, name: str) -> NDArray[Any]:
     if type(value) is np.ndarray and value.dtype.kind in "fiub":
         return value
     if isinstance(value, list):
-        packed = _pack_floats(value)
+        packed = pack_floats(value)
         if packed is not None:
             return packed
     if isinstance(value, Iterator):
@@ -168,12 +170,16 @@ def _all(mask: AnyArray) -> bool:
     return mask.all()
 
 
-def _pack_floats(values: list[ArrayLike]) -> Doubles | None:
-    """Read a list of floats, or of rows of them, at about three times `np.array`'s speed."""
+def pack_floats(values: list[ArrayLike]) -> Doubles | None:
+    """Read a list of floats, or of rows of them, at two or three times `np.array`'s speed.
+
+    It gives None for any other list, and for a flat one with a boolean in it.
+    """
     first = values[0] if values else None
-    with suppress(struct.error, TypeError, OverflowError):
-        if type(first) is float and set(map(type, values)) <= {float, int}:
-            return np.frombuffer(struct.pack(f"{len(values)}d", *values))
+    with suppress(struct.error, msgspec.ValidationError, TypeError, OverflowError):
+        if type(first) is float:
+            floats = msgspec.convert(values, _FLOATS)
+            return np.frombuffer(struct.pack(f"{len(floats)}d", *floats))
         if type(first) is list and float in map(type, first) and set(map(type, values)) == {list}:
             rows = starmap(struct.Struct(f"{len(first)}d").pack, values)
             return np.frombuffer(b"".join(rows)).reshape(len(values), -1)

@@ -96,7 +96,7 @@ def _kernel_for(reference: "_Reference") -> Kernel | None:
         return _chosen.get()
     # The primitive could run anywhere. But its derivative takes the outputs' values afresh, which
     # an accelerator is spared by having the Flax stack from the start.
-    device = jax.config.values["jax_default_device"] or jax.default_backend()
+    device = jax.default_device.value or jax.default_backend()
     if getattr(device, "platform", device) != "cpu":
         return None
     with suppress(UnusedError):

@@ -30,7 +30,7 @@ from mlpfit.base.checks import (
 )
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import AnyArray, ArrayLike, PyTree
-from mlpfit.core.functions import blaming, hashable
+from mlpfit.core.functions import blaming, hashable, is_library_function
 from mlpfit.core.packing import Layout
 from mlpfit.net.dense import EPSILON
 
@@ -61,6 +61,8 @@ _REFUSALS = {
         "given that of the batch, and so would keep nothing private"
     ),
 }
+_line_searchers: dict[object, bool] = {}
+"""What `searches_line` has found of the libraries' factories. A table asks for each member."""
 
 
 def unless_traced(check: Check) -> Callable[[Number, str], Number]:
@@ -271,9 +273,15 @@ def searches_line(optimizer: Optimizer, params: PyTree, arguments: Mapping[str, 
     """Whether a parsed optimizer expects the same loss at every update, and so all the rows."""
     if isinstance(optimizer, str | Mapping):
         return name_of(optimizer) == "lbfgs"
+    is_known = callable(optimizer) and is_library_function(optimizer)
+    if is_known and optimizer in _line_searchers:
+        return _line_searchers[optimizer]
     with blaming("optimizer"):
         state = jax.eval_shape(build(optimizer, FACTORY_LR, None, arguments).init, params)
-    return any(_states_in(state, _LINE_SEARCHES))
+    searches = any(_states_in(state, _LINE_SEARCHES))
+    if is_known:
+        _line_searchers[optimizer] = searches
+    return searches
 
 
 def check_follows_rate(

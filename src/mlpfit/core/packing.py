@@ -133,6 +133,10 @@ def pack(tree: PyTree, groups: Iterable[Hashable] | None = None) -> Packed:
     return Packed(layout.join(tree), layout)
 
 
+def pack_apart(tree: PyTree) -> Packed:
+    return pack(tree, [None] * len(jax.tree.leaves(tree)))
+
+
 def pack_rest(tree: PyTree) -> Packed:
     """For an optimizer's state. A long vector stays apart, as it is updated by itself."""
 

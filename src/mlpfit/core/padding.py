@@ -19,6 +19,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from mlpfit.base.types import AnyArray, PyTree
 from mlpfit.core.activations import activate
 from mlpfit.core.model import Model
+from mlpfit.core.optimizers import Number
 from mlpfit.core.packing import MAX_FLAT_WEIGHTS, Layout, Packed
 from mlpfit.core.weights import layout_of_models
 from mlpfit.kernel.passes import Passes, PlannedPasses
@@ -119,7 +120,7 @@ class Padding:
         return self.layout.cut([weights]), opt_state
 
     def architecture(
-        self, kernel: Kernel, rows: int, dropout: Mapping[int, Array | float]
+        self, kernel: Kernel, rows: int, dropout: Mapping[int, Number]
     ) -> Architecture | None:
         """For so many rows, with these rates by layer. None if the kernel cannot take the rows."""
         rates = tuple((layer, float(rate)) for layer, rate in dropout.items())

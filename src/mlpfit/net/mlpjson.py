@@ -16,7 +16,7 @@ import msgspec
 import numpy as np
 import orjson
 
-from mlpfit.base.arrays import as_floats
+from mlpfit.base.arrays import as_floats, pack_floats
 from mlpfit.base.checks import as_int_if_whole, choice, json_value, keywords, name_of, whole
 from mlpfit.base.errors import InputError, quote, warn
 from mlpfit.base.types import Floats, Json, MlpJson
@@ -274,6 +274,8 @@ def _numbers(entry: Mapping[str, Json], key: str, layer: str, wanted: int, why: 
     if key not in entry:
         raise InputError(f"{layer} needs {key!r}, but its keys are {quote(list(entry))}.")
     place, values = f"{layer}.{key}", entry[key]
+    if isinstance(values, list) and (packed := pack_floats(values)) is not None:
+        values = packed
     if isinstance(values, list) and bool in set(map(type, values)):
         i = list(map(type, values)).index(bool)
         raise InputError(f"{place}[{i}] is {values[i]}, but must be a finite number.")

@@ -37,7 +37,7 @@ from mlpfit.kernel.xla import Kernel
 from mlpfit.training import cache
 
 Result = TypeVar("Result")
-CompilerOptions = dict[str, str | bool | int]
+CompilerOptions = dict[str, Any]
 MAX_SHAPES = 32
 """The most sets of argument shapes for which one program keeps its code."""
 MAX_SPARE = 32

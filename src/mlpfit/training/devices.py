@@ -204,7 +204,7 @@ def is_accelerator(device: Device) -> bool:
 def place(devices: Devices) -> Placement:
     forks.claim_jax()
     if devices is None:
-        devices = jax.config.values["jax_default_device"]  # A device, a platform's name or None.
+        devices = jax.default_device.value  # A device, a platform's name or None.
         if not isinstance(devices, jax.Device):
             devices = jax.local_devices(None, devices)[0]
     elif isinstance(devices, str):

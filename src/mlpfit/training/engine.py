@@ -24,7 +24,8 @@ from mlpfit.kernel.xla import Kernel, explain_xla
 from mlpfit.training.devices import Placement
 from mlpfit.training.feed.feeds import Chunk
 from mlpfit.training.nets import Snapshots, as_models, units_of
-from mlpfit.training.programs import ChunkResult, OwnPrograms, PackedState, Programs, programs_for
+from mlpfit.training.programs import ChunkResult, OwnPrograms, Programs, programs_for
+from mlpfit.training.states import PackedState, Packer
 
 Result = TypeVar("Result")
 
@@ -35,6 +36,7 @@ class _StartArguments(NamedTuple):
     numbers: AnyArray
     """The rule's, as one vector."""
     models: PyTree
+    """On the host. Those of a stack are `Packed`."""
     key_data: AnyArray
     units: TreeUnits
 
@@ -53,10 +55,8 @@ class Engine:
 
     The methods that train only start the work, and leave the state as it is until their result is
     adopted. A state is never donated: going back to an earlier one is how a run stops on the very
-    step that reached a target or diverged.
-
-    Where it can be, a lone net's state is padded as `core/padding.py` says. Only the programs see
-    that: `read` and `nets` give it as it would otherwise be.
+    step that reached a target or diverged. A state may be padded, so look at one only through
+    `read` and `nets`.
     """
 
     def __init__(
@@ -67,12 +67,14 @@ class Engine:
         threads: int,
         stacked: bool = False,
         own_programs: OwnPrograms | None = None,
+        takes_steps: bool = False,
     ) -> None:
         """`starts` has each member's rule, nets and key data. The kernel may use so many `threads`.
 
-        Engines with the same `own_programs` trace a caller's functions only once.
+        Engines with the same `own_programs` trace a caller's functions only once. One that
+        `takes_steps` is a `Trainer`'s, and keeps its state ready for many short calls.
         """
-        self.placement, self.stacked = placement, stacked
+        self.placement, self.stacked, self._takes_steps = placement, stacked, takes_steps
         self.rule = starts[0][0]
         """The first member's rule. The others' differ only in their numbers."""
         models_of_each = [as_models(nets, rule.objective) for rule, nets, _ in starts]
@@ -86,13 +88,13 @@ class Engine:
         self._own_programs = {} if own_programs is None else own_programs
         self._ready: dict[bool, tuple[Programs, AnyArray]] = {}
         """The programs and the rule's numbers, by whether they are for padded states."""
-        self._padding = None
-        if self.kernel and not stacked and _suits_padding(rule):
-            self._padding = padding_of(arguments.models)
+        may_pad = self.kernel and not stacked and _suits_padding(rule)
+        padding = padding_of(arguments.models) if may_pad else None
+        self._packer = Packer(placement, padding)
         self._like = arguments.models
         """The first member's models, as the programs take them."""
         sizes = [leaf.size for leaf in jax.tree.leaves(arguments.models)]
-        self.weights = self._padding.capacity() if self._padding else len(starts) * sum(sizes)
+        self.weights = padding.capacity() if padding else len(starts) * sum(sizes)
         """The number of weights that a step updates, in all members together."""
         if stacked:
             others = map(self._arguments, starts[1:], models_of_each[1:])
@@ -129,7 +131,7 @@ class Engine:
         if self.placement.accelerated or self.stacked or not is_simple:
             packed = models if self.stacked else pack_models(models)
             return self._programs(padded=False)[0].start(numbers, packed, key_data, units)
-        padding = self._padding
+        padding = self._packer.padding
         programs, numbers = self._programs(padded=padding is not None)
         packed = padding.packed(models, padding.capacity()) if padding else pack_models(models)
         return self.placement.keep(programs.start_on_host(numbers, packed, key_data))
@@ -138,41 +140,24 @@ class Engine:
         if padded not in self._ready:
             rule, numbers = self._as_data, self._numbers
             shared: Hashable
-            if padded and self._padding:  # The `Architecture` has the rates of dropout.
+            if padded and self._packer.padding:  # The `Architecture` has the rates of dropout.
                 rule = replace(rule, dropout={})
-                numbers, shared = _numbers_of(rule), self._padding.ends
+                numbers, shared = _numbers_of(rule), self._packer.padding.ends
             else:
                 shared = layout_of_models(self._like)
-            kind = self.weights, self.placement, self.stacked, self.kernel
-            self._ready[padded] = programs_for(rule, shared, *kind, self._own_programs), numbers
+            kind = self.weights, self.placement, self.stacked, self.kernel, self._own_programs
+            programs = programs_for(rule, shared, *kind, takes_steps=self._takes_steps)
+            self._ready[padded] = programs, numbers
         return self._ready[padded]
 
     def _call_on(
         self, state: PackedState, context: PyTree, rows: int, kernel: Kernel | None, *, trains: bool
     ) -> _Call:
-        """With the state padded as suits batches of so many rows, if it can be padded."""
-        padding, architecture = self._padding, None
-        if padding and kernel and not state.has_units:
-            architecture = padding.architecture(kernel, rows, self._dropout if trains else {})
-        now = self._capacity_of(state)
-        wanted = padding.capacity(rows) if padding and architecture else None
-        if now != wanted and (trains or not (now and wanted)):
-            state = self._packed(self.read(state), wanted)
-        return _Call(*self._programs(padded=bool(wanted)), state, architecture or context)
-
-    def _capacity_of(self, state: PackedState) -> int | None:
-        """None unless it is padded."""
-        is_padded = self._padding and jax.tree_util.treedef_is_leaf(state.model.layout.structure)
-        return len(state.model.arrays[0]) if is_padded else None
-
-    def _packed(self, state: State, capacity: int | None) -> PackedState:
-        if self._padding and capacity:
-            model, opt_state = self._padding.pad(state.model, state.opt_state, capacity)
-            state = state._replace(model=model, opt_state=opt_state)
-        return self._put(state)
-
-    def _put(self, state: State) -> PackedState:
-        return self.placement.keep(PackedState.of(state))
+        architecture, dropout = None, self._dropout if trains else None
+        if kernel:
+            state, architecture = self._packer.for_call(state, kernel, rows, dropout)
+        programs, numbers = self._programs(padded=architecture is not None)
+        return _Call(programs, numbers, state, architecture or context)
 
     def train(
         self,
@@ -311,30 +296,21 @@ class Engine:
 
     def nets(self, like: PyTree, state: PackedState, member: int = 0) -> PyTree:
         """A member's nets in this state, with the layers and names of `like`."""
-        snapshots, packed = self._snapshots, self._models_in(state)
+        snapshots, packed = self._snapshots, self._packer.models_in(state)
         if snapshots is None or not snapshots.are_for(like, packed.layout):
             snapshots = self._snapshots = Snapshots(like, packed.layout)
         vectors = packed.on_host()
         return snapshots([vector[member] for vector in vectors] if self.stacked else vectors)
 
-    def _models_in(self, state: PackedState) -> Packed:
-        if self._padding and self._capacity_of(state):
-            return Packed(state.model.arrays, self._padding.layout)
-        return state.model
-
     # The rest is for a trainer's lone member, between its calls.
 
     def read(self, state: PackedState) -> State:
         """On the host, and with no padding."""
-        found = state.fetch()
-        if self._padding and self._capacity_of(state):
-            model, opt_state = self._padding.strip(found.model, found.opt_state)
-            return found._replace(model=model, opt_state=opt_state)
-        return found
+        return self._packer.read(state)
 
     def models_on_device(self) -> PyTree:
-        if self._capacity_of(self.state):
-            models = self.placement.put_tree(self._models_in(self.state).fetch())
+        if self._packer.capacity_of(self.state):
+            models = self.placement.put_tree(self._packer.models_in(self.state).fetch())
         else:
             models = self._programs(padded=False)[0].unpack(self.state.model)
         if not self._dropout:
@@ -346,7 +322,7 @@ class Engine:
 
     def write_state(self, state: State) -> None:
         """The next call pads it, if it is to be padded."""
-        self.state = self._put(state)
+        self.state = self._packer.pack(state)
 
     def use(self, rule: UpdateRule) -> None:
         """Go on with another rate. Only a schedule is compiled in."""
@@ -364,7 +340,7 @@ class Engine:
     def check_takes_new_rates(self) -> None:
         if not self._takes_new_rates:
             with settings.for_running():
-                check_rate_can_change(self.rule, self._models_in(self.state).fetch())
+                check_rate_can_change(self.rule, self._packer.models_in(self.state).fetch())
             self._takes_new_rates = True
 
     def restart(self, nets: PyTree) -> None:
@@ -381,11 +357,7 @@ class Engine:
             models = with_dropout(models, {})
         old, old_units = self.state.model, self._units
         if units is None:
-            if self._padding and (capacity := self._capacity_of(self.state)):
-                packed = self._padding.packed(models, capacity)
-            else:
-                packed = pack_models(models)
-            self.state = self.state._replace(model=self.placement.keep(packed))
+            self.state = self._packer.with_models(self.state, models)
         else:
             state = self.read(self.state)._replace(model=models)
             self.write_state(in_units(self.rule, state, units))

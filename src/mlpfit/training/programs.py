@@ -18,16 +18,17 @@ from mlpfit.base.types import AnyArray, PyTree
 from mlpfit.core import loops, on_kernel, update
 from mlpfit.core.model import without_scaler
 from mlpfit.core.objectives import StepStats, Supervised
-from mlpfit.core.optimizers import first_moment
-from mlpfit.core.packing import Layout, Packed, pack, pack_rest
+from mlpfit.core.optimizers import first_moment, is_elementwise
+from mlpfit.core.packing import Layout, Packed, pack
 from mlpfit.core.rule import UpdateRule
 from mlpfit.core.update import State
-from mlpfit.core.weights import RAW, InUnits, TreeUnits, pack_models
+from mlpfit.core.weights import RAW, TreeUnits
 from mlpfit.kernel.library import XLA
 from mlpfit.kernel.xla import PASSES, Kernel, explain_xla
 from mlpfit.training.compiling import CompilerOptions, Program
 from mlpfit.training.devices import Placement
 from mlpfit.training.feed.schedule import UNROLL
+from mlpfit.training.states import PackedState
 
 Result = TypeVar("Result")
 _MAX_SHARED_KINDS = 16
@@ -52,33 +53,8 @@ class ProgramKey(NamedTuple):
     stacked: bool
     kernel: Kernel | None
     unroll: int
-
-
-class PackedState(NamedTuple):
-    """A `State` as it lies between calls. The model is apart, as it is often fetched alone."""
-
-    model: Packed
-    rest: Packed
-
-    @classmethod
-    def of(cls, state: State) -> "PackedState":
-        return cls(pack_models(state.model), pack_rest((state.opt_state, state.step, state.key)))
-
-    def unpack(self) -> State:
-        return State(self.model.unpack(), *self.rest.unpack())
-
-    def fetch(self) -> State:
-        return State(self.model.fetch(), *self.rest.fetch())
-
-    @property
-    def has_units(self) -> bool:
-        """Whether a lone optimizer works in other units than the weights'."""
-        layout = self.rest.layout
-        return isinstance(layout.structure.unflatten(layout.slots)[0], InUnits)
-
-    def fetch_step(self) -> int:
-        """A lone member's number of updates, without fetching the optimizer's state."""
-        return int(self.rest.fetch_leaf(-2))  # Only the key comes after it.
+    is_loose: bool
+    """Whether a state's arrays stay apart. A call is slower, but has fewer kernels to compile."""
 
 
 @jax.tree_util.register_static
@@ -108,12 +84,13 @@ class Programs:
 
     def __init__(self, key: ProgramKey, scope: Hashable = None) -> None:
         """Programs with a `scope` of their own reuse no trace of a caller's function."""
-        rule_layout, _, placement, stacked, kernel, unroll = key
+        rule_layout, _, placement, stacked, kernel, unroll, is_loose = key
         loop = loops.Loop(fixed=placement.needs_fixed_loops, stacked=stacked)
         # Each member has its own numbers, state, batches and rows. All share the context.
         over_data = (0, 0, 0, 0, None)
-        checks_by_kernel = kernel is not None and not stacked
-        signature = rule_layout, placement.accelerated, loop, kernel, unroll
+        by_kernel = kernel is not None and not stacked
+        is_finite = partial(update.is_finite, by_kernel=by_kernel, is_loose=is_loose)
+        signature = rule_layout, placement.accelerated, loop, kernel, unroll, is_loose
 
         def jit(
             name: str,
@@ -147,7 +124,8 @@ class Programs:
         def start(
             numbers: jax.Array, models: Packed, key: jax.Array, units: TreeUnits
         ) -> PackedState:
-            return PackedState.of(update.start(rule_of(numbers), models.unpack(), key, units))
+            state = update.start(rule_of(numbers), models.unpack(), key, units)
+            return PackedState.of(state, is_loose=is_loose)
 
         def with_kernel_in(text: str, result: ChunkResult) -> ChunkResult:
             if kernel and any(f"custom_call @{name}(" in text for name in PASSES):
@@ -165,8 +143,8 @@ class Programs:
             def train(numbers: jax.Array, state: PackedState, *data: PyTree) -> ChunkResult:
                 new, stats = updates(rule_of(numbers), state.unpack(), *data)
                 # Once for all the steps, as NaN does not go away.
-                finite = update.is_finite(new, stats.tallies["loss"], by_kernel=checks_by_kernel)
-                return ChunkResult(PackedState.of(new), pack([stats, finite.astype(jnp.float32)]))
+                finite = is_finite(new, stats.tallies["loss"]).astype(jnp.float32)
+                return ChunkResult(PackedState.of(new, is_loose=is_loose), pack([stats, finite]))
 
             return jit(
                 name, train, over_data, kernel, loop_options=loop_options, annotate=with_kernel_in
@@ -223,6 +201,8 @@ def programs_for(
     stacked: bool,
     kernel: Kernel | None,
     own: OwnPrograms,
+    *,
+    takes_steps: bool,
 ) -> Programs:
     # An accelerator pays for each turn of a loop, so short steps are unrolled. Copies of a long one
     # would only slow compiling, unless the loop is fixed: then the host launches each turn.
@@ -231,7 +211,11 @@ def programs_for(
     unroll = UNROLL if placement.accelerated and (is_short or placement.needs_fixed_loops) else 1
     numbers = jax.tree.map(np.asarray, rule)
     layout = Layout.of(numbers, [0] * len(jax.tree.leaves(numbers)))
-    key = ProgramKey(layout, models, placement, stacked, kernel, unroll)
+    # An optimizer with a state for each array has the most to pack, and only a step gains by that.
+    is_loose = not (
+        takes_steps or stacked or placement.accelerated or is_elementwise(rule.optimizer)
+    )
+    key = ProgramKey(layout, models, placement, stacked, kernel, unroll, is_loose)
     with _cache_lock:
         if not rule.has_callers_code:
             return _shared(key)

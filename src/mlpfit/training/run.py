@@ -29,9 +29,10 @@ from mlpfit.training.feed.shuffling import Shuffler
 from mlpfit.training.feed.source import DataSource
 from mlpfit.training.history import History, Ledger, Status, describe
 from mlpfit.training.options import BATCH_SIZE, FitOptions
-from mlpfit.training.programs import ChunkResult, PackedState
+from mlpfit.training.programs import ChunkResult
 from mlpfit.training.progress import Progress
 from mlpfit.training.scoring import Scorer, Scoring
+from mlpfit.training.states import PackedState
 
 
 class Outcome(NamedTuple):

@@ -18,7 +18,7 @@ from mlpfit.training.feed.feeds import Feed, Resident, overlap
 from mlpfit.training.feed.fields import Dataset, Field, Intake, as_data
 from mlpfit.training.feed.schedule import BatchSchedule, padded_width
 from mlpfit.training.history import PendingTallies
-from mlpfit.training.programs import PackedState
+from mlpfit.training.states import PackedState
 
 Scoring = list[tuple[Packed, Indices, int]]
 """The tallies of each chunk, which may still be being computed, with its rows and its steps."""

@@ -48,9 +48,9 @@ from mlpfit.training.nets import (
     units_of,
 )
 from mlpfit.training.options import Callback, FitOptions, Logger, Scalers, checked
-from mlpfit.training.programs import PackedState
 from mlpfit.training.run import Member, Run
 from mlpfit.training.scaling import Measurement, scaled
+from mlpfit.training.states import PackedState
 
 Nets = TypeVar("Nets", default=Net)
 """What `Trainer.net` gives: a `Net`, or with an objective a tree of nets and arrays."""
@@ -177,7 +177,8 @@ class Trainer(Generic[Nets]):
                 key_data, shuffler = streams_of(checked("seed", seed))
             if placement.spans_hosts:  # The engine likewise takes the first host's weights and key.
                 shuffler = placement.from_each(shuffler)[0]
-            self._engine = Engine([(rule, nets, key_data)], placement, threads=cores())
+            start = rule, nets, key_data
+            self._engine = Engine([start], placement, threads=cores(), takes_steps=True)
         self._stepper = stepping.Stepper(self._engine)
         self._nets = nets
         """The nets as they were given. They lend their layers and names to each snapshot."""

@@ -90,6 +90,8 @@ class Order:
         """The whole epochs around a position, and where they start."""
         epochs = max(1, _ROWS_A_DRAW // self._length)
         draw = position // (epochs * self._length)
+        if epochs == 1:  # The same order, in less time.
+            return draw * self._length, self._generator(draw).permutation(self._length)
         rows = np.tile(np.arange(self._length), (epochs, 1))
         self._generator(draw).permuted(rows, axis=1, out=rows)
         return draw * rows.size, rows.ravel()

@@ -1,0 +1,105 @@
+"""A training state as it lies between compiled calls: in a few vectors, which may be padded."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+
+from mlpfit.base.types import PyTree
+from mlpfit.core.optimizers import Number
+from mlpfit.core.packing import Packed, pack_apart, pack_rest
+from mlpfit.core.padding import Architecture, Padding
+from mlpfit.core.update import State
+from mlpfit.core.weights import InUnits, pack_models
+from mlpfit.kernel.xla import Kernel
+from mlpfit.training.devices import Placement
+
+
+class PackedState(NamedTuple):
+    """A `State` as it lies between calls. The model is apart, as it is often fetched alone."""
+
+    model: Packed
+    rest: Packed
+
+    @classmethod
+    def of(cls, state: State, *, is_loose: bool = False) -> "PackedState":
+        rest = state.opt_state, state.step, state.key
+        if is_loose:
+            return cls(pack_apart(state.model), pack_apart(rest))
+        return cls(pack_models(state.model), pack_rest(rest))
+
+    def unpack(self) -> State:
+        return State(self.model.unpack(), *self.rest.unpack())
+
+    def fetch(self) -> State:
+        return State(self.model.fetch(), *self.rest.fetch())
+
+    @property
+    def has_units(self) -> bool:
+        """Whether a lone optimizer works in other units than the weights'."""
+        layout = self.rest.layout
+        return isinstance(layout.structure.unflatten(layout.slots)[0], InUnits)
+
+    def fetch_step(self) -> int:
+        """A lone member's number of updates, without fetching the optimizer's state."""
+        return int(self.rest.fetch_leaf(-2))  # Only the key comes after it.
+
+
+@dataclass(frozen=True)
+class Packer:
+    """The way between one engine's states and its `PackedState`s. No padding gets past it.
+
+    With a `padding`, each state may be padded to any capacity or not at all, as its last call was.
+    """
+
+    placement: Placement
+    padding: Padding | None
+
+    def pack(self, state: State, capacity: int | None = None) -> PackedState:
+        """From one on the host."""
+        if self.padding and capacity:
+            model, opt_state = self.padding.pad(state.model, state.opt_state, capacity)
+            state = state._replace(model=model, opt_state=opt_state)
+        packed: PackedState = self.placement.keep(PackedState.of(state))
+        return packed
+
+    def read(self, state: PackedState) -> State:
+        """Wait for it, and give it on the host."""
+        found = state.fetch()
+        if self.padding and self.capacity_of(state):
+            model, opt_state = self.padding.strip(found.model, found.opt_state)
+            return found._replace(model=model, opt_state=opt_state)
+        return found
+
+    def models_in(self, state: PackedState) -> Packed:
+        """Nothing is copied."""
+        if self.padding and self.capacity_of(state):
+            return Packed(state.model.arrays, self.padding.layout)
+        return state.model
+
+    def with_models(self, state: PackedState, models: PyTree) -> PackedState:
+        padding, capacity = self.padding, self.capacity_of(state)
+        packed = padding.packed(models, capacity) if padding and capacity else pack_models(models)
+        return state._replace(model=self.placement.keep(packed))
+
+    def capacity_of(self, state: PackedState) -> int | None:
+        """None unless it is padded."""
+        is_padded = self.padding and jax.tree_util.treedef_is_leaf(state.model.layout.structure)
+        return len(state.model.arrays[0]) if is_padded else None
+
+    def for_call(
+        self, state: PackedState, kernel: Kernel, rows: int, dropout: Mapping[int, Number] | None
+    ) -> tuple[PackedState, Architecture | None]:
+        """The state as suits batches of so many rows, and its architecture if it is then padded.
+
+        The rates of `dropout` are None for a call that does not train. Any capacity does for that.
+        """
+        padding, now = self.padding, self.capacity_of(state)
+        if padding is None or state.has_units:
+            return state, None
+        architecture = padding.architecture(kernel, rows, dropout or {})
+        wanted = padding.capacity(rows) if architecture else None
+        if now == wanted or (now and wanted and dropout is None):
+            return state, architecture
+        return self.pack(self.read(state), wanted), architecture
