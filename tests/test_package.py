@@ -27,6 +27,31 @@ def test_nets_never_import_jax(tmp_path):
     assert python(code, tmp_path / "net.json") == "[]\n"
 
 
+def test_a_fit_loads_only_what_it_uses():
+    code = """
+        import sys, mlpfit
+        trainer = mlpfit.Trainer(mlpfit.init([2, 3, 1]), devices="cpu")
+        trainer.fit([[1, 2]], [3], epochs=1)
+        print(trainer.kernel, *sys.modules)
+    """
+    kernel, *loaded = python(code).split()
+    unused = {
+        "safetensors",
+        "scipy",
+        "rich",
+        "cyclopts",
+        "asyncio",
+        "mlpfit.tabular",
+        "mlpfit.formats",
+    }
+    unused |= {"mlpfit.training.sweep", "mlpfit.training.checkpoint", "pandas", "matplotlib"}
+    if kernel == "xla":  # Flax brings some of those.
+        unused = {name for name in unused if name.startswith("mlpfit.")}
+    else:
+        unused |= {"flax", "mlpfit.kernel.primitive"}
+    assert not unused.intersection(loaded)
+
+
 def test_importing_changes_no_setting_and_starts_no_backend():
     code = """
         import jax

@@ -11,7 +11,7 @@ import pytest
 
 from helpers import close
 from mlpfit import Dense, Net, Trainer, fit_many, fit_table
-from mlpfit.training import compiling
+from mlpfit.training import compiling, programs
 
 ONE = Net([Dense(1, use_bias=False)], [([[1.0]], [0.0])])
 DATA = {"x": np.ones((1, 1), np.float32), "y": np.zeros(1, np.float32)}
@@ -126,6 +126,16 @@ def test_programs_that_only_look_equal_do_not():
 
     assert [reading("a"), reading("b")] == [1, 2]
     assert [reporting([]), reporting([])] == [[3], [3]]
+
+
+def test_tuning_that_xla_does_not_know_is_left_out():
+    program = compiling.Program(lambda x: 2 * x, tuning={"xla_cpu_of_a_later_year": True})
+    assert program(np.float32(3)) == 6
+
+
+@pytest.mark.parametrize("options", [programs._FOR_KERNEL, programs._FOR_STEP])  # noqa: SLF001
+def test_this_xla_knows_our_tuning(options, on_cpu):
+    assert jax.jit(abs).lower(1.0).compile(options)(-2.0) == 2
 
 
 def test_a_cycle_through_one_shape_too_many_seldom_compiles(monkeypatch, compilations):

@@ -35,6 +35,7 @@ _BLOCK_BYTES = 4096
 _OURS = re.compile(r"[0-9a-f]{64}\.(code|[0-9a-f]{32}\.tmp)")
 """An entry, or the draft of one. No other file is ever touched."""
 _CHECKSUM_BYTES = 32
+_PROCESSORS = Path("/proc/cpuinfo")
 _OF_PROCESSOR = ("model name", "flags", "CPU implementer", "CPU part", "Features")
 
 
@@ -124,7 +125,7 @@ def _make_room(folder: Path) -> None:
 def _machine() -> str:
     """The software, processor and devices. A home may be shared by machines of many kinds."""
     processor = [platform.node()]  # Where it cannot be looked up, each host keeps to its own code.
-    with suppress(OSError), open("/proc/cpuinfo") as file:
+    with suppress(OSError), _PROCESSORS.open() as file:
         first = file.read(2**14).split("\n\n")[0].splitlines()
         processor = [line for line in first if line.startswith(_OF_PROCESSOR)] or processor
     devices = [(device.device_kind, device.client.platform_version) for device in jax.devices()]
