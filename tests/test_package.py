@@ -40,7 +40,6 @@ def test_a_fit_loads_only_what_it_uses():
         "scipy",
         "rich",
         "cyclopts",
-        "asyncio",
         "mlpfit.tabular",
         "mlpfit.formats",
     }

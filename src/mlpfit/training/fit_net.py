@@ -49,10 +49,9 @@ def fit_net(
 ) -> Net | dict[str, Json]:
     """Fit a net with a fresh Adam and mean squared error, and return the result.
 
-    The arguments are left untouched, and nothing is printed. Only the first call for an
-    architecture and batch size compiles. `epochs`, `batch_size` and `shuffle` are as in
-    `Trainer.fit`. Whatever it raises, Ctrl-C included, has the attribute `partial`: the `Net` after
-    the updates that were made, or None.
+    The arguments are left untouched, and nothing is printed. A refit compiles nothing. `epochs`,
+    `batch_size` and `shuffle` are as in `Trainer.fit`. Whatever it raises, Ctrl-C included, has the
+    attribute `partial`: the `Net` after the updates that were made, or None.
 
     Args:
         net: The net to start from, as MlpJson or as a `Net`.
