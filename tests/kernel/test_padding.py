@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 import mlpfit
 from helpers import close, gradients, numbers, regression, sgd_by_hand
@@ -10,6 +11,7 @@ from kernel.stacks import needs_kernel
 from mlpfit import Dense, Trainer, init
 from mlpfit.core import learner
 from mlpfit.core.optimizers import OPTIMIZERS
+from mlpfit.core.padding import Padding
 from mlpfit.kernel import passes
 
 pytestmark = [needs_kernel, pytest.mark.usefixtures("on_cpu")]
@@ -129,8 +131,25 @@ def test_a_checkpoint_has_no_padding_and_batches_of_any_size_carry_on(net, tmp_p
     monkeypatch.setenv("MLPFIT_KERNEL", "xla")
     never_padded = Trainer.load(path)
     never_padded.save(tmp_path / "again.ckpt")
-    assert (tmp_path / "again.ckpt").read_bytes() == path.read_bytes()
+    np.testing.assert_equal(load_file(tmp_path / "again.ckpt"), load_file(path))
     close(train(never_padded), expected, 1e-4)
+
+
+def test_steps_on_batches_of_any_size_pad_the_state_only_once(monkeypatch):
+    padded, pad = [], Padding.pad
+    monkeypatch.setattr(Padding, "pad", lambda *given: padded.append(1) or pad(*given))
+    trainer, (x, y) = Trainer(init([3, 5, 1])), regression(300)
+    for rows in [100, 300] * 3:
+        trainer.step(x[:rows], y[:rows])
+    trainer.step_many(x[None], y[None])
+    assert len(padded) == 1
+
+
+def test_a_small_net_that_is_kept_does_not_keep_its_padding():
+    memory = mlpfit.fit_net(init([3, 5, 1]), X, Y, lr=0.1, epochs=1).weights[0].kernel
+    while isinstance(memory.base, np.ndarray):
+        memory = memory.base
+    assert memory.size == 26
 
 
 def test_a_net_with_units_can_be_set_and_then_one_without(monkeypatch):

@@ -16,12 +16,13 @@ import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
 import mlpfit
-from helpers import close, numbers, regression, sgd_by_hand
+from helpers import close, numbers, python, regression, sgd_by_hand
 from mlpfit import Dense, Trainer
 from mlpfit.training import cache, compiling, programs
 
 X, Y = regression(16)
 NET = mlpfit.init([3, 5, 1], seed=0)
+TABLE = []
 
 
 @contextmanager
@@ -64,7 +65,7 @@ def step(**options):
 
 def times(factor=2.0):
     """The smallest of programs. The factor is compiled in."""
-    sharding = jax.sharding.SingleDeviceSharding(jax.devices("cpu")[0])
+    sharding = jax.sharding.make_single_device_sharding(jax.devices("cpu")[0])
     assert compiling.Program(lambda x: factor * x, sharding=sharding)(np.float32(3)) == 3 * factor
 
 
@@ -80,17 +81,20 @@ def test_it_compiles_again_if_only_the_code_is_gone(afresh, folder):
     assert [afresh(step)[1] for _ in range(2)] == [True, False]
 
 
-def test_a_callers_function_is_read_as_it_is_now(afresh):
-    table = np.zeros(5000, np.float32)
+def looking_up(y, predicted):
+    """It can be pickled, and by a name that stays the same."""
+    return jnp.asarray(TABLE[0])[y[:, 0].astype(int)] + 0 * predicted[:, 0]
 
+
+@pytest.mark.parametrize("length", [5, 5000])
+def test_a_callers_function_is_read_as_it_is_now(length, afresh):
     def loss():
-        def objective(weight, batch, context, key):
-            return weight * jnp.asarray(table)[batch["row"]].sum()
+        return Trainer(NET, loss=looking_up).step(X[:1], [length // 2]).loss
 
-        return Trainer(1.0, objective=objective).step({"row": np.int32([2500])}).loss
-
-    found = [afresh(loss) for table[2500] in (2, 3, 2)]
-    assert found == [(2, True), (3, True), (2, False)]
+    TABLE[:] = [np.zeros(length, np.float32)]
+    losses, compiled = zip(*[afresh(loss) for TABLE[0][length // 2] in (2, 3, 2)], strict=True)
+    assert losses == (2, 3, 2)
+    assert length > 5 or compiled == (True, True, False)  # A newer JAX keeps a long one apart.
 
 
 @pytest.mark.parametrize(
@@ -148,6 +152,28 @@ def test_an_edited_library_is_traced_again(afresh, monkeypatch, tmp_path):
         monkeypatch.setattr(cache, "SOURCES", cache._stamp_of("edited"))  # noqa: SLF001
         program = compiling.Program(lambda x: factor * x, signature="times")  # noqa: B023
         assert afresh(program, np.float32(3))[0] == 3 * factor
+
+
+def test_a_library_that_was_loaded_before_its_upgrade_has_another_stamp(monkeypatch):
+    now = cache._stamp_of("optax")  # noqa: SLF001
+    monkeypatch.setattr("optax.__version__", "0.0.1")
+    assert cache._stamp_of("optax") != now  # noqa: SLF001
+
+
+@pytest.mark.slow
+def test_flags_that_are_set_too_late_do_not_count_as_set(tmp_path):
+    code = """
+        import os, sys, jax
+        from mlpfit.training import cache
+        if sys.argv[1] == "late":
+            jax.jit(abs)(1)
+        os.environ["XLA_FLAGS"] = "--xla_cpu_enable_fast_math=true"
+        print(cache.read(b"key"))
+        cache.write(b"key", sys.argv[1])
+    """
+    env = os.environ | {"MLPFIT_CACHE": str(tmp_path), "XLA_FLAGS": ""}
+    found = [python(code, when, env=env).strip() for when in ("late", "early", "early")]
+    assert found == ["None", "None", "early"]
 
 
 def test_code_for_several_devices_is_kept_for_their_order(afresh):
@@ -224,7 +250,8 @@ def test_what_was_used_longest_ago_makes_room_and_other_files_stay(folder, monke
         ({"XDG_CACHE_HOME": "{}/xdg"}, "xdg/mlpfit"),
         ({"MLPFIT_CACHE": "~/a/b", "XDG_CACHE_HOME": "{}/xdg"}, "a/b"),
         ({"MLPFIT_CACHE": "off"}, None),
-        ({"MLPFIT_CACHE": "OFF"}, None),
+        ({"XDG_CACHE_HOME": "relative"}, ".cache/mlpfit"),
+        ({"MLPFIT_CACHE": "0"}, None),
     ],
 )
 def test_where_it_lies(variables, place, afresh, monkeypatch, tmp_path):
@@ -247,11 +274,14 @@ def test_jaxs_settings_and_the_callers_programs_are_left_alone(afresh, folder):
     assert (set(folder.iterdir()), jax.config.values) == (entries, before)
 
 
-def test_it_works_beside_a_cache_of_jaxs_own(afresh, folder, tmp_path):
+@pytest.mark.parametrize("is_heard", [True, False])
+def test_it_works_beside_a_cache_of_jaxs_own(is_heard, afresh, folder, tmp_path, monkeypatch):
     with jaxs_cache_in(str(tmp_path / "jax")):
         afresh(times)
         assert not afresh(times)[1]
         shutil.rmtree(folder)
+        if not is_heard:  # As after `jax.monitoring.clear_event_listeners`.
+            monkeypatch.setattr("jax._src.monitoring._event_listeners", [])
         afresh(times), afresh(times)  # The code now comes from JAX's, which cannot be stored again.
 
 

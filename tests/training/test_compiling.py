@@ -46,7 +46,7 @@ def slow(options, id):
         pytest.param({"objective": scanning}, id="a function that it scans"),
         pytest.param({"loss": "mae", "lr": lambda step: CONFIG["factor"]}, id="schedule"),
         slow({"objective": jax.jit(scaled)}, id="jitted objective"),
-        slow({"objective": looking_up}, id="one number of a large array"),
+        pytest.param({"objective": looking_up}, id="one number of a large array"),
         slow({"loss": lambda y, p: CONFIG["factor"] * p[:, 0]}, id="loss"),
         slow({"loss": "mae", "optimizer": lambda lr: optax.sgd(CONFIG["factor"])}, id="factory"),
         slow(

@@ -20,7 +20,7 @@ MAX_FLAT_WEIGHTS = 2**14
 """Above this, joining a lone model's gradients costs more than the kernels that it saves."""
 MAX_JOINED_SIZE = 2**16
 """A larger array stays by itself, as copying it would cost more than it saves."""
-_LONG_VECTOR = 2**11
+_LONG_VECTOR = 2**10
 
 
 class _Slot(NamedTuple):
@@ -124,27 +124,24 @@ class Packed:
         return slot.cut(np.asarray(self.arrays[slot.vector]))
 
 
-def pack(tree: PyTree, groups: Iterable[Hashable] | None = None) -> Packed:
-    """By default, the small leaves of each dtype share a vector."""
+def pack(tree: PyTree, group: Callable[[AnyArray], Hashable] | None = None) -> Packed:
+    """Leaves of the same `group` share a vector. By default, the small ones of each dtype do."""
     leaves = jax.tree.leaves(tree)
     if not all(hasattr(leaf, "dtype") for leaf in leaves):  # A state may start with Python's 0.
-        return pack(jax.tree.map(jnp.asarray, tree), groups)
-    layout = Layout.of(tree, map(group_of, leaves) if groups is None else groups)
+        return pack(jax.tree.map(jnp.asarray, tree), group)
+    layout = Layout.of(tree, map(group or group_of, leaves))
     return Packed(layout.join(tree), layout)
 
 
 def pack_apart(tree: PyTree) -> Packed:
-    return pack(tree, [None] * len(jax.tree.leaves(tree)))
+    return pack(tree, lambda _: None)
 
 
 def pack_rest(tree: PyTree) -> Packed:
     """For an optimizer's state. A long vector stays apart, as it is updated by itself."""
-
-    def group(leaf: AnyArray) -> Hashable:
-        return None if leaf.ndim == 1 and leaf.size >= _LONG_VECTOR else group_of(leaf)
-
-    tree = jax.tree.map(lambda leaf: leaf if hasattr(leaf, "dtype") else jnp.asarray(leaf), tree)
-    return pack(tree, map(group, jax.tree.leaves(tree)))
+    return pack(
+        tree, lambda own: None if own.ndim == 1 and own.size >= _LONG_VECTOR else group_of(own)
+    )
 
 
 def group_of(leaf: AnyArray) -> Hashable:

@@ -81,21 +81,21 @@ class Padding:
         self.layout = Layout.in_order(Model(params, layers), list(map(names.index, fusion.shapes)))
         """Where each of the model's arrays lies in the vector: in the kernel's order."""
         self._flat = Layout.of(params, [0] * len(names))
-        self._weights = self._flat.slots[-1].stop
+        self.weights = self._flat.slots[-1].stop
 
-    def capacity(self, rows: int = _LARGE_BATCH) -> int:
-        """The length of its vectors, for steps on so many rows.
+    def capacity(self, least_rows: int = _LARGE_BATCH) -> int:
+        """The length of its vectors, for steps on at least so many rows.
 
         The optimizer works on the padding too. That is a smaller share of a step on a large batch,
         which therefore makes do with every other capacity.
         """
-        small = _SMALL_CAPACITIES[1::2] if rows >= _LARGE_BATCH else _SMALL_CAPACITIES
-        return next(size for size in small + _LARGE_CAPACITIES if size >= self._weights)
+        small = _SMALL_CAPACITIES[1::2] if least_rows >= _LARGE_BATCH else _SMALL_CAPACITIES
+        return next(size for size in small + _LARGE_CAPACITIES if size >= self.weights)
 
     def packed(self, model: Model | Params, capacity: int) -> Packed:
         """The model's padded vector."""
         (joined,), vector = self.layout.join(model), np.zeros(capacity, np.float32)
-        vector[: self._weights] = joined
+        vector[: self.weights] = joined
         return Packed((vector,), _layout_of_vector(capacity))
 
     def pad(self, model: Model, opt_state: PyTree, capacity: int) -> tuple[AnyArray, PyTree]:
@@ -114,7 +114,7 @@ class Padding:
 
         def moment(vector: AnyArray) -> Params | AnyArray:
             params = self.layout.cut([vector]).params
-            return self._flat.join(params)[0] if self._weights <= MAX_FLAT_WEIGHTS else params
+            return self._flat.join(params)[0] if self.weights <= MAX_FLAT_WEIGHTS else params
 
         opt_state = jax.tree.map(lambda leaf: moment(leaf) if leaf.ndim else leaf, opt_state)
         return self.layout.cut([weights]), opt_state

@@ -45,6 +45,11 @@ def all_finite(arrays: list[jax.Array]) -> jax.Array:
     return jax.ffi.ffi_call(ALL_FINITE, jax.ShapeDtypeStruct((), bool))(*arrays)
 
 
+def makes_pass(text: str) -> bool:
+    """Whether a program's StableHLO calls the kernel for any layers."""
+    return any(f"custom_call @{name}(" in text for name in PASSES)
+
+
 def explain_xla(reason: object) -> None:
     logging.getLogger("mlpfit").info("The layers run on XLA, as %s.", reason)
 

@@ -11,6 +11,7 @@ import os
 import pickle
 import platform
 import re
+import sys
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -22,6 +23,7 @@ from typing import Any
 import jax
 import jaxlib
 import numpy as np
+from jaxlib import xla_client
 
 import mlpfit
 from mlpfit.kernel.library import cores
@@ -34,6 +36,7 @@ _BLOCK_BYTES = 4096
 """The least that a file takes of a disk."""
 _OURS = re.compile(r"[0-9a-f]{64}\.(code|[0-9a-f]{32}\.tmp)")
 """An entry, or the draft of one. No other file is ever touched."""
+_OFF = ("off", "0", "false", "none")
 _CHECKSUM_BYTES = 32
 _PROCESSORS = Path("/proc/cpuinfo")
 _OF_PROCESSOR = ("model name", "flags", "CPU implementer", "CPU part", "Features")
@@ -41,7 +44,7 @@ _OF_PROCESSOR = ("model name", "flags", "CPU implementer", "CPU part", "Features
 
 def is_on() -> bool:
     """Hosts that compile together might wait for one that had found its code."""
-    is_wanted = os.environ.get("MLPFIT_CACHE", "").strip().lower() != "off"
+    is_wanted = os.environ.get("MLPFIT_CACHE", "").strip().lower() not in _OFF
     return is_wanted and hasattr(os, "getuid") and jax.process_count() == 1
 
 
@@ -83,23 +86,24 @@ def costing_only_time(doing: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        logging.getLogger("mlpfit").info("The compile cache was not %s: %r", doing, error)
+        logging.getLogger("mlpfit").info("The compile cache was not %s: %s", doing, error)
 
 
 def _path_of(key: bytes) -> Path:
-    named = os.environ.get("MLPFIT_CACHE", "").strip()
-    folder = Path(named or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "mlpfit"))
+    named, caches = (
+        os.environ.get(name, "").strip() for name in ("MLPFIT_CACHE", "XDG_CACHE_HOME")
+    )
+    folder = Path(named or Path(caches if os.path.isabs(caches) else "~/.cache", "mlpfit"))
     folder = folder.expanduser()
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     _check_private(folder, folder.stat())
-    flags = [os.environ.get(name) for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")]
-    surroundings = _machine(), cores(), flags, sorted(jax.config.values.items())
+    surroundings = _machine(), cores(), _flags(), sorted(jax.config.values.items())
     return folder / f"{hashlib.sha256(repr(surroundings).encode() + key).hexdigest()}.code"
 
 
 def _check_private(path: Path, status: os.stat_result) -> None:
     if status.st_uid != os.getuid() or status.st_mode & 0o022:
-        raise PermissionError(f"other users can write to {path}")
+        raise PermissionError(f"{path} must be your own, and writable by nobody else")
 
 
 def _checksum(path: Path, content: bytes) -> bytes:
@@ -121,6 +125,14 @@ def _make_room(folder: Path) -> None:
             Path(path).unlink(missing_ok=True)
 
 
+def _flags() -> object:
+    """XLA reads its variables once. So those may since have changed, but its options have not."""
+    options = xla_client.CompileOptions()
+    _ = options.executable_build_options.debug_options  # Reading them fills them in.
+    variables = [os.environ.get(name) for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")]
+    return options.SerializeAsString(), variables
+
+
 @cache
 def _machine() -> str:
     """The software, processor and devices. A home may be shared by machines of many kinds."""
@@ -135,7 +147,11 @@ def _machine() -> str:
 
 
 def _stamp_of(*packages: str) -> str:
-    """A hash that changes with any of their files, as one may be edited under the same version."""
+    """A hash that changes with any of their files, as one may be edited under the same version.
+
+    It also has the versions of those that are loaded, whose files may have been replaced since.
+    """
+    versions = [getattr(sys.modules.get(name), "__version__", None) for name in packages]
     specs = filter(None, map(find_spec, packages))
     stamps = []
     for top in (top for spec in specs for top in spec.submodule_search_locations or ()):
@@ -144,7 +160,7 @@ def _stamp_of(*packages: str) -> str:
                 with suppress(OSError):
                     status = os.stat(path)
                     stamps.append((path, status.st_size, status.st_mtime_ns))
-    return hashlib.sha256(repr(sorted(set(stamps))).encode()).hexdigest()
+    return hashlib.sha256(repr((versions, sorted(set(stamps)))).encode()).hexdigest()
 
 
 SOURCES = _stamp_of("mlpfit", "optax", "flax")

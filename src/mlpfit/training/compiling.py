@@ -33,7 +33,7 @@ from jax.sharding import NamedSharding, Sharding
 
 from mlpfit.base.types import AnyArray, PyTree, TreeStructure
 from mlpfit.kernel import threefry
-from mlpfit.kernel.xla import Kernel
+from mlpfit.kernel.xla import Kernel, makes_pass
 from mlpfit.training import cache
 
 Result = TypeVar("Result")
@@ -53,7 +53,8 @@ _trace_numbers = count(1)
 _chance = random.Random(0)
 _FOREIGN_CALL = re.compile(r"custom_call @(?!mlpfit_|Sharding)")
 """JAX may set up what such a call needs, such as LAPACK, only as it lowers one."""
-_is_from_jaxs_cache = ContextVar("is_from_jaxs_cache", default=False)
+_events: ContextVar[list[str] | None] = ContextVar("events", default=None)
+"""What JAX tells of the compile that is under way in this thread."""
 
 
 class _Text(NamedTuple):
@@ -177,15 +178,14 @@ class Program(Generic[Result]):
         if self._annotate:
             blank = result_structure.unflatten(range(result_structure.num_leaves))
             result_structure = jax.tree.structure(self._annotate(text, blank))
-        # A callback's function is not in the text, and nor are constants if JAX passes them apart.
-        hoists_constants = jax.config.values.get("jax_use_simplified_jaxpr_constants")
-        is_whole = "callback" not in text and not hoists_constants
-        digest = hashlib.sha256(text.encode()).digest() if is_whole else None
+        digest = hashlib.sha256(text.encode()).digest() if _is_whole(text, len(leaves)) else None
         known = _Text(digest, text.count("\n") + len(text) // _CHARACTERS_A_LINE, result_structure)
         code = _code_for(known, settings, caller=self)
         compiled = _compiled(code, partial(self._compile, lowered))
         assert compiled
-        if call and is_whole and not _FOREIGN_CALL.search(text):
+        # Where the kernel has been passed over, it is tracing that logs the reason.
+        has_reason = self._kernel and not makes_pass(text)
+        if call and digest and not has_reason and not _FOREIGN_CALL.search(text):
             cache.write(call, known)
         return code, compiled, result_structure
 
@@ -263,6 +263,16 @@ def _forget_traces() -> None:
         clear_all_caches()
 
 
+def _is_whole(text: str, arguments: int) -> bool:
+    """Whether the text of a function of so many arrays says all that it does.
+
+    It does not have a callback's function. Nor does it have a large constant, if JAX passes that as
+    a further argument, as newer versions do.
+    """
+    parameters = text.partition("@main(")[2].partition("\n")[0]
+    return "callback" not in text and f"%arg{arguments}:" not in parameters
+
+
 def _spelt(value: object) -> str:
     """A sharding, a plain value or a tuple of those, as any process would put it."""
     if type(value) is tuple:
@@ -301,10 +311,11 @@ def _compiled(
     with code.compiling:
         compiled = code.compiled or (_load(key) if key else None)
         if make and not compiled:
-            _is_from_jaxs_cache.set(False)
+            events: list[str] = []
+            _events.set(events)
             compiled = make()
-            # XLA would store code that it has loaded without its kernels, and fail as it ran that.
-            if key and not _is_from_jaxs_cache.get():
+            _events.set(None)
+            if key and _is_fresh(events):
                 _store(key, compiled)
         with _keeping:
             if _kept.get(code.key) is code:  # Another thread may have dropped it meanwhile.
@@ -330,13 +341,24 @@ def _store(key: bytes, compiled: jax.stages.Compiled) -> None:
         cache.write(key, (devices[0].platform, numbers, serialize_executable.serialize(compiled)))
 
 
-def _note_jaxs_cache(event: str, **_: object) -> None:
-    """A caller may have turned on JAX's own cache, and JAX tells of a hit in no other way."""
-    if event == "/jax/compilation_cache/cache_hits":
-        _is_from_jaxs_cache.set(True)
+def _is_fresh(events: list[str]) -> bool:
+    """Whether code is known not to be from a cache of JAX's own, which a caller may have turned on.
+
+    XLA would store such code without its kernels, and fail only as it ran that.
+    """
+    settings = jax.config.values
+    if not (settings["jax_compilation_cache_dir"] and settings["jax_enable_compilation_cache"]):
+        return True
+    was_asked = "/jax/compilation_cache/compile_requests_use_cache" in events
+    return was_asked and "/jax/compilation_cache/cache_hits" not in events
 
 
-jax.monitoring.register_event_listener(_note_jaxs_cache)
+def _note_event(event: str, **_: object) -> None:
+    if (events := _events.get()) is not None:
+        events.append(event)
+
+
+jax.monitoring.register_event_listener(_note_event)
 
 
 def _drop(code: _Code) -> None:

@@ -12,7 +12,7 @@ from mlpfit.base.errors import DivergedError, quote
 from mlpfit.base.types import AnyArray, Indices, Mask, PyTree
 from mlpfit.core import on_kernel, settings
 from mlpfit.core.model import dropout_rates, models_in, with_dropout
-from mlpfit.core.objectives import Batch, Supervised, figure_of
+from mlpfit.core.objectives import Batch, Supervised, batch_length, figure_of
 from mlpfit.core.optimizers import can_take_zeros, is_elementwise, with_weights_moved
 from mlpfit.core.packing import Packed, is_key
 from mlpfit.core.padding import padding_of
@@ -25,7 +25,7 @@ from mlpfit.training.devices import Placement
 from mlpfit.training.feed.feeds import Chunk
 from mlpfit.training.nets import Snapshots, as_models, units_of
 from mlpfit.training.programs import ChunkResult, OwnPrograms, Programs, programs_for
-from mlpfit.training.states import PackedState, Packer
+from mlpfit.training.states import PackedState, Packer, Work
 
 Result = TypeVar("Result")
 
@@ -48,6 +48,7 @@ class _Call(NamedTuple):
     numbers: AnyArray
     state: PackedState
     context: PyTree
+    """The caller's, or the `Architecture` of a padded state."""
 
 
 class Engine:
@@ -150,12 +151,11 @@ class Engine:
             self._ready[padded] = programs, numbers
         return self._ready[padded]
 
-    def _call_on(
-        self, state: PackedState, context: PyTree, rows: int, kernel: Kernel | None, *, trains: bool
-    ) -> _Call:
-        architecture, dropout = None, self._dropout if trains else None
-        if kernel:
-            state, architecture = self._packer.for_call(state, kernel, rows, dropout)
+    def _call_for(self, work: Work, state: PackedState, rows: int, context: PyTree) -> _Call:
+        architecture = None
+        if kernel := self.kernel:
+            kernel = kernel.from_rest() if work == "step" else kernel
+            state, architecture = self._packer.for_call(state, work, kernel, rows, self._dropout)
         programs, numbers = self._programs(padded=architecture is not None)
         return _Call(programs, numbers, state, architecture or context)
 
@@ -171,7 +171,7 @@ class Engine:
 
         `by_row` keeps the residuals, and the metrics that have a value for each row.
         """
-        call = self._call_on(state, context, chunk.width, self.kernel, trains=True)
+        call = self._call_for("steps" if by_row else "train", state, chunk.width, context)
         program = call.programs.steps if by_row else call.programs.train
         result = self._on_chunk(program, call, chunk, chunk.rows_within(steps))
         self._prefetch(result.measured)
@@ -179,20 +179,23 @@ class Engine:
 
     def step(self, batch: Batch, rows: int, context: PyTree) -> ChunkResult:
         """Start one update of a lone member, which also gives its figures by row."""
-        programs, numbers, state, context = self._call_of_step(batch, context)
+        width = batch_length(batch)
+        programs, numbers, state, context = self._call_for("step", self.state, width, context)
         result = programs.step(numbers, state, batch, self._real(rows), context)
         self._prefetch(result.measured)
         return result
 
     def step_again(
-        self, batch: Batch, rows: int
+        self, batch: Batch, rows: int, state: PackedState
     ) -> Callable[[Iterable[AnyArray]], ChunkResult | None]:
-        """A quicker `step` with no context, for the leaves of batches like this one.
+        """A quicker `step` with no context, for the leaves of batches like one that gave `state`.
 
-        It gives None unless the rule and the state's layouts are the very ones that they are now. A
-        program gives all its results the same, and those then have the same dtypes too.
+        It gives None unless the programs are the same, and the layouts are the very ones of that
+        state. A program gives all its results the same, and those then have the same dtypes too.
         """
-        programs, numbers, state, architecture = self._call_of_step(batch, None)
+        programs, numbers, state, architecture = self._call_for(
+            "step", state, batch_length(batch), None
+        )
         call = programs.step.again(numbers, state, batch, self._real(rows), architecture)
         of_model, of_rest, padded = state.model.layout, state.rest.layout, architecture is not None
         constants = self.placement.put_tree(jax.tree.leaves((self._real(rows), architecture)))
@@ -208,17 +211,13 @@ class Engine:
 
         return step
 
-    def _call_of_step(self, batch: Batch, context: PyTree) -> _Call:
-        kernel, width = self.kernel and self.kernel.from_rest(), len(next(iter(batch.values())))
-        return self._call_on(self.state, context, width, kernel, trains=True)
-
     def _real(self, rows: int) -> np.int32 | None:
         """The number of rows is an upload, so it is left out where there is no padding."""
         return np.int32(rows) if self.rule.objective.allows_padding else None
 
     def score(self, state: PackedState, chunk: Chunk, context: PyTree) -> Packed:
         """Start on the tallies of each batch, with no training."""
-        call = self._call_on(state, context, chunk.width, self.kernel, trains=False)
+        call = self._call_for("score", state, chunk.width, context)
         tallies = self._on_chunk(call.programs.score, call, chunk, chunk.rows)
         self._prefetch(tallies)
         return tallies
@@ -296,10 +295,10 @@ class Engine:
 
     def nets(self, like: PyTree, state: PackedState, member: int = 0) -> PyTree:
         """A member's nets in this state, with the layers and names of `like`."""
-        snapshots, packed = self._snapshots, self._packer.models_in(state)
-        if snapshots is None or not snapshots.are_for(like, packed.layout):
-            snapshots = self._snapshots = Snapshots(like, packed.layout)
-        vectors = packed.on_host()
+        snapshots, layout = self._snapshots, self._packer.models_in(state).layout
+        if snapshots is None or not snapshots.are_for(like, layout):
+            snapshots = self._snapshots = Snapshots(like, layout)
+        vectors = self._packer.vectors_of(state)
         return snapshots([vector[member] for vector in vectors] if self.stacked else vectors)
 
     # The rest is for a trainer's lone member, between its calls.

@@ -24,7 +24,7 @@ from mlpfit.core.rule import UpdateRule
 from mlpfit.core.update import State
 from mlpfit.core.weights import RAW, TreeUnits
 from mlpfit.kernel.library import XLA
-from mlpfit.kernel.xla import PASSES, Kernel, explain_xla
+from mlpfit.kernel.xla import Kernel, explain_xla, makes_pass
 from mlpfit.training.compiling import CompilerOptions, Program
 from mlpfit.training.devices import Placement
 from mlpfit.training.feed.schedule import UNROLL
@@ -97,6 +97,7 @@ class Programs:
             function: Callable[..., Result],
             member_axes: int | tuple[int | None, ...] = 0,
             kernel: Kernel | None = None,
+            tuning: CompilerOptions = _FOR_KERNEL,
             **settings: Any,
         ) -> Program[Result]:
             if stacked:
@@ -111,7 +112,7 @@ class Programs:
                 with_kernel,
                 sharding=placement.replicated,
                 kernel=kernel,
-                tuning=(_FOR_STEP if name == "step" else _FOR_KERNEL) if kernel else None,
+                tuning=tuning if kernel else None,
                 scope=scope,
                 signature=None if scope else (name, *signature),
                 **settings,
@@ -128,7 +129,7 @@ class Programs:
             return PackedState.of(state, is_loose=is_loose)
 
         def with_kernel_in(text: str, result: ChunkResult) -> ChunkResult:
-            if kernel and any(f"custom_call @{name}(" in text for name in PASSES):
+            if kernel and makes_pass(text):
                 return result._replace(kernel=_StaticText(kernel.instruction_set))
             if kernel:
                 explain_xla("the objective makes no call of a model that the kernel can compute")
@@ -138,7 +139,7 @@ class Programs:
             name: str,
             updates: Callable[..., tuple[State, StepStats]],
             kernel: Kernel | None,
-            loop_options: CompilerOptions | None = None,
+            **settings: Any,
         ) -> Program[ChunkResult]:
             def train(numbers: jax.Array, state: PackedState, *data: PyTree) -> ChunkResult:
                 new, stats = updates(rule_of(numbers), state.unpack(), *data)
@@ -146,9 +147,7 @@ class Programs:
                 finite = is_finite(new, stats.tallies["loss"]).astype(jnp.float32)
                 return ChunkResult(PackedState.of(new, is_loose=is_loose), pack([stats, finite]))
 
-            return jit(
-                name, train, over_data, kernel, loop_options=loop_options, annotate=with_kernel_in
-            )
+            return jit(name, train, over_data, kernel, annotate=with_kernel_in, **settings)
 
         def score(numbers: jax.Array, state: PackedState, *data: PyTree) -> Packed:
             return pack(loops.score(rule_of(numbers), state.unpack(), *data, loop=loop))
@@ -161,9 +160,9 @@ class Programs:
         self._rule_of, self._start = rule_of, start
         self._first_states: dict[Layout, tuple[Packed, float]] = {}
         self.start = jit("start", start)
-        self.train = training("train", in_turn, kernel, placement.loop_options)
-        self.step = training("step", update.update, kernel.from_rest() if kernel else None)
-        self.steps = training("steps", by_row, kernel, placement.loop_options)
+        self.train = training("train", in_turn, kernel, loop_options=placement.loop_options)
+        self.step = training("step", update.update, kernel and kernel.from_rest(), tuning=_FOR_STEP)
+        self.steps = training("steps", by_row, kernel, loop_options=placement.loop_options)
         self.score = jit("score", score, over_data, kernel, loop_options=placement.loop_options)
         self.select = jit("select", select)
         self.unpack = jit("unpack", lambda packed: packed.unpack())

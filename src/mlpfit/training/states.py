@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 
-from mlpfit.base.types import PyTree
+from mlpfit.base.arrays import read_only
+from mlpfit.base.types import AnyArray, PyTree
 from mlpfit.core.optimizers import Number
 from mlpfit.core.packing import Packed, pack_apart, pack_rest
 from mlpfit.core.padding import Architecture, Padding
@@ -14,6 +15,9 @@ from mlpfit.core.update import State
 from mlpfit.core.weights import InUnits, pack_models
 from mlpfit.kernel.xla import Kernel
 from mlpfit.training.devices import Placement
+
+Work = Literal["train", "step", "steps", "score"]
+"""The name of one of `Programs`."""
 
 
 class PackedState(NamedTuple):
@@ -78,6 +82,13 @@ class Packer:
             return Packed(state.model.arrays, self.padding.layout)
         return state.model
 
+    def vectors_of(self, state: PackedState) -> list[AnyArray]:
+        """Those of `models_in`, on the host. A net that is kept must not keep much padding."""
+        vectors = state.model.on_host()
+        if self.padding and (self.capacity_of(state) or 0) > 4 * self.padding.weights:
+            return [read_only(vectors[0][: self.padding.weights])]
+        return vectors
+
     def with_models(self, state: PackedState, models: PyTree) -> PackedState:
         padding, capacity = self.padding, self.capacity_of(state)
         packed = padding.packed(models, capacity) if padding and capacity else pack_models(models)
@@ -89,17 +100,25 @@ class Packer:
         return len(state.model.arrays[0]) if is_padded else None
 
     def for_call(
-        self, state: PackedState, kernel: Kernel, rows: int, dropout: Mapping[int, Number] | None
+        self,
+        state: PackedState,
+        work: Work,
+        kernel: Kernel,
+        rows: int,
+        dropout: Mapping[int, Number],
     ) -> tuple[PackedState, Architecture | None]:
-        """The state as suits batches of so many rows, and its architecture if it is then padded.
+        """The state as suits that work on so many rows, and its architecture if it is then padded.
 
-        The rates of `dropout` are None for a call that does not train. Any capacity does for that.
+        The batches of steps may differ from one to the next, so their size decides no capacity.
+        Scoring runs no optimizer, so any capacity does for it.
         """
         padding, now = self.padding, self.capacity_of(state)
         if padding is None or state.has_units:
             return state, None
-        architecture = padding.architecture(kernel, rows, dropout or {})
-        wanted = padding.capacity(rows) if architecture else None
-        if now == wanted or (now and wanted and dropout is None):
+        architecture = padding.architecture(kernel, rows, {} if work == "score" else dropout)
+        wanted = (
+            padding.capacity(1 if work in ("step", "steps") else rows) if architecture else None
+        )
+        if now == wanted or (now and wanted and work == "score"):
             return state, architecture
         return self.pack(self.read(state), wanted), architecture

@@ -75,7 +75,7 @@ class Stepper:
             if len(self._shortcuts) >= _MOST_SHORTCUTS:
                 self._shortcuts.clear()
             intakes = {name: schema.intake(name, given[name].dtype) for name in sorted(given)}
-            start = engine.step_again(batch, rows)
+            start = engine.step_again(batch, rows, result.state)
             self._shortcuts[kind] = _Shortcut(schema, intakes, rows, width, start)
         return self._finish(result, rows)
 
