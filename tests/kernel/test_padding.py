@@ -63,6 +63,14 @@ def test_dropout_elsewhere_and_at_other_rates_compiles_nothing(compilations, mon
     close(found, trained(*hidden))
 
 
+def test_a_new_rate_reaches_a_net_with_dropout():
+    trainer = Trainer(init([3, Dense(5, "relu", dropout=0.5), 1], seed=0), optimizer="sgd")
+    trainer.step(X, Y)
+    before, trainer.lr = trainer.net, 0
+    trainer.step(X, Y)
+    assert trainer.net == before
+
+
 def test_forty_widths_need_three_programs(compilations):
     for width in range(5, 205, 5):
         mlpfit.fit_net(init([3, width, width, 1]), X, Y, lr=0.1, epochs=1)

@@ -106,8 +106,8 @@ class Program(Generic[Result]):
 
         `tuning` has options of XLA's that only gain speed, and are left out if it lacks one.
 
-        Its `loop_options` are those that capture loops. They are dropped if XLA then
-        fails, as their trial is small, and a real program may hold something that no graph can.
+        The `loop_options` are those that capture loops. They are dropped if XLA then fails, as
+        their trial is small, and a real program may hold something that no graph can.
 
         A `signature` is plain data that decides, with the arguments, all that the function does.
 
@@ -347,10 +347,9 @@ def _is_fresh(events: list[str]) -> bool:
     XLA would store such code without its kernels, and fail only as it ran that.
     """
     settings = jax.config.values
-    if not (settings["jax_compilation_cache_dir"] and settings["jax_enable_compilation_cache"]):
-        return True
-    was_asked = "/jax/compilation_cache/compile_requests_use_cache" in events
-    return was_asked and "/jax/compilation_cache/cache_hits" not in events
+    is_on = settings["jax_compilation_cache_dir"] and settings["jax_enable_compilation_cache"]
+    would_tell = not is_on or "/jax/compilation_cache/compile_requests_use_cache" in events
+    return would_tell and "/jax/compilation_cache/cache_hits" not in events
 
 
 def _note_event(event: str, **_: object) -> None:

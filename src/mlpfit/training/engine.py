@@ -139,17 +139,20 @@ class Engine:
 
     def _programs(self, *, padded: bool) -> tuple[Programs, AnyArray]:
         if padded not in self._ready:
-            rule, numbers = self._as_data, self._numbers
-            shared: Hashable
-            if padded and self._packer.padding:  # The `Architecture` has the rates of dropout.
-                rule = replace(rule, dropout={})
-                numbers, shared = _numbers_of(rule), self._packer.padding.ends
-            else:
-                shared = layout_of_models(self._like)
+            padding = self._packer.padding
+            shared = padding.ends if padded and padding else layout_of_models(self._like)
             kind = self.weights, self.placement, self.stacked, self.kernel, self._own_programs
+            rule = self._rule_for(padded)
             programs = programs_for(rule, shared, *kind, takes_steps=self._takes_steps)
-            self._ready[padded] = programs, numbers
+            self._ready[padded] = programs, self._numbers_for(padded)
         return self._ready[padded]
+
+    def _rule_for(self, padded: bool) -> UpdateRule:
+        """A padded net's rates of dropout are in its `Architecture`."""
+        return replace(self._as_data, dropout={}) if padded and self._dropout else self._as_data
+
+    def _numbers_for(self, padded: bool) -> AnyArray:
+        return _numbers_of(self._rule_for(padded)) if padded and self._dropout else self._numbers
 
     def _call_for(self, work: Work, state: PackedState, rows: int, context: PyTree) -> _Call:
         architecture = None
@@ -332,9 +335,11 @@ class Engine:
         # A schedule that is set again may read other values than it did.
         has_new_schedule = list(map(id, rule.schedules)) != list(map(id, self.rule.schedules))
         if has_new_schedule or structure != jax.tree.structure(self.rule):
-            self._own_programs = {}
-        self.rule, self._as_data, self._ready = rule, as_data, {}
+            self._own_programs, self._ready = {}, {}
+        self.rule, self._as_data = rule, as_data
         self._numbers = self.placement.put_all(_numbers_of(as_data))
+        for padded, (programs, _) in list(self._ready.items()):
+            self._ready[padded] = programs, self._numbers_for(padded)
 
     def check_takes_new_rates(self) -> None:
         if not self._takes_new_rates:

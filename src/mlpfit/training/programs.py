@@ -47,8 +47,8 @@ class ProgramKey(NamedTuple):
     rule: Layout
     """How the rule is made again from its numbers."""
     models: Hashable
-    """What they share. So each architecture, or each pair of ends that padded ones have, may keep
-    code for its own `MAX_SHAPES` batches."""
+    """Their layout, or the two ends of padded ones. With this in the key, each may keep code for
+    its own `MAX_SHAPES` batches."""
     placement: Placement
     stacked: bool
     kernel: Kernel | None
