@@ -47,7 +47,7 @@ def test_a_fit_loads_only_what_it_uses():
     if kernel == "xla":  # Flax brings some of those.
         unused = {name for name in unused if name.startswith("mlpfit.")}
     else:
-        unused |= {"flax", "mlpfit.kernel.primitive"}
+        unused |= {"flax", "mlpfit.kernel.primitive", "jax.extend"}
     assert not unused.intersection(loaded)
 
 

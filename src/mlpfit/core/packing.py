@@ -21,6 +21,8 @@ MAX_FLAT_WEIGHTS = 2**14
 MAX_JOINED_SIZE = 2**16
 """A larger array stays by itself, as copying it would cost more than it saves."""
 _LONG_VECTOR = 2**10
+_FEW_ARRAYS = 5
+"""As many as Adam has for one vector, with the step and the key. They are not worth joining."""
 
 
 class _Slot(NamedTuple):
@@ -139,6 +141,8 @@ def pack_apart(tree: PyTree) -> Packed:
 
 def pack_rest(tree: PyTree) -> Packed:
     """For an optimizer's state. A long vector stays apart, as it is updated by itself."""
+    if len(jax.tree.leaves(tree)) <= _FEW_ARRAYS:
+        return pack_apart(tree)
     return pack(
         tree, lambda own: None if own.ndim == 1 and own.size >= _LONG_VECTOR else group_of(own)
     )

@@ -44,7 +44,7 @@ MAX_SPARE = 32
 """The most compiled programs that are kept when nothing is left to call them, for a later one."""
 MAX_LINES = 100_000
 """The most code that a process keeps, in lines of StableHLO. Its memory maps grow with those."""
-MAX_TRACES = 256
+MAX_TRACES = 128
 """How many programs are traced before JAX is made to forget its traces."""
 _CHARACTERS_A_LINE = 4096
 """A large constant stands in one line, but counts as many for the memory that it takes."""
@@ -94,6 +94,7 @@ class Program(Generic[Result]):
         *,
         sharding: Sharding | None = None,
         kernel: Kernel | None = None,
+        draws: bool = True,
         tuning: CompilerOptions | None = None,
         loop_options: CompilerOptions | None = None,
         scope: Hashable = None,
@@ -102,7 +103,7 @@ class Program(Generic[Result]):
     ) -> None:
         """`sharding` is that of the results. JAX reuses no trace from outside a `scope`.
 
-        The `kernel` is the one that the function's models take.
+        The `kernel` is the one that the function's models take, and its random bits if it `draws`.
 
         `tuning` has options of XLA's that only gain speed, and are left out if it lacks one.
 
@@ -116,7 +117,7 @@ class Program(Generic[Result]):
         self._function, self._sharding, self._scope = function, sharding, scope
         self._kernel, self._tuning, self._loop_options = kernel, tuning or {}, loop_options or {}
         self._lone_device = sharding if sharding and sharding.num_devices == 1 else None
-        self._signature, self._annotate = signature, annotate
+        self._draws, self._signature, self._annotate = draws, signature, annotate
         self._by_shapes: dict[Hashable, tuple[_Code, TreeStructure]] = {}
         """The code for each set of argument shapes, and the structure of its result."""
         self._calling = threading.RLock()
@@ -242,8 +243,9 @@ class Program(Generic[Result]):
         # the values that they read then. But it tells traces apart by the names of their axes.
         axes = [(self._scope, 1)] if self._scope else []
         jax.make_jaxpr(lambda: traces.append(jitted.trace(*leaves)), axis_env=axes)()
-        lowered = threefry.lower(traces[0], self._kernel) if self._kernel else traces[0].lower()
-        return lowered, result_structures[0]
+        if self._kernel and self._draws:
+            return threefry.lower(traces[0], self._kernel), result_structures[0]
+        return traces[0].lower(), result_structures[0]
 
     def _outline(self, array: AnyArray) -> Hashable:
         """The same code takes an array from the host, and from the one device that it runs on."""

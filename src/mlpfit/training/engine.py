@@ -1,6 +1,6 @@
 """The state on the device, and the compiled calls that advance it."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -143,7 +143,9 @@ class Engine:
             shared = padding.ends if padded and padding else layout_of_models(self._like)
             kind = self.weights, self.placement, self.stacked, self.kernel, self._own_programs
             rule = self._rule_for(padded)
-            programs = programs_for(rule, shared, *kind, takes_steps=self._takes_steps)
+            programs = programs_for(
+                rule, shared, *kind, takes_steps=self._takes_steps, has_dropout=bool(self._dropout)
+            )
             self._ready[padded] = programs, self._numbers_for(padded)
         return self._ready[padded]
 

@@ -55,6 +55,8 @@ class ProgramKey(NamedTuple):
     unroll: int
     is_loose: bool
     """Whether a state's arrays stay apart. A call is slower, but has fewer kernels to compile."""
+    draws: bool
+    """Whether an update is likely to draw random bits. Preparing for that takes a slow import."""
 
 
 @jax.tree_util.register_static
@@ -84,7 +86,7 @@ class Programs:
 
     def __init__(self, key: ProgramKey, scope: Hashable = None) -> None:
         """Programs with a `scope` of their own reuse no trace of a caller's function."""
-        rule_layout, _, placement, stacked, kernel, unroll, is_loose = key
+        rule_layout, _, placement, stacked, kernel, unroll, is_loose, draws = key
         loop = loops.Loop(fixed=placement.needs_fixed_loops, stacked=stacked)
         # Each member has its own numbers, state, batches and rows. All share the context.
         over_data = (0, 0, 0, 0, None)
@@ -112,6 +114,7 @@ class Programs:
                 with_kernel,
                 sharding=placement.replicated,
                 kernel=kernel,
+                draws=draws,
                 tuning=tuning if kernel else None,
                 scope=scope,
                 signature=None if scope else (name, *signature),
@@ -202,6 +205,7 @@ def programs_for(
     own: OwnPrograms,
     *,
     takes_steps: bool,
+    has_dropout: bool,
 ) -> Programs:
     # An accelerator pays for each turn of a loop, so short steps are unrolled. Copies of a long one
     # would only slow compiling, unless the loop is fixed: then the host launches each turn.
@@ -214,7 +218,8 @@ def programs_for(
     is_loose = not (
         takes_steps or stacked or placement.accelerated or is_elementwise(rule.optimizer)
     )
-    key = ProgramKey(layout, models, placement, stacked, kernel, unroll, is_loose)
+    draws = has_dropout or not isinstance(rule.objective, Supervised)
+    key = ProgramKey(layout, models, placement, stacked, kernel, unroll, is_loose, draws)
     with _cache_lock:
         if not rule.has_callers_code:
             return _shared(key)
