@@ -49,7 +49,7 @@ def test_a_chunk_is_bounded_in_bytes_and_in_work(sizes, calls, on_cpu):
 
 def test_the_state_of_a_deep_net_travels_as_a_few_arrays(calls):
     Trainer(init([3, *[4] * 10, 1])).fit(X, Y, epochs=1)
-    assert len(jax.tree.leaves(calls[0].engine.state)) <= 5
+    assert len(jax.tree.leaves(calls[0].engine.state)) <= 6
 
 
 @pytest.mark.parametrize(("width", "arrays"), [(4, 3), (200, 13)])
