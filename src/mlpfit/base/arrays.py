@@ -163,6 +163,11 @@ def aligned(shape: Shape, dtype: DType, memory: AnyArray | None = None) -> AnyAr
     return memory[start : start + size].view(dtype).reshape(shape)
 
 
+def next_power_of_two(size: int) -> int:
+    """The least that is at least `size`."""
+    return 1 << (size - 1).bit_length()
+
+
 def _all(mask: AnyArray) -> bool:
     """NumPy counts several times faster than it reduces, on arrays the size of a batch."""
     if type(mask) is np.ndarray:

@@ -17,7 +17,7 @@ from mlpfit.base.types import AnyArray
 from mlpfit.core import settings
 from mlpfit.core.activations import activate
 from mlpfit.kernel.library import UnusedError, cores, count_weights
-from mlpfit.kernel.passes import Passes
+from mlpfit.kernel.passes import NO_MASKS, Passes
 from mlpfit.kernel.xla import Kernel, explain_xla
 from mlpfit.net import graph
 from mlpfit.net.dense import Dense
@@ -26,7 +26,6 @@ from mlpfit.net.fusing import Fusion, fuse
 from mlpfit.net.head import Outputs
 
 Value = TypeVar("Value")
-_NO_MASKS = np.zeros(0, np.uint32), np.zeros(0, np.float32)
 _chosen: ContextVar[Kernel | None] = ContextVar("kernel")
 _most_joined: ContextVar[int] = ContextVar("joined", default=0)
 
@@ -128,7 +127,7 @@ class _Reference:
         """The key's data and each fused layer's rate. None if the masks would not be JAX's."""
         records = self.fusion.records
         if key is None or not records["drops"].any():
-            return _NO_MASKS
+            return NO_MASKS
         key_data, entries = jax.random.key_data(key), rows * int(records["units"].max())
         if jax.random.key_impl(key) != "threefry2x32" or key_data.shape != (2,) or entries >> 32:
             explain_xla("the kernel cannot draw JAX's dropout masks with this kind of key")

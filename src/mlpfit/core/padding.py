@@ -22,7 +22,7 @@ from mlpfit.core.model import Model
 from mlpfit.core.optimizers import Number
 from mlpfit.core.packing import MAX_FLAT_WEIGHTS, Layout, Packed
 from mlpfit.core.weights import layout_of_models
-from mlpfit.kernel.passes import Passes, PlannedPasses
+from mlpfit.kernel.passes import NO_MASKS, Passes, PlannedPasses
 from mlpfit.kernel.xla import Kernel
 from mlpfit.net import graph
 from mlpfit.net.dense import Dense
@@ -58,10 +58,8 @@ class Architecture:
     """Whether the kernel leaves that layer's activation out."""
 
     def outputs(self, weights: Array, x: Float[Array, "batch in"], key: PRNGKeyArray) -> Outputs:
-        masks: tuple[AnyArray, AnyArray] = np.zeros(0, np.uint32), np.zeros(0, np.float32)
-        if self.rates is not None:
-            masks = jax.random.key_data(key), self.rates
-        out = self.passes(x.astype(np.float32), *masks, weights)
+        key_data, rates = NO_MASKS if self.rates is None else (jax.random.key_data(key), self.rates)
+        out = self.passes(x.astype(np.float32), key_data, rates, weights)
         if not self.gives_logits:
             return Outputs(out)
         return Outputs(activate(self.layers[0].activation, out), out)

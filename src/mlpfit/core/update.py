@@ -363,8 +363,9 @@ def is_finite(
     # An overflown moment would freeze its weight in silence, so the optimizer's arrays count too.
     # Its scalars do not: some start at infinity, such as a best loss so far.
     moments = [leaf for leaf in jax.tree.leaves(state.opt_state) if jnp.ndim(leaf)]
-    arrays = [losses, *jax.tree.leaves(state.model), *moments]
-    if not is_loose:  # They are joined as they will be for the next call, so XLA shares that work.
+    if is_loose:
+        arrays = [losses, *jax.tree.leaves(state.model), *moments]
+    else:  # They are joined as they will be for the next call, so XLA shares that work.
         arrays = [losses, *weights.pack_models(state.model).arrays, *pack_rest(moments).arrays]
     floats = [array for array in arrays if jnp.issubdtype(array.dtype, jnp.inexact)]
     if by_kernel and all(array.dtype == jnp.float32 for array in floats):
@@ -401,8 +402,6 @@ def check_rate_can_change(rule: UpdateRule, models: PyTree) -> None:
 
 def searches_line(rule: UpdateRule, models: PyTree) -> bool:
     """Whether the rule's optimizer expects the same loss at every update, and so all the rows."""
-    if optimizers.is_elementwise(rule.optimizer):
-        return False
     params = params_of(rule.split(models)[_trained(rule, models)[0]])
     with jax.numpy_rank_promotion("allow"):
         return optimizers.searches_line(rule.optimizer, params, rule.arguments)

@@ -20,6 +20,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mlpfit.base.arrays import next_power_of_two
 from mlpfit.base.types import AnyArray, Shape
 from mlpfit.kernel import library
 from mlpfit.kernel.library import RECORD, Records, count_weights
@@ -29,6 +30,8 @@ Array = jax.Array
 Result = jax.ShapeDtypeStruct
 RATES, FIRST_WEIGHT = 2, 3
 """Their positions among the arrays."""
+NO_MASKS: tuple[AnyArray, AnyArray] = np.zeros(0, np.uint32), np.zeros(0, np.float32)
+"""The key and the rates of layers with no dropout."""
 MAX_WORKING_BYTES = 2**28
 """The tape pads its rows and keeps them all, so on a huge batch XLA needs far less memory."""
 _SMALL_TAPE = 2**18
@@ -107,8 +110,8 @@ class Passes:
         if self.working_bytes([x]) > MAX_WORKING_BYTES:
             return None
         needed = max(self.tape_for([x]).size, self._scratch_for([x]).size)
-        room = max(min(rows * _ROOM_A_ROW, _MOST_SPARE_ROOM), _next_power_of_two(needed))
-        depth = max(_LEAST_DEPTH, _next_power_of_two(len(self.records)))
+        room = max(min(rows * _ROOM_A_ROW, _MOST_SPARE_ROOM), next_power_of_two(needed))
+        depth = max(_LEAST_DEPTH, next_power_of_two(len(self.records)))
         plan = np.pad(self._plan_for([x]), (0, (depth - len(self.records)) * RECORD.itemsize // 4))
         outputs = int(self.records["units"][-1])
         return PlannedPasses(plan, self.kernel.instruction_set, depth, outputs, room)
@@ -197,7 +200,3 @@ def _call(
     x, key, rates, *rest = arrays
     call = jax.ffi.ffi_call(name, results)
     return call(plan, x, key, 1 - rates, *rest, instruction_set=instruction_set)
-
-
-def _next_power_of_two(size: int) -> int:
-    return 1 << (size - 1).bit_length()

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
 
-from mlpfit.base.arrays import aligned
+from mlpfit.base.arrays import aligned, next_power_of_two
 from mlpfit.base.types import AnyArray, Indices, PyTree, Rows, Shape
 from mlpfit.kernel.gathering import MAX_ROWS, InPlace, Numbered
 from mlpfit.kernel.xla import Kernel
@@ -286,7 +286,7 @@ class Resident:
         if len(field) * field.row_bytes > SMALL_BYTES:
             return list(field.blocks(self.placement))
         # Padded, so that a growing data set seldom compiles the gather again.
-        length = max(_LEAST_PADDED_ROWS, 1 << (len(field) - 1).bit_length())
+        length = max(_LEAST_PADDED_ROWS, next_power_of_two(len(field)))
         if length * field.row_bytes > SMALL_BYTES:
             length = bucket(len(field))
         padded = np.zeros((length, *field.shape[1:]), field.dtype)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mlpfit.base.arrays import next_power_of_two
 from mlpfit.base.types import AnyArray, Indices
 from mlpfit.training.devices import Placement
 from mlpfit.training.feed import shuffling
@@ -52,7 +53,7 @@ def bucket(size: int) -> int:
     """The next of 8, 12, 16, 24, 32, 48, ..., so that few shapes are ever compiled."""
     if size <= 8:
         return 8
-    power = 1 << (size - 1).bit_length()
+    power = next_power_of_two(size)
     three_quarters = power * 3 // 4
     return three_quarters if size <= three_quarters else power
 
