@@ -39,8 +39,7 @@ def test_a_pipe_gets_what_a_file_would_and_stays_a_pipe(tmp_path, save, name):
     (tmp_path / "link").symlink_to("pipe")
     with open(os.open(tmp_path / "pipe", os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
         save(tmp_path / name)
-        # safetensors writes the two entries of its header in either order.
-        assert sorted(reader.read()) == sorted((tmp_path / "file").read_bytes())
+        assert reader.read() == (tmp_path / "file").read_bytes()
     assert stat.S_ISFIFO((tmp_path / name).stat().st_mode)
     assert sorted(os.listdir(tmp_path)) == ["file", "link", "pipe"]
 

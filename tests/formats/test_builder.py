@@ -11,11 +11,13 @@ from mlpfit.net.affine import Scaling
 
 X = regression(20)[0].astype(float)
 BOUNDS = [(-1, 1), (0, 6), (0.25, 2), (0, np.inf), (-0.5, np.inf), (-np.inf, 0.75)]
+FAR_BOUNDS = [(0, 1e6), (1e-6, 1e9), (-1e4, 1e4), (-np.inf, 100), (-1e30, 1e30), (-90, -40), (1, 1)]
+FAR_BOUNDS += [(np.array([-1, 0.5, -np.inf]), np.array([2, 0.5, 300]))]
 
 
 def take_a_step(builder, x, forks, rng):
     """Give the builder a step at random, and work out by hand what it makes of `x`."""
-    match rng.integers(9):
+    match rng.integers(10):
         case 0 | 1:
             kernel, bias = rng.normal(size=(3, 3)), rng.normal(size=3) if rng.integers(2) else None
             builder.add(Dense(3), kernel, bias)
@@ -35,9 +37,13 @@ def take_a_step(builder, x, forks, rng):
             builder.activate("tanh", "")
             return np.tanh(x)
         case 6:
-            low, high = BOUNDS[rng.integers(len(BOUNDS))]
+            low, high = (BOUNDS + FAR_BOUNDS[-3:])[rng.integers(len(BOUNDS) + 3)]
             builder.clip(low, high, "")
             return x.clip(low, high)
+        case 8:
+            places = rng.integers(3, size=3)
+            builder.pick(places, "")
+            return x[:, places]
         case 7 if forks:
             fork, earlier = forks.pop(rng.integers(len(forks)))
             builder.join(fork, "")
@@ -86,18 +92,15 @@ def test_weights_that_are_still_not_negative_keep_that_constraint():
 
 
 @pytest.mark.parametrize("is_at_inputs", [True, False])
-@pytest.mark.parametrize("bounds", [(0, 1e6), (1e-6, 1e9), (-1e4, 1e4), (-32, 32), (0, 30)])
-def test_a_clip_keeps_the_digits_of_small_values_or_is_refused(bounds, is_at_inputs):
+@pytest.mark.parametrize("bounds", [*FAR_BOUNDS, (-32, 32), (0, 30)])
+def test_a_clip_keeps_the_digits_of_small_values(bounds, is_at_inputs):
     builder = Builder(3)
     if not is_at_inputs:
         builder.add(Dense(3), np.eye(3))
-    if bounds[1] > 32 and not (is_at_inputs and sum(bounds) == 0):
-        with pytest.raises(InputError, match="bounds must be within"):
-            builder.clip(*bounds, "")
-        return
     builder.clip(*bounds, "")
     builder.add(Dense(3), np.eye(3))
-    close(builder.net().predict(X), X.clip(*bounds))
+    x = np.vstack([X, 1e3 * X, 1e12 * X])
+    close(builder.net().predict(x), x.clip(*bounds))
 
 
 def test_wide_dropout_on_the_inputs_gets_no_layer():

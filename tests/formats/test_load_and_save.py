@@ -9,6 +9,7 @@ import joblib
 import numpy as np
 import pytest
 import safetensors.numpy
+from flax import serialization
 
 import mlpfit
 from helpers import DATA, python, random_net, regression
@@ -39,7 +40,9 @@ KINDS = {
     "model.joblib": (written(lambda stream: joblib.dump(Trap(), stream, compress=3)), "joblib"),
     "old.pkl": (pickle.dumps(Trap(), protocol=0), "a pickle"),
     "model.pt": (zipped("model/data.pkl", pickle.dumps(Trap())), "PyTorch.*from_torch"),
-    "model.h5": (b"\x89HDF\r\n\x1a\n" + bytes(99), "HDF5.*from_keras"),
+    "model.h5": (b"\x89HDF\r\n\x1a\n" + bytes(99), "HDF5 file is damaged"),
+    "model.msgpack": (serialization.to_bytes({"params": {"w": np.ones(2)}}), "Flax.*from_flax"),
+    "many.msgpack": (serialization.to_bytes([np.ones(2)] * 20), "Flax.*from_flax"),
     "model.safetensors": (safetensors.numpy.save({"w": np.ones(2)}), "safetensors.*from_torch"),
     "model.npz": (written(lambda stream: np.savez(stream, w=np.ones(2))), "NumPy arrays"),
     "model.npy": (written(lambda stream: np.save(stream, np.ones(2))), "a NumPy array"),
@@ -135,8 +138,25 @@ def test_a_checkpoint_of_a_tree(tmp_path):
     mlpfit.Trainer({"pi": net, "log_std": np.zeros(1)}, objective=objective).save(tmp_path / "one")
     assert mlpfit.load(tmp_path / "one") == net
     mlpfit.Trainer({"pi": net, "v": net}, objective=objective).save(tmp_path / "two")
-    with pytest.raises(InputError, match=r"2 nets \(.*'pi', 'v'.*Trainer\.load"):
+    with pytest.raises(InputError, match=r"2 nets.*part .*'pi', 'v'.*Trainer\.load"):
         mlpfit.load(tmp_path / "two")
+
+
+@pytest.mark.parametrize(
+    ("name", "option"),
+    [("net.json", "part"), ("net.json", "output"), ("net.onnx", "part"), ("run.ckpt", "output")],
+)
+def test_a_choice_that_a_file_does_not_offer_is_refused(tmp_path, name, option):
+    net = random_net([3, 1])
+    (mlpfit.Trainer(net) if name == "run.ckpt" else net).save(tmp_path / name)
+    with pytest.raises(InputError, match=f"{option} is for"):
+        mlpfit.load(tmp_path / name, **{option: "actor"})
+
+
+def test_a_part_of_a_released_checkpoint():
+    file = DATA / "stored" / "agent-v2.ckpt"
+    nets = mlpfit.Trainer.load(file, objective=dict.fromkeys(["shift", "critic"], print)).net
+    assert nets["critic"] != nets["critic_target"] == mlpfit.load(file, part="critic_target")
 
 
 def test_the_checkpoint_of_the_first_release():

@@ -150,8 +150,8 @@ def test_types_and_opsets_mean_what_they_do_in_onnxruntime(tmp_path, opset, line
         (11, [("y LogSoftmax h", {"axis": 0})], r"\(LogSoftmax\)"),
         (13, ["y,m,v,sm,sv BatchNormalization h a b c d"], "training mode"),
         (17, [("y Celu h", {"alpha": -0.5})], "alpha of -0.5"),
-        # Only running these shows what is wrong.
-        (17, ["u Max h cube", ("y Softmax u", {"axis": 1})], "On a trial row"),
+        (17, ["u Max h cube", ("y Softmax u", {"axis": 1})], "across a batch"),
+        # Only running this shows what is wrong.
         (
             17,
             [("n Shape x", {"end": 1}), "e Expand half n", "s ReduceSum e", "y Div h s"],

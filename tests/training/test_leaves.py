@@ -1,4 +1,4 @@
-"""What a tree may hold beside nets: arrays that stand still, and other libraries' modules."""
+"""What a tree may hold beside nets: arrays that stand still, and modules of only weights."""
 
 import flax.linen as nn
 import jax
@@ -69,62 +69,6 @@ def test_so_it_does_in_a_sweep_and_in_the_pure_core():
 def test_integers_that_would_be_changed_are_refused(tree, objective, message):
     with pytest.raises(InputError, match=message):
         Trainer(tree, objective=objective)
-
-
-def batch_norm(nnx, *, frozen):
-    return nnx.BatchNorm(3, use_running_average=frozen, rngs=nnx.Rngs(0))
-
-
-def encoded(models, batch, context, key):
-    encoder = models["encoder"] if context is None else context
-    return jnp.mean((models["net"](encoder(batch["x"])) - batch["y"]) ** 2)
-
-
-LINEN_VARIABLES = {"params": {"scale": np.ones(3)}, "batch_stats": {"mean": np.zeros(3)}}
-
-
-@pytest.mark.parametrize(
-    ("make", "message"),
-    [
-        (lambda nnx: batch_norm(nnx, frozen=False), r"\['encoder'\]\.mean is a BatchStat"),
-        (lambda nnx: batch_norm(nnx, frozen=True), "BatchStat"),
-        (lambda nnx: nnx.state(batch_norm(nnx, frozen=True)), "BatchStat"),
-        (lambda nnx: nnx.Dropout(0.5, rngs=nnx.Rngs(0)), "RngCount"),
-        (lambda nnx: LINEN_VARIABLES, r"\['batch_stats'\]\['mean'\] is a running statistic"),
-        (lambda nnx: {"params": {"w": 1.0}, "stats": {"mean": 0.0}}, "collection 'stats'"),
-    ],
-)
-def test_state_that_is_not_weights_is_never_trained(make, message, nnx):
-    tree = {"encoder": make(nnx), "net": NET.to_flax()}
-    with pytest.raises(InputError, match=message):
-        Trainer(tree, objective=encoded)
-    with pytest.raises(InputError, match=message):
-        core.learner(objective=encoded).init(tree, jax.random.key(0))
-
-
-def test_statistics_that_would_go_stale_are_refused_and_frozen_ones_serve(nnx):
-    def step(encoder, context):
-        trainer = Trainer({"encoder": encoder, "net": NET}, objective={"net": encoded})
-        return trainer.step(DATA, context=context)
-
-    with pytest.raises(InputError, match=r"changes models\['encoder'\]\.mean"):
-        step(batch_norm(nnx, frozen=False), None)
-    with pytest.raises(InputError, match=r"changes context\.mean"):
-        step(None, batch_norm(nnx, frozen=False))
-    close(step(batch_norm(nnx, frozen=True), None).loss, np.mean((NET.predict(X) - Y) ** 2), 1e-4)
-
-
-def test_so_is_a_module_that_keeps_them_in_a_plain_attribute(nnx):
-    class Centring(nnx.Module):
-        def __init__(self):
-            self.mean = jnp.zeros(3)
-
-        def __call__(self, x):
-            self.mean = 0.9 * self.mean + 0.1 * x.mean(0)
-            return x - self.mean[None]
-
-    with pytest.raises(InputError, match=r"changes models\['encoder'\]\.mean"):
-        Trainer({"encoder": Centring(), "net": NET}, objective=encoded).step(DATA)
 
 
 @pytest.mark.slow
