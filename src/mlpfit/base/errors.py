@@ -3,6 +3,7 @@
 import inspect
 import reprlib
 import warnings
+from collections.abc import Sequence
 
 from mlpfit.base.imports import exported_from
 
@@ -31,6 +32,7 @@ def warn(message: str) -> None:
     warnings.warn(message, stacklevel=level)
 
 
+_MOST_LISTED = 30
 _brief = reprlib.Repr()
 _brief.maxlevel = 2
 _brief.maxstring = _brief.maxother = 60
@@ -41,6 +43,13 @@ def quote(value: object) -> str:
     if isinstance(value, int) and value.bit_length() > 128:
         return f"an integer of {value.bit_length()} bits"
     return _brief.repr(value)
+
+
+def listed(values: Sequence[object]) -> str:
+    """Choices for a message, of which `quote` would show only six."""
+    return (
+        f"[{', '.join(map(quote, values[:_MOST_LISTED]))}{', ...' * (len(values) > _MOST_LISTED)}]"
+    )
 
 
 def printable(text: str) -> str:

@@ -1,6 +1,7 @@
 """Writing files: a regular file is replaced in one step, and a pipe or a device is written to."""
 
 import errno
+import io
 import os
 import re
 import shutil
@@ -9,6 +10,7 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from mlpfit.base.files import as_path
 from mlpfit.base.types import FilePath
@@ -17,9 +19,11 @@ DRAFT = re.compile(r"\.(?P<target>.*)\.mlpfit-[0-9a-f]{32}\.tmp", re.DOTALL)
 """The name of a file that is about to replace another. Only a killed process leaves one behind."""
 NAME_IN_DRAFT = 50
 """So many characters of its target's name keep a draft's within 255 bytes."""
+Content = bytes | Callable[[BinaryIO], None]
+"""The bytes, or a function that writes them to an empty file, in which it may seek."""
 
 
-def write_atomically(path: FilePath, content: bytes) -> None:
+def write_atomically(path: FilePath, content: Content) -> None:
     """Whatever fails, a regular file at `path` is either the old one or the new one, whole."""
     with _prepared(as_path(path), content) as finish:
         finish()
@@ -65,14 +69,14 @@ def descriptor_of(path: Path) -> int | None:
 
 
 @contextmanager
-def _prepared(path: Path, content: bytes) -> Iterator[Callable[[], object]]:
+def _prepared(path: Path, content: Content) -> Iterator[Callable[[], object]]:
     """Do all of a write that a reader cannot see, and give the function that does the rest."""
     try:
         descriptor = descriptor_of(path)
         if descriptor is not None:
-            yield lambda: _write_to_descriptor(descriptor, content)
+            yield lambda: _write_to_descriptor(descriptor, _as_bytes(content))
         elif _is_pipe_or_device(path):
-            yield lambda: path.write_bytes(content)
+            yield lambda: path.write_bytes(_as_bytes(content))
         else:
             _check_unprotected(path)
             target = path.resolve()  # Write through a link, not over it.
@@ -83,6 +87,13 @@ def _prepared(path: Path, content: bytes) -> Iterator[Callable[[], object]]:
         if is_named or error.errno is None:
             raise
         raise type(error)(error.errno, error.strerror, str(path)) from None
+
+
+def _as_bytes(content: Content) -> bytes:
+    if not callable(content):
+        return content
+    content(file := io.BytesIO())
+    return file.getvalue()
 
 
 def _write_to_descriptor(descriptor: int, content: bytes) -> None:
@@ -108,13 +119,16 @@ def _check_unprotected(path: Path) -> None:
 
 
 @contextmanager
-def _draft_of(target: Path, content: bytes) -> Iterator[Path]:
+def _draft_of(target: Path, content: Content) -> Iterator[Path]:
     draft = target.with_name(f".{target.name[:NAME_IN_DRAFT]}.mlpfit-{uuid.uuid4().hex}.tmp")
     try:
         with draft.open("xb") as file:
             if target.exists():
                 shutil.copymode(target, draft)
-            file.write(content)
+            if callable(content):
+                content(file)
+            else:
+                file.write(content)
             file.flush()
             os.fsync(file.fileno())
         yield draft

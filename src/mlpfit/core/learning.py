@@ -15,8 +15,10 @@ from mlpfit.base.imports import exported_from
 from mlpfit.base.types import ArrayLike, PyTree
 from mlpfit.core import settings
 from mlpfit.core.functions import blaming
+from mlpfit.core.leaves import check_unshared
 from mlpfit.core.losses import Loss
 from mlpfit.core.model import apart_from_caller, let_flax_serialize, with_nets_as_models
+from mlpfit.core.nesting import flatten_fields
 from mlpfit.core.objectives import ObjectiveFunction, batch_length
 from mlpfit.core.optimizers import Number, Optimizer, Rate, with_weights_moved
 from mlpfit.core.rule import (
@@ -25,7 +27,6 @@ from mlpfit.core.rule import (
     UpdateRule,
     functions_in,
 )
-from mlpfit.core.trees import flatten_fields
 from mlpfit.core.update import State, is_finite, start, update, with_evaluation_weights
 from mlpfit.core.weights import has_iterates
 
@@ -64,6 +65,7 @@ class Learner:
         """
         forks.claim_jax()
         let_flax_serialize()
+        check_unshared(model, "model")
         with settings.for_tracing():
             with blaming("Drawing from key, which must be one that jax.random.key gives,"):
                 key_data = jax.random.bits(key, (2,), jnp.uint32)
@@ -127,7 +129,7 @@ class Learner:
 @exported_from("mlpfit.core")
 def learner(
     *,
-    optimizer: Optimizer = "adam",
+    optimizer: OrByPart[Optimizer] = "adam",
     lr: OrByPart[Rate] | None = None,
     loss: Loss = "mse",
     metrics: Sequence[Loss] = (),

@@ -3,7 +3,7 @@
 Both are called in the same way, and report the same kind of tallies.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
@@ -15,11 +15,13 @@ from jaxtyping import Array, Float, PRNGKeyArray, Shaped
 from mlpfit.base.checks import choice, spec_to_json
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import AnyArray, PyTree, Shape
-from mlpfit.core import losses, trees
+from mlpfit.core import leaves, losses
 from mlpfit.core.functions import blaming
+from mlpfit.core.leaves import NewValues
 from mlpfit.core.losses import CATEGORICAL, SPARSE, Loss
 from mlpfit.core.metrics import Metric, Scored, check_key
 from mlpfit.core.model import Model, outputs
+from mlpfit.core.nesting import nest_fields
 from mlpfit.core.padding import Architecture
 from mlpfit.net.head import Head, Outputs
 from mlpfit.net.names import numbered_targets
@@ -34,7 +36,8 @@ If rows have weights, "rows" is the number that the metrics have counted.
 RowCount = int | Shaped[Array, ""]
 """How many of a batch's rows are real. Those after them are padding."""
 ObjectiveFunction = Callable[[Any, Any, Any, Any], Any]
-"""A function `(models, batch, context, key)` that gives a loss, or a loss and metrics."""
+"""A function `(models, batch, context, key)` that gives a loss, and perhaps metrics and then
+new values by part."""
 Part = str | None
 """A top key of the tree that is trained. None stands for the whole tree."""
 FIELDS = ("x", "y", "action", "sample_weight")
@@ -64,8 +67,8 @@ class StepStats(NamedTuple):
     """An objective's metrics that have one value a row. The tallies have their means."""
 
 
-Assessment = tuple[Float[Array, ""], StepStats]
-"""What to minimise, and what to report."""
+Assessment = tuple[Float[Array, ""], tuple[StepStats, NewValues]]
+"""What to minimise, what to report, and what to put in the tree's untrained leaves."""
 
 
 @jax.tree_util.register_dataclass
@@ -101,6 +104,7 @@ class Supervised:
         context: PyTree,
         key: PRNGKeyArray,
         rows: RowCount,
+        still: Collection[str],
         deviation: Array | None = None,
     ) -> Assessment:
         """`models` is one `Model`, or else the padded weights of the `Architecture` in `context`.
@@ -141,7 +145,7 @@ class Supervised:
             deviation = deviation[0, batch["action"].astype(jnp.int32), None]
         stand_ins = losses.stand_ins(self.loss, scored.y, scored.out, scored.head, deviation)
         minimised = tallies["loss"] if stand_ins is None else mean(stand_ins)
-        return minimised, StepStats(tallies, residuals.reshape(given["y"].shape))
+        return minimised, (StepStats(tallies, residuals.reshape(given["y"].shape)), {})
 
     def figures(self, tallies: Tallies, rows: AnyArray) -> dict[str, AnyArray]:
         """One value an epoch, from tallies `(epochs, steps, ...)` and rows `(epochs, steps)`."""
@@ -251,14 +255,17 @@ class Custom:
         context: PyTree,
         key: PRNGKeyArray,
         rows: RowCount,
+        still: Collection[str],
         deviation: Array | None = None,
     ) -> Assessment:
+        """`still` are the parts for which it may return new values."""
         function = self.functions[self.parts.index(part)]
         culprit = "The objective" if part is None else f"The objective of {quote(part)}"
         # NNX variables that are made anew belong to this trace, so it can be seen what changes.
-        models, context = jax.tree.map(lambda leaf: leaf, (models, context))
-        with blaming(culprit), trees.unchanged(culprit, models=models, context=context):
-            fields = trees.nest_fields(batch)
+        given, (models, context) = models, jax.tree.map(lambda leaf: leaf, (models, context))
+        assigned = leaves.watch(models)
+        with blaming(culprit), leaves.unchanged(culprit, context):
+            fields = nest_fields(batch)
             try:
                 with jax.numpy_rank_promotion("raise"):
                     result = function(models, fields, context, key)
@@ -272,8 +279,8 @@ class Custom:
                 if not losses.is_rank_promotion(error):
                     raise
                 raise losses.rank_promotion_refusal(culprit, error) from error
-        has_metrics = isinstance(result, tuple) and len(result) == 2
-        loss, metrics = result if has_metrics else (result, {})
+        results = result if isinstance(result, tuple) and len(result) in (2, 3) else (result, {})
+        loss, metrics, returned = results if len(results) == 3 else (*results, {})
         owner = "The objective's" if part is None else f"For {quote(part)}, the objective's"
         if not isinstance(metrics, Mapping):
             raise InputError(f"{owner} metrics are {quote(metrics)}, but must be a dict.")
@@ -287,7 +294,8 @@ class Custom:
         by_row = {name: values for name, values in figures.items() if values.ndim}
         tallies = figures | {name: values.mean() for name, values in by_row.items()}
         tallies["loss"] = _figure(loss, f"{owner} loss")
-        return tallies["loss"], StepStats(tallies, None, by_row)
+        new = leaves.new_values(culprit, given, assigned(), returned, still)
+        return tallies["loss"], (StepStats(tallies, None, by_row), new)
 
     def figures(self, tallies: Tallies, rows: AnyArray) -> dict[str, AnyArray]:
         loss_first = ["loss", *(name for name in tallies if name != "loss")]

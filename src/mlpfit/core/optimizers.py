@@ -254,13 +254,22 @@ def build(
     return optax.GradientTransformationExtraArgs(lambda params: inner.init(join(params)), update)
 
 
+def has_own_rate(optimizer: object) -> bool:
+    """Whether it is a ready transformation, or a name with a rate among its arguments."""
+    if isinstance(optimizer, Mapping):
+        return not optimizer.keys().isdisjoint(RATE_KEYS)
+    return hasattr(optimizer, "update")
+
+
 def is_elementwise(optimizer: Optimizer) -> bool:
     """Whether a parsed optimizer is one of ours that treats every weight alike and by itself."""
     return isinstance(optimizer, str | Mapping) and name_of(optimizer) != "lbfgs"
 
 
-def first_moment(optimizer: Spec) -> float:
-    """What every float in the state of one that `is_elementwise` starts at. Counts start at 0."""
+def first_moment(optimizer: Optimizer) -> float | None:
+    """What every float in its state starts at, if it `is_elementwise`. Counts start at 0."""
+    if not isinstance(optimizer, str | Mapping) or not is_elementwise(optimizer):
+        return None
     return float(OPTIMIZERS.arguments(optimizer).get("initial_accumulator_value", 0))
 
 

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mlpfit.base.arrays import FLOAT32
 from mlpfit.base.types import AnyArray, PyTree, Shape, TreeStructure
 
 MAX_FLAT_WEIGHTS = 2**14
@@ -152,6 +153,6 @@ def group_of(leaf: AnyArray) -> Hashable:
     return None if leaf.size > MAX_JOINED_SIZE or is_key(leaf) else leaf.dtype
 
 
-def is_key(array: AnyArray) -> bool:
-    """Some optimizers keep a random key, which has no NumPy form."""
-    return not isinstance(array.dtype, np.dtype)
+def is_key(leaf: object) -> bool:
+    """Some optimizers and modules keep a random key, which has no NumPy form."""
+    return not isinstance(getattr(leaf, "dtype", FLOAT32), np.dtype)

@@ -24,7 +24,7 @@ _ENDING = "/latest"
 
 def latest_of(part: str) -> str:
     """The key of a part's figures among the optimizers' states."""
-    return part + _ENDING
+    return f"{part}{_ENDING}"
 
 
 def none_yet() -> Latest:
@@ -44,14 +44,15 @@ def turn_or_rest(
     is_due: Bool[Array, ""],
     latest: Latest,
     turn: Callable[[], tuple[Moved, StepStats]],
-    unmoved: Moved,
+    unmoved: Callable[[Moved], Moved],
 ) -> tuple[Moved, StepStats, Latest]:
     """What `turn` gives if it is due, or has no figures yet. Otherwise `unmoved` and the latest.
 
+    `unmoved` is given the shapes of what a turn moves.
     A metric with a value for each row is of this batch alone, so it is computed all the same.
     """
     turn = jax.jit(turn, inline=True)  # So that it is traced once.
-    _, found = jax.eval_shape(turn)
+    shapes, found = jax.eval_shape(turn)
     scalars = found.tallies.keys() - (found.by_row or {}).keys()
     names = ["loss", *sorted(scalars - {"loss"})][:_ROOM]
     checksum = jnp.uint32(zlib.crc32(ascii(names).encode()) | 1)
@@ -64,6 +65,6 @@ def turn_or_rest(
     def rest() -> tuple[Moved, StepStats, Latest]:
         kept = dict(zip(names, latest[1 : 1 + len(names)].view(jnp.float32), strict=True))
         stats = found if len(kept) == len(found.tallies) else turn()[1]  # XLA drops the rest.
-        return unmoved, stats._replace(tallies=stats.tallies | kept), latest
+        return unmoved(shapes), stats._replace(tallies=stats.tallies | kept), latest
 
     return jax.lax.cond(is_due | (latest[0] != checksum), take_turn, rest)

@@ -17,6 +17,7 @@ from mlpfit.base.checks import Check, choice, name_of, spec_to_json
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import ArrayLike, PyTree
 from mlpfit.core.functions import hashable, is_library_function
+from mlpfit.core.leaves import is_plain, weights_in
 from mlpfit.core.losses import Loss, parse_loss
 from mlpfit.core.metrics import parse_metrics
 from mlpfit.core.objectives import OF_UPDATE, Custom, Objective, Part, Supervised
@@ -25,6 +26,9 @@ from mlpfit.core.optimizers import (
     Number,
     Optimizer,
     Rate,
+    first_moment,
+    has_own_rate,
+    is_elementwise,
     parse_optimizer,
     unless_traced,
 )
@@ -62,6 +66,13 @@ class Scheduled:
         return self.function(step, **dict(self.numbers))
 
 
+@dataclass(frozen=True)
+class _OptimizersByPart:
+    """A dict would not do as a static field, and a tuple could be a ready transformation."""
+
+    pairs: tuple[tuple[str, Optimizer], ...]
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class UpdateRule:
@@ -71,9 +82,9 @@ class UpdateRule:
     """
 
     lr: OrByPart[Number | Scheduled] | None
-    """None if the optimizer has a rate of its own."""
+    """None if the optimizer has a rate of its own. A dict leaves out the parts that have."""
     clip_norm: OrByPart[Number] | None
-    optimizer: Optimizer = field(metadata={"static": True})
+    optimizer: Optimizer | _OptimizersByPart = field(metadata={"static": True})
     objective: Objective
     precision: str = field(metadata={"static": True})
     targets: dict[str, Number] = field(default_factory=dict)
@@ -89,18 +100,22 @@ class UpdateRule:
     """Whether it is a trainer's, whose state no caller holds, and so may be laid out at will."""
     stays_flat: bool = field(default=False, metadata={"static": True})
     """Whether a small net stays one vector from step to step, and so is updated by one kernel."""
+    was_divided: bool = field(default=False, metadata={"static": True})
+    """Whether a reset has given each part an optimizer state of its own, where no option does."""
 
     @classmethod
     def of(cls, given: Mapping[str, Any], encoding: Encoding = NO_ENCODING) -> "UpdateRule":
         """Check a call's arguments that are in `UPDATE_OPTIONS`. `encoding` is a lone net's."""
         options = UPDATE_OPTIONS | dict(given)
-        optimizer, lr = parse_optimizer(options["optimizer"], options["lr"])
+        is_tree = options["objective"] is not None
+        parse = _parse_by_part if is_tree and is_by_part(options["optimizer"]) else parse_optimizer
+        optimizer, lr = parse(options["optimizer"], options["lr"])
         logged, others = _logged(options["metrics"])
         loss, metrics = parse_loss(options["loss"]), parse_metrics(others)
         # Only metrics depend on the positive class, so nets without any share compiled code.
         positives = encoding.positives if metrics else ()
         objective: Objective = Supervised(loss, metrics, encoding.class_counts, positives)
-        if options["objective"] is not None:
+        if is_tree:
             if loss != "mean_squared_error" or metrics:
                 raise InputError(
                     "objective replaces loss and metrics: have it return its metrics. Only "
@@ -121,15 +136,16 @@ class UpdateRule:
             every=tuple(sorted(_by_part(_period, options["every"], "every").items())),
             logged=logged,
         )
-        if options["objective"] is None and rule.parts_named:
+        if not is_tree and rule.parts_named:
             option = next(iter(rule.parts_named))
             raise InputError(f"{option} names parts of a tree, which only an objective trains.")
         return rule
 
     def options(self) -> dict[str, Any]:
         """The options that give this rule."""
+        optimizers = {part: spec_to_json(own) for part, own in self.optimizers.items()}
         options: dict[str, Any] = {
-            "optimizer": spec_to_json(self.optimizer),
+            "optimizer": optimizers.get(None, optimizers),
             "lr": self.lr_as_given,
             "clip_norm": self.clip_norm,
             "precision": self.precision,
@@ -142,6 +158,27 @@ class UpdateRule:
         if self.every:
             options["every"] = dict(self.every)
         return options
+
+    @property
+    def optimizers(self) -> dict[Part, Optimizer]:
+        """That of each part, or the one for all under None."""
+        own = self.optimizer
+        return dict(own.pairs) if isinstance(own, _OptimizersByPart) else {None: own}
+
+    def optimizer_of(self, part: Part) -> Optimizer:
+        each = self.optimizers
+        return each[None if None in each else part]
+
+    @property
+    def is_elementwise(self) -> bool:
+        """Whether every optimizer is one of ours that treats each weight alike and by itself."""
+        return all(map(is_elementwise, self.optimizers.values()))
+
+    @property
+    def first_moment(self) -> float | None:
+        """What every float in the optimizers' states starts at, if that is known to be alike."""
+        moments = set(map(first_moment, self.optimizers.values()))
+        return moments.pop() if len(moments) == 1 else None
 
     @property
     def lr_as_given(self) -> Any:
@@ -162,17 +199,22 @@ class UpdateRule:
         rates = self.lr.values() if isinstance(self.lr, dict) else [self.lr]
         return [rate for rate in rates if isinstance(rate, Scheduled)]
 
+    def is_scheduled(self, part: Part) -> bool:
+        return isinstance(of_part(self.lr, part), Scheduled)
+
     @property
     def has_callers_code(self) -> bool:
         """Whether it holds a function whose result may depend on more than its arguments."""
         schedules = [schedule.function for schedule in self.schedules]
-        code = (self.optimizer, schedules, self.objective.options())
+        code = (list(self.optimizers.values()), schedules, self.objective.options())
         return not all(map(is_library_function, functions_in(code)))
 
     def with_lr(self, lr: OrByPart[Rate], trained_parts: Sequence[str]) -> "UpdateRule":
         """The rule with a new rate for all, or new rates for some of its `trained_parts`."""
-        parse_optimizer(self.optimizer, lr)  # It refuses a rate that the optimizer cannot take.
         new = _one_or_by_part(_rate, lr, "lr")
+        for part, optimizer in self.optimizers.items():
+            if part is None or of_part(new, part) is not None:
+                _parse_of_part(part, optimizer, lr)  # It refuses a rate that it cannot take.
         if not isinstance(new, dict):
             return replace(
                 self, lr=dict.fromkeys(self.lr, new) if isinstance(self.lr, dict) else new
@@ -182,8 +224,9 @@ class UpdateRule:
                 "lr cannot be set by part, as this trainer has one optimizer for its whole tree. "
                 "Give it rates by part from the start."
             )
-        _check_names("lr", new, trained_parts, "part that is trained")
-        return replace(self, lr={part: of_part(self.lr, part) for part in trained_parts} | new)
+        check_names("lr", new, trained_parts, "part that is trained")
+        old: Any = self.lr if isinstance(self.lr, dict) else dict.fromkeys(trained_parts, self.lr)
+        return replace(self, lr=old | new)
 
     def with_numbers_as_data(self) -> "UpdateRule":
         """The same rule, with more of its optimizer's numbers among its `arguments`.
@@ -203,6 +246,7 @@ class UpdateRule:
         """For each option that is given by part, its keys."""
         given = {
             "objective": {part: 0 for part in self.objective.parts if part is not None},
+            "optimizer": {part: 0 for part in self.optimizers if part is not None},
             "lr": self.lr,
             "clip_norm": self.clip_norm,
             "targets": self.targets,
@@ -216,17 +260,24 @@ class UpdateRule:
 
     @property
     def is_divided(self) -> bool:
-        """Whether each part has an optimizer state of its own. Targets alone do not call for it."""
+        """Whether each part has an optimizer state of its own."""
+        return self.was_divided or self.is_divided_by_options
+
+    @property
+    def is_divided_by_options(self) -> bool:
+        """Targets alone do not call for it."""
         named = self.parts_named
         has_turns = not set(named.get("every", ())) <= set(self.target_names)
-        return has_turns or not named.keys().isdisjoint(["objective", "lr", "clip_norm"])
+        return has_turns or bool(named.keys() - {"targets", "every"})
 
     def trained_parts(self, tree: PyTree) -> list[str]:
         """Those with an optimizer state of their own, in order. Empty unless it `is_divided`."""
         if not self.is_divided:
             return []
-        targets = self.target_names
-        return self.parts_named.get("objective") or [p for p in sorted(tree) if p not in targets]
+        if parts := self.parts_named.get("objective"):
+            return parts
+        others = self.target_names + self.still_parts(tree)
+        return [part for part in sorted(tree) if part not in others]
 
     def resting_parts(self, tree: PyTree) -> list[str]:
         """Those whose objective trains nothing else, and so rests while they sit updates out."""
@@ -235,11 +286,24 @@ class UpdateRule:
         return [] if is_shared else [part for part in trained if periods.get(part, 1) > 1]
 
     def still_parts(self, tree: PyTree) -> list[str]:
-        """Those that no update moves: they have no objective, and neither are nor have a target."""
-        if None in self.objective.parts or type(tree) is not dict:
+        """Those that nothing trains, as they have no objective or no weights, and their targets."""
+        if type(tree) is not dict:
             return []
-        moving = {*self.objective.parts, *self.targets, *self.target_names}
-        return [part for part in tree if part not in moving]
+
+        def is_still(part: str) -> bool:
+            if None not in self.objective.parts:
+                return part not in self.objective.parts
+            own = {part: tree[part]}
+            return bool(jax.tree.leaves(own)) and not jax.tree.leaves(weights_in(own))
+
+        still = [part for part in tree if part not in self.target_names and is_still(part)]
+        return still + [target_of(part) for part in still if part in self.targets]
+
+    def plain_parts(self, tree: PyTree) -> list[str]:
+        """Bare arrays under an objective of the whole tree, which trains them or returns them."""
+        if type(tree) is not dict or None not in self.objective.parts:
+            return []
+        return [p for p in tree if p not in self.target_names and is_plain({p: tree[p]})]
 
     def split(self, tree: PyTree) -> Parts:
         """The tree by part. Unless it `is_divided`, all but the targets is the part None."""
@@ -254,20 +318,25 @@ class UpdateRule:
         """Refuse options that do not fit a tree, which has its targets already."""
         named = self.parts_named
         for option, keys in named.items():
-            _check_names(option, keys, _parts_in(tree, option))
+            check_names(option, keys, _parts_in(tree, option))
         trained, targets = self.trained_parts(tree), self.target_names
         for part in set(trained) & set(targets):
             raise InputError(f"{quote(part)} is a target, so it cannot have an objective.")
-        for option in "lr", "clip_norm":
-            _check_names(option, named.get(option, ()), trained, "part that is trained")
-        _check_names("every", named.get("every", ()), trained + targets, "part that moves")
+        for option in "optimizer", "lr", "clip_norm":
+            check_names(option, named.get(option, ()), trained, "part that is trained")
+        check_names("every", named.get("every", ()), trained + targets, "part that moves")
         for part in trained:
-            if part not in named.get("lr", trained):
+            if part not in named.get("optimizer", trained):
+                raise InputError(
+                    f"optimizer has none for {quote(part)}. Give one for each of {quote(trained)}, "
+                    "or one for all."
+                )
+            if part not in named.get("lr", trained) and not has_own_rate(self.optimizer_of(part)):
                 raise InputError(
                     f"lr has no rate for {quote(part)}. Give one for each of {quote(trained)}, or "
                     "one for all."
                 )
-            if "objective" in named and not jax.tree.leaves(tree[part]):
+            if "objective" in named and not jax.tree.leaves(weights_in({part: tree[part]})):
                 raise InputError(f"There is nothing to train in the part {quote(part)}.")
         for part, target in zip(self.targets, targets, strict=True):
             shapes = [jax.tree.map(jax.numpy.shape, tree[name]) for name in (part, target)]
@@ -276,6 +345,11 @@ class UpdateRule:
                     f"The tree has a part {quote(target)} already, which cannot be the target of "
                     f"{quote(part)}, as their layers or shapes differ. Leave it out, to get a copy."
                 )
+
+
+def is_by_part(optimizer: object) -> bool:
+    """Whether the option `optimizer` is a dict by part, and not a name with its arguments."""
+    return isinstance(optimizer, Mapping) and "name" not in optimizer
 
 
 def merged(parts: Parts) -> PyTree:
@@ -298,7 +372,7 @@ def with_targets(tree: PyTree, followed: Collection[str]) -> PyTree:
     """The tree with a copy of each followed part, unless it has that target already."""
     if not followed:
         return tree
-    _check_names("targets", followed, _parts_in(tree, "targets"))
+    check_names("targets", followed, _parts_in(tree, "targets"))
     return {target_of(part): tree[part] for part in followed} | tree
 
 
@@ -316,12 +390,12 @@ def _parts_in(tree: PyTree, option: str) -> list[str]:
     return sorted(tree)
 
 
-def _check_names(
+def check_names(
     option: str, given: Iterable[str], known: Sequence[str], what: str = "part of the tree"
 ) -> None:
     for name in given:
         if name not in known:
-            nearest = difflib.get_close_matches(name[:100], list(map(str, known)), n=1)
+            nearest = difflib.get_close_matches(str(name)[:100], list(map(str, known)), n=1)
             hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
             raise InputError(
                 f"{option} has the key {quote(name)}, which is no {what}.{hint} "
@@ -345,6 +419,27 @@ def _one_or_by_part(check: Check, given: object, option: str) -> Any:
     if not given:
         raise InputError(f"{option} is an empty dict, but must name at least one part.")
     return _by_part(check, given, option)
+
+
+def _parse_by_part(given: Any, lr: Any) -> tuple[_OptimizersByPart, dict[str, Any] | None]:
+    """The optimizers without their rates, and the rate of each part that takes one."""
+    each = _one_or_by_part(lambda value, _: value, given, "optimizer")
+    rates, lr_of_each = dict(lr) if isinstance(lr, Mapping) else {}, {}
+    for part, own in each.items():
+        each[part], rate = _parse_of_part(part, own, rates.get(part) if rates else lr)
+        # A dict of rates must name every part that has none of its own.
+        if rate is not None and (has_own_rate(own) or not rates):
+            lr_of_each[part] = rate
+    return _OptimizersByPart(tuple(sorted(each.items()))), rates | lr_of_each or None
+
+
+def _parse_of_part(part: Part, optimizer: Optimizer, lr: Any) -> tuple[Optimizer, Any]:
+    try:
+        return parse_optimizer(optimizer, lr)
+    except InputError as error:
+        if part is None:
+            raise
+        raise InputError(f"For the part {quote(part)}, {error}") from None
 
 
 def _logged(metrics: Sequence[Loss]) -> tuple[tuple[str, ...], Sequence[Loss]]:

@@ -1,7 +1,8 @@
 """The update step. Every way of training in this library compiles this one function.
 
 Each objective takes a turn, in which the parts that it trains go down its gradient. A loss is one
-objective that trains one part. Then the targets follow.
+objective that trains one part. A turn may also give new values to what is not trained. Then the
+targets follow.
 """
 
 import sys
@@ -20,8 +21,9 @@ from jaxtyping import Array, Bool, Float, Int32, UInt32
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.imports import exported_from
 from mlpfit.base.types import PyTree
-from mlpfit.core import optimizers, resting, weights
+from mlpfit.core import leaves, optimizers, resting, weights
 from mlpfit.core.functions import blaming
+from mlpfit.core.leaves import NewValues
 from mlpfit.core.model import is_model, with_dropout, with_precision, with_scaling_of
 from mlpfit.core.objectives import (
     Assessment,
@@ -37,12 +39,13 @@ from mlpfit.core.on_kernel import joining
 from mlpfit.core.packing import MAX_FLAT_WEIGHTS, Packed, pack_rest
 from mlpfit.core.rule import Parts, Scheduled, UpdateRule, merged, of_part, target_of, with_targets
 from mlpfit.core.settings import MATMUL_PRECISIONS
-from mlpfit.core.trees import map_leaves
 from mlpfit.core.weights import RAW, Trainee, TreeUnits, params_of
 from mlpfit.kernel.xla import all_finite
 from mlpfit.net.polyak import between
 
 Result = TypeVar("Result")
+_Moved = tuple[Packed, PyTree, NewValues]
+"""What a part's turn changes: its models, its optimizer's state, and any untrained leaves."""
 
 
 @exported_from("mlpfit.core")
@@ -72,8 +75,8 @@ def start(
         return jnp.array(leaf, jnp.float32 if is_trained or type(leaf) is float else None)
 
     models = with_targets(models, rule.targets)
-    models = map_leaves(as_array, models, "model", rule.still_parts(models))
-    if not jax.tree.leaves(models):
+    models = leaves.map_leaves(as_array, models, "model", rule.still_parts(models))
+    if not jax.tree.leaves(params_of(models)):
         raise InputError(f"There is nothing to train in {quote(models)}.")
     rule.check_parts(models)
     step, parts, opt_states = jnp.zeros((), jnp.int32), rule.split(models), {}
@@ -94,7 +97,7 @@ def start(
             )
         opt_states[resting.latest_of(part)] = resting.none_yet()
     if rule.schedules:
-        check_rate_can_change(rule, models)
+        check_rate_can_change(rule, models, rule.is_scheduled)
     return State(models, merged(opt_states), step, key_data)
 
 
@@ -107,7 +110,8 @@ def update(
         moving = _trained(rule, state.model) if part is None else [part]
         state, stats[part] = _take_turn_or_rest(rule, state, objective, moving)
         if "lr" in rule.logged:
-            rates = {figure_of(own, "lr"): _rate(rule, own, state.step) for own in moving}
+            named = [own for own in _reported(rule, moving) if of_part(rule.lr, own) is not None]
+            rates = {figure_of(own, "lr"): _rate(rule, own, state.step) for own in named}
             stats[part] = _with_figures(stats[part], rates)
     return _move_targets(rule, state)._replace(step=optax.safe_increment(state.step)), joint(stats)
 
@@ -116,11 +120,11 @@ def assess(
     rule: UpdateRule, state: State, batch: Batch, rows: RowCount, context: PyTree
 ) -> StepStats:
     """The figures of the model as it predicts: in float32, with no dropout and no penalties."""
-    models, context = weights.without_dropout((state.model, context))
+    models, context = leaves.in_evaluation_mode(weights.without_dropout((state.model, context)))
     stats = {}
     with jax.default_matmul_precision("highest"), _joining_for_kernel(rule, models):
         for part, objective in _turns(rule, state, batch, rows, context):
-            _, stats[part] = objective(models)
+            _, (stats[part], _) = objective(models)
     return joint(stats)
 
 
@@ -132,7 +136,8 @@ def _turns(
 
     def objective(part: Part, turn: int, models: PyTree, **options: Any) -> Assessment:
         own_key = key if part is None else jax.random.fold_in(key, turn)  # Not while it rests.
-        return rule.objective(part, models, batch, context, own_key, rows, **options)
+        still = rule.still_parts(state.model) + rule.plain_parts(state.model)
+        return rule.objective(part, models, batch, context, own_key, rows, still, **options)
 
     for turn, part in enumerate(rule.objective.parts):
         yield part, partial(objective, part, turn)
@@ -143,28 +148,36 @@ def _take_turn_or_rest(
 ) -> tuple[State, StepStats]:
     """An objective of one part is not even computed while that part sits out."""
     part = moving[0]
-    is_due, key = _is_due(rule, part, state.step), resting.latest_of(str(part))
-    may_rest = part in rule.resting_parts(state.model) and key in _opt_states(rule, state)
-    if is_due is None or not may_rest:  # A caller's state may have no room for the figures.
-        return _take_turn(rule, state, objective, moving)
+    is_due = _is_due(rule, part, state.step) if len(moving) == 1 else None
+    key, before = resting.latest_of(str(part)), jax.tree.leaves(state.model)
 
-    def own(state: State) -> tuple[Packed, PyTree]:
-        return weights.pack_models(state.model[part]), state.opt_state[part]
+    def own(state: State, new: NewValues) -> _Moved:
+        return weights.pack_models(state.model[part]), state.opt_state[part], new
 
-    def turn() -> tuple[tuple[Packed, PyTree], StepStats]:
-        moved, stats = _take_turn(rule, state, objective, moving)
-        return own(moved), stats
+    def turn() -> tuple[_Moved, StepStats]:
+        moved, stats, new = _take_turn(rule, state, objective, moving)
+        return own(moved, new), stats
 
-    (models, opt_state), stats, latest = resting.turn_or_rest(
-        is_due, state.opt_state[key], turn, own(state)
-    )
-    opt_states = state.opt_state | {part: opt_state, key: latest}
-    return state._replace(model=state.model | {part: models.unpack()}, opt_state=opt_states), stats
+    def unmoved(shapes: _Moved) -> _Moved:
+        return own(state, {i: before[i] for i in shapes[2]})
+
+    # A caller's state may have no room for the figures.
+    if is_due is None or key not in _opt_states(rule, state):
+        state, stats, new = _take_turn(rule, state, objective, moving)
+    else:
+        (models, opt_state, new), stats, latest = resting.turn_or_rest(
+            is_due, state.opt_state[key], turn, unmoved
+        )
+        opt_states = state.opt_state | {part: opt_state, key: latest}
+        state = state._replace(model=state.model | {part: models.unpack()}, opt_state=opt_states)
+    if is_due is not None:  # It may have been computed only for its figures.
+        new = {i: jnp.where(is_due, value, before[i]) for i, value in new.items()}
+    return state._replace(model=leaves.with_values(state.model, new)), stats
 
 
 def _take_turn(
     rule: UpdateRule, state: State, objective: Callable[..., Assessment], moving: Sequence[Part]
-) -> tuple[State, StepStats]:
+) -> tuple[State, StepStats, NewValues]:
     """Move some parts down the gradient of one objective. One that is not due is only measured."""
     models, opt_states = rule.split(state.model), _opt_states(rule, state)
     trainees = {part: Trainee.of(models[part], opt_states[part]) for part in moving}
@@ -180,20 +193,22 @@ def _take_turn(
         if rule.dropout:
             tree = with_dropout(tree, rule.dropout)
         with _joining_for_kernel(rule, state.model):
-            loss, stats = objective(tree, deviation=trainees[moving[0]].units.deviation)
+            loss, (stats, new) = objective(tree, deviation=trainees[moving[0]].units.deviation)
         tallies = {**stats.tallies, "loss": sum(penalties, start=stats.tallies["loss"])}
-        return sum(penalties, start=loss), stats._replace(tallies=tallies)
+        return sum(penalties, start=loss), (stats._replace(tallies=tallies), new)
 
     with (
         jax.default_matmul_precision(MATMUL_PRECISIONS[rule.precision]),
         blaming("Taking the gradient of the loss or objective"),
     ):
-        (loss, stats), grads = jax.value_and_grad(loss_of, has_aux=True)(params)
+        (loss, (stats, new)), grads = jax.value_and_grad(loss_of, has_aux=True)(params)
+    held = _held_parts(rule, state, new)
+    grads = _with_parts(grads, optax.tree.zeros_like(held))
     clipped = _clipped(rule, grads)
 
     def descend(part: Part) -> tuple[PyTree, PyTree]:
         def value_fn(trial: PyTree) -> Float[Array, ""]:
-            return loss_of(params | {part: trial})[0]
+            return loss_of(_with_parts(params | {part: trial}, held))[0]
 
         def grad_fn(trial: PyTree, _: int) -> PyTree:
             return _clipped(rule, {part: jax.grad(value_fn)(trial)})[part]
@@ -218,10 +233,44 @@ def _take_turn(
     logged = {}
     if "grad_norm" in rule.logged:
         whole: Parts = {None: grads} if None in rule.objective.parts else {}
-        for part, own in (grads | whole).items():
+        each = {part: grads[part] for part in _reported(rule, moving) if part in grads}
+        for part, own in (each | whole).items():
             logged[figure_of(part, "grad_norm")] = jnp.asarray(optax.tree.norm(own), jnp.float32)
     state = state._replace(model=merged(new_models), opt_state=merged(new_opt_states))
-    return state, _with_figures(stats, logged)
+    return state, _with_figures(stats, logged), new
+
+
+def _held_parts(rule: UpdateRule, state: State, new: NewValues) -> dict[str, PyTree]:
+    """Those that an objective of the whole tree gives new values, and so does not train.
+
+    Only tracing it shows them, so the optimizer has them already, and is given no gradient there.
+    """
+    plain = rule.plain_parts(state.model) if new else []
+    held = [part for part in leaves.parts_with(state.model, new) if part in plain] if plain else []
+    if not held:
+        return {}
+    others = {p: own for p, own in state.model.items() if p not in [*held, *rule.target_names]}
+    if not jax.tree.leaves(params_of(others)):
+        raise InputError(f"The objective returns new values for {quote(held)}, so none is trained.")
+    if weights.has_iterates(state.opt_state):
+        raise InputError(
+            f"The objective returns new values for {quote(held)}, but a schedule-free optimizer or "
+            "SAM keeps its own copy of all that the objective is for. Give only the parts to train "
+            "an objective, as in objective={'net': loss}."
+        )
+    return {part: state.model[part] for part in held}
+
+
+def _with_parts(parts: Parts, given: dict[str, PyTree]) -> Parts:
+    """Some of what `UpdateRule.split` gives, with these parts of the tree in place of its own."""
+    if given and None in parts:
+        return {None: parts[None] | given}
+    return {part: given.get(part, own) for part, own in parts.items()}  # type: ignore[arg-type]
+
+
+def _reported(rule: UpdateRule, moving: Sequence[Part]) -> Sequence[Part]:
+    """The parts that have figures of the update under their own names."""
+    return moving if rule.is_divided_by_options else [None]
 
 
 def _with_figures(stats: StepStats, of_update: Tallies) -> StepStats:
@@ -236,10 +285,20 @@ def _move_targets(rule: UpdateRule, state: State) -> State:
     def with_scaling(target: PyTree, online: PyTree) -> PyTree:
         return with_scaling_of(target, online) if is_model(target) else target
 
+    def only_models(tree: PyTree) -> PyTree:
+        return jax.tree.map(lambda node: node if is_model(node) else None, tree, is_leaf=is_model)
+
     def moved(target: PyTree, online: PyTree, tau: Array) -> PyTree:
-        mapped = weights.vectors_of(target).map if is_joined else jax.tree.map
-        new = mapped(partial(between, tau=tau), params_of(target), params_of(online))
-        return weights.with_params(target, new)
+        def follow(old: PyTree, new: PyTree) -> PyTree:
+            if is_model(old):
+                return old
+            is_float = jnp.issubdtype(old.dtype, jnp.floating)  # Counts and keys are copied.
+            return between(old, new, tau).astype(old.dtype) if is_float else new
+
+        models = only_models(target), only_models(online)
+        mapped = weights.vectors_of(models[0]).map if is_joined else jax.tree.map
+        new = mapped(partial(between, tau=tau), *map(params_of, models))
+        return weights.with_params(jax.tree.map(follow, target, online, is_leaf=is_model), new)
 
     tree = state.model
     for part, tau in rule.targets.items():
@@ -260,9 +319,9 @@ def _optimizer(
     models = rule.split(tree)[part]
     size = optax.tree.size(params_of(models))
     is_worth_joining = size > 0 and (size <= MAX_FLAT_WEIGHTS or _joins_models(rule, tree))
-    lr = None if rule.lr is None else _rate(rule, part, step)
+    lr = None if of_part(rule.lr, part) is None else _rate(rule, part, step)
     layout = weights.vectors_of(models) if is_worth_joining else None
-    return optimizers.build(rule.optimizer, lr, layout, rule.arguments)
+    return optimizers.build(rule.optimizer_of(part), lr, layout, rule.arguments)
 
 
 def _rate(rule: UpdateRule, part: Part, step: Int32[Array, ""]) -> Float[Array, ""]:
@@ -393,15 +452,45 @@ def with_evaluation_weights(rule: UpdateRule, state: State) -> State:
     return state._replace(model=merged(models))
 
 
-def check_rate_can_change(rule: UpdateRule, models: PyTree) -> None:
+def divided(rule: UpdateRule, state: State, fresh: State) -> State:
+    """The state of one optimizer that `is_elementwise`, as one for each part. Both are on the host.
+
+    `rule` has a state for each part, and `fresh` is what it starts with.
+    """
+    parts = rule.trained_parts(state.model)
+    sizes = [optax.tree.size(params_of(state.model[part])) for part in parts]
+    joint = jax.tree.leaves(Trainee.of(state.model, state.opt_state).opt_state)
+    # However they are joined, the floats are one moment of all the weights after another.
+    floats = [np.ravel(leaf) for leaf in joint if leaf.dtype.kind == "f"]
+    moments = np.concatenate([np.zeros(0, np.float32), *floats]).reshape(-1, sum(sizes))
+    opt_states = dict(fresh.opt_state)
+    for part, own in zip(parts, np.split(moments, np.cumsum(sizes)[:-1], axis=1), strict=True):
+        trainee = Trainee.of(state.model[part], opt_states[part])
+        blanks, structure = jax.tree.flatten(trainee.opt_state)
+        ends = np.cumsum([leaf.size for leaf in blanks if leaf.dtype.kind == "f"], dtype=int)
+        pieces = iter(np.split(own.ravel(), ends))
+        counts = (leaf for leaf in joint if leaf.dtype.kind != "f")
+        filled = [next(pieces if a.dtype.kind == "f" else counts).reshape(a.shape) for a in blanks]
+        trainee = replace(trainee, opt_state=jax.tree.unflatten(structure, filled))
+        opt_states[part] = trainee.stored_state()
+    return state._replace(opt_state=opt_states)
+
+
+def check_rate_can_change(
+    rule: UpdateRule, models: PyTree, changes: Callable[[Part], bool]
+) -> None:
+    """For each part whose rate `changes`."""
     with _optimizing(rule):
-        for part in _trained(rule, models):
+        for part in filter(changes, _trained(rule, models)):
             params = params_of(rule.split(models)[part])
-            optimizers.check_follows_rate(rule.optimizer, params, rule.arguments)
+            optimizers.check_follows_rate(rule.optimizer_of(part), params, rule.arguments)
 
 
 def searches_line(rule: UpdateRule, models: PyTree) -> bool:
-    """Whether the rule's optimizer expects the same loss at every update, and so all the rows."""
-    params = params_of(rule.split(models)[_trained(rule, models)[0]])
+    """Whether an optimizer expects the same loss at every update, and so all the rows."""
+    parts = rule.split(models)
     with jax.numpy_rank_promotion("allow"):
-        return optimizers.searches_line(rule.optimizer, params, rule.arguments)
+        return any(
+            optimizers.searches_line(rule.optimizer_of(own), params_of(parts[own]), rule.arguments)
+            for own in _trained(rule, models)
+        )

@@ -17,6 +17,7 @@ from jaxtyping import Array
 
 from mlpfit.base.errors import InputError
 from mlpfit.base.types import AnyArray, PyTree
+from mlpfit.core.leaves import weights_in
 from mlpfit.core.model import Model, is_model, map_models, models_in
 from mlpfit.core.optimizers import evaluation_weights
 from mlpfit.core.packing import MAX_FLAT_WEIGHTS, MAX_JOINED_SIZE, Layout, Packed, group_of
@@ -177,12 +178,17 @@ class Trainee:
 
 
 def params_of(models: PyTree) -> PyTree:
-    """The tree with each model replaced by its `params`, which is how optax sees it."""
-    return map_models(lambda model: model.params, models)
+    """The tree as optax sees it: with each model's `params`, and None for what is no weight."""
+    return map_models(lambda model: model.params, weights_in(models))
 
 
 def with_params(models: PyTree, params: PyTree) -> PyTree:
-    return map_models(lambda model, own: replace(model, params=own), models, params)
+    def put(old: PyTree, new: PyTree) -> PyTree:
+        if is_model(old):
+            return replace(old, params=new)
+        return old if new is None else new
+
+    return jax.tree.map(put, models, params, is_leaf=is_model)
 
 
 def without_dropout(models: PyTree) -> PyTree:
@@ -230,7 +236,7 @@ def vectors_of(tree: PyTree) -> Layout:
     """
     groups: list[Hashable] = []
     large_so_far = 0
-    for node in jax.tree.leaves(tree, is_leaf=is_model):
+    for node in jax.tree.leaves(weights_in(tree), is_leaf=is_model):
         is_large = _is_large_model(node)
         large_so_far += is_large
         groups += [(large_so_far, is_large)] * len(jax.tree.leaves(params_of(node)))

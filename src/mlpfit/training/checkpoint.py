@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -12,19 +13,22 @@ from mlpfit.base.arrays import FLOAT32
 from mlpfit.base.checks import count, optional
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.files import about, as_path
+from mlpfit.base.saving import Content
 from mlpfit.base.types import AnyArray, FilePath, Json, PyTree
 from mlpfit.core import resting
+from mlpfit.core.leaves import weights_in
 from mlpfit.core.model import is_net
-from mlpfit.core.objectives import Custom
-from mlpfit.core.optimizers import RATE_KEYS
+from mlpfit.core.objectives import Custom, Part
+from mlpfit.core.optimizers import has_own_rate
 from mlpfit.core.packing import is_key
-from mlpfit.core.rule import UpdateRule, functions_in, with_targets
+from mlpfit.core.rule import UpdateRule, functions_in, is_by_part, of_part, with_targets
 from mlpfit.core.update import State, with_evaluation_weights
 from mlpfit.core.weights import has_iterates, is_iterate
 from mlpfit.net import mlpjson
 from mlpfit.net.net import Net
 from mlpfit.net.stacked import StackedNets, is_stacked
 from mlpfit.training import checkpoint_file
+from mlpfit.training import extra as extras
 from mlpfit.training.checkpoint_file import Arrays
 from mlpfit.training.feed.shuffling import Shuffler
 from mlpfit.training.history import History
@@ -41,7 +45,8 @@ def encode(
     shuffler: Shuffler,
     history: History,
     measured: Measurement | None,
-) -> bytes:
+    extra: object,
+) -> Content:
     """`nets` have the state's weights."""
     arrays: Arrays = {"step": state.step, "key": state.key}
     arrays["shuffle"] = np.array(shuffler.seed, np.uint32)
@@ -50,13 +55,30 @@ def encode(
     opt_state, latest = resting.apart(state.opt_state, trained_parts)
     arrays |= _optimizer_vectors(opt_state) | {f"parts/{key}": own for key, own in latest.items()}
     leaves = jax.tree.leaves(nets, is_leaf=is_stacked)
-    documents = checkpoint_file.store(leaves, arrays)
-    functions = [name for name, value in rule.options().items() if functions_in(value)]
-    options = {name: value for name, value in rule.options().items() if name not in functions}
+    keys = {i: str(jax.random.key_impl(a)) for i, a in enumerate(leaves) if is_key(a)}
+    numbers = [jax.random.key_data(a) if i in keys else a for i, a in enumerate(leaves)]
+    documents = checkpoint_file.store(numbers, arrays)
+    given = rule.options()
+    functions = [name for name, value in given.items() if functions_in(value)]
+    options = {name: value for name, value in given.items() if name not in functions}
+    if is_by_part(each := given["optimizer"]):
+        options["optimizer"] = {part: own for part, own in each.items() if not functions_in(own)}
+    additions = {
+        **({"keys": list(keys.items())} if keys else {}),
+        **({"was_divided": True} if rule.was_divided else {}),
+        **({} if extra is None else {"extra": extras.encode(extra, arrays)}),
+    }
     has_scaled_models = isinstance(rule.objective, Custom) and has_scaling(nets)
     least_version = 2 if rule.parts_named or rule.logged or has_scaled_models else 1
     dtypes = {leaf.dtype for leaf in jax.tree.leaves(nets) if not isinstance(leaf, Net)}
-    if has_iterates(state.opt_state) or dtypes - {FLOAT32} or any(map(is_stacked, leaves)):
+    if (
+        additions
+        or "optimizer" in rule.parts_named
+        or has_iterates(state.opt_state)
+        or dtypes - {FLOAT32}
+        or any(map(is_stacked, leaves))
+        or len(jax.tree.leaves(weights_in(nets))) < len(jax.tree.leaves(nets))
+    ):
         least_version = 3
     of_nets = [mlpjson.our_section(own)["version"] for own in documents if isinstance(own, dict)]
     description = {
@@ -73,8 +95,9 @@ def encode(
             "stop_reason": history.stop_reason,
             "best_epoch": history.best_epoch,
         },
+        **additions,
     }
-    return checkpoint_file.to_bytes(description, arrays)
+    return partial(checkpoint_file.write, description, arrays)
 
 
 @dataclass(frozen=True)
@@ -89,10 +112,17 @@ class Checkpoint:
     history: History
     measured: Measurement | None
     arrays: Arrays
-    has_new_rate: bool
-    """Whether the caller has overridden the number that it was saved with."""
+    stored_rate: Json
+    """The number that it was saved with, or a dict of them, or None."""
     parts: list[str]
     """Those with an optimizer state of their own, in the order that they were updated."""
+    was_divided: bool
+    extra: Any
+
+    def has_new_rate(self, part: Part) -> bool:
+        """Whether the caller has overridden the number that a part was saved with."""
+        stored = of_part(self.stored_rate, part)
+        return stored is not None and of_part(self.options.get("lr", stored), part) != stored
 
     def check_parts(self, parts: list[str]) -> None:
         def describe(names: list[str]) -> str:
@@ -164,13 +194,15 @@ def _decode(description: dict[str, Json], arrays: Arrays, given: dict[str, Any])
         again = ", ".join(f"{name}=..." for name in missing)
         raise InputError(f"Functions are not stored. Pass them again: Trainer.load(path, {again}).")
     leaves = checkpoint_file.restore(description["leaves"], arrays)
+    for i, kind in description.get("keys", ()):
+        leaves[i] = jax.random.wrap_key_data(leaves[i], impl=kind)
     like = given.pop("net") if "net" in given else _from_skeleton(description["tree"])
     if type(like) is dict:
         like = with_targets(like, description["options"].get("targets", ()))
     structure: Any = jax.tree.structure(like, is_leaf=lambda node: is_net(node) or is_stacked(node))
     if structure.num_leaves != len(leaves):
         raise InputError(f"net has {structure.num_leaves} parts, but {len(leaves)} are stored.")
-    past, stored_rate = description["history"], description["options"].get("lr")
+    past = description["history"]
     figures = {key: arrays[f"history/{i}"] for i, key in enumerate(past["keys"])}
     parts = description.get("parts", [])
     options = _overridden(description["options"], given, parts)
@@ -182,8 +214,10 @@ def _decode(description: dict[str, Json], arrays: Arrays, given: dict[str, Any])
         History(figures, past["stop_reason"], optional(count)(past["best_epoch"], "best_epoch")),
         Measurement.from_json(description["scale"]) if "scale" in description else None,
         arrays,
-        has_new_rate=stored_rate is not None and given.get("lr", stored_rate) != stored_rate,
+        stored_rate=description["options"].get("lr"),
         parts=parts,
+        was_divided="was_divided" in description,
+        extra=extras.decode(description["extra"], arrays) if "extra" in description else None,
     )
 
 
@@ -199,30 +233,41 @@ def _overridden(stored: dict[str, Json], given: dict[str, Any], parts: list[str]
             options[name] = dict.fromkeys(old, new)
         elif name == "targets" and new is None:  # They are in the tree, and would stand still.
             options[name] = old
-    if "lr" not in given and _has_own_rate(given.get("optimizer")):
-        options.pop("lr", None)
+    return options | _for_optimizer(stored, given, parts) if "optimizer" in given else options
+
+
+def _for_optimizer(
+    stored: dict[str, Json], given: dict[str, Any], parts: list[str]
+) -> dict[str, Any]:
+    """What the option `optimizer` overrides. One that brings a rate loses the stored one."""
+    old, new = stored.get("optimizer", {}), given["optimizer"]
+    if not is_by_part(new):
+        return {"lr": None} if has_own_rate(new) and "lr" not in given else {}
+    options = {"optimizer": (old if is_by_part(old) else dict.fromkeys(parts, old)) | dict(new)}
+    if "lr" not in given and any(map(has_own_rate, new.values())):
+        others = (part for part in parts if not has_own_rate(new.get(part)))
+        rates = {part: of_part(stored.get("lr"), part) for part in others}
+        options["lr"] = {part: lr for part, lr in rates.items() if lr is not None} or None
     return options
 
 
-def _has_own_rate(optimizer: object) -> bool:
-    if isinstance(optimizer, Mapping):
-        return not optimizer.keys().isdisjoint(RATE_KEYS)
-    return hasattr(optimizer, "update")
-
-
 def _skeleton(tree: PyTree) -> Json:
-    """The containers of a tree, as JSON. A leaf is "leaf", and what JSON cannot name "other"."""
+    """The containers of a tree, as JSON. A leaf is "leaf", and what JSON cannot build "other"."""
     if type(tree) is dict and all(type(key) in (str, int) for key in tree):
         return {"dict": [[key, _skeleton(value)] for key, value in tree.items()]}
     if type(tree) in (list, tuple):
         return {type(tree).__name__: [_skeleton(value) for value in tree]}
     if tree is None:
         return None
-    return "leaf" if isinstance(tree, Net | StackedNets | np.ndarray) else "other"
+    if isinstance(tree, Net | StackedNets | np.ndarray | jax.Array):
+        return "leaf"
+    name = partial(jax.tree_util.keystr, simple=True, separator="/")
+    leaves = jax.tree.leaves_with_path(tree, is_leaf=is_stacked)
+    return {"other": [[name(path), "leaf"] for path, _ in leaves]}
 
 
 def _from_skeleton(skeleton: Json) -> PyTree:
-    if skeleton == "other":
+    if skeleton == "other" or (isinstance(skeleton, dict) and "other" in skeleton):
         raise InputError(
             "The tree has containers that are code. Pass one of the same structure: "
             "Trainer.load(path, net=...)."

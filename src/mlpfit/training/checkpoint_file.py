@@ -5,18 +5,17 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import safetensors
-import safetensors.numpy
 
-from mlpfit.base.errors import InputError, quote
+from mlpfit.base.errors import InputError, listed, quote
 from mlpfit.base.files import parse_json
-from mlpfit.base.types import AnyArray, Json
+from mlpfit.base.types import AnyArray, DType, Json
 from mlpfit.net import mlpjson
 from mlpfit.net.net import Net
 from mlpfit.net.stacked import StackedNets
@@ -24,16 +23,63 @@ from mlpfit.net.stacked import StackedNets
 VERSION = 3
 """The newest that is read. A checkpoint is written as the oldest that can hold it."""
 _BLOCK = 2**18
+"""The numbers that are written or checked at a time."""
+_MAX_HEADER_BYTES = 100_000_000
+"""safetensors reads no longer one."""
+_DTYPES = {
+    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
+    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
+    **{"bool": "BOOL", "bfloat16": "BF16", "complex64": "C64"},
+}
 Arrays = dict[str, AnyArray]
 Leaf = Net | StackedNets | AnyArray
 
 
-def to_bytes(description: dict[str, Json], arrays: Arrays) -> bytes:
-    text = json.dumps(description)
-    # safetensors writes an array's memory as it lies, which scrambles a transposed one.
-    arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-    listed = ((name, array.shape, [array]) for name, array in sorted(arrays.items()))
-    return safetensors.numpy.save(arrays, {"mlpfit": text, "sha256": _digest(text, listed)})
+def check_dtype(dtype: DType, place: str) -> None:
+    if dtype.name not in _DTYPES:
+        raise InputError(
+            f"{place} has dtype {dtype}, but a checkpoint holds arrays of {', '.join(_DTYPES)}."
+        )
+
+
+def write(description: dict[str, Json], arrays: Arrays, file: BinaryIO) -> None:
+    """Write block by block, and take the checksum of just what is written.
+
+    So no array is copied, and one that another thread is filling still gives a file that opens. The
+    library's writer could not do that, and it puts the keys of its header in a random order.
+    """
+    text, entries, end = json.dumps(description), {}, 0
+    arrays = {name: np.asarray(arrays[name]) for name in sorted(arrays)}
+    for name, array in sorted(arrays.items(), key=lambda pair: -pair[1].itemsize):  # To be aligned.
+        check_dtype(array.dtype, name)
+        start, end = end, end + array.nbytes
+        code = _DTYPES[array.dtype.name]
+        entries[name] = {"dtype": code, "shape": array.shape, "data_offsets": [start, end]}
+    digest = hashlib.sha256(text.encode())
+
+    def header() -> bytes:
+        ours = {"mlpfit": text, "sha256": digest.hexdigest()}
+        content = json.dumps({"__metadata__": ours, **entries}, separators=(",", ":")).encode()
+        content += b" " * (-len(content) % 8)
+        return len(content).to_bytes(8, "little") + content
+
+    if (size := len(header())) > _MAX_HEADER_BYTES:
+        raise InputError(
+            f"The checkpoint's description takes {size:,} bytes, but the limit is "
+            f"{_MAX_HEADER_BYTES:,}. In extra, give a few large arrays in place of long lists."
+        )
+    for name, array in arrays.items():
+        digest.update(_title(name, array.dtype, array.shape))
+        file.seek(size + entries[name]["data_offsets"][0])
+        flags: Any = ["external_loop", "buffered", "zerosize_ok"]
+        dtypes = [array.dtype if array.dtype.isnative else array.dtype.newbyteorder()]
+        for block in np.nditer(array, flags, op_dtypes=dtypes, order="C", buffersize=_BLOCK):
+            content = np.asarray(block).tobytes()
+            digest.update(content)
+            file.write(content)
+    file.seek(0)
+    file.write(header())
 
 
 def store(leaves: Sequence[Leaf], arrays: Arrays, prefix: str = "net") -> list[Json]:
@@ -83,34 +129,61 @@ def blaming_damage() -> Iterator[None]:
 def read(file: Path, is_wanted: Callable[[str], bool]) -> tuple[dict[str, Json], Arrays]:
     """The description, and the arrays whose names are wanted, once the whole file is checked."""
     file.open("rb").close()  # For Python's own error, if it cannot be opened.
-    while True:
-        # It is opened twice, so that what checking has read is let go before any array is kept.
-        with safetensors.safe_open(file, "numpy") as stored:
-            header = stored.metadata() or {}
-            description = _description(header)
-            listed = (_in_blocks(stored, name) for name in sorted(stored.offset_keys()))
-            if header.get("sha256") != _digest(header["mlpfit"], listed):
-                raise InputError("The checkpoint is damaged: its checksum does not match.")
-        with safetensors.safe_open(file, "numpy") as stored:
-            if stored.metadata() == header:  # If not, a save has come between.
-                names = filter(is_wanted, stored.offset_keys())
-                return description, {name: stored.get_tensor(name) for name in names}
+    with safetensors.safe_open(file, "numpy", backend="pread") as stored:  # A map would stay held.
+        header = stored.metadata() or {}
+        description, arrays = _description(header), {}
+        digest = hashlib.sha256(header["mlpfit"].encode())
+        for name in sorted(stored.offset_keys()):
+            if stored.get_slice(name).get_dtype() == "BF16":
+                import ml_dtypes  # noqa: F401 (it teaches NumPy that dtype)
+            array = stored.get_tensor(name)
+            digest.update(_title(name, array.dtype, array.shape))
+            digest.update(array.reshape(-1).view(np.uint8))
+            if is_wanted(name):
+                arrays[name] = array
+            del array  # Before the next is read.
+    if header.get("sha256") != digest.hexdigest():
+        raise InputError("The checkpoint is damaged: its checksum does not match.")
+    return description, arrays
 
 
-def read_net(file: Path) -> Net:
+def read_net(file: Path, part: str | None) -> Net:
+    """The one net of the tree, or of a part. A net among several is named as in "critics/0"."""
     with blaming_damage():
         description, arrays = read(file, lambda name: name.startswith("net/"))
         leaves = restore(description["leaves"], arrays)
-        nets = StackedNets(leaf for leaf in leaves if isinstance(leaf, Net | StackedNets)).nets()
-        if len(nets) != 1:
-            tree = description["tree"]
-            parts = [key for key, _ in tree.get("dict", ())] if isinstance(tree, dict) else []
-            named = f" (in the parts {quote(parts)})" if parts else ""
-            raise InputError(
-                f"The checkpoint holds {len(nets)} nets{named}, but load gives one. "
-                "Trainer.load(path, ...).net has the whole tree."
-            )
-    return nets[0]
+        paths = list(_paths(description["tree"], ()))
+    if len(paths) != len(leaves):  # Before version 3, a container that is code counted as a leaf.
+        paths = [()] * len(leaves)
+    nets = [pair for path, leaf in zip(paths, leaves, strict=True) for pair in _nets_in(leaf, path)]
+    found = [net for name, net in nets if part is None or f"{name}/".startswith(f"{part}/")]
+    if len(found) == 1:
+        return found[0]
+    names = [name for name, _ in nets if name]
+    advice = f"part can be one of {listed(names)}. " if names else ""
+    holder = "The checkpoint" if part is None else f"Under {quote(part)}, the checkpoint"
+    raise InputError(
+        f"{holder} holds {len(found)} nets, but load gives one. {advice}"
+        "Trainer.load(path, ...).net has all that it holds."
+    )
+
+
+def _paths(skeleton: Json, path: tuple[object, ...]) -> Iterator[tuple[object, ...]]:
+    """The keys that lead to each leaf of a tree, as `checkpoint` describes it."""
+    if isinstance(skeleton, dict):
+        ((kind, items),) = skeleton.items()
+        for key, inner in enumerate(items) if kind in ("list", "tuple") else items:
+            yield from _paths(inner, (*path, key))
+    elif skeleton is not None:
+        yield path
+
+
+def _nets_in(leaf: Leaf, path: tuple[object, ...]) -> Iterator[tuple[str, Net]]:
+    if isinstance(leaf, Net):
+        yield "/".join(map(str, path)), leaf
+    elif isinstance(leaf, StackedNets):
+        for i, member in enumerate(leaf):
+            yield from _nets_in(member, (*path, i))
 
 
 def _description(header: dict[str, str]) -> dict[str, Json]:
@@ -128,24 +201,6 @@ def _description(header: dict[str, str]) -> dict[str, Json]:
     return description
 
 
-_Listed = tuple[str, Sequence[int], Iterable[AnyArray]]
-"""An array's name, its shape, and its numbers in one block or more."""
-
-
-def _in_blocks(stored: Any, name: str) -> _Listed:
-    array = stored.get_slice(name)
-    shape = array.get_shape()
-    if len(shape) != 1 or shape[0] <= _BLOCK:  # An optimizer's state is one vector.
-        return name, shape, [stored.get_tensor(name)]
-    starts = range(0, shape[0], _BLOCK)
-    return name, shape, (array[start : min(start + _BLOCK, shape[0])] for start in starts)
-
-
-def _digest(description: str, arrays: Iterable[_Listed]) -> str:
-    digest = hashlib.sha256(description.encode())
-    for name, shape, blocks in arrays:
-        for i, block in enumerate(blocks):
-            if i == 0:
-                digest.update(f"{name} {block.dtype} {tuple(shape)}".encode())
-            digest.update(block.tobytes())
-    return digest.hexdigest()
+def _title(name: str, dtype: DType, shape: Sequence[int]) -> bytes:
+    """What the checksum has before an array's bytes."""
+    return f"{name} {dtype.name} {tuple(shape)}".encode()

@@ -6,18 +6,19 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from mlpfit.base.errors import DivergedError, quote
+from mlpfit.base.errors import DivergedError, InputError, quote
 from mlpfit.base.types import AnyArray, Indices, Mask, PyTree
-from mlpfit.core import on_kernel, settings
+from mlpfit.core import on_kernel, resting, settings
 from mlpfit.core.model import dropout_rates, models_in, with_dropout
-from mlpfit.core.objectives import Batch, Supervised, batch_length, figure_of
-from mlpfit.core.optimizers import can_take_zeros, is_elementwise, with_weights_moved
+from mlpfit.core.objectives import Batch, Part, Supervised, batch_length, figure_of
+from mlpfit.core.optimizers import can_take_zeros, with_weights_moved
 from mlpfit.core.packing import Packed, is_key
 from mlpfit.core.padding import padding_of
-from mlpfit.core.rule import UpdateRule
-from mlpfit.core.update import State, check_rate_can_change, in_units
+from mlpfit.core.rule import UpdateRule, of_part
+from mlpfit.core.update import State, check_rate_can_change, divided, in_units
 from mlpfit.core.weights import TreeUnits, layout_of_models, pack_models
 from mlpfit.kernel.library import XLA, UnusedError
 from mlpfit.kernel.xla import Kernel, explain_xla
@@ -104,8 +105,8 @@ class Engine:
         self.state = self._start(arguments)
         """It is replaced and never changed, so an earlier one can be kept and put back."""
         self._snapshots: Snapshots | None = None
-        self._takes_new_rates = False
-        """Whether the optimizer has been found to follow a change of its rate."""
+        self._takes_new_rates: set[Part] = set()
+        """The parts whose optimizers have been found to follow a change of rate."""
 
     def _arguments(
         self, start: tuple[UpdateRule, PyTree, AnyArray], models: PyTree
@@ -128,7 +129,7 @@ class Engine:
     def _start(self, arguments: _StartArguments) -> PackedState:
         """A fresh state. If it is simple, it is made on the host, and nothing is compiled."""
         numbers, models, key_data, units = arguments
-        is_simple = is_elementwise(self.rule.optimizer) and not units.each
+        is_simple = self.rule.first_moment is not None and not units.each
         if self.placement.accelerated or self.stacked or not is_simple:
             packed = models if self.stacked else pack_models(models)
             return self._programs(padded=False)[0].start(numbers, packed, key_data, units)
@@ -284,8 +285,9 @@ class Engine:
         trained, takes_turns = self.rule.trained_parts(tree), None not in self.rule.objective.parts
 
         def is_sound(part: str) -> bool:
+            own = opt_state[part] if part in trained else ()
             # An optimizer's scalars may start at infinity. Here they have an axis of members.
-            moments = [a for a in jax.tree.leaves(opt_state[part] if trained else ()) if a.ndim > 1]
+            moments = [a for a in jax.tree.leaves(own) if a.ndim > 1]
             loss = stats.tallies.get(figure_of(part, "loss")) if takes_turns else None
             arrays = (a for a in jax.tree.leaves((tree[part], moments, loss)) if not is_key(a))
             return all(np.isfinite(array[member]).all() for array in arrays)
@@ -294,6 +296,8 @@ class Engine:
         blamed = [part for part in moving if not is_sound(part)]
         if takes_turns:
             blamed = blamed[:1]  # The parts after it have only caught its NaN.
+        still = (part for part in self.rule.still_parts(tree) if part not in self.rule.target_names)
+        blamed += [part for part in still if part not in blamed and not is_sound(part)]
         if not blamed:
             return ""
         return f", in the part{'s' if len(blamed) > 1 else ''} {', '.join(map(quote, blamed))}"
@@ -330,8 +334,7 @@ class Engine:
 
     def use(self, rule: UpdateRule) -> None:
         """Go on with another rate. Only a schedule is compiled in."""
-        if rule.lr != self.rule.lr:
-            self.check_takes_new_rates()
+        self.check_takes_new_rates(lambda own: of_part(rule.lr, own) != of_part(self.rule.lr, own))
         as_data = replace(rule.with_numbers_as_data(), dropout=self._dropout)
         structure: Any = jax.tree.structure(rule)
         # A schedule that is set again may read other values than it did.
@@ -343,11 +346,14 @@ class Engine:
         for padded, (programs, _) in list(self._ready.items()):
             self._ready[padded] = programs, self._numbers_for(padded)
 
-    def check_takes_new_rates(self) -> None:
-        if not self._takes_new_rates:
+    def check_takes_new_rates(self, changes: Callable[[Part], bool]) -> None:
+        """Refuse a new rate for a part that `changes`, unless its optimizer would follow it."""
+        parts: Sequence[Part] = self.rule.trained_parts(self._like) or [None]
+        if unchecked := set(filter(changes, parts)) - self._takes_new_rates:
             with settings.for_running():
-                check_rate_can_change(self.rule, self._packer.models_in(self.state).fetch())
-            self._takes_new_rates = True
+                models = self._packer.models_in(self.state).fetch()
+                check_rate_can_change(self.rule, models, unchecked.__contains__)
+            self._takes_new_rates |= unchecked
 
     def restart(self, nets: PyTree) -> None:
         """Go on from other nets with a fresh optimizer. The count of updates carries on."""
@@ -356,6 +362,41 @@ class Engine:
         _, arguments = self._arguments((self.rule, nets, old.key), models)
         self._units = arguments.units
         self.write_state(self.read(self._start(arguments))._replace(step=old.step))
+
+    def set_apart(self, part: str) -> None:
+        """See to it that a part's optimizer state is its own, so that it can be restarted."""
+        rule = self.rule
+        trained = replace(rule, was_divided=True).trained_parts(self._like)
+        if rule.is_divided or part not in trained or trained == [part]:
+            return
+        if not rule.is_elementwise:
+            raise InputError(
+                f"{quote(part)} cannot be reset alone, as one optimizer sees it together with "
+                "other parts. Give each part its own from the start, with a dict as optimizer."
+            )
+        self.divide()
+
+    def divide(self) -> None:
+        """Go on with an optimizer state for each part. If it `is_elementwise`, that is all one."""
+        old = self.read(self.state)
+        self.rule = replace(self.rule, was_divided=True)
+        self._as_data, self._ready = replace(self._as_data, was_divided=True), {}
+        self.write_state(divided(self.rule, old, self._fresh(old.model, old.key, self._units)))
+
+    def restart_part(self, part: str) -> None:
+        """Go on with a fresh optimizer for a part that has been `set_apart`, if it is trained."""
+        state = self.read(self.state)
+        if part in self.rule.still_parts(state.model):
+            return
+        opt_state = self._fresh(state.model, state.key, self._units).opt_state
+        if self.rule.is_divided:
+            own = {key: opt_state[key] for key in {part, resting.latest_of(part)} & set(opt_state)}
+            opt_state = state.opt_state | own
+        self.write_state(state._replace(opt_state=opt_state))
+
+    def _fresh(self, models: PyTree, key_data: AnyArray, units: TreeUnits) -> State:
+        """The state that would start from these, on the host."""
+        return self.read(self._start(_StartArguments(self._numbers, models, key_data, units)))
 
     def replace_models(self, models: PyTree, units: TreeUnits | None) -> None:
         """Go on from other weights with the same optimizer state, in new `units` if given."""
@@ -368,14 +409,13 @@ class Engine:
             state = self.read(self.state)._replace(model=models)
             self.write_state(in_units(self.rule, state, units))
             self._units = units
-        if isinstance(self.rule.optimizer, str | Mapping):
+        if all(isinstance(own, str | Mapping) for own in self.rule.optimizers.values()):
             return
         # One of optax's may keep copies of the weights, which must move as far as the weights have.
         state = self.state.fetch()
 
         def fresh(models: PyTree, units: TreeUnits) -> PyTree:
-            started = self._start(_StartArguments(self._numbers, models, state.key, units))
-            return in_units(self.rule, started.fetch(), self._units).opt_state
+            return in_units(self.rule, self._fresh(models, state.key, units), self._units).opt_state
 
         before, after = fresh(old.fetch(), old_units), fresh(state.model, self._units)
         opt_state = with_weights_moved(state.opt_state, before, after)
@@ -397,13 +437,15 @@ def _stacked(each: list[_StartArguments]) -> _StartArguments:
     """With the models packed. The layout is worked out once, as it is the same for all."""
     layout = layout_of_models(each[0].models)
     packed = (own._replace(models=Packed(layout.join(own.models), layout)) for own in each)
-    stacked: _StartArguments = jax.tree.map(lambda *leaves: np.stack(leaves), *packed)
+    stacked: _StartArguments = jax.tree.map(
+        lambda *leaves: jnp.stack(leaves) if is_key(leaves[0]) else np.stack(leaves), *packed
+    )
     return stacked
 
 
 def _suits_padding(rule: UpdateRule) -> bool:
     optimizer: Any = rule.optimizer
-    is_plain = isinstance(rule.objective, Supervised) and is_elementwise(optimizer)
+    is_plain = isinstance(rule.objective, Supervised) and rule.is_elementwise
     return is_plain and can_take_zeros(optimizer)
 
 

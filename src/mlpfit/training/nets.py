@@ -14,7 +14,6 @@ import numpy as np
 
 from mlpfit.base.arrays import (
     FINITE,
-    FLOAT32,
     as_array,
     as_floats,
     cast,
@@ -25,6 +24,7 @@ from mlpfit.base.arrays import (
 from mlpfit.base.errors import InputError, quote, warn
 from mlpfit.base.types import AnyArray, DType, PyTree
 from mlpfit.core.functions import blaming
+from mlpfit.core.leaves import assignable, check_unshared, map_leaves
 from mlpfit.core.model import (
     Model,
     NetLike,
@@ -38,9 +38,8 @@ from mlpfit.core.model import (
     stack_models,
 )
 from mlpfit.core.objectives import Objective, Supervised
-from mlpfit.core.packing import Layout
-from mlpfit.core.rule import UpdateRule, target_of, with_targets
-from mlpfit.core.trees import map_leaves
+from mlpfit.core.packing import Layout, is_key
+from mlpfit.core.rule import UpdateRule, check_names, target_of, with_targets
 from mlpfit.core.weights import TreeUnits
 from mlpfit.net.affine import NO_UNITS, Units
 from mlpfit.net.dense import Dense
@@ -70,6 +69,7 @@ def as_nets(value: NetLike | PyTree, *, is_tree: bool, name: str = "net") -> PyT
 
     if is_tree:
         with blaming("Reading net as a pytree"):
+            check_unshared(value, name)
             return jax.tree.map_with_path(convert, value, is_leaf=is_net)
     if is_stacked(value) or (isinstance(value, Model) and member_axes(value)):
         raise InputError(
@@ -131,7 +131,7 @@ def _with_own_arrays(nets: PyTree, rule: UpdateRule) -> PyTree:
     """With a private copy of each array: in float32 if it is trained, and else in its own dtype."""
 
     def convert(leaf: PyTree, place: str, is_trained: bool) -> PyTree:
-        if isinstance(leaf, Net):
+        if isinstance(leaf, Net) or (isinstance(leaf, jax.Array) and is_key(leaf)):
             return leaf
         if is_trained or type(leaf) is float:
             return read_only(as_floats(leaf, place))
@@ -180,7 +180,9 @@ def _as_models(nets: PyTree, as_model: Callable[[Net], Model]) -> PyTree:
     def convert(node: Leaf | StackedNets) -> PyTree:
         if isinstance(node, StackedNets):
             return stack_models(list(map(convert, node)))
-        return as_model(node) if isinstance(node, Net) else cast(node, _on_device(node))
+        if isinstance(node, Net):
+            return as_model(node)
+        return node if is_key(node) else cast(node, _on_device(node))
 
     return jax.tree.map(convert, nets, is_leaf=is_stacked)
 
@@ -222,6 +224,7 @@ class Snapshots:
     def __init__(self, nets: PyTree, layout: Layout) -> None:
         self._nets, self._layout = nets, layout
         self._structure: Any = jax.tree.structure(nets)
+        self._assignable = assignable(nets)
         self._makers: list[Callable[[Vectors], PyTree]] = []
         numbered = layout.structure.unflatten(range(len(layout.slots)))
         jax.tree.map(self._add, numbered, nets, is_leaf=is_model)
@@ -242,11 +245,12 @@ class Snapshots:
         if isinstance(given, Net | StackedNets):
             for member, net in enumerate([given] if isinstance(given, Net) else given.nets()):
                 self._makers.append(self._maker_of(net, numbered.params, member))
-        elif given.dtype == FLOAT32:
+        else:
             slot = self._layout.slots[numbered]
-            self._makers.append(lambda vectors: np.asarray(slot.cut(vectors[slot.vector])))
-        else:  # Only an array that stands still has another dtype. The device may lack its digits.
-            self._makers.append(lambda _: given)
+            # NNX would write into a NumPy array, where it replaces one of JAX's.
+            is_assignable = self._assignable[len(self._makers)]
+            convert: Any = jax.device_put if is_assignable else partial(_as_given, given=given)
+            self._makers.append(lambda vectors: convert(slot.cut(vectors[slot.vector])))
 
     def _maker_of(self, net: Net, numbers: Params, member: int) -> Callable[[Vectors], Net]:
         each = {}
@@ -257,6 +261,13 @@ class Snapshots:
         # A net that is kept must not keep the vectors of the others.
         places, used = Places(len(net.layers), each), {vector for vector, *_ in each.values()}
         return lambda given: net._with_trusted_weights(Uncut(places, {i: given[i] for i in used}))
+
+
+def _as_given(now: AnyArray, given: AnyArray) -> AnyArray:
+    """An array of the tree in its own dtype, and while it is unchanged with all its digits."""
+    if now.dtype == given.dtype:
+        return now if is_key(now) else np.asarray(now)
+    return read_only(np.where(now == cast(given, now.dtype), given, now), given.dtype)
 
 
 def _on_device(array: AnyArray) -> DType:
@@ -274,6 +285,16 @@ def replaced(old: PyTree, given: PyTree, rule: UpdateRule) -> PyTree:
     new = jax.tree.map_with_path(_taking_over, old, _with_matched_targets(new, rule))
     _check_stacks(new)
     return new
+
+
+def with_part(old: PyTree, part: str, given: PyTree, rule: UpdateRule) -> PyTree:
+    """`replaced`, for just one part. Its target becomes a new copy."""
+    if type(old) is not dict:
+        raise InputError("reset is for a part of a dict of nets. Make a new Trainer instead.")
+    parts = [name for name in old if name not in rule.target_names]
+    check_names("reset", [part], parts, "part of the tree, other than a target")
+    target = target_of(part) if part in rule.targets else None
+    return replaced(old, {k: own for k, own in old.items() if k != target} | {part: given}, rule)
 
 
 def _taking_over(path: tuple[object, ...], old: Leaf, new: Leaf) -> Leaf:

@@ -18,7 +18,6 @@ from mlpfit.base.types import AnyArray, PyTree
 from mlpfit.core import loops, on_kernel, update
 from mlpfit.core.model import without_scaler
 from mlpfit.core.objectives import StepStats, Supervised
-from mlpfit.core.optimizers import first_moment, is_elementwise
 from mlpfit.core.packing import Layout, Packed, pack
 from mlpfit.core.rule import UpdateRule
 from mlpfit.core.update import State
@@ -161,7 +160,7 @@ class Programs:
         in_turn = partial(loops.train, loop=loop._replace(unroll=unroll))
         by_row = partial(in_turn, by_row=True)
         self._rule_of, self._start = rule_of, start
-        self._first_states: dict[Layout, tuple[Packed, float]] = {}
+        self._first_states: dict[Layout, tuple[Packed, float | None]] = {}
         self.start = jit("start", start)
         self.train = training("train", in_turn, kernel, loop_options=placement.loop_options)
         self.step = training("step", update.update, kernel and kernel.from_rest(), tuning=_FOR_STEP)
@@ -173,14 +172,13 @@ class Programs:
         self.predict = Program(lambda model, x: without_scaler(model.unpack())(x))
 
     def start_on_host(self, numbers: AnyArray, models: Packed, key: AnyArray) -> PackedState:
-        """What `start` gives with no units and an optimizer that `is_elementwise`.
+        """What `start` gives with no units, for a rule that has a `first_moment`.
 
         All but the weights and the key are then constants, so only their shapes are traced.
         """
         if models.layout not in self._first_states:
             shapes = jax.eval_shape(self._start, numbers, models, key, RAW)
-            rule: Any = self._rule_of(numbers)
-            self._first_states[models.layout] = shapes.rest, first_moment(rule.optimizer)
+            self._first_states[models.layout] = shapes.rest, self._rule_of(numbers).first_moment
         rest, moment = self._first_states[models.layout]
         arrays = [
             np.full(own.shape, moment if own.dtype.kind == "f" else 0, own.dtype)
@@ -215,9 +213,7 @@ def programs_for(
     numbers = jax.tree.map(np.asarray, rule)
     layout = Layout.of(numbers, [0] * len(jax.tree.leaves(numbers)))
     # An optimizer with a state for each array has the most to pack, and only a step gains by that.
-    is_loose = not (
-        takes_steps or stacked or placement.accelerated or is_elementwise(rule.optimizer)
-    )
+    is_loose = not (takes_steps or stacked or placement.accelerated or rule.is_elementwise)
     draws = has_dropout or not isinstance(rule.objective, Supervised)
     key = ProgramKey(layout, models, placement, stacked, kernel, unroll, is_loose, draws)
     with _cache_lock:

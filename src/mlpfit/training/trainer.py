@@ -46,6 +46,7 @@ from mlpfit.training.nets import (
     ready_for,
     replaced,
     units_of,
+    with_part,
 )
 from mlpfit.training.options import Callback, FitOptions, Logger, Scalers, checked
 from mlpfit.training.run import Member, Run
@@ -60,7 +61,7 @@ _ENDINGS_OF_NETS = (".json", ".onnx", ".h", ".js", ".mjs")
 class TrainerOptions(TypedDict, total=False):
     """The options of `Trainer`, other than `objective`, for the signatures that pass them on."""
 
-    optimizer: Optimizer
+    optimizer: OrByPart[Optimizer]
     lr: OrByPart[float | Schedule] | None
     loss: Loss
     metrics: Sequence[Loss]
@@ -87,26 +88,28 @@ class Trainer(Generic[Nets]):
     """A net in training, with its optimizer and random state. Each call carries on from the last.
 
     With `objective`, a trainer can hold a dict of nets, whose keys are called its parts.
-    `objective`, `lr` and `clip_norm` can then each be a dict by part. The optimizer sees one part
-    at a time if any of them is, or if `every` names a part that is trained. Otherwise it sees the
-    whole tree at once, except for the targets.
+    `objective`, `optimizer`, `lr` and `clip_norm` can then each be a dict by part. The optimizer
+    sees one part at a time if any of them is, or if `every` names a part that is trained. Otherwise
+    it sees the whole tree at once, except for the targets.
 
     Args:
         net: A `Net`, a `Model` or MlpJson. With `objective`, any pytree of those and of arrays.
             There a `Model` may be stacked, with a first axis of members on its leaves.
         optimizer: A name, a dict `{"name": ..., argument: value}`, an optax factory such as
-            `optax.adamw`, or a ready optax transformation.
+            `optax.adamw`, or a ready optax transformation. A dict with no `"name"` has one of those
+            for each part that is trained.
         lr: The learning rate, or an optax schedule over the number of updates. A dict by part
-            must name every part that is trained. By default it is the optimizer's own rate, or
-            0.001 for a factory that has none.
+            must name every part that is trained, unless its optimizer was given a rate. By default
+            it is the optimizer's own rate, or 0.001 for a factory that has none.
         loss: A name, or a function `(y_true, y_pred)` that gives one value for each row.
         metrics: Names or functions like `loss`, which are reported and not trained on. Two more
             names report on the update, and also work with an objective: `"grad_norm"`, taken
             before clipping, and `"lr"`.
         objective: Your own training goal, in place of `loss`: a function
             `(models, batch, context, key)`. It returns a scalar, or a scalar and a dict of
-            metrics, each a scalar or one value for each row. In a dict by part, the objectives
-            run in the order given, and each trains only its own part.
+            metrics, each a scalar or one value for each row. A third value is a dict of new values
+            for parts that nothing trains. In a dict by part, the objectives run in the order given,
+            and each trains only its own part.
         clip_norm: The largest norm that each objective's gradient may have. A dict bounds only the
             parts that it names.
         targets: Target networks. `{"critics": tau}` adds the part `"critics_target"`, a copy that
@@ -156,7 +159,7 @@ class Trainer(Generic[Nets]):
         self,
         net: Nets | PyTree,
         *,
-        optimizer: Optimizer = "adam",
+        optimizer: OrByPart[Optimizer] = "adam",
         lr: OrByPart[float | Schedule] | None = None,
         loss: Loss = "mse",
         metrics: Sequence[Loss] = (),
@@ -192,6 +195,7 @@ class Trainer(Generic[Nets]):
         self._snapshot: tuple[PackedState | None, PyTree] = (None, None)
         """The latest state that was read, and its nets. They are one value, for other threads."""
         self._lock = threading.Lock()
+        self._extra: Any = None
 
     @property
     def net(self) -> Nets:
@@ -213,19 +217,19 @@ class Trainer(Generic[Nets]):
 
     @net.setter
     def net(self, net: Nets | PyTree) -> None:
-        engine, old = self._engine, self._nets
         with running(self._lock):
-            with engine.placement.together():
-                nets = replaced(old, net, engine.rule)
-                models = as_models(nets, engine.rule.objective)
-            before, after = ([n._encoding.units for n in nets_in(t)] for t in (old, nets))
-            units = None if before == after else units_of(nets)
-            engine.replace_models(*engine.placement.from_first((models, units)))
-            encoding = encoding_of(nets)
-            if encoding.scaling != self._schema.encoding.scaling:
-                self._measured = None
-            self._nets, self._schema = nets, self._schema.with_encoding(encoding)
-            self._snapshot = None, None
+            with self._engine.placement.together():
+                nets = replaced(self._nets, net, self._engine.rule)
+                models = as_models(nets, self._engine.rule.objective)
+            self._go_on_from(nets, models)
+
+    @property
+    def extra(self) -> Any:
+        """What `save` was given as `extra`, if this trainer was loaded. Otherwise None.
+
+        Its arrays are NumPy's, and are yours to write to. A later `save` stores only what you pass.
+        """
+        return self._extra
 
     @property
     def updates(self) -> int:
@@ -441,6 +445,24 @@ class Trainer(Generic[Nets]):
         given = schema.name_fields(xs, ys, action=action, sample_weight=sample_weight)
         return self._update(partial(stepping.step_many, self._engine), schema, given, context)
 
+    def reset(self, part: str, net: PyTree) -> None:
+        """Start one part again, from new weights and a fresh optimizer state.
+
+        Its target becomes a copy of it. The other parts carry on, and so does `updates`.
+
+        Args:
+            part: A key of the tree.
+            net: What that part is to hold, with the same layers and shapes as it has now.
+        """
+        engine = self._engine
+        with running(self._lock):
+            with engine.placement.together():
+                nets = with_part(self.net, part, net, engine.rule)
+                models = as_models(nets, engine.rule.objective)
+            engine.set_apart(part)
+            self._go_on_from(nets, models)
+            engine.restart_part(part)
+
     def predict(self, x: DataLike) -> Floats:
         """The same as `self.net.predict(x)`, but an accelerator computes a large batch.
 
@@ -486,13 +508,16 @@ class Trainer(Generic[Nets]):
         """The net's table of layers, as `Net.summary` gives it."""
         return self._only_net("summary").summary()
 
-    def save(self, path: FilePath) -> None:
+    def save(self, path: FilePath, *, extra: object = None) -> None:
         """Write a checkpoint, with the weights, the optimizer's state and the random state.
 
         Training that is resumed from it gives the same bytes as training that went on.
 
         Args:
             path: Where to write. If the save fails, an old file there is left whole.
+            extra: The rest of your run, such as a replay buffer, counters and a generator's state.
+                It may nest dicts, lists and tuples of arrays, nets, numbers, text and None.
+                `Trainer.load(path).extra` gives it back.
         """
         from mlpfit.training import checkpoint  # A program that saves none does not load it.
 
@@ -513,6 +538,7 @@ class Trainer(Generic[Nets]):
                 shuffler,
                 self.history,
                 self._measured,
+                extra,
             )
             write_atomically(path, content)
 
@@ -533,13 +559,14 @@ class Trainer(Generic[Nets]):
             saved = checkpoint.read(path, options)
         trainer = cls(saved.nets, **saved.options)
         engine = trainer._engine
-        saved.check_parts(engine.rule.trained_parts(trainer._nets))
-        if saved.has_new_rate:
-            engine.check_takes_new_rates()
         with settings.for_running():
+            if saved.was_divided and not engine.rule.is_divided and engine.rule.is_elementwise:
+                engine.divide()
+            saved.check_parts(engine.rule.trained_parts(trainer._nets))
+            engine.check_takes_new_rates(saved.has_new_rate)
             engine.write_state(saved.fill(engine.read(engine.state), engine.rule))
         trainer._shuffler, trainer._history = saved.shuffler, saved.history
-        trainer._measured = saved.measured
+        trainer._measured, trainer._extra = saved.measured, saved.extra
         return trainer
 
     def __reduce__(self) -> NoReturn:
@@ -551,6 +578,18 @@ class Trainer(Generic[Nets]):
     @cached_property
     def _searches_line(self) -> bool:
         return searches_line(self._engine.rule, self._schema.models)
+
+    def _go_on_from(self, nets: PyTree, models: PyTree) -> None:
+        """Take on other weights, and any other scaling, with the same optimizer state."""
+        engine = self._engine
+        before, after = ([n._encoding.units for n in nets_in(t)] for t in (self._nets, nets))
+        units = None if before == after else units_of(nets)
+        engine.replace_models(*engine.placement.from_first((models, units)))
+        encoding = encoding_of(nets)
+        if encoding.scaling != self._schema.encoding.scaling:
+            self._measured = None
+        self._nets, self._schema = nets, self._schema.with_encoding(encoding)
+        self._snapshot = None, None
 
     def _named_by(self, schema: Schema) -> PyTree:
         """The nets, with any names that the schema has learnt from a call's data."""

@@ -28,9 +28,9 @@ from mlpfit.base.types import AnyArray, ArrayLike, DataLike, DType, Indices, PyT
 from mlpfit.core.functions import blaming
 from mlpfit.core.losses import BINARY, CATEGORICAL, SPARSE, link_of, loss_name
 from mlpfit.core.model import with_nets_as_models
+from mlpfit.core.nesting import flatten_fields
 from mlpfit.core.objectives import Objective, Supervised, batch_length
 from mlpfit.core.packing import is_key
-from mlpfit.core.trees import flatten_fields
 from mlpfit.net import rows
 from mlpfit.net.affine import Scaling
 from mlpfit.net.head import Head

@@ -49,7 +49,7 @@ def fit_many(
     seeds: Iterable[int] | None = None,
     seed: int | None = None,
     folds: Folds | None = None,
-    optimizer: Optimizer = "adam",
+    optimizer: OrByPart[Optimizer] = "adam",
     loss: Loss = "mse",
     metrics: Sequence[Loss] = (),
     objective: OrByPart[ObjectiveFunction] | None = None,

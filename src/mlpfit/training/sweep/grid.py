@@ -52,9 +52,13 @@ class GridPoint(NamedTuple):
     ) -> "GridPoint":
         """`options` are the call's, with this setting's `lr`."""
         rule = UpdateRule.of(options, encoding)
+        optimizers = list(rule.optimizers.values())
+        named = [own for own in optimizers if isinstance(own, str | Mapping)]
         keys: dict[str, str] = {}
         for key in varied:
-            name = _name(key, rule.optimizer)
+            name, *others = (_name(key, own) for own in optimizers)
+            if set(others) - {name}:
+                raise InputError(f"vary has {quote(key)}, which the optimizers spell differently.")
             if keys.setdefault(name, key) != key:
                 both = f"{quote(keys[name])} and {quote(key)}"
                 raise InputError(f"vary has both {both}, which are one.")
@@ -66,10 +70,10 @@ class GridPoint(NamedTuple):
             dropout = checked[key] = below_one(varied[key], f"vary[{quote(key)}]")
         arguments = {}
         for name, key in keys.items():
-            check = finite if callable(rule.optimizer) else OPTIMIZERS.checks[name]
+            check = OPTIMIZERS.checks[name] if named else finite
             arguments[name] = checked[key] = check(varied[key], f"vary[{quote(key)}]")
-        if arguments and isinstance(rule.optimizer, str | Mapping):
-            OPTIMIZERS.bind(rule.optimizer)(**arguments)  # It refuses what does not go together.
+        for own in named if arguments else ():
+            OPTIMIZERS.bind(own)(**arguments)  # It refuses what does not go together.
         return cls(replace(rule, arguments=arguments), dropout, {k: checked[k] for k in varied})
 
     def applied(self, nets: PyTree) -> tuple[UpdateRule, PyTree]:
