@@ -357,13 +357,15 @@ def evaluate(
 
 
 @app.command(sort_key=4)
-def summary(net: Path, /) -> None:
+def summary(net: Path, /, *, part: str | None = None, output: str | None = None) -> None:
     """Show a net's layers, inputs and outputs.
 
     Args:
         net: A net in any format that can be read.
+        part: Which net of a checkpoint to read, such as actor or critics/0.
+        output: Which output of an ONNX graph to read.
     """
-    print(mlpfit.load(net).summary())
+    print(mlpfit.load(net, part=part, output=output).summary())
 
 
 @app.command(sort_key=5)
@@ -374,19 +376,23 @@ def convert(
     *,
     format: Annotated[str | None, Parameter(alias="--to")] = None,
     plain: bool = False,
+    part: str | None = None,
+    output: str | None = None,
 ) -> None:
     """Write a net in another format.
 
     Args:
-        source: MlpJson, ONNX, a .keras file, a checkpoint, a TensorFlow.js model, a brain.js
+        source: MlpJson, ONNX, a Keras file, a checkpoint, a TensorFlow.js model, a brain.js
             network or a Superalgos tree.
         out: The file to write, - for standard output, or for tfjs the folder.
         format: mlpjson, tfjs, brainjs, onnx, js or c. By default mlpjson, unless OUT ends in
             .onnx, .js, .mjs or .h.
         plain: Refuse a net that readers of plain MlpJson cannot run.
+        part: Which net of a checkpoint to read, such as actor or critics/0.
+        output: Which output of an ONNX graph to read.
     """
     out = destination(out)
     check_destination(document_at(out), *files_of(source))
-    net = mlpfit.load(source)
+    net = mlpfit.load(source, part=part, output=output)
     console.stop_if_signalled()
     net.save(out, format=format, plain=plain)

@@ -7,7 +7,7 @@ import numpy as np
 from mlpfit.base.arrays import FLOAT32, cast
 from mlpfit.base.checks import Spec, name_of
 from mlpfit.base.errors import InputError, warn
-from mlpfit.base.types import AnyArray, ArrayLike
+from mlpfit.base.types import AnyArray, ArrayLike, Doubles, Indices
 from mlpfit.net import graph
 from mlpfit.net.affine import UNSCALED, Scaling, Units, fold
 from mlpfit.net.dense import MAX_LAYERS, Dense, has_bound
@@ -23,7 +23,10 @@ _MAX_IDENTITY_WEIGHTS = 2**24
 _MAX_FOLDED_OFFSET = 32
 """An input's offset over its spread, past which folding would move the outputs' sixth digit."""
 _MAX_CLIP_OFFSET = 32
-"""The largest bound of a clip. Values are shifted by it and back, so small ones lose digits."""
+"""The largest bound of a clip that one activation makes. Values are shifted by it and back, so
+small ones lose digits."""
+_FARTHEST = 2.0**60
+"""It stands for any farther bound of a clip, as gradients are multiplied by a bound."""
 _MAX_IDENTITY_FOR_DROPOUT = 1024
 """The most units in a layer that only holds a dropout. More would cost more than it is worth."""
 _COMMUTE_WITH_DROPOUT = ("relu", "leaky_relu")
@@ -112,9 +115,7 @@ class Builder:
     def add(self, layer: Dense, kernel: AnyArray, bias: AnyArray | None = None) -> None:
         if len(self._layers) == MAX_LAYERS:
             raise InputError(f"The model has more than {MAX_LAYERS} layers.")
-        self._all_weights += kernel.size
-        if self._all_weights > MAX_WEIGHTS:
-            raise InputError(f"The model has more than {MAX_WEIGHTS:,} weights.")
+        self._count_weights(kernel.size)
         self._fold_scale_backwards()
         norms: Norms = {}
         if self._pre_norm is not None:
@@ -161,17 +162,21 @@ class Builder:
             self._add_identity(place)
         self._layers[-1] = replace(self._layers[-1], activation=activation)
 
-    def clip(self, low: float, high: float, place: str) -> None:
-        """Add a clip, as a scaled activation or as part of the net's scaling.
+    def clip(self, low: ArrayLike, high: ArrayLike, place: str) -> None:
+        """Add a clip, as scaled activations or as part of the net's scaling.
 
-        Either bound may be infinite.
+        Each bound is one number, or has one for each value. Any may be infinite.
         """
+        lows, highs = (np.broadcast_to(np.asarray(own, float), self.width) for own in (low, high))
+        for i in np.flatnonzero(~(lows <= highs) | (lows == np.inf) | (highs == -np.inf)):
+            raise InputError(f"{place} clips its values from {lows[i]:g} to {highs[i]:g}.")
+        low, high = float(lows[0]), float(highs[0])
         bounds = [bound for bound in (low, high) if np.isfinite(bound)]
-        if not low < high:
-            raise InputError(f"{place} clips its values from {low:g} to {high:g}.")
-        if not bounds:
+        if low == high or (lows != low).any() or (highs != high).any():
+            self._clip_by_sides(lows, highs, place)
+        elif not bounds:
             return
-        if (low, high) == (0, 6):
+        elif (low, high) == (0, 6):
             self.activate("relu6", place)
         elif self._is_at_inputs and abs(low + high) / 2 <= _MAX_CLIP_OFFSET:
             middle = (low + high) / 2
@@ -181,10 +186,7 @@ class Builder:
             self._is_at_inputs, self._scale = False, UNSCALED
             self.scale(Scaling(shift=rest.shift.clip(-reach, reach) + middle), place)
         elif max(map(abs, bounds)) > _MAX_CLIP_OFFSET:
-            raise InputError(
-                f"{place} clips its values from {low:g} to {high:g}, but a net's bounds must be "
-                f"within {_MAX_CLIP_OFFSET} of 0, or for its inputs lie evenly around 0."
-            )
+            self._clip_by_sides(lows, highs, place)
         elif len(bounds) == 2:
             self.scale(from_range(low, high).then(Scaling(scale=5, shift=-2.5)), place)
             self.activate("hard_sigmoid", place)
@@ -194,6 +196,37 @@ class Builder:
             self.scale(Scaling(scale=sign, shift=-sign * bounds[0]), place)
             self.activate("relu", place)
             self.scale(Scaling(scale=sign, shift=bounds[0]), place)
+
+    def _clip_by_sides(self, low: Doubles, high: Doubles, place: str) -> None:
+        """A relu6 for the values above 0, one for those below, and a layer that adds the two.
+
+        Nothing is shifted, unless 0 is out of bounds, so small values keep all their digits.
+        """
+        width, pivot = self.width, np.clip(0, low, high)
+        reach = (np.concatenate([high - pivot, low - pivot])).clip(-_FARTHEST, _FARTHEST)
+        gains = np.divide(6, reach, out=np.zeros(2 * width), where=reach != 0)
+        self._check_fixed_layer(4 * width**2, place)
+        twice = np.tile(np.eye(width), 2)
+        sides = Dense(2 * width, "relu6", trainable=False)
+        self.add(sides, twice * gains, -np.tile(pivot, 2) * gains)
+        self.add(Dense(width, trainable=False), (twice * reach / 6).T, pivot)
+
+    def pick(self, places: Indices, place: str) -> None:
+        """Keep the values at these places: by cutting the last layer down, or in a frozen one."""
+        self._fold_scale_backwards()
+        if not (self._is_open and graph.keeps_outputs_apart(self._layers[-1:])):
+            self._check_fixed_layer(self.width * len(places), place)
+            picking = np.equal.outer(np.arange(self.width), places).astype(np.float32)
+            self.add(Dense(len(places), trainable=False), picking)
+            return
+        scale, shift = (
+            np.broadcast_to(own, self.width)[places]
+            for own in (self._scale.scale, self._scale.shift)
+        )
+        last, self._scale = self._weights[-1], Scaling(scale=scale, shift=shift)
+        self._count_weights(len(last.kernel) * (len(places) - self.width))
+        self._layers[-1], self.width = replace(self._layers[-1], units=len(places)), len(places)
+        self._weights[-1] = Weights.of(last.kernel[:, places], last.bias[places], last.norms)
 
     def drop(self, rate: float, place: str) -> None:
         if not rate:
@@ -297,11 +330,20 @@ class Builder:
         self._weights[-1] = Weights.of(*last, last.norms | {"norm": weights})
 
     def _add_identity(self, place: str) -> None:
-        self._identity_weights += self.width**2
-        own_weights = self._all_weights + self.width**2 - self._identity_weights
+        self._check_fixed_layer(self.width**2, place)
+        self.add(Dense(self.width, trainable=False), np.eye(self.width, dtype=np.float32))
+
+    def _check_fixed_layer(self, weights: int, place: str) -> None:
+        """Count the weights of a frozen layer that is about to be added, most of them zeros."""
+        self._identity_weights += weights
+        own_weights = self._all_weights + weights - self._identity_weights
         if self._identity_weights > max(_MAX_IDENTITY_WEIGHTS, own_weights):
             raise InputError(
-                f"{place} follows no linear layer, and is too wide to stand alone: that would take "
-                f"a layer of {self.width:,} by {self.width:,} weights."
+                f"{place} cannot join a layer beside it, and is too wide to stand alone: that "
+                f"would take {weights:,} weights for {self.width:,} values."
             )
-        self.add(Dense(self.width, trainable=False), np.eye(self.width, dtype=np.float32))
+
+    def _count_weights(self, more: int) -> None:
+        self._all_weights += more
+        if self._all_weights > MAX_WEIGHTS:
+            raise InputError(f"The model has more than {MAX_WEIGHTS:,} weights.")

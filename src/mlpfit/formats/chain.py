@@ -71,6 +71,8 @@ def net_for(output: Value) -> Net:
                     builder.join(forks[node.sources[1]], node.place)
                 case "drop":
                     builder.drop(setting, node.place)
+                case "pick":
+                    builder.pick(setting, node.place)
                 case "activate":
                     builder.activate(setting, node.place)
                 case "normalize":

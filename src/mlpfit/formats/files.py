@@ -11,7 +11,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from mlpfit.base.checks import choice
+from mlpfit.base.checks import choice, optional, text
 from mlpfit.base.errors import InputError, quote, told, warn
 from mlpfit.base.files import about, as_path, read_json
 from mlpfit.base.imports import exported_from
@@ -52,8 +52,11 @@ _BY_NAME = {
 }
 """These count only for a file that is not JSON, and is not known by its first bytes."""
 _BY_START = {
-    rb"\x89HDF": f"an HDF5 file, such as Keras's .h5 or .weights.h5. {_FROM_KERAS}",
     rb"\x80[\x02-\x05]": _PICKLE,
+    rb"([\x81-\x8f]|\xde..)[\xa1-\xbf][ -~]": (
+        "a msgpack file, as Flax writes. It has weights but no layers. Read it with "
+        "flax.serialization.msgpack_restore, and pass the variables to Net.from_flax."
+    ),
     rb"\x78[\x01\x5e\x9c\xda]": f"compressed with zlib, as joblib does. If so, it is {_PICKLE}",
     rb"\x1f\x8b|BZh|\xfd7zXZ|\x28\xb5\x2f\xfd": "a compressed file. Unpack it first.",
     rb"....TFL3": f"a TensorFlow Lite model. {_FROM_SOURCE}",
@@ -83,23 +86,30 @@ _IN_FOLDER = {
 
 
 @exported_from("mlpfit")
-def load(path: FilePath) -> Net:
-    """Read a net from MlpJson, ONNX, a `.keras` file, a checkpoint, brain.js or TensorFlow.js.
+def load(path: FilePath, *, part: str | None = None, output: str | None = None) -> Net:
+    """Read a net from MlpJson, ONNX, a Keras file, a checkpoint, brain.js or TensorFlow.js.
 
     The format is told from the content, and no pickle is ever read. A Superalgos tree is read too.
     It has no weights, so they are drawn with seed 0.
 
     Args:
         path: The file. For TensorFlow.js, this is `model.json` or its folder.
+        part: Which net of a checkpoint to read, such as `"actor"`, or `"critics/0"` for the first
+            of a list.
+        output: Which output of an ONNX graph to read, or any other of its values. By default it is
+            the only one, or the deterministic form of the others.
 
     Raises:
         InputError: The file does not hold a net that can be read.
         OSError: The file cannot be opened.
     """
-    return load_with_options(path, seed=0)[0]
+    part, output = optional(text)(part, "part"), optional(text)(output, "output")
+    return load_with_options(path, seed=0, part=part, output=output)[0]
 
 
-def load_with_options(path: FilePath, *, seed: int | None) -> tuple[Net, dict[str, Any] | None]:
+def load_with_options(
+    path: FilePath, *, seed: int | None, part: str | None = None, output: str | None = None
+) -> tuple[Net, dict[str, Any] | None]:
     """A file's net, and the options for training it if the file is a Superalgos tree.
 
     `seed` draws the weights of a tree.
@@ -109,9 +119,10 @@ def load_with_options(path: FilePath, *, seed: int | None) -> tuple[Net, dict[st
         if file.is_dir():
             file = _model_in(file)
         # A pipe can be read only once, so it must hold JSON.
-        if file.is_file() and (net := _read_unless_json(file)) is not None:
+        if file.is_file() and (net := _read_unless_json(file, part, output)) is not None:
             return net, None
         content = read_json(file)
+        _refuse_choices(part=part, output=output)
         if not isinstance(content, dict) or mlpjson.is_mlpjson(content):
             return Net.from_json(content), None
 
@@ -144,7 +155,14 @@ def _model_in(folder: Path) -> Path:
     raise InputError("This is a folder, but has no model.json of TensorFlow.js's.")
 
 
-def _read_unless_json(file: Path) -> Net | None:
+def _refuse_choices(**given: str | None) -> None:
+    kinds = {"part": "a checkpoint", "output": "an ONNX file"}
+    for option, value in given.items():
+        if value is not None:
+            raise InputError(f"{option} is for {kinds[option]}, which this is not.")
+
+
+def _read_unless_json(file: Path, part: str | None, output: str | None) -> Net | None:
     """Read or refuse a file by its first bytes and its name. None means that it may be JSON."""
     with file.open("rb") as stream:
         head = stream.read(_HEAD_BYTES)
@@ -156,7 +174,8 @@ def _read_unless_json(file: Path) -> Net | None:
     if starts_with(rb"....\0\0\0\0\{"):
         from mlpfit.training import checkpoint_file
 
-        return checkpoint_file.read_net(file)
+        _refuse_choices(output=output)
+        return checkpoint_file.read_net(file, part)
 
     members = []
     if head.startswith(b"PK\x03\x04"):
@@ -168,16 +187,19 @@ def _read_unless_json(file: Path) -> Net | None:
                 "This is a zip archive, as .keras and PyTorch files are, but it is damaged or cut "
                 f"short. {told(error)}"
             ) from None
-    if "config.json" in members and any(".weights." in name for name in members):
+    is_h5 = starts_with(rb"\x89HDF")
+    if is_h5 or ("config.json" in members and any(".weights." in name for name in members)):
         from mlpfit.formats import keras
 
-        return keras.read(file)
+        _refuse_choices(part=part, output=output)
+        return keras.read_h5(file) if is_h5 else keras.read(file)
 
     # ONNX's first field is its version. So is a Core ML model's, and a SavedModel's, which is 1.
     if starts_with(rb"\x08[\x02-\x3f]") and file.suffix != ".mlmodel":
         from mlpfit.formats import onnx
 
-        return onnx.read(file)
+        _refuse_choices(part=part)
+        return onnx.read(file, output)
 
     for mark, kind in _BY_START.items():
         if starts_with(mark):

@@ -39,15 +39,16 @@ class Step(NamedTuple):
     | zero_bias | | A bias that changes no prediction, but is there to be trained. |
     | link | | The first source plus the second, which comes from before one of its layers. |
     | drop | rate | Dropout, which changes no prediction. |
+    | pick | places | Some of the values, in that order. |
     | activate | `Spec` | One of our activations. |
     | normalize | `Spec` | One of our norms, with no gain or offset. |
-    | clip | low, high | Either bound may be infinite. |
+    | clip | low, high | Each is one number or one for each value, and may be infinite. |
     | scale | `Scaling` | A gain and a shift. |
     | term | | Any other operation within a row. A net has it only as part of a formula. |
     """
 
     kind: Literal[
-        "input", "product", "zero_bias", "link", "drop",
+        "input", "product", "zero_bias", "link", "drop", "pick",
         "activate", "normalize", "clip", "scale", "term",
     ]  # fmt: skip
     setting: Any = None
@@ -197,28 +198,31 @@ class Flow:
 
     def maximum(self, a: Value, b: Value) -> Value:
         x, bound = _symbolic_first(a, b)
-        return self.clip(x, bound, None) if _is_bound(x, bound) else self.each(np.maximum, a, b)
+        if _is_with_constant(x, bound):
+            return self.clip(x, bound, None)
+        return self.each(np.maximum, a, b)
 
     def minimum(self, a: Value, b: Value) -> Value:
         x, bound = _symbolic_first(a, b)
-        return self.clip(x, None, bound) if _is_bound(x, bound) else self.each(np.minimum, a, b)
+        if _is_with_constant(x, bound):
+            return self.clip(x, None, bound)
+        return self.each(np.minimum, a, b)
 
     def clip(self, x: Value, low: Value | ArrayLike, high: Value | ArrayLike) -> Value:
         """A bound may be None."""
         if not isinstance(x, Symbolic):
             x = x if low is None else self.each(np.maximum, x, self.constant(low))
             return x if high is None else self.each(np.minimum, x, self.constant(high))
-        ends = [-math.inf, math.inf]
+        ends = [np.array(-math.inf), np.array(math.inf)]
+        shape = x.shape
         for i, bound in enumerate((low, high)):
-            if bound is None:
-                continue
-            number = _single(self.constant(bound))
-            if number.size != 1:
-                raise self.fault("has a bound of its own for each value, but a net has one for all")
-            is_far = abs(number.item()) >= FLOAT32_MAX
-            ends[i] = math.copysign(math.inf, number.item()) if is_far else number.item()
+            if bound is not None:
+                shape = np.broadcast_shapes(shape, self.constant(bound).shape)
+                numbers = self._for_a_row(self.constant(bound), shape).astype(float)
+                ends[i] = np.where(abs(numbers) >= FLOAT32_MAX, numbers * math.inf, numbers)
+        x = Symbolic(x.node, self.reshape(x, shape).shape)
         if x.node.step.kind == "clip":  # Many write a clip as a minimum of a maximum.
-            ends = np.array(x.node.step.setting).clip(ends[0], ends[1]).tolist()
+            ends = [np.clip(earlier, ends[0], ends[1]) for earlier in x.node.step.setting]
             x = Symbolic(x.node.sources[0], x.shape)
         return self._node(Step("clip", ends, lambda rows: rows.clip(*ends)), [x], x.shape)
 
@@ -302,6 +306,31 @@ class Flow:
         if not isinstance(x, Symbolic):
             return x.reshape(sizes)
         return Symbolic(x.node, _stand_in(x.shape).reshape(sizes).shape)
+
+    def take(self, x: Value, places: Value | slice, axis: int) -> Value:
+        """`np.take`, or a slice along that axis."""
+        axis = range(len(x.shape))[axis]
+        size = x.shape[axis]
+        if isinstance(places, slice) and range(size)[places] == range(size):
+            return x
+        if isinstance(x, Symbolic) and self._batch > 1 and (axis == 0 or x.shape[0] != self._batch):
+            raise self.mixes_rows()
+        taken = np.arange(size)[places if isinstance(places, slice) else self.constant(places)]
+        shape = (*x.shape[:axis], *taken.shape, *x.shape[axis + 1 :])
+        function = partial(np.take, indices=taken, axis=axis - len(x.shape))
+        if not isinstance(x, Symbolic):
+            return self.computed(function, x, size=math.prod(shape))
+        row = np.arange(x.node.width).reshape(x.shape[self._batch > 1 :])
+        picked = self.computed(function, row, size=math.prod(shape) // self._batch)
+        return self.pick(x, picked.ravel(), shape)
+
+    def pick(self, x: Symbolic, places: AnyArray, shape: Shape) -> Value:
+        """The values at these places of each flat row, in an array of that shape."""
+        if not len(places):
+            raise self.fault("keeps none of its values")
+        if np.array_equal(places, range(x.node.width)):
+            return self.reshape(x, shape)
+        return self._node(Step("pick", places), [x], shape)
 
     def reshape_as(self, x: Value, function: Callable[[AnyArray], AnyArray]) -> Value:
         """Reshape as a NumPy function would, such as `np.squeeze`."""
@@ -416,6 +445,7 @@ TERMS: dict[str, Callable[..., AnyArray]] = {
     "sqrt": np.sqrt,
     "square": np.square,
     "squareddifference": lambda a, b: np.square(a - b),
+    "equal": np.equal,
     **dict.fromkeys(("greater", "gt"), np.greater),
     **dict.fromkeys(("greaterequal", "greaterorequal", "ge"), np.greater_equal),
     **dict.fromkeys(("less", "lt"), np.less),
@@ -444,11 +474,6 @@ def _is_with_constant(x: Value, other: Value) -> bool:
     if not isinstance(x, Symbolic) or isinstance(other, Symbolic):
         return False
     return math.prod(np.broadcast_shapes(x.shape, other.shape)) == math.prod(x.shape)
-
-
-def _is_bound(x: Value, bound: Value) -> bool:
-    """Whether a maximum or a minimum of the two is a clip of rows at one number."""
-    return _is_with_constant(x, bound) and _single(np.asarray(bound)).size == 1
 
 
 def _stand_in(shape: Shape) -> AnyArray:

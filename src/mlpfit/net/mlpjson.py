@@ -49,6 +49,7 @@ from mlpfit.net.names import (
     plain_outputs,
 )
 from mlpfit.net.net import Net
+from mlpfit.net.onnx_interface import OnnxInterface
 from mlpfit.net.weights import Norms, NormWeights, Weights
 
 VERSION = 3
@@ -65,7 +66,7 @@ _TOP_KEYS = ("sizes", "layers", "dense", "mlpfit")
 _ROUNDED_TWICE = np.uint32(0x15AE43FD).view(np.float32)
 
 _SIDES = ("inputs", "outputs")
-_ENCODING_KEYS = (*_SIDES, "scaling", "units", "frame")
+_ENCODING_KEYS = (*_SIDES, "scaling", "units", "frame", "onnx")
 _MISSING_TO_VERSION_1 = frozenset({"-", "missing", "nil", "none"})
 """Categories that a reader of version 1 takes for missing values."""
 _MISSING_TO_VERSION_2 = frozenset(
@@ -392,6 +393,8 @@ def encode_encoding(encoding: Encoding) -> dict[str, Json]:
         ours["scaling"] = encoding.scaling.to_json()
     if encoding.units != NO_UNITS:
         ours["units"] = {key: own.to_json() for key, own in encoding.units._asdict().items() if own}
+    if encoding.onnx:
+        ours["onnx"] = plain_json(encoding.onnx)
     return ours | {"frame": frame} if frame else ours
 
 
@@ -402,7 +405,8 @@ def version_for(encoding: Encoding) -> int:
     levels = {str(level).lower() for column in columns for level in column.levels + column.rare}
     classes = {str(label).lower() for target in targets for label in target.classes}
     if (
-        (inputs and inputs.encoding)
+        encoding.onnx
+        or (inputs and inputs.encoding)
         or any(column.hashed or column.open or column.notation != UNSETTLED for column in columns)
         or any(column.kind == "category" and not column.levels for column in columns)
         or any(target.positive is not None or target.notation != UNSETTLED for target in targets)
@@ -459,7 +463,8 @@ def decode_encoding(ours: Mapping[str, Json]) -> Encoding:
         if data is not None
     }
     scaling = _scaling(given["scaling"], "mlpfit.scaling") if "scaling" in given else None
-    return Encoding(inputs, outputs, scaling, Units(**units))
+    onnx = _typed(given.get("onnx"), OnnxInterface | None, "mlpfit.onnx")
+    return Encoding(inputs, outputs, scaling, Units(**units), onnx)
 
 
 def _scaling(data: Json, place: str) -> Scaling:

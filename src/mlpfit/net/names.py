@@ -20,6 +20,7 @@ from mlpfit.base.checks import FLOAT32_MAX, as_int_if_whole, json_value, optiona
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import Label
 from mlpfit.net.affine import NO_UNITS, Scaling, Units
+from mlpfit.net.onnx_interface import OnnxInterface
 
 KINDS = ("number", "boolean", "date", "category")
 TRUTH_WORDS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
@@ -231,6 +232,8 @@ class Encoding:
     outputs: Targets | None = None
     scaling: Scaling | None = None
     units: Units = NO_UNITS
+    onnx: OnnxInterface | None = None
+    """That of the ONNX file that the net came from, unless it is the usual one."""
 
     @property
     def classes(self) -> Classes:

@@ -179,8 +179,9 @@ def _with_inputs_in_order(net: Net, names: Sequence[str], who: str) -> Net:
     is_linked = isinstance(graph.lower(net.layers)[0], graph.Fork)
     places = _places(old.input_names, names, f"The inputs of {who}", can_move=not is_linked)
     first = Weights.of(first.kernel[places], first.bias, _norms_picked(first, "pre_norm", places))
-    encoding = Encoding(
-        outputs=old.outputs,
+    encoding = replace(
+        old,
+        inputs=None,
         scaling=old.scaling and old.scaling.picked(places),
         units=Units(old.units.inputs and old.units.inputs.picked(places), old.units.outputs),
     )

@@ -1,6 +1,6 @@
-"""Keras models, from a `.keras` file or alive.
+"""Keras models, from a `.keras` or `.h5` file, or alive.
 
-These two and TensorFlow.js's layers models differ only in where their weights come from. `config`
+These and TensorFlow.js's layers models differ only in where their weights come from. `config`
 orders the layers of each, and `layers` gives them to a builder.
 """
 
@@ -9,7 +9,9 @@ import shutil
 import tempfile
 import zipfile
 import zlib
+from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -23,7 +25,7 @@ from mlpfit.base.imports import require
 from mlpfit.base.types import AnyArray, Doubles, Floats, Shape
 from mlpfit.formats.comparing import check_object
 from mlpfit.formats.cursor import Cursor
-from mlpfit.formats.keras.config import as_key, groups_of
+from mlpfit.formats.keras.config import MODELS, as_key, groups_of
 from mlpfit.formats.keras.layers import KerasReader, check_supported
 from mlpfit.net.net import Net
 
@@ -37,16 +39,60 @@ def read(file: Path) -> Net:
     # The weights are unpacked to a file, as an optimizer's state beside them is twice their size.
     with tempfile.TemporaryFile() as unpacked:
         config, version = _unpack(file, unpacked)
-        h5py = require("h5py", extra="keras")
-        try:
-            with h5py.File(unpacked, "r") as stored:
-                take = _weights_in(h5py, stored)
-                is_keras_3 = not version.startswith("2.")
-                return KerasReader(config, take, is_keras_3=is_keras_3).read().net()
-        except InputError:
-            raise
-        except (OSError, LookupError, RuntimeError, TypeError, ValueError) as error:
-            raise InputError(f"{_WEIGHTS} is damaged. {told(error)}") from None
+        with _opened(unpacked, _WEIGHTS) as stored:
+            paths = {as_key(path): [path] for path in _paths_in(stored)}
+            take = _taking(stored, paths, _WEIGHTS)
+            return KerasReader(config, take, is_keras_3=not version.startswith("2.")).read().net()
+
+
+def read_h5(file: Path) -> Net:
+    """Read Keras's older format: HDF5, with the config as an attribute."""
+    with file.open("rb") as stream, _opened(stream, "This HDF5 file") as stored:
+        if "model_config" not in stored.attrs:
+            raise InputError(
+                "This is an HDF5 file with no Keras model in it. If it has just weights, as a "
+                ".weights.h5 does, load them in Keras, and pass the model to Net.from_keras."
+            )
+        config = Cursor(parse_json(stored.attrs["model_config"]))
+        check_supported(config)
+        version = np.asarray(stored.attrs["keras_version"], str).item()
+        take = _taking(stored, _by_name(config, _paths_in(stored)), "The file")
+        is_keras_3 = not version.startswith("2.")
+        return KerasReader(config, take, is_keras_3=is_keras_3, are_weights_named=True).read().net()
+
+
+def _by_name(model: Cursor, paths: list[str]) -> dict[str | None, list[str]]:
+    """The paths in an `.h5` file for each key such as "dense/kernel", in the order of the layers.
+
+    Each layer has a group. In that of an inner model, only their own paths tell weights apart.
+    """
+    groups = defaultdict(list)
+    for path in paths:
+        if path.startswith("model_weights/") and path.count("/") > 1:
+            groups[path.split("/")[1]].append(path)
+    config, found = model["config"], defaultdict[str | None, list[str]](list)
+    for layer in config.items() if isinstance(config.value, list) else config["layers"].items():
+        name, keys = layer["config"].get("name", "").text(), set()
+        for path in groups.pop(name, ()):
+            *_, parent, role = path.removesuffix(":0").split("/")
+            key = f"{parent if layer['class_name'].value in MODELS else name}/{role}"
+            if key in keys:
+                raise InputError(f"Two weights are called {quote(key)}. Save the model as .keras.")
+            keys.add(key)
+            found[key].append(path)
+    return found
+
+
+@contextmanager
+def _opened(file: IO[bytes], name: str) -> Iterator[Any]:
+    h5py = require("h5py", extra="keras")
+    try:
+        with h5py.File(file, "r") as stored:
+            yield stored
+    except InputError:
+        raise
+    except (OSError, LookupError, OverflowError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(f"{name} is damaged. {told(error)}") from None
 
 
 def _unpack(file: Path, weights: IO[bytes]) -> tuple[Cursor, str]:
@@ -92,19 +138,26 @@ def _json(archive: zipfile.ZipFile, name: str) -> Any:
         return parse_json(member.read(_MAX_JSON_BYTES))
 
 
-def _weights_in(h5py: Any, stored: Any) -> Callable[[str, Shape], Floats]:
-    """A function that takes layers' arrays from an open HDF5 file, and from no other file."""
-    visited: list[str] = []
-    stored.visit(visited.append)  # It follows no link.
-    paths, size = {as_key(str(path)): path for path in visited}, 0
+def _paths_in(stored: Any) -> list[str]:
+    """Those of the arrays in an open HDF5 file. No link is followed."""
+    paths: list[str] = []
+    stored.visititems(lambda path, own: paths.append(str(path)) if hasattr(own, "shape") else None)
+    return paths
+
+
+def _taking(
+    stored: Any, paths: dict[str | None, list[str]], name: str
+) -> Callable[[str, Shape], Floats]:
+    """A function that takes each key's arrays in turn from an HDF5 file, and from no other file."""
+    size = 0
 
     def take(key: str, shape: Shape) -> Floats:
         nonlocal size
-        found = stored[paths[key]] if key in paths else None
-        if not isinstance(found, h5py.Dataset):
-            raise InputError(f"{_WEIGHTS} has no {quote(key)}, which a layer needs.")
+        if not paths.get(key):
+            raise InputError(f"{name} has no {quote(key)}, which a layer needs.")
+        found = stored[paths[key].pop(0)]
         if found.external or found.is_virtual:
-            raise InputError(f"{quote(key)} lies outside the .keras file.")
+            raise InputError(f"{quote(key)} lies outside the file.")
         if found.shape != shape or found.dtype.kind != "f":
             raise InputError(
                 f"{quote(key)} is {found.dtype} of shape {found.shape}, but its layer has floats "
@@ -121,7 +174,7 @@ def from_keras(model: Any) -> Net:
     """Read a live model of Keras 2 or 3, on any backend."""
     if not (hasattr(model, "to_json") and hasattr(model, "predict_on_batch")):
         raise InputError(
-            f"model is {quote(model)}, but must be a keras.Model. mlpfit.load opens a .keras file."
+            f"model is {quote(model)}, but must be a keras.Model. mlpfit.load opens a Keras file."
         )
     try:
         text = model.to_json()

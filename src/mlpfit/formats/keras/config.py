@@ -16,7 +16,7 @@ from mlpfit.formats.cursor import Cursor
 from mlpfit.net.dense import CONSTRAINTS, REGULARIZERS, Dense
 from mlpfit.net.initializers import Initializer, parse_initializer
 
-_MODELS = ("Sequential", "Model", "Functional")
+MODELS = ("Sequential", "Model", "Functional")
 _MAX_NESTING = 16
 _LIBRARIES = ("keras", "tf_keras", "tensorflow")
 _ROLES = ("kernel", "bias")
@@ -121,7 +121,7 @@ def steps_of(model: Cursor) -> list[KerasLayer]:
 
 def _steps(model: Cursor, parent: str, depth: int) -> Iterator[KerasLayer]:
     kind, config = model["class_name"], model["config"]
-    if kind.value not in _MODELS:
+    if kind.value not in MODELS:
         raise kind.fault(
             "but must be Sequential, or a functional model. For a subclass, put its layers in one "
             "of those"
@@ -162,7 +162,7 @@ def _steps(model: Cursor, parent: str, depth: int) -> Iterator[KerasLayer]:
                 f"{step.config.place} reads {quote(sources)}, not just the layer before it, but a "
                 f"net has no branches other than residual links. Its class is {quote(step.kind)}."
             )
-        is_model = step.kind in _MODELS
+        is_model = step.kind in MODELS
         for inner in _steps(layer, f"{group}/", depth + 1) if is_model else [step]:
             ends[step.name] = inner.group
             yield replace(inner, is_always_training=True) if step.is_always_training else inner

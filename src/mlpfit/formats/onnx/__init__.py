@@ -1,17 +1,19 @@
-"""ONNX files, as PyTorch, skl2onnx and we write them.
+"""ONNX files, as PyTorch, tf2onnx, skl2onnx and we write them.
 
-`calls` parses a file and runs it as a check, and `operators` replays its calls on a `Flow`.
+`calls` parses a file and runs it as a check, `outputs` chooses what to read, and `operators`
+replays its calls on a `Flow`.
 """
 
 import json
 import math
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mlpfit.base.errors import InputError, quote
 from mlpfit.base.files import parse_json
 from mlpfit.base.imports import require
 from mlpfit.base.saving import write_atomically
@@ -19,19 +21,16 @@ from mlpfit.base.types import ArrayLike
 from mlpfit.formats.chain import net_for
 from mlpfit.formats.comparing import check_same, trial_rows
 from mlpfit.formats.cursor import Cursor
+from mlpfit.formats.flow import Symbolic
 from mlpfit.formats.names import note, with_classes, with_note
-from mlpfit.formats.onnx.calls import OnnxGraph
+from mlpfit.formats.onnx.calls import FROZEN, OnnxGraph
 from mlpfit.formats.onnx.operators import replay
+from mlpfit.formats.onnx.outputs import interface_of, scores_and_classes
 from mlpfit.net.folding import float32_scaling, folded_in_place
 from mlpfit.net.graph import Activation, Affine, Fork, Join, Norm, lower, refusal
 from mlpfit.net.net import Net
+from mlpfit.net.onnx_interface import OnnxInterface, OnnxValue
 
-_COPIES = ("Identity", "ZipMap")
-"""The operators that may stand between a classifier's scores and an output."""
-_MOST_COPIES = 16
-
-_OPSET, _IR_VERSION = 17, 8
-"""These are old enough for every runtime. Gelu, Mish and RMS norms are newer, and spelt out."""
 _ACTIVATIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "relu": ("Relu", {}),
     "leaky_relu": ("LeakyRelu", {}),
@@ -43,19 +42,23 @@ _ACTIVATIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "softplus": ("Softplus", {}),
     "softsign": ("Softsign", {}),
     "sin": ("Sin", {}),
-    "softmax": ("Softmax", {"axis": -1}),
-    "log_softmax": ("LogSoftmax", {"axis": -1}),
+    "softmax": ("Softmax", {"axis": 1}),
+    "log_softmax": ("LogSoftmax", {"axis": 1}),
 }
+_TYPE_NAMES = {"float32": "FLOAT", "float64": "DOUBLE"}
 _SPELT_OUT = ("relu6", "swish", "mish", "gelu", "gelu_new")
 
 
-def read(file: Path) -> Net:
+def read(file: Path, output: str | None) -> Net:
     graph = OnnxGraph(file)
-    output, classes = _scores_and_classes(graph)
-    (value, run), noted = replay(graph, output), graph.notes.get("mlpfit")
+    output, classes = scores_and_classes(graph, output)
+    replayed, noted = replay(graph, output), graph.notes.get("mlpfit")
+    # A classifier's file gives labels, which ours does not, so no program could take it for that.
+    is_kept = not classes and isinstance(replayed.output, Symbolic) and replayed.output.node.depth
+    interface = interface_of(graph, output, replayed) if is_kept else None
     del graph  # Free its copy of the weights before the net makes another.
-    net = net_for(value)
-    del value
+    net, run = net_for(replayed.output), replayed.run
+    del replayed
 
     x = trial_rows(net)
     found = run(x)
@@ -67,99 +70,49 @@ def read(file: Path) -> Net:
 
     if classes:
         return with_classes(net, classes)
-    return with_note(net, Cursor({"mlpfit": noted and parse_json(noted)}))
-
-
-# A graph's scores, among the labels and dicts that skl2onnx adds to a classifier's outputs
-
-
-def _scores_and_classes(graph: OnnxGraph) -> tuple[str, list[Any] | None]:
-    """The name of the one output that a net gives, and the labels of any classes."""
-    decisions = {output: _decision(graph, output) for output in graph.outputs}
-    scores = {_origin(graph, name, _COPIES) for name, found in decisions.items() if found is None}
-    if not scores and decisions:
-        raise InputError(
-            "The graph gives only the likeliest class or action, but a net gives scores. Export "
-            "the model without its argmax."
-        )
-    decided = [found for found in decisions.values() if found is not None]
-    if len(scores) != 1 or any(source not in scores for source, _ in decided):
-        raise InputError(
-            f"The graph has the outputs {quote(graph.outputs)}, but a net has one, and no "
-            "branches. Export the layers that give the one you need."
-        )
-    (name,) = scores
-    classes = next((classes for _, classes in decided if classes), None)
-    return _without_first_class(graph, name) if classes else name, classes
-
-
-def _decision(graph: OnnxGraph, output: str) -> tuple[str, list[Any] | None] | None:
-    """If an output is labels: the scores that decide them, and the classes if it lists them."""
-    name, classes = _origin(graph, output, ("Identity", "Cast", "Reshape")), None
-    match _inputs(graph, name, "ArrayFeatureExtractor"):
-        case (listed, place) if graph.is_constant(listed):
-            name, classes = place, graph.constant(listed).ravel().tolist()
-    match _inputs(graph, name, "ArgMax") or _inputs(graph, name, "Binarizer"):
-        case (scores,):
-            call = graph.calls[name]
-            if call.operator == "Binarizer" and call.attributes.get("threshold") != 0.5:
-                raise InputError(f"{call.place} has another threshold than a net's, which is 0.5.")
-            if call.operator == "ArgMax" and classes and call.attributes.get("axis") not in (1, -1):
-                raise InputError(f"{call.place} works across a batch, and not along each row.")
-            return _origin(graph, scores, _COPIES), classes
-    return None
-
-
-def _without_first_class(graph: OnnxGraph, scores: str) -> str:
-    """Two classes have the scores `[1 - p, p]`, and a net has just `p`."""
-    match _inputs(graph, scores, "Concat"):
-        case (first, second) if graph.calls[scores].attributes.get("axis") in (1, -1):
-            match _inputs(graph, first, "Sub"):
-                case (one, p) if p == second and graph.is_constant(one):
-                    return second if np.all(graph.constant(one) == 1) else scores
-    return scores
-
-
-def _origin(graph: OnnxGraph, name: str, passing: tuple[str, ...]) -> str:
-    """The value that this one is made from by just these operators."""
-    for _ in range(_MOST_COPIES):
-        call = graph.calls.get(name)
-        if call is None or call.operator not in passing or not call.inputs:
-            break
-        name = call.inputs[0]
-    return name
-
-
-def _inputs(graph: OnnxGraph, name: str, operator: str) -> tuple[str, ...]:
-    """The inputs of the call that gives this value, or none if it is of another operator."""
-    call = graph.calls.get(name)
-    return call.inputs if call and call.operator == operator else ()
-
-
-# Writing
+    net = with_note(net, Cursor({"mlpfit": noted and parse_json(noted)}))
+    if interface == OnnxInterface.usual(net.sizes[0], net.sizes[-1]):
+        return net
+    return net._replace(encoding=replace(net._encoding, onnx=interface))
 
 
 def write(net: Net, path: Path) -> None:
-    """Write a graph from `input`, `(batch, in)`, to `output`, `(batch, out)`, in float32."""
+    """Write a graph in float32, with the interface of the file that the net came from, if any."""
     net = folded_in_place(net)
     scaling = float32_scaling(net, "ONNX")
     onnx = require("onnx", extra="onnx")
+    interface = (net._encoding.onnx or OnnxInterface.usual(0, 0)).fitted(
+        net.sizes[0], net.sizes[-1]
+    )
+    source, opset = interface.input, interface.opset
+    prefix = ""
+    while any(re.match(rf"{prefix}\w+_\d", each.name) for each in (source, *interface.outputs)):
+        prefix += "mlpfit/"
     nodes: list[Any] = []
     constants: list[Any] = []
 
-    def constant(value: ArrayLike) -> str:
-        name = f"constant_{len(constants)}"
-        constants.append(onnx.numpy_helper.from_array(np.float32(value), name))
+    def constant(value: ArrayLike, dtype: str = "float32") -> str:
+        name = f"{prefix}constant_{len(constants)}"
+        constants.append(onnx.numpy_helper.from_array(np.asarray(value, dtype), name))
         return name
 
     def node(operator: str, *inputs: str | ArrayLike, **attributes: object) -> str:
         """Add a node, and give the name of its result. Inputs are names or constants."""
+        if operator == "Clip" and opset < 11:
+            inputs, attributes = inputs[:1], {"min": float(inputs[1]), "max": float(inputs[2])}
         named = [value if isinstance(value, str) else constant(value) for value in inputs]
-        result = f"{operator}_{len(nodes)}"
+        result = f"{prefix}{operator}_{len(nodes)}"
         nodes.append(onnx.helper.make_node(operator, named, [result], **attributes))
         return result
 
-    x, forked = "input", {}
+    def element_type(dtype: str) -> int:
+        return int(getattr(onnx.TensorProto, _TYPE_NAMES.get(dtype, dtype.upper())))
+
+    x, forked = source.name, {}
+    if source.dtype != "float32":
+        x = node("Cast", x, to=element_type("float32"))
+    if len(source.shape) != 2:
+        x = node("Reshape", x, constant([-1, net.sizes[0]], "int64"))
     if scaling is not None:
         centred = node("Sub", node("Sub", x, scaling.offset), scaling.remainder)
         x = node("Mul", centred, scaling.scale)
@@ -169,35 +122,60 @@ def write(net: Net, path: Path) -> None:
         weights = net.weights[operation.layer]
         match operation:
             case Affine():
-                x = node("Gemm", x, weights.kernel, *([weights.bias] if operation.use_bias else []))
+                mark = {} if net.layers[operation.layer].trainable else {"doc_string": FROZEN}
+                if operation.use_bias:
+                    x = node("Gemm", x, *weights, **mark)
+                else:
+                    x = node("MatMul", x, weights.kernel, **mark)
             case Activation() if operation.name in (*_ACTIVATIONS, *_SPELT_OUT):
                 x = _activate(node, operation, x)
-            case Norm(centres=True):
+            case Norm(centres=True) if opset >= 17:
                 gain, offset = weights.norms[operation.role]
                 x = node("LayerNormalization", x, gain, offset, axis=-1, epsilon=operation.epsilon)
             case Norm():
-                mean_square = node("ReduceMean", node("Mul", x, x), axes=[-1])
+                gain, offset = weights.norms[operation.role]
+                x = node("Sub", x, node("ReduceMean", x, axes=[1])) if operation.centres else x
+                mean_square = node("ReduceMean", node("Mul", x, x), axes=[1])
                 deviation = node("Sqrt", node("Add", mean_square, operation.epsilon))
-                x = node("Mul", node("Div", x, deviation), weights.norms[operation.role].gain)
+                x = node("Mul", node("Div", x, deviation), gain)
+                x = node("Add", x, offset) if operation.centres else x
             case Fork():
                 forked[operation.layer] = x
             case Join():
                 x = node("Add", forked.pop(operation.layer), x)
             case _:
                 raise refusal(operation, net.layers, "our ONNX graph")
-    nodes[-1].output[0] = "output"
+    first, *copies = (each for each in interface.outputs if each.constant is None)
+    if first.shape[1:] != (net.sizes[-1],):
+        sizes = [size if isinstance(size, int) else -1 for size in first.shape]
+        x = node("Reshape", x, constant(sizes, "int64"))
+    if first.dtype != "float32":
+        node("Cast", x, to=element_type(first.dtype))
+    nodes[-1].output[0] = first.name
+    for each in interface.outputs:
+        if each is not first:
+            node(
+                "Identity", first.name if each in copies else constant(each.as_array(), each.dtype)
+            )
+            nodes[-1].output[0] = each.name
 
-    def rows(name: str, width: int) -> list[Any]:
-        return [onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["batch", width])]
+    def declared(values: Sequence[OnnxValue]) -> list[Any]:
+        make = onnx.helper.make_tensor_value_info
+        return [make(each.name, element_type(each.dtype), each.shape) for each in values]
 
-    ends = rows("input", net.sizes[0]), rows("output", net.sizes[-1])
+    opsets = [onnx.helper.make_opsetid("", opset)]
     model = onnx.helper.make_model(
-        onnx.helper.make_graph(nodes, "net", *ends, constants),
+        onnx.helper.make_graph(
+            nodes, "net", declared([source]), declared(interface.outputs), constants
+        ),
         producer_name="mlpfit",
-        ir_version=_IR_VERSION,
-        opset_imports=[onnx.helper.make_opsetid("", _OPSET)],
+        ir_version=onnx.helper.find_min_ir_version_for(opsets),
+        opset_imports=opsets,
+        **{key: getattr(interface, key) for key in ("doc_string", "domain", "model_version")},
     )
-    onnx.helper.set_model_props(model, {key: json.dumps(v) for key, v in note(net).items()})
+    ours = note(net._replace(encoding=replace(net._encoding, onnx=None)))
+    notes = dict(interface.metadata) | {key: json.dumps(value) for key, value in ours.items()}
+    onnx.helper.set_model_props(model, notes)
     write_atomically(path, model.SerializeToString())
 
 

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,10 +23,17 @@ FLOAT_TYPES = (_FLOAT32, 11, *HALF_TYPES)
 WHOLE_TYPES = {2: "u1", 3: "i1", 4: "u2", 5: "i2", 6: "i4", 7: "i8", 9: "bool", 12: "u4", 13: "u8"}
 
 PRODUCTS = ("Gemm", "MatMul")
-_COMPARISONS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
+RANDOM = (
+    *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
+    *("Bernoulli", "Multinomial"),
+)
+FROZEN = "mlpfit: frozen"
+"""The `doc_string` that our writer gives the product of a layer that is not to be trained."""
+_COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 _LITERALS = {"value_float": "f4", "value_floats": "f4", "value_int": "i8", "value_ints": "i8"}
 _DOMAINS = {"": "", "ai.onnx": "", "ai.onnx.ml": "ai.onnx.ml"}
 
+_MOST_OUTPUTS = 2**10
 _MAX_VALUES = 2**30
 """The most values that the check of a graph may compute in all."""
 _MAX_VALUES_FOR_A_BATCH = 2**24
@@ -37,7 +44,7 @@ _OLDEST_OPSET = 7
 
 @dataclass(frozen=True)
 class OnnxCall:
-    """One node of the graph."""
+    """One output of a node of the graph."""
 
     operator: str
     domain: str
@@ -47,6 +54,9 @@ class OnnxCall:
     outputs: int
     place: str
     attributes: dict[str, Any]
+    index: int = 0
+    """Which of the node's outputs this is."""
+    is_frozen: bool = False
 
     def element_type(self, types: Mapping[str, int]) -> int:
         """The element type of the call's value, given those of its inputs by name."""
@@ -57,6 +67,8 @@ class OnnxCall:
         own = types[self.inputs[0]]  # It raises for a call with no input, even a cast.
         if self.operator == "Cast":
             return int(self.attributes["to"])
+        if self.operator == "ConstantOfShape":
+            return int(getattr(self.attributes.get("value"), "data_type", _FLOAT32))
         return types[self.inputs[1]] if self.operator == "Where" else own
 
 
@@ -83,7 +95,10 @@ class OnnxGraph:
         for node in graph.node:
             if node.output:
                 self._add(node)
+        self.sources = {name: list(filter(None, call.inputs)) for name, call in self.calls.items()}
         self.outputs = [output.name for output in graph.output]
+        self.opset = self._opsets.get("", 1)
+        self.about = {key: getattr(model, key) for key in ("doc_string", "domain", "model_version")}
         self.notes = {note.key: note.value for note in model.metadata_props}
         self._inputs = {given.name: given for given in graph.input}
         self._folder, self._external_bytes = file.parent, 0
@@ -110,6 +125,18 @@ class OnnxGraph:
             return int(self._constants[name].data_type)
         return int(self._inputs[name].type.tensor_type.elem_type)
 
+    def size_of(self, constant: str) -> int:
+        return math.prod(self._constants[constant].dims)
+
+    def dtype_name(self, element_type: int) -> str:
+        return str(self._onnx.helper.tensor_dtype_to_np_dtype(element_type).name)
+
+    def declared(self, name: str) -> dict[str, Any]:
+        """The fields of an `OnnxValue` for an input."""
+        axes = self._inputs[name].type.tensor_type.shape.dim
+        shape = [axis.dim_value if axis.dim_value > 0 else axis.dim_param or None for axis in axes]
+        return {"name": name, "shape": shape, "dtype": self.dtype_name(self.element_type(name))}
+
     def input_shape(self, name: str) -> Shape:
         if name not in self._inputs:
             raise InputError(f"The graph reads {quote(name)}, but nothing gives that.")
@@ -131,8 +158,11 @@ class OnnxGraph:
         if domain is None or (node.domain, operator) in self._functions:
             operator = f"{node.domain or 'function'}.{operator}"
         place = f"Node {quote(node.name or name)} ({printable(operator[:60])})"
-        if name in self.calls or name in self._constants:
-            raise InputError(f"{place} gives {quote(name)}, which the graph already has.")
+        if len(node.output) > _MOST_OUTPUTS:
+            raise InputError(f"{place} has more than {_MOST_OUTPUTS:,} outputs.")
+        for own in filter(None, node.output):
+            if own in self.calls or own in self._constants:
+                raise InputError(f"{place} gives {quote(own)}, which the graph already has.")
         try:
             settings = {a.name: self._onnx.helper.get_attribute_value(a) for a in node.attribute}
             match list(settings.items()) if operator == "Constant" else None:
@@ -146,8 +176,11 @@ class OnnxGraph:
         except (ArithmeticError, TypeError, ValueError) as error:
             raise InputError(f"{place} has a damaged attribute. {told(error)}") from None
         opset, outputs = self._opsets.get(domain, 1), sum(map(bool, node.output))
-        inputs = tuple(node.input)
-        self.calls[name] = OnnxCall(operator, domain or "", opset, inputs, outputs, place, settings)
+        call = OnnxCall(operator, domain or "", opset, tuple(node.input), outputs, place, settings)
+        for i, own in enumerate(node.output):
+            if own:
+                self.calls[own] = replace(call, index=i, is_frozen=node.doc_string == FROZEN)
+        check_size(len(self.calls))
 
     def _external(self, tensor: Any) -> AnyArray:
         entries = {entry.key: entry.value for entry in tensor.external_data}
@@ -279,7 +312,8 @@ def _evaluator(call: OnnxCall, operands: Sequence[Any]) -> Callable[..., AnyArra
 
     helper = require("onnx.helper", extra="onnx")
     names = ["" if each is None else str(i) for i, each in enumerate(operands)]
-    node = helper.make_node(call.operator, names, ["y"], domain=call.domain, **settings)
+    results = [f"y{i}" for i in range(call.outputs if call.operator == "Split" else 1)]
+    node = helper.make_node(call.operator, names, results, domain=call.domain, **settings)
     inputs = [
         helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(each.dtype), None)
         for name, each in zip(names, operands, strict=True)
@@ -288,4 +322,4 @@ def _evaluator(call: OnnxCall, operands: Sequence[Any]) -> Callable[..., AnyArra
     evaluator = require("onnx.reference", extra="onnx").ReferenceEvaluator(
         helper.make_graph([node], "call", inputs, []), opsets={call.domain: opset}
     )
-    return lambda *arrays: evaluator.run(["y"], dict(zip(names, arrays, strict=True)))[0]
+    return lambda *arrays: evaluator.run(results, dict(zip(names, arrays, strict=True)))[call.index]

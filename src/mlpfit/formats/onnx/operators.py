@@ -5,20 +5,23 @@ that is not known here is refused, and never ignored.
 """
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mlpfit.base.errors import InputError, quote
+from mlpfit.base.imports import require
 from mlpfit.base.types import AnyArray, Doubles
 from mlpfit.formats.flow import ANY_ROWS, TERMS, Flow, Symbolic, Value, as_typed, needed_for
 from mlpfit.formats.onnx.calls import (
     FLOAT_TYPES,
     HALF_TYPES,
     PRODUCTS,
+    RANDOM,
     WHOLE_TYPES,
     OnnxCall,
     OnnxGraph,
@@ -31,18 +34,50 @@ Axes = Value | Sequence[int] | None
 _SELU = 1.6732632423543772, 1.0507009873554805
 _TERMS = (
     *("Abs", "Erf", "Exp", "Log", "Pow", "Reciprocal", "Sqrt"),
-    *("Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Where"),
+    *("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Where"),
 )
 _IS_TRAINING = "is in training mode. Export the model again after calling eval()"
 
 _TAKING_SIZES = {("Gather", 0), ("Reshape", 1), ("Expand", 1), ("Shape", 0)}
+_TAKING_SIZES |= {("ConstantOfShape", 0), ("Slice", 0), ("Slice", 2)}
 """The operators, with the place of the input, that may read a shape with the number of rows."""
+_KEEPING_SHAPE = (
+    *("RandomNormalLike", "RandomUniformLike", "Bernoulli", "Clip", "Elu", "Selu", "PRelu"),
+    *("Cos", "Tan", "Sinh", "Cosh", "Asinh", "Atan", "Atanh", "Sign", "Floor", "Ceil", "Round"),
+    *("HardSwish", "ThresholdedRelu", "Shrink", "CumSum"),
+)
+"""Operators that a net may lack, and whose value has the shape of their first input."""
+_QUANTISED = re.compile(r"(?i:quantize)|QLinear|QGemm|MatMul(Integer|NBits|Bnb4)")
 
 
-def replay(graph: OnnxGraph, output: str) -> tuple[Value, Callable[[Doubles], Doubles]]:
-    """The output on a `Flow`, and a function that runs the graph itself on rows, once."""
-    sources = {name: list(filter(None, call.inputs)) for name, call in graph.calls.items()}
-    order = needed_for(output, sources)
+class Replay(NamedTuple):
+    source: str
+    """The name of the input."""
+    output: Value
+    element_type: int
+    run: Callable[[Doubles], Doubles]
+    """It runs the graph itself on rows, once."""
+
+
+def replay(graph: OnnxGraph, output: str) -> Replay:
+    """Replay the calls that the output needs."""
+    order = needed_for(output, graph.sources)
+    calls = {name: graph.calls[name] for name in order if name in graph.calls}
+    shapes_cut = {name: () for name, call in calls.items() if call.operator == "Shape"}
+    giving_values = set(needed_for(output, graph.sources | shapes_cut))
+    for name, call in calls.items():
+        if name not in giving_values and call.operator in _KEEPING_SHAPE:
+            calls[name] = replace(call, operator="Identity", inputs=call.inputs[:1], attributes={})
+        elif _QUANTISED.search(call.operator):
+            raise InputError(
+                f"{call.place} shows that the graph is quantised, but a net computes in float32. "
+                "Load the model that it was made from."
+            )
+        elif call.operator in RANDOM:
+            raise InputError(
+                f"{call.place} draws random numbers, which a net does not. Export the mean or the "
+                "logits, or name that value of the graph with output=."
+            )
     inputs = [name for name in order if name not in graph.calls and not graph.is_constant(name)]
     shapes = list(map(graph.input_shape, inputs))
     if len(inputs) != 1:
@@ -50,7 +85,6 @@ def replay(graph: OnnxGraph, output: str) -> tuple[Value, Callable[[Doubles], Do
             f"The graph has the inputs {quote(inputs)}, but a net has one, with all of a row."
         )
     flow = Flow(shapes[0])
-    calls = {name: graph.calls[name] for name in order if name in graph.calls}
     types = {name: graph.element_type(name) for name in order if name not in calls}
     for name, call in calls.items():  # Before any weights are read.
         with flow.at(call.place):
@@ -60,14 +94,15 @@ def replay(graph: OnnxGraph, output: str) -> tuple[Value, Callable[[Doubles], Do
                 calls[name] = replace(
                     call, operator="Cast", inputs=(source,), attributes=attributes
                 )
-            elif call.operator not in _OPERATORS:
+            elif call.operator not in _OPERATORS or (call.index and call.operator != "Split"):
                 raise flow.unknown()
             types[name] = calls[name].element_type(types)
     # A model in 16 bits is read as if in 32. In any other, rounding is part of the function.
     halves = {name: call for name, call in calls.items() if types[name] in HALF_TYPES}
     if not any(call.operator in PRODUCTS for call in halves.values()):
         for name, call in halves.items():
-            if call.operator == "Cast" and types[call.inputs[0]] != types[name]:
+            is_at_ends = name == output and types[name] == types[inputs[0]]
+            if call.operator == "Cast" and types[call.inputs[0]] != types[name] and not is_at_ends:
                 raise InputError(
                     f"{call.place} rounds its values to 16 bits, which a net does not."
                 )
@@ -81,7 +116,8 @@ def replay(graph: OnnxGraph, output: str) -> tuple[Value, Callable[[Doubles], Do
             if shapes[0][0] == ANY_ROWS and _computes_with_rows(call, operands, values[name]):
                 raise flow.fault("converts the number of rows to a value, which a net does not")
     shape_of = {name: value.shape for name, value in values.items()}
-    return values[output], partial(evaluate, calls, constants, shape_of, inputs[0])
+    run = partial(evaluate, calls, constants, shape_of, inputs[0])
+    return Replay(inputs[0], values[output], types[output], run)
 
 
 def _apply(flow: Flow, call: OnnxCall, operands: Sequence[Value | None]) -> Value:
@@ -94,6 +130,10 @@ def _apply(flow: Flow, call: OnnxCall, operands: Sequence[Value | None]) -> Valu
                 raise flow.fault(_IS_TRAINING)
         case "BatchNormalization" if call.outputs > 1:
             raise flow.fault(_IS_TRAINING)
+        case "Gemm" | "MatMul" if call.is_frozen:
+            operator = partial(_gemm, trainable=False)
+        case "Split":
+            operator = partial(_split, call.index, call.outputs)
         case "Softmax" if call.opset < 13:
             operator = partial(_softmax_before_13, "softmax")
         case "LogSoftmax" if call.opset < 13:
@@ -121,6 +161,8 @@ def _computes_with_rows(call: OnnxCall, operands: list[Value | None], result: Va
             return False
         return bool(((value % ANY_ROWS == 0) & (value != 0)).any())
 
+    if call.operator == "Equal" and np.all(operands[1] == -1):  # As `expand` looks for a -1.
+        return False
     used = (each for i, each in enumerate(operands) if (call.operator, i) not in _TAKING_SIZES)
     return any(map(has_rows, used)) and not has_rows(result)
 
@@ -135,11 +177,12 @@ def _gemm(
     beta: float = 1,
     transA: int = 0,
     transB: int = 0,
+    trainable: bool = True,
 ) -> Value:
     if transA:
         raise flow.mixes_rows()
     kernel = flow.constant(kernel).T if transB else kernel
-    x = flow.multiply(flow.product(x, kernel), np.array(alpha))
+    x = flow.multiply(flow.product(x, kernel, trainable=trainable), np.array(alpha))
     if bias is None:
         return x
     return flow.add(x, flow.multiply(bias, np.array(beta)))
@@ -257,11 +300,36 @@ def _concat(flow: Flow, *parts: Value, axis: int) -> Value:
     return flow.computed(lambda *arrays: np.concatenate(arrays, axis), *parts)
 
 
-def _gather(flow: Flow, x: Value, places: Value, *, axis: int = 0) -> Value:
-    """Only for picking sizes out of a shape."""
-    if isinstance(x, Symbolic) or x.ndim != 1:
-        raise flow.unknown()
-    return flow.computed(np.take, x, places)
+def _slice(
+    flow: Flow, x: Value, starts: Axes, ends: Axes, axes: Axes = None, steps: Axes = None
+) -> Value:
+    first, last = _listed(flow, starts), _listed(flow, ends)
+    along, strides = _listed(flow, axes) or range(len(first)), _listed(flow, steps)
+    for axis, *bounds in zip(along, first, last, strides or [1] * len(first), strict=True):
+        x = flow.take(x, slice(*bounds), axis)
+    return x
+
+
+def _split(
+    index: int,
+    parts: int,
+    flow: Flow,
+    x: Value,
+    split: Axes = None,
+    *,
+    axis: int = 0,
+    num_outputs: int = 0,
+) -> Value:
+    """One of so many parts. Unless their sizes are given, only the last may be smaller."""
+    sizes = _listed(flow, split) or [-(-x.shape[axis] // parts)] * parts
+    return flow.take(x, slice(sum(sizes[:index]), sum(sizes[: index + 1])), axis)
+
+
+def _constant_of_shape(flow: Flow, sizes: Value, *, value: Any = None) -> Value:
+    number = 0.0 if value is None else require("onnx", extra="onnx").numpy_helper.to_array(value)
+    shape = _listed(flow, sizes)
+    fill = partial(np.broadcast_to, shape=shape)
+    return flow.computed(fill, np.reshape(number, ()), size=math.prod(shape))
 
 
 def _expand(flow: Flow, x: Value, sizes: Value) -> Value:
@@ -332,7 +400,10 @@ _OPERATORS: dict[str, Operator] = {
     "Unsqueeze": _unsqueeze,
     "Shape": lambda flow, x, start=0, end=None: np.array(x.shape[start:end], int),
     "Concat": _concat,
-    "Gather": _gather,
+    "Gather": lambda flow, x, places, axis=0: flow.take(x, places, axis),
+    "Slice": _slice,
+    "Split": _split,
+    "ConstantOfShape": _constant_of_shape,
     "Expand": _expand,
     "Transpose": lambda flow, x, perm=None: flow.constant(x).transpose(perm),
 }

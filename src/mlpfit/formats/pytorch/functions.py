@@ -3,6 +3,7 @@
 Each in the table takes the flow, and then PyTorch's own arguments.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 import torch
 
 from mlpfit.base.types import AnyArray
-from mlpfit.formats.flow import TERMS, Flow, Value, needed_for
+from mlpfit.formats.flow import TERMS, Flow, Symbolic, Value, needed_for
 from mlpfit.formats.pytorch.recording import OVERWRITING, TorchCall, Traced
 
 Function = Callable[..., Value]
@@ -69,8 +70,10 @@ def _apply(flow: Flow, call: TorchCall, arguments: list[Any], keywords: dict[str
     if call.name == "view" and any(isinstance(each, torch.dtype) for each in given):
         raise flow.fault("reads the bits of its values as another dtype")
     is_converted = call.name in _CONVERTING and call.dtype.is_floating_point
-    if is_converted or call.name in _RESHAPING or _only_adds_or_drops_axes(call, arguments):
+    if is_converted or call.name in _RESHAPING:
         return flow.reshape(arguments[0], call.shape)
+    if call.picked is not None:
+        return _pick(flow, arguments[0], call.picked)
     if call.name not in _FUNCTIONS:
         raise flow.unknown()
     if call.name == "rms_norm":
@@ -80,14 +83,19 @@ def _apply(flow: Flow, call: TorchCall, arguments: list[Any], keywords: dict[str
     return _FUNCTIONS[call.name](flow, *arguments, **keywords)
 
 
-def _only_adds_or_drops_axes(call: TorchCall, arguments: list[Any]) -> bool:
-    """Whether the call is indexing that keeps every value, as `y[:, 0]` does for one output."""
-    if call.name != "getitem":
-        return False
-    x, index = arguments
-    parts = index if isinstance(index, tuple) else (index,)
-    is_basic = all(part is None or part is ... or type(part) in (int, slice) for part in parts)
-    return is_basic and torch.Size(x.shape).numel() == torch.Size(call.shape).numel()
+def _pick(flow: Flow, x: Value, picked: AnyArray) -> Value:
+    """The values at these flat indices, which must be the same ones of each row."""
+    if not isinstance(x, Symbolic):
+        return flow.computed(np.take, x, picked)
+    width = x.node.width
+    rows = math.prod(x.shape) // width
+    places = picked.ravel()[: picked.size // rows]
+    of_each_row = np.add.outer(width * np.arange(rows), places).ravel()
+    if (places >= width).any() or not np.array_equal(picked.ravel(), of_each_row):
+        raise flow.mixes_rows()
+    if not x.node.depth and not np.array_equal(places, range(width)):
+        raise flow.fault("picks some inputs, so their number cannot be told. Export it as ONNX")
+    return flow.pick(x, places, picked.shape)
 
 
 def to_numpy(tensor: torch.Tensor) -> AnyArray:

@@ -45,6 +45,12 @@ _MAKING_CONSTANTS = ("zeros_like", "ones_like", "full_like", "new_zeros", "new_o
 _IMITATING = ("to", "type_as", "expand_as", "view_as")
 """These functions take only a type or a shape from their second argument."""
 
+_PICKING = (
+    *("getitem", "narrow", "select", "index_select", "unbind"),
+    *("chunk", "split", "split_with_sizes", "tensor_split", "hsplit"),
+)
+"""These functions give some of the values of their first argument."""
+
 _NO_STATE_OF_A_MODULE = (type, ModuleType, torch.optim.Optimizer)
 
 
@@ -67,6 +73,8 @@ class TorchCall:
     shape: Shape
     """The shape of the result, whose type is `dtype`."""
     dtype: Any
+    picked: AnyArray | None = None
+    """For a function that picks values: the flat index of each in its first argument."""
 
     @property
     def sources(self) -> list[int]:
@@ -163,12 +171,19 @@ class _Recording(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         tensors = [each for each in _leaves([result]) if isinstance(each, torch.Tensor)]
         if not tensors:
             self._peeks.append(place)
-        for tensor in tensors:
+        picks: list[Any] = [None] * len(tensors)
+        traced = [isinstance(each, Traced) for each in _leaves(noted)]
+        if name in _PICKING and arguments and traced[0] and not any(traced[1:]):
+            x = arguments[0]
+            numbers = torch.arange(x.numel(), device=x.device).reshape(x.shape)
+            pieces = _leaves([function(numbers, *arguments[1:], **keywords)])
+            picks = [piece.numpy(force=True) for piece in pieces]
+        for tensor, picked in zip(tensors, picks, strict=True):
             views = self._by_memory[_memory(tensor)]
             if is_in_place:  # Any other view of its memory is now of no use.
                 spoiling = TorchCall(OVERWRITING, place, (), {}, (), tensor.dtype)
                 views.update(dict.fromkeys(views, self._append(spoiling)))
-            views[_view(tensor)] = self._append(call(tuple(tensor.shape), tensor.dtype))
+            views[_view(tensor)] = self._append(call(tuple(tensor.shape), tensor.dtype, picked))
             self._kept.append(tensor)
         return result
 

@@ -304,7 +304,7 @@ def _of_table(
         y=Expanding(lambda own: encoder.expand_targets(targets, values[own]), rows, targets.width),
         rows=rows,
         table_length=table.length,
-        encoding=Encoding(inputs, targets),
+        encoding=Encoding(inputs, targets, onnx=known.onnx if known else None),
         targets=targets,
         readings=None if known else readings,
         weights=weights,
