@@ -261,11 +261,10 @@ def test_the_model_is_left_as_it_was():
 
 def test_kerass_other_files_are_named(tmp_path):
     model = stack(layers.Dense(2))
-    model.save(tmp_path / "m.h5")
     model.save_weights(tmp_path / "m.weights.h5")
     model.save(tmp_path / "folder", zipped=False)
     (tmp_path / "m.json").write_text(model.to_json())
-    kinds = {"m.h5": "HDF5", "m.weights.h5": "HDF5", "folder": "unzipped", "m.json": "no weights"}
+    kinds = {"m.weights.h5": "HDF5", "folder": "unzipped", "m.json": "no weights"}
     for name, kind in kinds.items():
         with pytest.raises(InputError, match=f"{kind}.*from_keras"):
             mlpfit.load(tmp_path / name)

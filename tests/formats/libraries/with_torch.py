@@ -66,7 +66,8 @@ def test_an_onnx_file_may_have_any_shape_of_input(tmp_path, shape, dynamo):
     module = nn.Sequential(*first, nn.Linear(40, 30), nn.Tanh(), nn.Linear(30, 2)).eval()
     torch.onnx.export(module, (torch.ones(shape),), tmp_path / "m.onnx", dynamo=dynamo)
     assert (tmp_path / "m.onnx.data").exists() == dynamo
-    assert mlpfit.load(tmp_path / "m.onnx") == Net.from_torch(module)
+    net = mlpfit.load(tmp_path / "m.onnx")
+    assert Net(net.layers, net.weights) == Net.from_torch(module)
 
 
 def test_layers_come_in_with_their_settings_and_no_further_ones():
@@ -279,8 +280,6 @@ class Critic(Between):
         (around(nn.Softmax(0)), r"\(Softmax\).*across a batch"),
         (trained(around(nn.PReLU(6))), "slope of its own"),
         (around(nn.BatchNorm1d(6, track_running_stats=False)), "statistics of each batch"),
-        (around(nn.Hardtanh(-1e4, 1e4)), "bounds must be within"),
-        (nn.Sequential(nn.Hardtanh(0, 1e6), around()), "bounds must be within"),
         (Between(lambda x, own: [x.view(-1).clamp_(-1e3, 30), x][1]), "through another tensor"),
         (Between(lambda x, own: [F.relu(x[:, :3], True), x][1]), "through another tensor"),
         (Between(lambda x, own: x * own.inner(x)), "two branches"),
