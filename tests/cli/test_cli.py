@@ -85,6 +85,18 @@ def test_convert(command):
     assert "has activation 'tanh'" in command("convert web plain.json --plain", 1).err
 
 
+def test_one_net_of_an_agent_or_of_a_graph(command):
+    nets = {"actor": mlpfit.init([3, 4, 2], seed=0), "critics": [mlpfit.init([5, 1], seed=1)]}
+    mlpfit.Trainer(nets, objective=lambda *_: 0.0).save("run.ckpt")
+    assert "'critics/0'" in command("convert run.ckpt actor.onnx", 1).err
+    assert "5 -> 1" in command("summary run.ckpt --part critics/0").out
+    command("convert run.ckpt actor.onnx --part actor")
+    assert mlpfit.load("actor.onnx") == nets["actor"]
+    command("convert actor.onnx hidden.json --output Gemm_0")
+    close(mlpfit.load("hidden.json").predict(np.eye(3)), nets["actor"].weights[0].kernel)
+    assert "'output'" in command("summary actor.onnx --output actions", 1).err
+
+
 @pytest.mark.parametrize(
     ("line", "status", "message"),
     [

@@ -3,6 +3,7 @@
 import io
 import json
 import random
+import shutil
 import zipfile
 
 import h5py
@@ -25,7 +26,7 @@ def test_recorded_models(path):
     version, model, *_ = path.stem.split("-")
     expected, net = json.loads((SAMPLES / f"{version}-{model}.json").read_text()), mlpfit.load(path)
     close(net.predict(expected["x"]), expected["y"], 2e-6)
-    assert len(net.layers) == {"norms": 3, "residual": 5, "activations": 11}[model]
+    assert len(net.layers) == {"norms": 3, "residual": 5, "activations": 11, "nested": 4}[model]
     assert net.scaling is None
 
 
@@ -96,6 +97,27 @@ def test_weights_that_cannot_be_used(tmp_path, put, message):
 
     with pytest.raises(InputError, match=message):
         mlpfit.load(with_weights(tmp_path / "m.keras", replace))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda stored: stored.attrs.pop("model_config"), "no Keras model.*from_keras"),
+        (lambda stored: stored.attrs.pop("keras_version"), "damaged"),
+        (lambda stored: stored.attrs.update(model_config=[1, 2]), "damaged|not JSON"),
+        (lambda stored: stored.pop("model_weights/dense"), "has no 'dense/kernel'"),
+        (
+            lambda stored: stored.copy("model_weights/dense/dense", "model_weights/dense/again"),
+            "Two weights are called",
+        ),
+    ],
+)
+def test_h5_files_that_cannot_be_used(tmp_path, change, message):
+    file = shutil.copy(SAMPLES / "keras2-nested.h5", tmp_path / "any name")
+    with h5py.File(file, "r+") as stored:
+        change(stored)
+    with pytest.raises(InputError, match=message):
+        mlpfit.load(file)
 
 
 def test_archives_that_cannot_be_used(tmp_path):

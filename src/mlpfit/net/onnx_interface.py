@@ -28,6 +28,8 @@ class OnnxValue(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_
     dtype: ElementType = "float32"
     constant: tuple[bool | int | float, ...] | None = None
     """The numbers of an output that never changes, such as a version."""
+    tanh: bool = False
+    """Whether an output is the tanh of the net's."""
 
     def __post_init__(self) -> None:
         if self.constant is None:
@@ -39,6 +41,11 @@ class OnnxValue(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_
         except OverflowError as error:
             raise ValueError(str(error)) from None
 
+    @property
+    def is_nets(self) -> bool:
+        """Whether an output is just what the net gives."""
+        return self.constant is None and not self.tanh
+
     def as_array(self) -> np.ndarray:
         return np.array(self.constant, self.dtype).reshape(self.shape)  # type: ignore[arg-type]
 
@@ -46,7 +53,6 @@ class OnnxValue(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_
 class OnnxInterface(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     input: OnnxValue
     outputs: tuple[OnnxValue, ...]
-    """Each that is not a constant has the net's outputs."""
     opset: Annotated[int, Meta(ge=OLDEST_OPSET, le=NEWEST_OPSET)] = NEWEST_OPSET
     metadata: tuple[tuple[str, str], ...] = ()
     doc_string: str = ""
@@ -55,7 +61,7 @@ class OnnxInterface(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unkn
 
     def __post_init__(self) -> None:
         names = [value.name for value in (self.input, *self.outputs)]
-        if len(set(names)) < len(names) or all(each.constant is not None for each in self.outputs):
+        if len(set(names)) < len(names) or not any(each.is_nets for each in self.outputs):
             raise ValueError("The names must differ, and an output must be the net's")
         msgspec.json.encode(self)  # It refuses text that is not Unicode.
 

@@ -8,6 +8,7 @@ from torch.nn import functional as F
 from torch.nn.utils import parametrizations
 
 WIDTH = 4
+PLACES = torch.tensor([5, 0, 0, 1, 2, 3])
 
 
 def trained(module):
@@ -50,6 +51,17 @@ class Normalized(nn.Module):
         x = (x - self.mean) / torch.sqrt(self.variance + 1e-8)
         x = x if self.clip is None else x.clamp(-self.clip, self.clip)
         return torch.tanh(self.layers(x)) * torch.tensor([2.0, 1, 0.5]) + 1
+
+
+class Head(nn.Module):
+    """It keeps part of its layer, as a policy keeps the means and not the spreads."""
+
+    def __init__(self, keep):
+        super().__init__()
+        self.layer, self.keep = nn.Linear(6, 6), keep
+
+    def forward(self, x):
+        return torch.tanh(self.keep(self.layer(x.relu())))
 
 
 class Block(nn.Module):
@@ -98,9 +110,22 @@ FUNCTIONS = {
     "link in place": added_in_place,
     "post norm": lambda x, own: F.layer_norm(x + own.inner(x), [6], own.weight, own.bias),
     "shared": lambda x, own: own.inner(F.tanh(own.inner(x))),
+    "far clip": lambda x, own: (40 * x).clamp(-100, 100) / 40,
+    "clip of each": lambda x, own: torch.clamp(x, -torch.arange(6.0), torch.tensor([1.0, 50] * 3)),
+    "reordered": lambda x, own: torch.softmax(x, 1).index_select(1, PLACES),
     "matmul": lambda x, own: F.dropout(x @ own.inner.weight.T, 0.5, own.training),
 }
+HALVES = {
+    "chunk": lambda y: y.chunk(2, dim=-1)[0],
+    "last chunk": lambda y: y.chunk(3, dim=1)[2],
+    "split": lambda y: torch.split(y, [2, 4], dim=1)[1],
+    "slice": lambda y: y[..., 1::2],
+    "narrow": lambda y: y.narrow(1, 1, 3),
+    "pairs": lambda y: y.view(-1, 3, 2)[:, :, 0],
+}
 MODULES = {
+    **{name: nn.Sequential(around()[0], Head(keep)) for name, keep in HALVES.items()},
+    "far clip of inputs": nn.Sequential(nn.Hardtanh(0, 1e6), around()),
     **{repr(activation): around(activation) for activation in ACTIVATIONS},
     **{name: Between(function) for name, function in FUNCTIONS.items()},
     "one layer": nn.Linear(WIDTH, 2, bias=False),

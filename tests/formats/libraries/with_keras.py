@@ -108,6 +108,10 @@ MODELS = {
     "reshaped": lambda: stack(layers.Reshape((-1,)), layers.Dense(2), shape=(2, 2)),
     "blocks": lambda: functional(blocks),
     "nested": lambda: stack(layers.Dense(4), functional(blocks), layers.Dense(3)),
+    "nested with like names": lambda: stack(
+        *(stack(layers.Dense(4, "tanh", name="d"), layers.Dense(4, name="e")) for _ in range(2)),
+        layers.Dense(4, name="d"),
+    ),
     "many layers": lambda: stack(*(layers.Dense(3, "tanh") for _ in range(12))),
     "built by a call": built_by_a_call,
     "renorm": lambda: stack(layers.Dense(3), layers.BatchNormalization(renorm=True)),
@@ -125,6 +129,8 @@ def test_a_model_and_its_file_come_in_as_the_same_function(tmp_path, name):
     x = np.float32(2 * RANDOM.normal(size=(30, *model.inputs[0].shape[1:])))
     close(net.predict(x.reshape(30, -1)), model.predict_on_batch(x), 3e-5)
     assert mlpfit.load(tmp_path / "m.keras") == net
+    model.save(tmp_path / "m.h5")
+    assert mlpfit.load(tmp_path / "m.h5") == net
 
 
 def test_norms_and_scalings_are_folded_and_options_kept():
@@ -232,6 +238,13 @@ def test_what_a_net_cannot_be(tmp_path, make, message):
     model.save(tmp_path / "m.keras")
     with pytest.raises(InputError, match=message):
         mlpfit.load(tmp_path / "m.keras")
+
+
+@pytest.mark.parametrize("layer", [Twice(2), layers.Dense(2, jax.nn.gelu), layers.Dense(2, relu)])
+def test_an_h5_file_with_code_of_its_own_is_refused_too(tmp_path, layer):
+    stack(layer).save(tmp_path / "m.h5")
+    with pytest.raises(InputError, match=layer.name):
+        mlpfit.load(tmp_path / "m.h5")
 
 
 def test_a_model_that_does_not_do_as_its_config_says():

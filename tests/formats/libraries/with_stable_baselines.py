@@ -66,6 +66,43 @@ def test_the_nets_of_other_algorithms():
         close(torque, agent.predict(STATES, deterministic=True)[0])
 
 
+class Greedy(nn.Module):
+    """A whole policy, as people wrap it to export it."""
+
+    def __init__(self, policy):
+        super().__init__()
+        self.policy = policy
+
+    def forward(self, observation):
+        return self.policy(observation, deterministic=True)
+
+
+def exported(file, policy, outputs, dynamo):
+    names = {"input_names": ["obs"], "output_names": outputs}
+    torch.onnx.export(Greedy(policy).eval(), (torch.ones(1, 3),), file, dynamo=dynamo, **names)
+    runtime = onnxruntime.InferenceSession(file)
+    rows = [runtime.run(None, {"obs": state[None]}) for state in STATES[:20]]
+    return dict(zip(outputs, map(np.concatenate, zip(*rows, strict=True)), strict=True))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("dynamo", [True, False])
+def test_their_onnx_files(tmp_path, monkeypatch, dynamo):
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", False)
+    file, ppo = tmp_path / "policy.onnx", PPO(env="Pendulum-v1", **SMALL)
+    wanted = exported(file, ppo.policy, ["actions", "values", "log_prob"], dynamo)
+    with pytest.raises(InputError, match=r"'actions', 'values'.*output="):
+        mlpfit.load(file)
+    for name in "actions", "values":
+        close(mlpfit.load(file, output=name).predict(STATES[:20]), wanted[name])
+
+    sac = SAC(env="Pendulum-v1", buffer_size=10, **SMALL)
+    wanted = exported(file, sac.actor, ["actions"], dynamo)
+    net = mlpfit.load(file)
+    assert net.sizes == [3, 256, 256, 1]
+    close(net.predict(STATES[:20]), wanted["actions"])
+
+
 def test_a_whole_agent_is_refused_with_what_to_pass(tmp_path, monkeypatch):
     # torch.compile turns this off for the whole process, and then another call is refused first.
     monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)

@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
-from torch_modules import MODULES, WIDTH, Between, Normalized, around, trained
+from torch_modules import MODULES, WIDTH, Between, Head, Normalized, around, trained
 
 import mlpfit
 from helpers import close, every_kind_of_net, python, random_net, regression
@@ -80,6 +80,7 @@ def test_layers_come_in_with_their_settings_and_no_further_ones():
     assert layers("batch norm after") == (Dense(6, "relu", dropout=0.25), Dense(3))
     assert layers("layer norm") == (Dense(6, norm=norm), Dense(3))
     assert layers("gelu") == (Dense(6, "gelu"), Dense(3))
+    assert layers("chunk") == (Dense(6, "relu"), Dense(3, "tanh"))
     block = Dense(9, "gelu", pre_norm="layer"), Dense(6, residual=2)
     assert layers("blocks") == (Dense(6), *block, *block, Dense(3, pre_norm="layer"))
 
@@ -234,6 +235,13 @@ def clamped_through_data(x, own):
     return torch.FloatTensor(x)
 
 
+def test_outputs_may_be_picked_by_a_list():
+    module = trained(nn.Sequential(around()[0], Head(lambda y: y[:, [4, 0, 4]])))
+    net, x = Net.from_torch(module), rows_for(module)
+    assert net.sizes == [WIDTH, 6, 3]
+    close(net.predict(x), outputs(module, x), 3e-5)
+
+
 @pytest.mark.parametrize("module", [Between(clamped_through_data), around(nn.RReLU())])
 def test_modules_that_pytorch_itself_cannot_export(module):
     module = trained(module)
@@ -262,6 +270,11 @@ class TwoHeads(Between):
         return self.last(self.first(x)), self.first(x)
 
 
+class FirstInputs(nn.Linear):
+    def forward(self, x):
+        return super().forward(x[:, [0, 0, 1, 2]])
+
+
 class Critic(Between):
     def forward(self, state, action):
         return self.first(state + action)
@@ -287,6 +300,9 @@ class Critic(Between):
         (Between(lambda x, own: 2 * x + own.inner(x)), "two branches"),
         (Between(lambda x, own: torch.cat([x[:, 3:], x[:, :3]], 1)), "no operation"),
         (Between(lambda x, own: x - x.mean(0)), "across a batch"),
+        (Between(lambda x, own: x[torch.arange(len(x)).flip(0)]), "across a batch"),
+        (Between(lambda x, own: x[:, x[0].argsort()]), "calls getitem"),
+        (FirstInputs(WIDTH, 2), "picks some inputs"),
         (Between(lambda x, own: x * torch.sigmoid(x + 0.01)), "no activation or norm"),
         (Between(lambda x, own: x if x.abs().max() < 1e9 else -x), "another course"),
         (Between(lambda x, own: x.long().float()), "calls long"),

@@ -57,25 +57,36 @@ def read_h5(file: Path) -> Net:
         check_supported(config)
         version = np.asarray(stored.attrs["keras_version"], str).item()
         take = _taking(stored, _by_name(config, _paths_in(stored)), "The file")
-        is_keras_3 = not version.startswith("2.")
-        return KerasReader(config, take, is_keras_3=is_keras_3, are_weights_named=True).read().net()
+        reader = KerasReader(
+            config,
+            lambda key, shape: take("/".join(key.split("/")[-2:]), shape),
+            is_keras_3=not version.startswith("2."),
+            are_weights_named=True,
+        )
+        return reader.read().net()
 
 
 def _by_name(model: Cursor, paths: list[str]) -> dict[str | None, list[str]]:
     """The paths in an `.h5` file for each key such as "dense/kernel", in the order of the layers.
 
     Each layer has a group. In that of an inner model, only their own paths tell weights apart.
+    Keras 2 allows slashes in a layer's name, and a key has only what follows the last.
     """
-    groups = defaultdict(list)
+    config = model["config"]
+    layers = config.items() if isinstance(config.value, list) else config["layers"].items()
+    kinds = {own["config"].get("name", "").text(): own["class_name"].value for own in layers}
+    groups: dict[str, list[str]] = {f"model_weights/{name}": [] for name in kinds}
     for path in paths:
-        if path.startswith("model_weights/") and path.count("/") > 1:
-            groups[path.split("/")[1]].append(path)
-    config, found = model["config"], defaultdict[str | None, list[str]](list)
-    for layer in config.items() if isinstance(config.value, list) else config["layers"].items():
-        name, keys = layer["config"].get("name", "").text(), set()
-        for path in groups.pop(name, ()):
+        group = path.rpartition("/")[0]
+        while group and group not in groups:
+            group = group.rpartition("/")[0]
+        groups.get(group, []).append(path)
+    found = defaultdict[str | None, list[str]](list)
+    for name, kind in kinds.items():
+        keys = set()
+        for path in groups[f"model_weights/{name}"]:
             *_, parent, role = path.removesuffix(":0").split("/")
-            key = f"{parent if layer['class_name'].value in MODELS else name}/{role}"
+            key = f"{parent if kind in MODELS else name.rpartition('/')[2]}/{role}"
             if key in keys:
                 raise InputError(f"Two weights are called {quote(key)}. Save the model as .keras.")
             keys.add(key)

@@ -145,7 +145,7 @@ def write(net: Net, path: Path) -> None:
                 x = node("Add", forked.pop(operation.layer), x)
             case _:
                 raise refusal(operation, net.layers, "our ONNX graph")
-    first, *copies = (each for each in interface.outputs if each.constant is None)
+    first = next(each for each in interface.outputs if each.is_nets)
     if first.shape[1:] != (net.sizes[-1],):
         sizes = [size if isinstance(size, int) else -1 for size in first.shape]
         x = node("Reshape", x, constant(sizes, "int64"))
@@ -154,9 +154,8 @@ def write(net: Net, path: Path) -> None:
     nodes[-1].output[0] = first.name
     for each in interface.outputs:
         if each is not first:
-            node(
-                "Identity", first.name if each in copies else constant(each.as_array(), each.dtype)
-            )
+            given = first.name if each.constant is None else constant(each.as_array(), each.dtype)
+            node("Tanh" if each.tanh else "Identity", given)
             nodes[-1].output[0] = each.name
 
     def declared(values: Sequence[OnnxValue]) -> list[Any]:

@@ -15,6 +15,8 @@ from mlpfit.net.onnx_interface import NEWEST_OPSET, OLDEST_OPSET, OnnxInterface
 _COPIES = ("Identity", "ZipMap")
 """The operators that may stand between a classifier's scores and an output."""
 _MOST_COPIES = 16
+_MEAN_OF = "deterministic_"
+"""What Unity's ML-Agents puts before the name of its sampled actions."""
 _MOST_CONSTANT_NUMBERS = 2**12
 """A larger constant is no fact about a file, but weights."""
 Decision = tuple[str, list[Any] | None]
@@ -69,6 +71,8 @@ def _deterministic(graph: OnnxGraph) -> list[str]:
             random.add(name)
         elif varying.intersection(call.inputs) if call else not graph.is_constant(name):
             varying.add(name)
+    random |= {name for name in graph.outputs if f"{_MEAN_OF}{name}" in varying}
+    varying -= random
     steady, drawn = ([name for name in graph.outputs if name in own] for own in (varying, random))
     # Beside sampled actions, their mean is the policy. A critic's value is not.
     if steady and (not drawn or layers_of(steady) <= layers_of(drawn)):
@@ -81,8 +85,8 @@ def interface_of(graph: OnnxGraph, output: str, replayed: Replay) -> OnnxInterfa
     given, shape = graph.declared(replayed.source), replayed.output.shape
     dtype = graph.dtype_name(replayed.element_type)
     names = {name for name in graph.outputs if _origin(graph, name, ("Identity",)) == output}
-    # Unity's ML-Agents looks for the sampled actions, even where it then takes the others.
-    names |= {name.removeprefix("deterministic_") for name in names} & set(graph.outputs)
+    # ML-Agents looks for the sampled actions, even where it then takes the others.
+    sampled = {name.removeprefix(_MEAN_OF) for name in names} & set(graph.outputs) - names
     rows = given["shape"][0]
     sizes = [rows if size == ANY_ROWS and not isinstance(rows, int) else size for size in shape]
     outputs = []
@@ -90,6 +94,9 @@ def interface_of(graph: OnnxGraph, output: str, replayed: Replay) -> OnnxInterfa
         origin = _origin(graph, name, ("Identity",))
         if name in (names or {output}):
             outputs.append({"name": name, "shape": sizes, "dtype": dtype})
+        elif name in sampled:  # Its SAC squashes only these.
+            tanh = bool(_inputs(graph, origin, "Tanh")) and not _inputs(graph, output, "Tanh")
+            outputs.append({"name": name, "shape": sizes, "dtype": dtype, "tanh": tanh})
         elif graph.is_constant(origin) and graph.size_of(origin) <= _MOST_CONSTANT_NUMBERS:
             array = graph.constant(origin)
             if array.dtype.kind in "biuf" and np.isfinite(array).all():
