@@ -3,7 +3,9 @@
 import gzip
 import json
 import re
+import subprocess
 import sys
+import time
 
 import gymnasium as gym
 import nbformat
@@ -70,14 +72,28 @@ def test_ppo_in_jax_saves_a_plain_policy_that_balances_gymnasiums_pole(tmp_path)
     assert total / episodes >= 475
 
 
-def test_sac_swings_the_pendulum_up_resumes_and_acts_alike_in_node(tmp_path):
+def test_sac_swings_the_pendulum_up_and_acts_alike_in_node(tmp_path):
     node("--version")
     assert len((ROOT / "docs" / "examples" / "sac.py").read_text("utf-8").splitlines()) < 100
     printed = example("sac", "--out", tmp_path)
     assert figure(r"after 9,000 updates: (\S+)", printed) > -200
     assert figure(r"differ by at most (\S+)", printed) < 1e-4
-    resumed = example("sac", "--out", tmp_path, "--resume", "--steps", 1010)
-    assert figure(r"after 9,010 updates: (\S+)", resumed) > -200
+
+
+def test_sac_that_is_killed_or_stopped_resumes_to_the_same_bytes(tmp_path):
+    whole, cut = tmp_path / "whole", tmp_path / "cut"
+    example("sac", "--out", whole, "--steps", 6000)
+    example("sac", "--out", cut, "--steps", 1234, "--resume")  # In the middle of an episode.
+    file, script = cut / "sac.ckpt", ROOT / "docs" / "examples" / "sac.py"
+    stopped = file.stat().st_ino
+    with subprocess.Popen([sys.executable, script, "--out", cut, "--resume"]) as process:
+        while file.stat().st_ino == stopped and process.poll() is None:
+            time.sleep(0.001)
+        process.kill()
+    assert process.returncode < 0
+    example("sac", "--out", cut, "--steps", 6000, "--resume")
+    for name in "sac.ckpt", "policy.mjs":
+        assert (cut / name).read_bytes() == (whole / name).read_bytes()
 
 
 def test_self_play_never_loses_and_javascript_moves_alike(tmp_path):
