@@ -165,6 +165,12 @@ def test_a_part_is_loaded_by_its_name(agent):
     assert [mlpfit.load(agent, part=part) for part in parts] == NETS
 
 
+def test_an_agents_nets_may_be_kept_as_the_best_so_far(path):
+    stacked = jax.tree.map(lambda *own: jnp.stack(own), NETS[3].to_flax(), NETS[4].to_flax())
+    nets = Trainer({"critics": stacked}, objective=lambda *_: 0.0).net
+    assert restored(path, nets) == {"critics": NETS[3:5]}
+
+
 def test_that_needs_no_jax(agent):
     code = (
         "import mlpfit, sys; print(mlpfit.load(sys.argv[1], part='critic'), 'jax' in sys.modules)"

@@ -152,6 +152,11 @@ def test_later_objectives_see_the_values_and_one_that_rests_gives_none():
     assert [trainer.step(DATA).metrics["seen"] for _ in range(5)] == [0, 1, 1, 2, 2]
 
 
+def test_what_an_objective_of_the_whole_tree_returns_may_sit_updates_out():
+    found = in_steps(tree(0.0), objective=centred, every={"stats": 2})["stats"]
+    assert_same(found, {"mean": BATCHES[1]["x"].mean(0), "count": 1}, 1e-6)
+
+
 def test_a_target_follows_floats_and_copies_counts():
     trainer = Trainer(tree(), objective={"net": centred}, targets={"stats": 0.25})
     trainer.step(DATA)
@@ -380,10 +385,46 @@ def test_a_change_that_would_be_lost_is_refused(nnx):
         Trainer({"net": NET}, objective=encoded).step(DATA, context=Centring())
 
 
+def test_a_module_whose_state_a_transformation_would_swallow_is_refused(nnx):
+    def losses(objective, module):
+        trainer = Trainer({"encoder": module, "net": NET}, objective=objective, lr=1e-30)
+        return {trainer.step(DATA).loss for _ in range(3)}
+
+    def through_nnx(models, batch, *_):
+        return nnx.jit(lambda module, x: module(x).std())(models["encoder"], batch["x"])
+
+    norm, dropout, linear = encoder(nnx).layers
+    for module in nnx.Sequential(norm), nnx.Sequential(dropout, linear):
+        for objective in jax.jit(encoded), {"encoder": jax.jit(encoded)}:
+            with pytest.raises(InputError, match=r"leaves models\['encoder'\].*nnx\.jit"):
+                losses(objective, module)
+    assert len(losses(through_nnx, module)) == 3
+    module.eval()
+    assert len(losses(jax.jit(encoded), module)) == 1
+
+
+def test_each_member_of_a_sweep_may_have_its_own_module(nnx):
+    nets = [{"encoder": nnx.Linear(3, 3, rngs=nnx.Rngs(seed)), "net": NET} for seed in (0, 1)]
+    sweep = fit_many(nets, DATA, objective=encoded, epochs=1, shuffle=False)
+    lone = Trainer(nets[1], objective=encoded)
+    lone.step(DATA)
+    assert_same(sweep[1]["encoder"], lone.net["encoder"], 1e-6)
+
+
+def test_a_module_with_other_attributes_is_not_filled_by_position(nnx, tmp_path):
+    def nets(*names):
+        return nnx.Dict({name: nnx.Linear(3, 3, rngs=nnx.Rngs(0)) for name in names})
+
+    Trainer(nets("first", "second"), objective=encoded).save(tmp_path / "run.ckpt")
+    with pytest.raises(InputError, match=r"'hidden/bias.*checkpoint has 'first/bias"):
+        Trainer.load(tmp_path / "run.ckpt", objective=encoded, net=nets("input", "hidden"))
+
+
 def test_what_would_be_trained_wrongly_is_refused(nnx):
     layer = nnx.Linear(3, 3, rngs=nnx.Rngs(0))
     unknown = {"params": {"w": 1.0}, "stats": {"mean": 0.0}}
-    for part, message in (nnx.Sequential(layer, layer), "come apart"), (unknown, "'stats' beside"):
+    twice, in_two = nnx.Sequential(layer, layer), [nnx.Sequential(layer), nnx.Sequential(layer)]
+    for part, message in (twice, "come apart"), (in_two, "come apart"), (unknown, "'stats' beside"):
         nets = {"encoder": part, "net": NET.to_flax()}
         with pytest.raises(InputError, match=message):
             Trainer(nets, objective=encoded)

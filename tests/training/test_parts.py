@@ -87,6 +87,12 @@ def test_rates_are_set_reported_and_stored_for_the_parts_that_take_one(tmp_path)
     assert stepped(loaded).net == stepped(trainer).net
 
 
+def test_only_the_optimizers_that_are_code_are_asked_for_again(tmp_path):
+    Trainer(NETS, objective=LOSSES, optimizer={"a": "sgd", "b": optax.adam}).save(tmp_path / "run")
+    with pytest.raises(InputError, match=r"optimizer=\{'b': \.\.\.\}"):
+        Trainer.load(tmp_path / "run", objective=LOSSES)
+
+
 def test_a_part_whose_rate_cannot_change_does_not_hold_up_another():
     optimizer = {"a": "adam", "b": lambda lr: optax.sgd(0.1)}
     schedule = optax.linear_schedule(0.1, 0, 10)
@@ -141,6 +147,8 @@ def test_a_reset_keeps_the_names_of_figures_and_the_units_of_a_folded_net():
     trainer.reset("b", NEW)
     assert trainer.step(DATA).metrics.keys() == {"lr", "grad_norm"}
     assert_trained_alone(trainer.net["a"], folded, 4, lr=0.05)
+    with pytest.raises(InputError, match="lr cannot be set by part"):
+        trainer.lr = {"a": 0.1}
 
 
 def test_any_optimizer_restarts_if_it_has_only_that_part():

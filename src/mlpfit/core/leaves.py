@@ -22,7 +22,7 @@ from mlpfit.core.model import is_model
 NewValues = dict[int, Array]
 """By the number of each leaf in the whole tree."""
 _Path = tuple[Any, ...]
-_OWN_OBJECTIVES = "Give only the parts to train an objective, as in objective={'net': loss}."
+OWN_OBJECTIVES = "Give only the parts to train an objective, as in objective={'net': loss}."
 
 
 def weights_in(tree: PyTree) -> PyTree:
@@ -56,23 +56,42 @@ def map_leaves(
         if is_trained and dtype is not None and getattr(dtype, "kind", "u") in ("b", "i", "u"):
             raise InputError(
                 f"{place} has dtype {dtype}, but only floats can be trained. Cast it, or pass it "
-                f"as context. Or make it a part that nothing trains. {_OWN_OBJECTIVES}"
+                f"as context. Or make it a part that nothing trains. {OWN_OBJECTIVES}"
             )
         converted.append(convert(leaf, place, is_trained))
     return jax.tree.unflatten(jax.tree.structure(tree), converted)
 
 
 def check_unshared(tree: PyTree, name: str) -> None:
-    """Refuse an NNX module that holds one variable twice, as a pytree would make two of it."""
-    for outer, node in jax.tree.leaves_with_path(tree, is_leaf=_is_nnx):
-        places: dict[int, str] = {}
+    """Refuse an NNX variable that stands in two places, as a pytree would make two of it.
+
+    A whole module that is given twice means two copies, as a net does.
+    """
+    nodes = {id(node): (path, node) for path, node in jax.tree.leaves_with_path(tree, _is_nnx)}
+    places: dict[int, str] = {}
+    for outer, node in nodes.values():
         for path, own in jax.tree.leaves_with_path(node, is_leaf=_is_variable):
             place = f"{name}{jax.tree_util.keystr(outer + path)}"
             if _is_variable(own) and places.setdefault(id(own), place) != place:
                 raise InputError(
-                    f"{place} is {places[id(own)]} too, but the two would come apart. Pass the "
-                    "states from nnx.split, and merge them in the objective."
+                    f"{place} is {places[id(own)]} too, but the two would come apart. Make what "
+                    "they share a part of its own, or pass the states from nnx.split."
                 )
+
+
+def check_has_no_state_to_move(culprit: str, tree: PyTree) -> None:
+    """For what an objective trains, if it has given no new values.
+
+    JAX's transformations call a copy of a module, so its statistics would stay as they began, and
+    its dropout would drop the same units in every update.
+    """
+    for path, node in jax.tree.leaves_with_path(tree, _moves_in_training):
+        if _moves_in_training(node):
+            raise InputError(
+                f"{culprit} leaves {_place(path)} as it was, though it is in training mode. Under "
+                "jax.jit or jax.vmap a module's changes are lost, so use nnx.jit or nnx.vmap. If "
+                "it is to stay as it is, call its eval()."
+            )
 
 
 def in_evaluation_mode(tree: PyTree) -> PyTree:
@@ -98,9 +117,9 @@ def unchanged(culprit: str, context: PyTree) -> Iterator[None]:
     """A block that must not assign to the NNX modules or variables in the context."""
     assigned = watch(context)
     yield
-    for path in assigned():
+    if paths := list(assigned()):
         raise InputError(
-            f"{culprit} changes context{jax.tree_util.keystr(path)}, but the change would be "
+            f"{culprit} changes context{jax.tree_util.keystr(paths[0])}, but the change would be "
             "lost. Make that module a part of the tree, or pass it in evaluation mode."
         )
 
@@ -154,7 +173,7 @@ def new_values(
         if not wanted and jax.tree.leaves(tree[part]):
             raise InputError(
                 f"{culprit} returns new values for {quote(part)}, but that part is trained, or is "
-                f"the target of one that is. {_OWN_OBJECTIVES}"
+                f"the target of one that is. {OWN_OBJECTIVES}"
             )
         found = {}
         for path, value in jax.tree.leaves_with_path({part: values}):
@@ -175,7 +194,7 @@ def new_values(
         if not is_fixed[i]:
             new[i] = _like(old, value, f"{culprit}'s new value for {_place(path)}")
         elif value is not old:
-            reason = "which is trained. In a module, make it an nnx.Variable and no Param"
+            reason = "which is trained. A module may assign only to variables that are no Param"
             if not is_trained:
                 reason = "which is a net's scaling. Give the net only new params"
             raise InputError(f"{culprit} changes {_place(path)}, {reason}.")
@@ -187,10 +206,10 @@ def with_values(tree: PyTree, new: NewValues) -> PyTree:
     return jax.tree.unflatten(structure, [new.get(i, leaf) for i, leaf in enumerate(leaves)])
 
 
-def parts_with(tree: PyTree, new: NewValues) -> list[str]:
-    """The parts of a dict that have any of these values."""
+def parts_of(tree: PyTree, new: NewValues) -> dict[int, str]:
+    """The part of a dict that each of these values is in."""
     paths = [path for path, _ in jax.tree.leaves_with_path(tree)]
-    return list(dict.fromkeys(paths[i][0].key for i in new))
+    return {i: paths[i][0].key for i in new}
 
 
 def _like(old: Array, value: object, name: str) -> Array:
@@ -251,8 +270,16 @@ def _is_whole(node: object) -> bool:
     return is_model(node) or _is_variable(node)
 
 
+def _moves_in_training(node: Any) -> bool:
+    """Whether it is an NNX layer that assigns to its own variables each time it is called."""
+    nnx = sys.modules.get("flax.nnx")
+    if nnx is not None and isinstance(node, nnx.Dropout):
+        return node.rngs is not None and not node.deterministic and 0 < node.rate < 1
+    return nnx is not None and isinstance(node, nnx.BatchNorm) and not node.use_running_average
+
+
 def _is_variable(node: object) -> bool:
-    nnx = sys.modules.get("flax.nnx")  # It is slow to import, and whoever has a variable has.
+    nnx = sys.modules.get("flax.nnx")  # It is slow to import, and a caller with a variable has it.
     return nnx is not None and isinstance(node, nnx.Variable)
 
 

@@ -295,6 +295,9 @@ class Custom:
         tallies = figures | {name: values.mean() for name, values in by_row.items()}
         tallies["loss"] = _figure(loss, f"{owner} loss")
         new = leaves.new_values(culprit, given, assigned(), returned, still)
+        if not new:
+            trained = models if part is None else {part: models[part]}
+            leaves.check_has_no_state_to_move(culprit, trained)
         return tallies["loss"], (StepStats(tallies, None, by_row), new)
 
     def figures(self, tallies: Tallies, rows: AnyArray) -> dict[str, AnyArray]:

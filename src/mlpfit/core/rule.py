@@ -17,7 +17,7 @@ from mlpfit.base.checks import Check, choice, name_of, spec_to_json
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import ArrayLike, PyTree
 from mlpfit.core.functions import hashable, is_library_function
-from mlpfit.core.leaves import is_plain, weights_in
+from mlpfit.core.leaves import OWN_OBJECTIVES, is_plain, weights_in
 from mlpfit.core.losses import Loss, parse_loss
 from mlpfit.core.metrics import parse_metrics
 from mlpfit.core.objectives import OF_UPDATE, Custom, Objective, Part, Supervised
@@ -219,7 +219,7 @@ class UpdateRule:
             return replace(
                 self, lr=dict.fromkeys(self.lr, new) if isinstance(self.lr, dict) else new
             )
-        if not trained_parts:
+        if not self.is_divided_by_options:
             raise InputError(
                 "lr cannot be set by part, as this trainer has one optimizer for its whole tree. "
                 "Give it rates by part from the start."
@@ -326,16 +326,13 @@ class UpdateRule:
             check_names(option, named.get(option, ()), trained, "part that is trained")
         check_names("every", named.get("every", ()), trained + targets, "part that moves")
         for part in trained:
+            advice = f"Give one for each of {quote(trained)}, or one for all."
+            if part in self.plain_parts(tree):
+                advice += f" Or is it not to be trained? {OWN_OBJECTIVES}"
             if part not in named.get("optimizer", trained):
-                raise InputError(
-                    f"optimizer has none for {quote(part)}. Give one for each of {quote(trained)}, "
-                    "or one for all."
-                )
+                raise InputError(f"optimizer has none for {quote(part)}. {advice}")
             if part not in named.get("lr", trained) and not has_own_rate(self.optimizer_of(part)):
-                raise InputError(
-                    f"lr has no rate for {quote(part)}. Give one for each of {quote(trained)}, or "
-                    "one for all."
-                )
+                raise InputError(f"lr has no rate for {quote(part)}. {advice}")
             if "objective" in named and not jax.tree.leaves(weights_in({part: tree[part]})):
                 raise InputError(f"There is nothing to train in the part {quote(part)}.")
         for part, target in zip(self.targets, targets, strict=True):

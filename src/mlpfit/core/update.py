@@ -6,7 +6,7 @@ targets follow.
 """
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -204,6 +204,8 @@ def _take_turn(
         (loss, (stats, new)), grads = jax.value_and_grad(loss_of, has_aux=True)(params)
     held = _held_parts(rule, state, new)
     grads = _with_parts(grads, optax.tree.zeros_like(held))
+    if held and rule.every:
+        new = _where_due(rule, state, new, held)
     clipped = _clipped(rule, grads)
 
     def descend(part: Part) -> tuple[PyTree, PyTree]:
@@ -241,12 +243,12 @@ def _take_turn(
 
 
 def _held_parts(rule: UpdateRule, state: State, new: NewValues) -> dict[str, PyTree]:
-    """Those that an objective of the whole tree gives new values, and so does not train.
+    """The bare arrays that an objective of the whole tree returns, and so does not train.
 
     Only tracing it shows them, so the optimizer has them already, and is given no gradient there.
     """
     plain = rule.plain_parts(state.model) if new else []
-    held = [part for part in leaves.parts_with(state.model, new) if part in plain] if plain else []
+    held = [part for part in plain if part in leaves.parts_of(state.model, new).values()]
     if not held:
         return {}
     others = {p: own for p, own in state.model.items() if p not in [*held, *rule.target_names]}
@@ -255,10 +257,18 @@ def _held_parts(rule: UpdateRule, state: State, new: NewValues) -> dict[str, PyT
     if weights.has_iterates(state.opt_state):
         raise InputError(
             f"The objective returns new values for {quote(held)}, but a schedule-free optimizer or "
-            "SAM keeps its own copy of all that the objective is for. Give only the parts to train "
-            "an objective, as in objective={'net': loss}."
+            f"SAM keeps its own copy of all that the objective is for. {leaves.OWN_OBJECTIVES}"
         )
     return {part: state.model[part] for part in held}
+
+
+def _where_due(rule: UpdateRule, state: State, new: NewValues, held: Collection[str]) -> NewValues:
+    """The new values, but the old ones for each of these parts that sits this update out."""
+    old, found = jax.tree.leaves(state.model), dict(new)
+    for i, part in leaves.parts_of(state.model, new).items():
+        if part in held and (is_due := _is_due(rule, part, state.step)) is not None:
+            found[i] = jnp.where(is_due, new[i], old[i])
+    return found
 
 
 def _with_parts(parts: Parts, given: dict[str, PyTree]) -> Parts:

@@ -191,7 +191,11 @@ def _decode(description: dict[str, Json], arrays: Arrays, given: dict[str, Any])
         raise InputError("A checkpoint carries on its own random state, so it takes no seed.")
     missing = [name for name in description["functions"] if name not in given]
     if missing:
-        again = ", ".join(f"{name}=..." for name in missing)
+        forms = dict.fromkeys(missing, "...")
+        if "optimizer" in missing and "optimizer" in (stored := description["options"]):
+            parts = (part for part in description["parts"] if part not in stored["optimizer"])
+            forms["optimizer"] = f"{{{', '.join(f'{quote(part)}: ...' for part in parts)}}}"
+        again = ", ".join(f"{name}={form}" for name, form in forms.items())
         raise InputError(f"Functions are not stored. Pass them again: Trainer.load(path, {again}).")
     leaves = checkpoint_file.restore(description["leaves"], arrays)
     for i, kind in description.get("keys", ()):
@@ -202,13 +206,15 @@ def _decode(description: dict[str, Json], arrays: Arrays, given: dict[str, Any])
     structure: Any = jax.tree.structure(like, is_leaf=lambda node: is_net(node) or is_stacked(node))
     if structure.num_leaves != len(leaves):
         raise InputError(f"net has {structure.num_leaves} parts, but {len(leaves)} are stored.")
+    nets = structure.unflatten(leaves)
+    _check_names(nets, description["tree"])
     past = description["history"]
     figures = {key: arrays[f"history/{i}"] for i, key in enumerate(past["keys"])}
     parts = description.get("parts", [])
     options = _overridden(description["options"], given, parts)
     return Checkpoint(
         description["version"],
-        structure.unflatten(leaves),
+        nets,
         options,
         Shuffler(arrays["shuffle"].tolist(), count(description["epoch"], "epoch")),
         History(figures, past["stop_reason"], optional(count)(past["best_epoch"], "best_epoch")),
@@ -219,6 +225,18 @@ def _decode(description: dict[str, Json], arrays: Arrays, given: dict[str, Any])
         was_divided="was_divided" in description,
         extra=extras.decode(description["extra"], arrays) if "extra" in description else None,
     )
+
+
+def _check_names(nets: PyTree, skeleton: Json) -> None:
+    """Refuse a tree whose leaves are not named as the stored ones, which fill it in order."""
+    stored, found = (
+        ["/".join(map(str, path)) for path in checkpoint_file.leaf_paths(own)]
+        for own in (skeleton, _skeleton(nets))
+    )
+    # In an older file, a container that is code counts as one leaf.
+    for old, new in zip(stored, found, strict=True) if len(stored) == len(found) else ():
+        if old and not f"{new}/".startswith(f"{old}/"):
+            raise InputError(f"net has {quote(new)} where the checkpoint has {quote(old)}.")
 
 
 def _overridden(stored: dict[str, Json], given: dict[str, Any], parts: list[str]) -> dict[str, Any]:

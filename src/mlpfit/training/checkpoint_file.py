@@ -152,8 +152,8 @@ def read_net(file: Path, part: str | None) -> Net:
     with blaming_damage():
         description, arrays = read(file, lambda name: name.startswith("net/"))
         leaves = restore(description["leaves"], arrays)
-        paths = list(_paths(description["tree"], ()))
-    if len(paths) != len(leaves):  # Before version 3, a container that is code counted as a leaf.
+        paths = list(leaf_paths(description["tree"]))
+    if len(paths) != len(leaves):  # In an older file, a container that is code counts as one leaf.
         paths = [()] * len(leaves)
     nets = [pair for path, leaf in zip(paths, leaves, strict=True) for pair in _nets_in(leaf, path)]
     found = [net for name, net in nets if part is None or f"{name}/".startswith(f"{part}/")]
@@ -168,12 +168,12 @@ def read_net(file: Path, part: str | None) -> Net:
     )
 
 
-def _paths(skeleton: Json, path: tuple[object, ...]) -> Iterator[tuple[object, ...]]:
+def leaf_paths(skeleton: Json, path: tuple[object, ...] = ()) -> Iterator[tuple[object, ...]]:
     """The keys that lead to each leaf of a tree, as `checkpoint` describes it."""
     if isinstance(skeleton, dict):
         ((kind, items),) = skeleton.items()
         for key, inner in enumerate(items) if kind in ("list", "tuple") else items:
-            yield from _paths(inner, (*path, key))
+            yield from leaf_paths(inner, (*path, key))
     elif skeleton is not None:
         yield path
 

@@ -372,12 +372,13 @@ class Engine:
         if not rule.is_elementwise:
             raise InputError(
                 f"{quote(part)} cannot be reset alone, as one optimizer sees it together with "
-                "other parts. Give each part its own from the start, with a dict as optimizer."
+                "other parts. Give each part its own from the start, with a dict as optimizer or "
+                "as objective."
             )
         self.divide()
 
     def divide(self) -> None:
-        """Go on with an optimizer state for each part. If it `is_elementwise`, that is all one."""
+        """Give each part its own optimizer state. That changes no update if it `is_elementwise`."""
         old = self.read(self.state)
         self.rule = replace(self.rule, was_divided=True)
         self._as_data, self._ready = replace(self._as_data, was_divided=True), {}

@@ -11,6 +11,7 @@ from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import Json
 from mlpfit.core.packing import is_key
 from mlpfit.net.net import Net
+from mlpfit.net.stacked import StackedNets
 from mlpfit.training import checkpoint_file
 from mlpfit.training.checkpoint_file import Arrays, Leaf
 
@@ -41,13 +42,14 @@ def encode(extra: object, arrays: Arrays) -> dict[str, Json]:
             data = described(jax.random.key_data(value), place, depth)
             return {"key": [str(jax.random.key_impl(value)), data]}
         is_array = isinstance(value, np.ndarray | np.generic | jax.Array)
-        if not isinstance(value, Net) and (not is_array or isinstance(value, np.ma.MaskedArray)):
+        has_nets = isinstance(value, Net | StackedNets)
+        if not has_nets and (not is_array or isinstance(value, np.ma.MaskedArray)):
             raise InputError(
                 f"{place} is a {type(value).__name__}, but a checkpoint holds no pickle. Give "
                 "dicts, lists and tuples of arrays, nets, numbers, text and None. A NumPy "
                 "generator's state is rng.bit_generator.state."
             )
-        if not isinstance(value, Net):
+        if not has_nets:
             checkpoint_file.check_dtype(value.dtype, place)
         leaves.append(value)
         return {"scalar" if isinstance(value, np.generic) else "leaf": len(leaves) - 1}

@@ -346,7 +346,8 @@ def _check_alike(model: PyTree, given: PyTree, name: str, model_name: str) -> No
     if not same_structure:
         absent = [f"lacks {place}" for place in wanted if place and place not in found]
         extra = [f"also has {place}" for place in found if place and place not in wanted]
-        difference = [*absent, *extra, "has other containers"][0]
+        other = "has other containers, or a module with another mode, setting or function"
+        difference = [*absent, *extra, other][0]
         raise InputError(
             f"{name} {difference}, but must be built like {model_name}: {quote(model)}."
         )

@@ -165,7 +165,7 @@ def _given_nets(net: PyTree, *, is_list: bool, is_tree: bool) -> list[PyTree]:
             return []
         by_name = {f"net[{i}]": part for i, part in enumerate(net)}
     nets = [as_nets(part, is_tree=is_tree, name=name) for name, part in by_name.items()]
-    layouts = [(jax.tree.structure(tree), jax.tree.map(_layout, tree)) for tree in nets]
+    layouts = [(jax.tree.structure(own), [*map(_layout, jax.tree.leaves(own))]) for own in nets]
     for name, layout in zip(by_name, layouts, strict=True):
         if layout != layouts[0]:
             raise InputError(f"{name} and net[0] differ in sizes or layers, but must not.")
