@@ -4,6 +4,8 @@ import json
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import onnxruntime
 import optax
 import pandas as pd
 import pytest
@@ -64,6 +66,43 @@ def test_a_checkpoint_of_an_agent_resumes():
     for part in "critic", "critic_target":
         close(trainer.net[part].predict(expected["batch"]["x"]), expected[part])
     close(trainer.net["shift"], expected["shift"])
+
+
+def loss_with_state(models, batch, context, key):
+    key, own = jax.random.split(models["state"]["key"])
+    mean = 0.5 * models["state"]["mean"] + 0.5 * batch["x"].mean(0) + jax.random.uniform(own)
+    errors = models["net"](batch["x"] - mean[None])[:, 0] + models["shift"] - batch["y"]
+    return jnp.mean(errors**2), {}, {"state": {"key": key, "mean": mean}}
+
+
+WITH_STATE = {"net": loss_with_state, "shift": shift_loss}
+
+
+@pytest.mark.parametrize(
+    ("name", "losses"), [("run-v3.ckpt", WITH_STATE), ("reset-v3.ckpt", objective)]
+)
+def test_a_checkpoint_with_state_or_after_a_reset_resumes(name, losses):
+    trainer, expected = mlpfit.Trainer.load(STORED / name, objective=losses), EXPECTED[name]
+    trainer.fit(expected["batch"], epochs=2, batch_size=2)
+    close(trainer.net["net"].predict(expected["batch"]["x"]), expected["y"])
+    close(trainer.net["shift"], expected["shift"])
+
+
+def test_a_checkpoint_gives_its_extra():
+    extra = mlpfit.Trainer.load(STORED / "run-v3.ckpt", objective=WITH_STATE).extra
+    assert extra.pop("replay").tolist() == [[0, 1, 2], [3, 4, 5]]
+    assert extra.pop("net").predict([1]) == 5
+    assert extra == {"t": 2**70, "pair": (0.5, [None, "a"]), "key": jax.random.key(7)}
+
+
+def test_a_policy_is_written_back_as_its_file_was(tmp_path):
+    mlpfit.load(STORED / "policy-v3.json").save(tmp_path / "policy.onnx")
+    robot = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
+    expected = EXPECTED["policy-v3.json"]
+    found = robot.run(["version_number", "continuous_actions"], {"obs": np.float32(expected["x"])})
+    close(found[0], [3])
+    close(found[1], np.tanh(expected["y"]))
+    assert robot.get_modelmeta().custom_metadata_map["action_scale"] == "0.3"
 
 
 @pytest.mark.parametrize("version", [1, 3])

@@ -1,5 +1,6 @@
 """ONNX policies in the forms that their tools publish: loaded, fine-tuned and written back."""
 
+import json
 import pickle
 
 import numpy as np
@@ -143,7 +144,7 @@ def through_a_checkpoint(net, folder):
 
 def through_json(net, folder):
     net.save(folder / "net.json")
-    return mlpfit.load(folder / "net.json")
+    return Net.from_json(json.loads((folder / "net.json").read_text(), parse_int=float))
 
 
 def through_a_table(net, folder):
@@ -260,15 +261,49 @@ def test_an_actor_or_its_critic_is_chosen_and_nothing_else_is_read(tmp_path):
             mlpfit.load(file, output=output)
 
 
-def test_a_critic_is_not_taken_for_the_policy_as_the_only_steady_output(tmp_path):
+def sampling_policy(folder, *outputs, is_split):
     graph = Graph()
-    drawn = graph.add("Identity", graph.sampled(graph.head(name="mean")), name="actions")
-    file = graph.save(tmp_path, drawn, graph.head(1, name="value"))
-    with pytest.raises(InputError, match="Choose it with output="):
-        mlpfit.load(file)
+    if is_split:
+        mean = graph.add("Split", graph.head(6), axis=1, outputs=3)
+        ends = {"mean": mean, "log_std": f"{mean}.1", "value": f"{mean}.2"}
+    else:
+        ends = {name: graph.head() for name in ("mean", "log_std", "value")}
+    for name, end in ends.items():
+        graph.add("Identity", end, name=name)
+    noise = graph.add("Mul", graph.add("RandomNormalLike", "log_std"), graph.add("Exp", "log_std"))
+    graph.add("Tanh", graph.add("Add", "mean", noise), name="actions")
+    graph.add("Tanh", "mean", name="greedy")
+    return graph.save(folder, "actions", *outputs)
+
+
+@pytest.mark.parametrize("is_split", [False, True])
+def test_beside_sampled_actions_only_their_mean_is_taken_unasked(tmp_path, is_split):
+    for other in "value", "log_std":
+        with pytest.raises(InputError, match="Choose it with output="):
+            mlpfit.load(sampling_policy(tmp_path, other, is_split=is_split))
+    file = sampling_policy(tmp_path, "greedy", is_split=is_split)
+    close(mlpfit.load(file).predict(STATES), in_runtime(file)["greedy"])
     with pytest.raises(InputError, match="draws random numbers"):
         mlpfit.load(file, output="actions")
-    assert mlpfit.load(file, output="mean").sizes == [5, 8, 2]
+    close(np.tanh(mlpfit.load(file, output="mean").predict(STATES)), in_runtime(file)["greedy"])
+
+
+def test_outputs_that_are_lost_unasked_are_named(tmp_path, recwarn):
+    graph = Graph()
+    file = graph.save(tmp_path, graph.head(name="mean"), graph.add("Exp", [0, 0], name="std"))
+    mlpfit.load(file, output="mean").save(tmp_path / "new.onnx")
+    assert not recwarn
+    with pytest.warns(UserWarning, match=r"lacks the outputs \['std'\]"):
+        mlpfit.load(file).save(tmp_path / "new.onnx")
+
+
+@pytest.mark.parametrize(
+    ("output", "message"),
+    [("memory_size", "is a constant"), ("continuous_actions", "Pass output='deterministic_")],
+)
+def test_an_output_that_no_net_gives(tmp_path, output, message):
+    with pytest.raises(InputError, match=message):
+        mlpfit.load(like_ml_agents(tmp_path), output=output)
 
 
 def test_a_slice_of_the_rows_is_refused(tmp_path):

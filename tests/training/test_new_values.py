@@ -403,6 +403,18 @@ def test_a_module_whose_state_a_transformation_would_swallow_is_refused(nnx):
     assert len(losses(jax.jit(encoded), module)) == 1
 
 
+def test_a_spectral_norm_keeps_its_power_iteration_and_its_raw_weights(nnx):
+    rngs = nnx.Rngs(0)
+    module = nnx.SpectralNorm(nnx.Linear(3, 3, rngs=rngs), rngs=rngs)
+    kernel = np.array(module.layer_instance.kernel[...])
+    trainer = Trainer({"encoder": module, "net": NET}, objective=encoded, lr=1e-30)
+    trainer.fit(DATA, epochs=30)
+    found = trainer.net["encoder"]
+    close(found.layer_instance.kernel[...], kernel, 0)
+    (sigma,) = (own for own in jax.tree.leaves(nnx.state(found, nnx.BatchStat)) if not own.ndim)
+    close(sigma, np.linalg.norm(kernel, 2), 1e-3)
+
+
 def test_each_member_of_a_sweep_may_have_its_own_module(nnx):
     nets = [{"encoder": nnx.Linear(3, 3, rngs=nnx.Rngs(seed)), "net": NET} for seed in (0, 1)]
     sweep = fit_many(nets, DATA, objective=encoded, epochs=1, shuffle=False)

@@ -117,7 +117,8 @@ def unchanged(culprit: str, context: PyTree) -> Iterator[None]:
     """A block that must not assign to the NNX modules or variables in the context."""
     assigned = watch(context)
     yield
-    if paths := list(assigned()):
+    params = _paths_of_params(context)
+    if paths := [path for path in assigned() if path not in params]:
         raise InputError(
             f"{culprit} changes context{jax.tree_util.keystr(paths[0])}, but the change would be "
             "lost. Make that module a part of the tree, or pass it in evaluation mode."
@@ -188,13 +189,16 @@ def new_values(
                 raise InputError(f"{culprit} returns no new value for {_place(leaves[i][0])}.")
         given |= found
 
+    # An assignment to a trained Param holds for that call alone. `nnx.jit` makes one to each, and
+    # `nnx.SpectralNorm` one of the normalised weights.
+    passing = {id(assigned[path]) for path in _paths_of_params(tree) & assigned.keys()}
     new = {}
     for i, value in given.items():
         path, old, is_trained = leaves[i]
         if not is_fixed[i]:
             new[i] = _like(old, value, f"{culprit}'s new value for {_place(path)}")
-        elif value is not old:
-            reason = "which is trained. A module may assign only to variables that are no Param"
+        elif value is not old and id(value) not in passing:
+            reason = "which is trained. In a module, make it an nnx.Variable and no Param"
             if not is_trained:
                 reason = "which is a net's scaling. Give the net only new params"
             raise InputError(f"{culprit} changes {_place(path)}, {reason}.")
@@ -268,6 +272,16 @@ def _place(path: _Path) -> str:
 
 def _is_whole(node: object) -> bool:
     return is_model(node) or _is_variable(node)
+
+
+def _paths_of_params(tree: PyTree) -> set[_Path]:
+    """Those of the arrays in NNX's `Param`s."""
+    return {
+        outer + path
+        for outer, node in jax.tree.leaves_with_path(tree, is_leaf=_is_variable)
+        if _is_variable(node) and _is_weight(outer, node)
+        for path, _ in jax.tree.leaves_with_path(node)
+    }
 
 
 def _moves_in_training(node: Any) -> bool:

@@ -463,7 +463,8 @@ def decode_encoding(ours: Mapping[str, Json]) -> Encoding:
         if data is not None
     }
     scaling = _scaling(given["scaling"], "mlpfit.scaling") if "scaling" in given else None
-    onnx = _typed(given.get("onnx"), OnnxInterface | None, "mlpfit.onnx")
+    # Its whole numbers may have been saved with a point.
+    onnx = _typed(given.get("onnx"), OnnxInterface | None, "mlpfit.onnx", strict=False)
     return Encoding(inputs, outputs, scaling, Units(**units), onnx)
 
 
@@ -497,10 +498,10 @@ def _object(
     return found
 
 
-def _typed(data: Json, kind: Any, place: str) -> Any:
+def _typed(data: Json, kind: Any, place: str, *, strict: bool = True) -> Any:
     """msgspec checks the type. Its error gains the place in the whole file, and what is there."""
     try:
-        return msgspec.convert(data, kind)
+        return msgspec.convert(data, kind, strict=strict)
     except msgspec.ValidationError as error:
         wanted, _, path = str(error).removesuffix("`").partition(" - at `$")
         for key, index in re.findall(r"\.(\w+)|\[(\d+)\]", path):

@@ -34,12 +34,13 @@ class OnnxValue(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_
     def __post_init__(self) -> None:
         if self.constant is None:
             return
-        if not all(map(math.isfinite, self.constant)):
-            raise ValueError("A constant must be finite")
         try:
-            self.as_array()
-        except OverflowError as error:
-            raise ValueError(str(error)) from None
+            with np.errstate(over="ignore"):
+                is_finite = np.isfinite(self.as_array()).all()
+        except OverflowError:
+            is_finite = False
+        if not is_finite:
+            raise ValueError("A constant must be finite in its dtype")
 
     @property
     def is_nets(self) -> bool:
@@ -54,6 +55,8 @@ class OnnxInterface(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unkn
     input: OnnxValue
     outputs: tuple[OnnxValue, ...]
     opset: Annotated[int, Meta(ge=OLDEST_OPSET, le=NEWEST_OPSET)] = NEWEST_OPSET
+    left_out: tuple[str, ...] = ()
+    """The outputs that a caller may not know to be missing, as they chose none."""
     metadata: tuple[tuple[str, str], ...] = ()
     doc_string: str = ""
     domain: str = ""

@@ -113,6 +113,8 @@ FUNCTIONS = {
     "far clip": lambda x, own: (40 * x).clamp(-100, 100) / 40,
     "clip of each": lambda x, own: torch.clamp(x, -torch.arange(6.0), torch.tensor([1.0, 50] * 3)),
     "reordered": lambda x, own: torch.softmax(x, 1).index_select(1, PLACES),
+    "one group": lambda x, own: torch.cat([x.relu()], -1),
+    "log probabilities": lambda x, own: x - x.logsumexp(-1, keepdim=True),
     "matmul": lambda x, own: F.dropout(x @ own.inner.weight.T, 0.5, own.training),
 }
 HALVES = {
@@ -120,6 +122,7 @@ HALVES = {
     "last chunk": lambda y: y.chunk(3, dim=1)[2],
     "split": lambda y: torch.split(y, [2, 4], dim=1)[1],
     "slice": lambda y: y[..., 1::2],
+    "flip": lambda y: y.flip(-1),
     "narrow": lambda y: y.narrow(1, 1, 3),
     "pairs": lambda y: y.view(-1, 3, 2)[:, :, 0],
 }

@@ -103,6 +103,18 @@ def test_their_onnx_files(tmp_path, monkeypatch, dynamo):
     close(net.predict(STATES[:20]), wanted["actions"])
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_the_advice_for_a_file_of_discrete_actions_leads_to_its_policy(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", False)
+    ppo, states = PPO(env="CartPole-v1", **SMALL), regression(50, 4)[0]
+    file, names = tmp_path / "policy.onnx", ["actions", "values", "log_prob"]
+    torch.onnx.export(Greedy(ppo.policy), torch.ones(1, 4), file, output_names=names, dynamo=False)
+    with pytest.raises(InputError, match="pass output='") as refusal:
+        mlpfit.load(file, output="actions")
+    net = mlpfit.load(file, output=str(refusal.value).split("'")[-2])
+    assert (net.predict(states).argmax(1) == ppo.predict(states, deterministic=True)[0]).all()
+
+
 def test_a_whole_agent_is_refused_with_what_to_pass(tmp_path, monkeypatch):
     # torch.compile turns this off for the whole process, and then another call is refused first.
     monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)

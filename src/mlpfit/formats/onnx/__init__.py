@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from mlpfit.base.errors import listed, quote, warn
 from mlpfit.base.files import parse_json
 from mlpfit.base.imports import require
 from mlpfit.base.saving import write_atomically
@@ -49,13 +50,13 @@ _TYPE_NAMES = {"float32": "FLOAT", "float64": "DOUBLE"}
 _SPELT_OUT = ("relu6", "swish", "mish", "gelu", "gelu_new")
 
 
-def read(file: Path, output: str | None) -> Net:
+def read(file: Path, chosen: str | None) -> Net:
     graph = OnnxGraph(file)
-    output, classes = scores_and_classes(graph, output)
+    output, classes = scores_and_classes(graph, chosen)
     replayed, noted = replay(graph, output), graph.notes.get("mlpfit")
     # A classifier's file gives labels, which ours does not, so no program could take it for that.
     is_kept = not classes and isinstance(replayed.output, Symbolic) and replayed.output.node.depth
-    interface = interface_of(graph, output, replayed) if is_kept else None
+    interface = interface_of(graph, output, replayed, chosen is not None) if is_kept else None
     del graph  # Free its copy of the weights before the net makes another.
     net, run = net_for(replayed.output), replayed.run
     del replayed
@@ -176,6 +177,11 @@ def write(net: Net, path: Path) -> None:
     notes = dict(interface.metadata) | {key: json.dumps(value) for key, value in ours.items()}
     onnx.helper.set_model_props(model, notes)
     write_atomically(path, model.SerializeToString())
+    if interface.left_out:
+        warn(
+            f"{quote(path.name)} lacks the outputs {listed(interface.left_out)}, which the net's "
+            "own file had. A program that reads those cannot use it."
+        )
 
 
 def _activate(node: Callable[..., str], activation: Activation, x: str) -> str:

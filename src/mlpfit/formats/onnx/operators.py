@@ -80,6 +80,8 @@ def replay(graph: OnnxGraph, output: str) -> Replay:
             )
     inputs = [name for name in order if name not in graph.calls and not graph.is_constant(name)]
     shapes = list(map(graph.input_shape, inputs))
+    if not inputs:
+        raise InputError(f"{quote(output)} is a constant, but a net computes from its inputs.")
     if len(inputs) != 1:
         raise InputError(
             f"The graph has the inputs {quote(inputs)}, but a net has one, with all of a row."
@@ -388,6 +390,7 @@ _OPERATORS: dict[str, Operator] = {
     # The terms of activations and norms that are spelt out
     **{name: _term(TERMS[name.lower()]) for name in _TERMS},
     "ReduceL2": partial(_reduce, np.linalg.vector_norm),
+    "ReduceLogSumExp": partial(_reduce, np.logaddexp.reduce),
     "ReduceMax": partial(_reduce, np.max),
     "ReduceMean": partial(_reduce, np.mean),
     "ReduceSum": partial(_reduce, np.sum),

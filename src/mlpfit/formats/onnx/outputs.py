@@ -1,5 +1,6 @@
 """Which of a graph's outputs a net is to give, and what else a program expects of its file."""
 
+from collections import defaultdict
 from contextlib import suppress
 from typing import Any
 
@@ -15,6 +16,9 @@ from mlpfit.net.onnx_interface import NEWEST_OPSET, OLDEST_OPSET, OnnxInterface
 _COPIES = ("Identity", "ZipMap")
 """The operators that may stand between a classifier's scores and an output."""
 _MOST_COPIES = 16
+_PICKING = ("Split", "Slice", "Gather")
+_SAMPLING = ("Add", "Sum", "Bernoulli", "Multinomial")
+"""The operators by which a mean, or logits, become random."""
 _MEAN_OF = "deterministic_"
 """What Unity's ML-Agents puts before the name of its sampled actions."""
 _MOST_CONSTANT_NUMBERS = 2**12
@@ -29,6 +33,11 @@ def scores_and_classes(graph: OnnxGraph, output: str | None) -> Decision:
         raise InputError(
             f"output is {quote(output)}, but the graph has the outputs {listed(graph.outputs)}."
         )
+    if f"{_MEAN_OF}{output}" in graph.outputs:
+        raise InputError(
+            f"{quote(output)} is sampled, but a net draws no random numbers. Pass "
+            f"output={quote(f'{_MEAN_OF}{output}')}."
+        )
     names = _deterministic(graph) if output is None else [output]
     decisions = {name: _decision(graph, name) for name in names}
     scores = {_origin(graph, name, _COPIES) for name, found in decisions.items() if found is None}
@@ -41,7 +50,7 @@ def scores_and_classes(graph: OnnxGraph, output: str | None) -> Decision:
     if len(scores) != 1 or any(source not in scores for source, _ in decided):
         raise InputError(
             f"The graph has the outputs {listed(graph.outputs)}, but a net has one. Choose it with "
-            "output=."
+            "output=, or in a command with --output."
         )
     (name,) = scores
     for other in graph.outputs if output is not None else ():
@@ -53,35 +62,36 @@ def scores_and_classes(graph: OnnxGraph, output: str | None) -> Decision:
 
 def _deterministic(graph: OnnxGraph) -> list[str]:
     """The outputs that are not constants, and without the random ones if others stand for those."""
-
-    def needed(names: list[str]) -> list[str]:
-        return needed_for("", graph.sources | {"": names})[:-1]  # No value has an empty name.
-
-    def layers_of(names: list[str]) -> set[str]:
-        calls = graph.calls
-        return {
-            name for name in needed(names) if name in calls and calls[name].operator in PRODUCTS
-        }
-
     varying: set[str] = set()
     random: set[str] = set()
-    for name in needed(graph.outputs):
-        call = graph.calls.get(name)
-        if call and (call.operator in RANDOM or random.intersection(call.inputs)):
+    # For each value, the last layers or parts of layers that it is made from.
+    heads: defaultdict[str, frozenset[str]] = defaultdict(frozenset)
+    sampled_around = set()
+    for name in needed_for("", graph.sources | {"": graph.outputs})[:-1]:  # No value is called "".
+        if (call := graph.calls.get(name)) is None:
+            varying |= set() if graph.is_constant(name) else {name}
+            continue
+        own = frozenset().union(*(heads[each] for each in call.inputs))
+        if call.operator in RANDOM or random.intersection(call.inputs):
             random.add(name)
-        elif varying.intersection(call.inputs) if call else not graph.is_constant(name):
+            if call.operator in _SAMPLING and own:
+                sampled_around.add(own)
+        elif varying.intersection(call.inputs):
             varying.add(name)
-    random |= {name for name in graph.outputs if f"{_MEAN_OF}{name}" in varying}
-    varying -= random
-    steady, drawn = ([name for name in graph.outputs if name in own] for own in (varying, random))
-    # Beside sampled actions, their mean is the policy. A critic's value is not.
-    if steady and (not drawn or layers_of(steady) <= layers_of(drawn)):
+            if call.operator != "Shape":
+                # A value of many heads is no mean, and listing them all would take quadratic time.
+                is_head = (call.operator in _PICKING and own) or call.operator in PRODUCTS
+                heads[name] = frozenset([name]) if is_head or len(own) > 2 else own
+    outputs = [name for name in graph.outputs if f"{_MEAN_OF}{name}" not in varying]
+    steady, drawn = ([name for name in outputs if name in own] for own in (varying, random))
+    # Beside sampled actions, their mean is the policy. Their spread is not, nor a critic's value.
+    if steady and (not drawn or all({heads[name]} == sampled_around for name in steady)):
         return steady
     return steady + drawn or graph.outputs
 
 
-def interface_of(graph: OnnxGraph, output: str, replayed: Replay) -> OnnxInterface:
-    """For a net that gives the value `output`."""
+def interface_of(graph: OnnxGraph, output: str, replayed: Replay, is_chosen: bool) -> OnnxInterface:
+    """For a net that gives the value `output`. If the caller chose it, others are not missed."""
     given, shape = graph.declared(replayed.source), replayed.output.shape
     dtype = graph.dtype_name(replayed.element_type)
     names = {name for name in graph.outputs if _origin(graph, name, ("Identity",)) == output}
@@ -102,7 +112,9 @@ def interface_of(graph: OnnxGraph, output: str, replayed: Replay) -> OnnxInterfa
             if array.dtype.kind in "biuf" and np.isfinite(array).all():
                 numbers = {"dtype": array.dtype.name, "constant": array.ravel().tolist()}
                 outputs.append({"name": name, "shape": array.shape, **numbers})
+    kept = {each["name"] for each in outputs}
     found = {
+        "left_out": [] if is_chosen else [name for name in graph.outputs if name not in kept],
         "input": given,
         "outputs": outputs,
         "opset": min(max(graph.opset, OLDEST_OPSET), NEWEST_OPSET),

@@ -46,6 +46,8 @@ def replay(module: torch.nn.Module, calls: list[TorchCall], output: int) -> Valu
     def operand(given: Any) -> Any:
         if isinstance(given, Traced):
             return values[given.number]
+        if type(given) in (list, tuple):
+            return type(given)(map(operand, given))
         return to_numpy(given) if isinstance(given, torch.Tensor) else given
 
     sources = {number: call.sources for number, call in enumerate(calls)}
@@ -219,6 +221,13 @@ def _spread(
     return _reduce(partial(function, ddof=lost), flow, x, dim, keepdim)
 
 
+def _join(flow: Flow, tensors: Sequence[Value], dim: int = 0, axis: int = 0) -> Value:
+    """A policy may join its groups of observations, and have only one."""
+    if len(tensors) != 1:
+        raise flow.unknown()
+    return tensors[0]
+
+
 def _add(flow: Flow, x: Operand, other: Operand, *, alpha: float = 1) -> Value:
     return flow.add(_value(x), flow.multiply(_value(other), np.array(alpha)))
 
@@ -251,6 +260,8 @@ def _term(function: Callable[..., AnyArray]) -> Function:
 
 _FUNCTIONS: dict[str, Function] = {
     "linear": _linear,
+    **dict.fromkeys(("cat", "concat", "concatenate", "hstack"), _join),
+    "logsumexp": partial(_reduce, np.logaddexp.reduce),
     **dict.fromkeys(("matmul", "mm"), lambda flow, x, kernel: flow.product(x, kernel)),
     "addmm": lambda flow, bias, x, kernel: flow.add(flow.product(x, kernel), bias),
     **dict.fromkeys(("add", "radd", "iadd"), _add),

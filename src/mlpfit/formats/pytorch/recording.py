@@ -46,7 +46,7 @@ _IMITATING = ("to", "type_as", "expand_as", "view_as")
 """These functions take only a type or a shape from their second argument."""
 
 _PICKING = (
-    *("getitem", "narrow", "select", "index_select", "unbind"),
+    *("getitem", "narrow", "select", "index_select", "unbind", "flip"),
     *("chunk", "split", "split_with_sizes", "tensor_split", "hsplit"),
 )
 """These functions give some of the values of their first argument."""
