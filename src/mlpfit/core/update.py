@@ -462,30 +462,6 @@ def with_evaluation_weights(rule: UpdateRule, state: State) -> State:
     return state._replace(model=merged(models))
 
 
-def divided(rule: UpdateRule, state: State, fresh: State) -> State:
-    """The state of one optimizer that `is_elementwise`, as one for each part. Both are on the host.
-
-    `rule` has a state for each part, and `fresh` is what it starts with.
-    """
-    parts = rule.trained_parts(state.model)
-    sizes = [optax.tree.size(params_of(state.model[part])) for part in parts]
-    joint = jax.tree.leaves(Trainee.of(state.model, state.opt_state).opt_state)
-    # However they are joined, the floats are one moment of all the weights after another.
-    floats = [np.ravel(leaf) for leaf in joint if leaf.dtype.kind == "f"]
-    moments = np.concatenate([np.zeros(0, np.float32), *floats]).reshape(-1, sum(sizes))
-    opt_states = dict(fresh.opt_state)
-    for part, own in zip(parts, np.split(moments, np.cumsum(sizes)[:-1], axis=1), strict=True):
-        trainee = Trainee.of(state.model[part], opt_states[part])
-        blanks, structure = jax.tree.flatten(trainee.opt_state)
-        ends = np.cumsum([leaf.size for leaf in blanks if leaf.dtype.kind == "f"], dtype=int)
-        pieces = iter(np.split(own.ravel(), ends))
-        counts = (leaf for leaf in joint if leaf.dtype.kind != "f")
-        filled = [next(pieces if a.dtype.kind == "f" else counts).reshape(a.shape) for a in blanks]
-        trainee = replace(trainee, opt_state=jax.tree.unflatten(structure, filled))
-        opt_states[part] = trainee.stored_state()
-    return state._replace(opt_state=opt_states)
-
-
 def check_rate_can_change(
     rule: UpdateRule, models: PyTree, changes: Callable[[Part], bool]
 ) -> None:

@@ -177,6 +177,30 @@ class Trainee:
         return with_params(models, raw)
 
 
+def divided(models: PyTree, opt_state: PyTree, fresh: dict[str, PyTree]) -> dict[str, PyTree]:
+    """The state of one optimizer that `is_elementwise`, as one for each part. It is on the host.
+
+    `fresh` has the state that each part's own optimizer would start with.
+    """
+    parts = sorted(fresh)
+    sizes = [optax.tree.size(params_of(models[part])) for part in parts]
+    joint = jax.tree.leaves(Trainee.of(models, opt_state).opt_state)
+    # However they are joined, the floats are one moment of all the weights after another.
+    floats = [np.ravel(leaf) for leaf in joint if leaf.dtype.kind == "f"]
+    moments = np.concatenate([np.zeros(0, np.float32), *floats]).reshape(-1, sum(sizes))
+    opt_states = {}
+    for part, own in zip(parts, np.split(moments, np.cumsum(sizes)[:-1], axis=1), strict=True):
+        trainee = Trainee.of(models[part], fresh[part])
+        blanks, structure = jax.tree.flatten(trainee.opt_state)
+        ends = np.cumsum([leaf.size for leaf in blanks if leaf.dtype.kind == "f"], dtype=int)
+        pieces = iter(np.split(own.ravel(), ends))
+        counts = (leaf for leaf in joint if leaf.dtype.kind != "f")
+        filled = [next(pieces if a.dtype.kind == "f" else counts).reshape(a.shape) for a in blanks]
+        trainee = replace(trainee, opt_state=jax.tree.unflatten(structure, filled))
+        opt_states[part] = trainee.stored_state()
+    return opt_states
+
+
 def params_of(models: PyTree) -> PyTree:
     """The tree as optax sees it: with each model's `params`, and None for what is no weight."""
     return map_models(lambda model: model.params, weights_in(models))

@@ -18,8 +18,8 @@ from mlpfit.core.optimizers import can_take_zeros, with_weights_moved
 from mlpfit.core.packing import Packed, is_key
 from mlpfit.core.padding import padding_of
 from mlpfit.core.rule import UpdateRule, of_part
-from mlpfit.core.update import State, check_rate_can_change, divided, in_units
-from mlpfit.core.weights import TreeUnits, layout_of_models, pack_models
+from mlpfit.core.update import State, check_rate_can_change, in_units
+from mlpfit.core.weights import TreeUnits, divided, layout_of_models, pack_models
 from mlpfit.kernel.library import XLA, UnusedError
 from mlpfit.kernel.xla import Kernel, explain_xla
 from mlpfit.training.devices import Placement
@@ -382,7 +382,8 @@ class Engine:
         old = self.read(self.state)
         self.rule = replace(self.rule, was_divided=True)
         self._as_data, self._ready = replace(self._as_data, was_divided=True), {}
-        self.write_state(divided(self.rule, old, self._fresh(old.model, old.key, self._units)))
+        fresh = self._fresh(old.model, old.key, self._units).opt_state
+        self.write_state(old._replace(opt_state=divided(old.model, old.opt_state, fresh)))
 
     def restart_part(self, part: str) -> None:
         """Go on with a fresh optimizer for a part that has been `set_apart`, if it is trained."""
