@@ -17,6 +17,7 @@ import mlpfit
 from benchmarks import (
     acting,
     agents,
+    checkpointing,
     examples,
     fitting,
     importing,
@@ -33,7 +34,7 @@ from mlpfit.training import devices
 
 PARTS = (
     *(fitting, acting, predicting, agents, jitted, sweeping),
-    *(starting, streaming, repeating, importing, tables, examples),
+    *(starting, streaming, repeating, importing, checkpointing, tables, examples),
 )
 ROWS = {name: row for part in PARTS for name, row in part.ROWS.items()}
 ONLY_ON_ACCELERATORS = [*fitting.LARGE_ROWS, *sweeping.ACCELERATOR_ROWS]
