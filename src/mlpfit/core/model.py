@@ -224,7 +224,8 @@ def let_flax_serialize() -> None:
 def is_net(node: object) -> bool:
     """Whether this is a net in any of its three forms."""
     if isinstance(node, Mapping):
-        return "sizes" in node and ("layers" in node or "dense" in node)
+        keys = list(node)  # In Flax 0.12.1, `in` raises for a key that an `nnx.Dict` lacks.
+        return "sizes" in keys and ("layers" in keys or "dense" in keys)
     return isinstance(node, Net | Model)
 
 
