@@ -322,7 +322,7 @@ def in_nnx(nnx):
         return encoded({"encoder": module, "net": net}, batch, None, None)
 
     for batch in BATCHES:
-        grads = nnx.jit(nnx.grad(loss, argnums=(0, 1)))(module, net, batch)
+        grads = nnx.grad(loss, argnums=(0, 1))(module, net, batch)
         params = nnx.state(module, nnx.Param), net
         updates, opt_state = BY_HAND.update(grads, opt_state, params)
         own, net = optax.apply_updates(params, updates)
@@ -385,22 +385,32 @@ def test_a_change_that_would_be_lost_is_refused(nnx):
         Trainer({"net": NET}, objective=encoded).step(DATA, context=Centring())
 
 
+def losses_of_one_batch(objective, module):
+    trainer = Trainer({"encoder": module, "net": NET}, objective=objective, lr=1e-30)
+    return {trainer.step(DATA).loss for _ in range(3)}
+
+
 def test_a_module_whose_state_a_transformation_would_swallow_is_refused(nnx):
-    def losses(objective, module):
-        trainer = Trainer({"encoder": module, "net": NET}, objective=objective, lr=1e-30)
-        return {trainer.step(DATA).loss for _ in range(3)}
-
-    def through_nnx(models, batch, *_):
-        return nnx.jit(lambda module, x: module(x).std())(models["encoder"], batch["x"])
-
     norm, dropout, linear = encoder(nnx).layers
     for module in nnx.Sequential(norm), nnx.Sequential(dropout, linear):
         for objective in jax.jit(encoded), {"encoder": jax.jit(encoded)}:
             with pytest.raises(InputError, match=r"leaves models\['encoder'\].*nnx\.jit"):
-                losses(objective, module)
-    assert len(losses(through_nnx, module)) == 3
+                losses_of_one_batch(objective, module)
     module.eval()
-    assert len(losses(jax.jit(encoded), module)) == 1
+    assert len(losses_of_one_batch(jax.jit(encoded), module)) == 1
+
+
+def test_under_nnxs_own_jit_it_drops_other_units_each_time(nnx):
+    try:
+        spread = nnx.jit(lambda module, x: module(x).std())
+    except TypeError:
+        pytest.skip("nnx.jit of this Flax does not work with this JAX")
+
+    def objective(models, batch, *_):
+        return spread(models["encoder"], batch["x"])
+
+    _, dropout, linear = encoder(nnx).layers
+    assert len(losses_of_one_batch(objective, nnx.Sequential(dropout, linear))) == 3
 
 
 def test_a_spectral_norm_keeps_its_power_iteration_and_its_raw_weights(nnx):
