@@ -11,10 +11,15 @@ from benchmarks import yardstick
 SPLITS = 3
 
 
-def split(frame, seed):
-    """Three quarters to fit to, and a quarter to score on."""
+def split(entry, frame, seed):
+    """Three quarters to fit to, and a quarter to score on: the latest, if the rows have times."""
     test = frame.sample(frac=0.25, random_state=seed)
-    return frame.drop(test.index), test
+    if entry.time:
+        test = frame[frame[entry.time] > frame[entry.time].quantile(0.75)]
+    train = frame.drop(test.index)
+    if entry.classifies:  # No contender could give a chance to a class that it has never met.
+        test = test[test[entry.target].isin(train[entry.target])]
+    return train, test
 
 
 def error(entry, test, predicted, labels):
@@ -94,7 +99,7 @@ CONTENDERS = ours, catboost, boosting, linear
 
 def measure(entry, frame, contender, seed):
     """The error on one split, and the CPU seconds that fitting and predicting took."""
-    train, test = split(frame, seed)
+    train, test = split(entry, frame, seed)
     start = time.process_time()
     predicted, labels = contender(entry, train, test, seed)
     return error(entry, test, predicted, labels), time.process_time() - start
