@@ -58,6 +58,16 @@ def test_sample_weights_and_actions(either_path):
     close(trainer.evaluate(X, Y, action=action, sample_weight=weight)["loss"], loss)
 
 
+def test_an_offset_is_added_to_the_outputs(either_path):
+    net, offset = init([3, 5, Y.shape[1]], seed=0).with_scaling([1] * 3, [2] * 3), Y[::-1] * 3
+    with_offset, by_hand = (Trainer(net, optimizer="sgd", lr=0.1, seed=0) for _ in "12")
+    found = with_offset.fit({"x": X, "y": Y, "offset": offset}, epochs=2, batch_size=16)
+    close(found["loss"], by_hand.fit(X, Y - offset, epochs=2, batch_size=16)["loss"])
+    close(numbers(with_offset.net), numbers(by_hand.net))
+    with pytest.raises(InputError, match="offset is added to the outputs, so they must be linear"):
+        Trainer(init([3, Dense(1, "tanh")])).step({"x": X, "y": Y[:, 0], "offset": Y[:, 0]})
+
+
 def test_class_weights_and_a_split_of_0_mean_what_they_do_for_a_table():
     x, y = classification(50)
 

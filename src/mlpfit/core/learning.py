@@ -78,8 +78,8 @@ class Learner:
 
         Args:
             state: What `init` or the last step gave.
-            batch: `"x"` and `"y"`, and optionally `"action"` and `"sample_weight"`. For an
-                objective, any fields.
+            batch: `"x"` and `"y"`, and optionally `"action"`, `"sample_weight"` and `"offset"`.
+                For an objective, any fields.
             context: Passed on to the objective.
         """
         forks.claim_jax()

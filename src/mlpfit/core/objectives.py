@@ -23,6 +23,7 @@ from mlpfit.core.metrics import Metric, Scored, check_key
 from mlpfit.core.model import Model, outputs
 from mlpfit.core.nesting import nest_fields
 from mlpfit.core.padding import Architecture
+from mlpfit.net import graph
 from mlpfit.net.head import Head, Outputs
 from mlpfit.net.names import numbered_targets
 
@@ -40,7 +41,7 @@ ObjectiveFunction = Callable[[Any, Any, Any, Any], Any]
 new values by part."""
 Part = str | None
 """A top key of the tree that is trained. None stands for the whole tree."""
-FIELDS = ("x", "y", "action", "sample_weight")
+FIELDS = ("x", "y", "action", "sample_weight", "offset")
 OF_UPDATE = ("grad_norm", "lr")
 """Figures of the update itself, which can be named as metrics beside any objective."""
 _SQUARABLE = 1e15
@@ -123,6 +124,8 @@ class Supervised:
         else:
             mask &= weights != 0
             out = _shielded_outputs(forward, batch["x"], mask)
+        if "offset" in batch:
+            out = Outputs(out.values + batch["offset"].astype(jnp.float32))
         scored, residuals = self._scored(net, batch, out, mask)
         in_raw_units = scored
         if raw := self.raw_targets:
@@ -173,12 +176,15 @@ class Supervised:
         for name in ("x", "y"):
             if name not in given:
                 raise InputError(f"{prefix}{name} is missing: a loss needs x and y.")
+        if "offset" in given and graph.last_activation(models.layers) != "linear":
+            raise InputError(f"{prefix}offset is added to the outputs, so they must be linear.")
         inputs, *_, width = models.sizes
         wanted = {
             "x": ((inputs,), f"the net has {inputs} inputs"),
             "y": self._target_shape(width, has_action="action" in given),
             "action": ((), "it is one a row"),
             "sample_weight": ((), "it is one a row"),
+            "offset": ((width,), f"the net has {width} outputs"),
         }
         for name, found in given.items():
             shape, reason = wanted[name]

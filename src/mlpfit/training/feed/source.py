@@ -296,7 +296,7 @@ class LossSchema(Schema):
             return Intake(index_below(self.models.layers[-1].units))
         if name == "y":
             return Intake(PROBABILITY if loss in (BINARY, CATEGORICAL) else FINITE)
-        return Intake(FINITE, self.encoding.scaling)
+        return Intake(FINITE, self.encoding.scaling if name == "x" else None)
 
     def _sharded(self, given: Given) -> set[str]:
         return {name for name in given if _lists_shards(given[name], given.get("x"))}
