@@ -3,12 +3,15 @@
 A net that takes tables also gets `cells.js`.
 """
 
+import base64
 import json
 from importlib import resources
 from pathlib import Path
 
+import numpy as np
+
 from mlpfit.base.saving import write_atomically
-from mlpfit.base.types import Json
+from mlpfit.base.types import Floats, Json
 from mlpfit.net import graph, mlpjson
 from mlpfit.net.names import Encoding, firm, plain_inputs
 from mlpfit.net.net import Net
@@ -69,7 +72,7 @@ def _encode(operation: graph.Operation, net: Net) -> dict[str, Json]:
     """What `OPERATIONS` in `predict.js` takes."""
     match operation:
         case graph.Affine():
-            return {"kind": "affine", **mlpjson.stored_weights(net.weights[operation.layer])}
+            return {"kind": "affine", **_packed(*net.weights[operation.layer])}
         case graph.Activation() if operation.name in _ACTIVATIONS:
             return {"kind": "activation", "name": operation.name, **operation.arguments}
         case graph.Norm():
@@ -81,3 +84,18 @@ def _encode(operation: graph.Operation, net: Net) -> dict[str, Json]:
         case graph.Join():
             return {"kind": "join", "layer": operation.layer}
     raise graph.refusal(operation, net.layers, "the JavaScript module")
+
+
+def _packed(kernel: Floats, bias: Floats) -> dict[str, Json]:
+    """A layer without the zeros around each output's weights, which are most of a merged net's.
+
+    An output reads the inputs from its `start` up to its `end`. `w` has those weights, one output's
+    after another's, as the base64 of little-endian float32.
+    """
+    is_used = kernel.T != 0
+    starts = is_used.argmax(1)
+    ends = np.where(is_used.any(1), len(kernel) - is_used[:, ::-1].argmax(1), 0)
+    inputs = np.arange(len(kernel))
+    kept = kernel.T[(starts[:, None] <= inputs) & (inputs < ends[:, None])]
+    text = base64.b64encode(kept.astype("<f4").tobytes()).decode()
+    return {"starts": starts.tolist(), "ends": ends.tolist(), "w": text, "b": bias}

@@ -1,7 +1,7 @@
 const COLUMNS = NET.inputs?.columns;
 const KEYS = new Map(NET.inputs?.names?.map((name) => [name, folded(name)]));
 const STEPS = NET.operations.map((step) =>
-  step.w ? { ...step, w: Float32Array.from(step.w), b: Float32Array.from(step.b) } : step,
+  step.b ? { ...step, w: step.starts ? unpacked(step.w) : Float32Array.from(step.w), b: Float32Array.from(step.b) } : step,
 );
 
 /** The names of the columns or keys that the net reads, or null. */
@@ -114,11 +114,13 @@ const ACTIVATIONS = {
 };
 
 const OPERATIONS = {
-  affine: (x, { w, b }) =>
-    Array.from(b, (sum, o) => {
-      for (let i = 0, at = o * x.length; i < x.length; i++) sum += w[at + i] * x[i];
+  affine: (x, { starts, ends, w, b }) => {
+    let at = 0;
+    return Array.from(b, (sum, o) => {
+      for (let i = starts[o]; i < ends[o]; i++) sum += w[at++] * x[i];
       return sum;
-    }),
+    });
+  },
   norm: (x, { w, b, centres, epsilon }) => {
     const mean = centres ? total(x) / x.length : 0;
     const deviation = Math.sqrt(total(x.map((value) => (value - mean) ** 2)) / x.length + epsilon);
@@ -128,6 +130,13 @@ const OPERATIONS = {
   fork: (x, { layer }, forked) => (forked[layer] = x),
   join: (x, { layer }, forked) => x.map((value, i) => value + forked[layer][i]),
 };
+
+function unpacked(base64) {
+  const text = atob(base64);
+  const bytes = new DataView(new ArrayBuffer(text.length));
+  for (let i = 0; i < text.length; i++) bytes.setUint8(i, text.charCodeAt(i));
+  return new Float32Array(text.length / 4).map((_, i) => bytes.getFloat32(4 * i, true));
+}
 
 function forward(row) {
   const forked = [];
