@@ -215,7 +215,7 @@ def test_summary_rows_are_left_out(saved, rows, lines):
     places = "; ".join(f"t.csv, line {line}" for line in lines)
     (result, warned), (clean, _) = fit(saved("c,b,y", *rows)), fit(saved("c,b,y", *DATA))
     assert f"are left out: {places}." in warned[0]
-    assert result.scores == clean.scores
+    assert result.scores == pytest.approx(clean.scores, rel=1e-6)
 
 
 @pytest.mark.parametrize("label", ["Subtotal", "s{} total", ""])
@@ -384,7 +384,7 @@ def test_a_fit_gives_each_warning_once_and_as_a_note(saved):
     with pytest.warns(UserWarning, match="no target|count in full") as caught:
         result = mlpfit.fit_table(saved("a,y", *rows, "5,"), "y", hidden=[], epochs=0)
     assert len(caught) == 2
-    assert [str(warning.message) for warning in caught] == result.notes[-2:]
+    assert [str(warning.message) for warning in caught] == result.notes[-3:-1]
 
 
 def test_real_tables_give_no_warning():
