@@ -13,7 +13,7 @@ CPP := $(shell find src tests/kernel -name '*.cc' -o -name '*.h')
 CARD ?= $(shell nvidia-smi --list-gpus 2>/dev/null | grep --count '^GPU')
 GPU_GROUP = $(if $(filter-out 0,$(CARD)),gpu,rehearsal)
 # For `make gpu-wheels`: what a machine with JAX, Flax, optax and PyTorch lacks, and what it runs.
-WHEELS ?= cyclopts lazy-loader msgspec orjson
+WHEELS ?= cyclopts lazy-loader msgspec orjson threadpoolctl
 WHEELS_PYTHON ?= 3.12
 WHEELS_PLATFORMS ?= manylinux_2_28_x86_64 manylinux_2_17_x86_64 manylinux2014_x86_64
 # Another Python makes their environments anew.

@@ -20,6 +20,11 @@ CHANGED_ON_PURPOSE |= {
     f"$ mlpfit {name}: --missing was 'repeatable option = []', but is 'repeatable option = None'"
     for name in ("fit", "predict", "evaluate")
 }
+CHANGED_ON_PURPOSE |= {
+    f"mlpfit.sklearn.{name}: hidden_layer_sizes was 'positional or keyword = (128, 128, 128)', "
+    "but is 'positional or keyword = None'"
+    for name in ("MLPRegressor", "MLPClassifier")
+}
 """Each has its upgrade step in the changelog."""
 NEVER_REQUIRED = ("variadic", "alias", "opposite")
 

@@ -39,14 +39,13 @@ from mlpfit.tabular.columns.inference import Inference
 from mlpfit.tabular.fitting import settings, starting
 from mlpfit.tabular.fitting.fit import Fit, class_weights, with_class_counts
 from mlpfit.tabular.fitting.optimizing import trainer_options
-from mlpfit.tabular.fitting.recipe import Recipe
+from mlpfit.tabular.fitting.stages import Plan, Stages
 from mlpfit.tabular.reading.options import ReadOptions
 from mlpfit.tabular.reading.sources import as_table
 from mlpfit.tabular.reading.table import CellArrays, Table
 from mlpfit.training import interrupts
 from mlpfit.training.feed import splits
 from mlpfit.training.feed.labels import ClassWeight
-from mlpfit.training.runner import searches_line
 from mlpfit.training.trainer import Trainer
 
 require("sklearn", extra="sklearn")
@@ -72,6 +71,8 @@ _TRUTH_TABLE = 2**3
 """This few different rows may be a whole truth table, of which none can be held out."""
 _ALL_REAL = ReadOptions(missing=[])
 """An estimator has no option to say what a value such as -999 is, so it is taken as it stands."""
+_STREAMED_LAYERS = (128, 128, 128)
+"""The net that `partial_fit` starts by default. Its first rows may be too few for the recipe's."""
 _SMOOTHING_OF_0_1 = 0.1
 """Release 0.1.0 smoothed labels. A net that it stored goes on with the loss that it had."""
 
@@ -81,7 +82,7 @@ class _MLP(BaseEstimator):  # type: ignore[misc]
 
     def __init__(
         self,
-        hidden_layer_sizes: int | Sequence[int | Dense] | None = (128, 128, 128),
+        hidden_layer_sizes: int | Sequence[int | Dense] | None = None,
         *,
         epochs: int | None = None,
         batch_size: int | None = None,
@@ -149,17 +150,15 @@ class _MLP(BaseEstimator):  # type: ignore[misc]
         super().__setstate__(state)
 
     def _fit(self, read: Callable[[], TableData]) -> Self:
-        before, recipe = dict(vars(self)), None
-        with interrupts.carrying(lambda: recipe and recipe.best_so_far()):
+        before, stages = dict(vars(self)), Stages()
+        with interrupts.carrying(stages.best_so_far):
             try:
-                data, seed = _with_copies_merged(read()), self._seed()
-                options = self._options(seed)
-                rows = splitting.hold_out(data, options.get("validation_split"), seed)
-                split = splitting.encode_split(data, rows, seed)
-                for message in split.training.warnings:
+                data, options = _with_copies_merged(read()), self._options(self._seed())
+                plan = Plan.of(data, None, options)
+                for message in plan.learnt.warnings:
                     warn(message)
-                recipe = Recipe(split, None, options)
-                self._keep(recipe.run())
+                watched, shipped = stages.run(plan, None, options)
+                self._keep(replace(shipped, history=watched.history))
             except BaseException:
                 # Reading sets `classes_` and the names, which must not stay beside an earlier net.
                 self.__dict__ = before
@@ -178,23 +177,21 @@ class _MLP(BaseEstimator):  # type: ignore[misc]
         if hasattr(self, "net_"):
             fit = self._last_fit
         else:
-            # With `hidden` the net gets no ramps, as the first rows may be too few to place any.
-            first = {"hidden": settings.MEMBER_LAYERS, **options, "seed": self._seed()}
+            first = {"hidden": _STREAMED_LAYERS, **options, "seed": self._seed()}
             fit, *_ = starting.start(None, data, data.pick(range(0)), first)
             fit = replace(fit, net=starting.without_idle_dropout(fit.net))
         # A column that has been constant so far may vary in the rows to come.
         x_scaling, y_scaling = (s and s.keeping_constants() for s in (fit.x_scaling, fit.y_scaling))
         fit = Fit(fit.net, data.encoding, x_scaling, y_scaling)
 
-        takes_all = "optimizer" in options and searches_line(options["optimizer"], fit.net)
-        usual = len(data) if takes_all else settings.batch_size_for(len(data))
+        usual = len(data) if starting.searches_line(options) else settings.batch_size_for(len(data))
         batch_size = options.get("batch_size", usual)
         # The optimizer's state is kept from call to call, until `set_params` changes one of these.
         wanted = self.optimizer, self.lr, self.weight_decay
         made_for, trainer = getattr(self, "_trainer", None) or (None, None)
         if trainer is None or made_for != wanted:
             setting = settings.UNSEARCHED
-            chosen = trainer_options(fit, setting, options, batch_size=batch_size, steps=None)
+            chosen = trainer_options(fit, setting, options, batch_size, steps=None)
             trainer = Trainer(fit.net, seed=self._seed(), **chosen)
 
         arrays = fit.arrays(data, class_weights(data, options.get("class_weight")))
@@ -319,8 +316,8 @@ class MLPRegressor(RegressorMixin, _MLP):  # type: ignore[misc]
     The training options are those of `fit_table`. Any that you leave out is chosen for you.
 
     Args:
-        hidden_layer_sizes: The hidden layers. None gives the default net of `fit_table`, which
-            fits best.
+        hidden_layer_sizes: The hidden layers of a single net. By default it is the net of
+            `fit_table`, which fits best.
         random_state: The seed, or a `RandomState` to draw one from.
 
     Attributes:
@@ -391,7 +388,7 @@ class MLPClassifier(ClassifierMixin, _MLP):  # type: ignore[misc]
 
     def __init__(
         self,
-        hidden_layer_sizes: int | Sequence[int | Dense] | None = (128, 128, 128),
+        hidden_layer_sizes: int | Sequence[int | Dense] | None = None,
         *,
         epochs: int | None = None,
         batch_size: int | None = None,

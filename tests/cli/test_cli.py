@@ -186,7 +186,7 @@ def test_intervals_thresholds_and_weighted_scores(command):
     scores = json.loads(command("evaluate net.json shop.csv --weight area --json").out)
     assert scores == mlpfit.evaluate(net, "shop.csv", weight="area")
     assert "gives numbers" in command("predict net.json shop.csv --threshold 0.2", 1).err
-    command(FIT.replace("price", "lift") + " --positive true")
+    command(FIT.replace("price", "lift") + " --positive true --validation-split 0.1")
     table = predicted("--threshold 0.3 --proba")
     assert (table.lift == (table.iloc[:, -1] >= 0.3)).all()
     assert (table.lift != predicted("").lift).any()

@@ -1,4 +1,4 @@
-"""How well a net predicts a table's targets, in their own units and beside a trivial guess."""
+"""How well a net predicts a table's targets, in their own units and beside simpler models."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -90,15 +90,20 @@ class Predictions(NamedTuple):
     weights: Doubles
     folds: Indices
     """For each row, the number of the fold whose net predicted it."""
+    of_line: Doubles | None = None
+    """The predictions of a linear model of the same training rows, if those are known."""
 
     @classmethod
-    def of(cls, net: Net, scored: TableData, guess_from: TableData) -> "Predictions":
+    def of(
+        cls, net: Net, scored: TableData, guess_from: TableData, of_line: Doubles | None = None
+    ) -> "Predictions":
         """The baseline always guesses the mean target of `guess_from`."""
         actual = scored.y[np.arange(len(scored))]
         guessed = np.broadcast_to(mean_of(guess_from.y, guess_from.weights), actual.shape)
         out = np.concatenate([net.predict(block) for block in blocks_of(scored.x)])
         predicted = of_outputs(net, out, scored.targets)
-        return cls(predicted, actual, guessed, scored.row_weights(), np.zeros(len(scored), np.intp))
+        folds = np.zeros(len(scored), np.intp)
+        return cls(predicted, actual, guessed, scored.row_weights(), folds, of_line)
 
     @classmethod
     def joined(cls, of_folds: Sequence["Predictions"]) -> "Predictions":
@@ -110,19 +115,19 @@ class Predictions(NamedTuple):
     def scores(self, targets: Targets) -> dict[str, float]:
         """With several targets, each key starts with a target's name and a slash."""
         widths = targets.class_counts or (1,) * targets.width
-        by_target = (split_columns(matrix, widths) for matrix in self[:3])
+        rivals = {"": self.predicted, "baseline_": self.guessed, "linear_": self.of_line}
+        split = {
+            kind: split_columns(own, widths) for kind, own in rivals.items() if own is not None
+        }
         scores: dict[str, float] = {"rows": len(self.actual)}
-        for i, (name, ours, actual, guessed) in enumerate(
-            zip(targets.names, *by_target, strict=True)
-        ):
+        for i, actual in enumerate(split_columns(self.actual, widths)):
             figures = _of_numbers
             if targets.classes:
                 figures = partial(_of_classes, folds=self.folds, positive=targets.positives[i])
-            prefix = f"{name}/" if len(widths) > 1 else ""
-            for key, value in figures(ours, actual, self.weights).items():
-                scores[prefix + key] = value
-            for key, value in figures(guessed, actual, self.weights).items():
-                scores[f"{prefix}baseline_{key}"] = value
+            prefix = f"{targets.names[i]}/" if len(widths) > 1 else ""
+            for kind, predicted in split.items():
+                for key, value in figures(predicted[i], actual, self.weights).items():
+                    scores[prefix + kind + key] = value
         return scores
 
 
@@ -143,13 +148,14 @@ def rmse(predicted: Doubles, y: Doubles, weights: Doubles) -> Doubles:
 
 
 def as_grid(scores: dict[str, float]) -> Grid:
-    """A table of each figure beside its baseline."""
-    rows: list[tuple[str, float | str, float | str]] = [("", "net", "baseline")]
+    """A table of each figure beside its twins."""
+    rows: list[list[float | str]] = []
     for key, value in scores.items():
         target, slash, figure = key.rpartition("/")
-        baseline = scores.get(f"{target}{slash}baseline_{figure}")
-        if baseline is not None:
-            rows.append((key, value, baseline))
+        keys = {kind: f"{target}{slash}{kind}_{figure}" for kind in ("linear", "baseline")}
+        if twins := {kind: scores[own] for kind, own in keys.items() if own in scores}:
+            rows = rows or [["", "net", *twins]]
+            rows.append([key, value, *twins.values()])
     return rows
 
 

@@ -27,6 +27,7 @@ from mlpfit.core.objectives import RawTargets, Supervised
 from mlpfit.core.optimizers import Optimizer
 from mlpfit.core.rule import UPDATE_OPTIONS, UpdateRule
 from mlpfit.kernel.library import cores
+from mlpfit.net.init import init
 from mlpfit.net.net import Net
 from mlpfit.training import interrupts
 from mlpfit.training.devices import Devices, Placement, place, running
@@ -303,9 +304,9 @@ class _Workers:
             return ()
 
 
-def searches_line(optimizer: Optimizer, net: Net) -> bool:
+def searches_line(optimizer: Optimizer) -> bool:
     """Whether an optimizer needs all the rows in each batch."""
-    rule = UpdateRule.of({"optimizer": optimizer})
+    rule, net = UpdateRule.of({"optimizer": optimizer}), init([1, 1], seed=0)
     return update.searches_line(rule, as_models(net, rule.objective))
 
 

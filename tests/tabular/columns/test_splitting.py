@@ -109,11 +109,11 @@ def test_a_validation_table_is_scored_and_all_rows_are_trained_on(tmp_path):
 
 def test_nothing_is_learnt_from_the_rows_held_out():
     table = FRAME.assign(firm=[f"f{i % 30}" for i in range(400)])
-    first = fit_table(table, "price", epochs=0, seed=0)
+    first = fit_table(table, "price", epochs=0, validation_split=0.1, seed=0)
     changed = table.copy()
     changed.loc[first.validation_rows, ["area", "age", "price"]] *= 3
     changed.loc[first.validation_rows, ["town", "firm"]] = "new"
-    second = fit_table(changed, "price", epochs=0, seed=0)
+    second = fit_table(changed, "price", epochs=0, validation_split=0.1, seed=0)
     assert second.net == first.net
     assert second.scores["rmse"] > 2 * first.scores["rmse"]
 
@@ -227,7 +227,7 @@ def test_new_rows_that_equal_training_rows_by_chance_do(values):
 @pytest.mark.parametrize("target", ["price", "town"])
 def test_rows_that_a_net_has_not_seen_do(target):
     table = FRAME.drop(columns=["firm", "share"])
-    first = fit_table(table, target, **QUICK)
+    first = fit_table(table, target, validation_split=0.1, **QUICK)
     more = fit_table(table, net=first.net.to_json(), epochs=1, seed=0)
     np.testing.assert_array_equal(more.validation_rows, first.validation_rows)
     other = fit_table(table, net=first.net, epochs=1, validation=shop(50, seed=1))

@@ -17,11 +17,12 @@ from mlpfit.tabular import blocks
 ROWS = shop(400)
 FRAME = pd.DataFrame(ROWS)
 QUICK = {"hidden": [16], "epochs": 60, "seed": 0}
+SET_ASIDE = QUICK | {"validation_split": 0.1}
 
 
 @pytest.fixture(scope="module")
 def result():
-    return fit_table(FRAME, target="price", **QUICK)
+    return fit_table(FRAME, target="price", **SET_ASIDE)
 
 
 @pytest.mark.slow
@@ -55,7 +56,7 @@ def test_scores_are_in_the_targets_units_on_rows_held_out(result):
 def test_the_encoding_is_saved_and_columns_are_matched_by_name(result, tmp_path):
     result.net.save(tmp_path / "net.json")
     net, expected = mlpfit.load(tmp_path / "net.json"), result.net.predict(FRAME)
-    assert net == pickle.loads(pickle.dumps(net)) == fit_table(FRAME, "price", **QUICK).net
+    assert net == pickle.loads(pickle.dumps(net)) == fit_table(FRAME, "price", **SET_ASIDE).net
     np.testing.assert_array_equal(net.predict(FRAME.iloc[:, ::-1].assign(other="x")), expected)
     close(net.predict(ROWS[0]), expected[0])
     assert net.predict_records(ROWS[:1]) == [{"price": pytest.approx(expected[0, 0], rel=1e-5)}]
@@ -154,7 +155,7 @@ def test_several_targets():
 def test_identifiers_are_left_out_unless_asked_for(result, name, values):
     table = FRAME.assign(**{name: values})
     with pytest.warns(UserWarning, match=f"'{name}' looks like an identifier"):
-        assert fit_table(table, "price", **QUICK).net == result.net
+        assert fit_table(table, "price", **SET_ASIDE).net == result.net
     if name != "name":
         assert fit_table(table, "price", inputs=[name], hidden=[], epochs=0).net.inputs == [name]
 
@@ -190,7 +191,7 @@ def test_a_net_with_no_names_takes_columns_in_order_and_keeps_foreign_keys():
 def test_a_callback_sees_a_net_that_takes_the_table():
     seen = []
     found = fit_table(
-        FRAME, "price", callback=lambda s: seen.append(s.net) or s.epoch == 3, **QUICK
+        FRAME, "price", callback=lambda s: seen.append(s.net) or s.epoch == 3, **SET_ASIDE
     )
     assert (found.history.stop_reason, len(seen)) == ("callback", 3)
     close(numbers(seen[found.history.best_epoch - 1]), numbers(found.net))
@@ -246,7 +247,7 @@ def test_a_row_of_a_frame_is_read_by_name(result):
 
 
 def test_metrics_and_relative_losses_see_the_targets_own_units():
-    found = fit_table(FRAME, "price", loss="msle", metrics=["mae", "r2"], lr=0.2, **QUICK)
+    found = fit_table(FRAME, "price", loss="msle", metrics=["mae", "r2"], lr=0.2, **SET_ASIDE)
     history, held_out = found.history, FRAME.iloc[found.validation_rows]
     msle = metrics.mean_squared_log_error(held_out.price, found.net.predict(held_out))
     best = [history[key][history.best_epoch - 1] for key in ("val_loss", "val_mae", "val_r2")]

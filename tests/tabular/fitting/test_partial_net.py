@@ -85,26 +85,36 @@ def test_a_net_that_is_continued():
 
 @pytest.fixture
 def runs_of_a_fit(on_cpu):
-    """A CPU has a run for each pilot and member."""
+    """A CPU has a run for each pilot and member. This is the number of the pilots'."""
     with mock.patch.object(Run, "train", autospec=True, side_effect=Run.train) as train:
         fit_table(ROWS, "price", seed=0)
-    return train.call_count
+    rows = [len(call.args[0].members[0].training.rows) for call in train.call_args_list]
+    return sum(own < len(ROWS) for own in rows) - 1  # The first member holds out a fold too.
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("call", "after", "members"),
-    [(1, True, 1), (4, False, 1), (-5, False, 1), (-3, False, None)],
+    ("call", "after", "is_merged"),
+    [
+        (lambda pilots: 1, True, False),
+        (lambda pilots: 4, False, False),
+        (lambda pilots: pilots + 1, False, False),
+        (lambda pilots: pilots + 2, True, True),
+    ],
     ids=["in the first pilot", "in the search", "after the search", "between members"],
 )
-def test_each_stage_of_the_default_recipe(call, after, members, runs_of_a_fit, monkeypatch):
-    """The last five runs are those of the members."""
+def test_each_stage_of_the_default_recipe(call, after, is_merged, runs_of_a_fit, monkeypatch):
     monkeypatch.setattr("mlpfit.training.runner.cores", lambda: 1)
-    raising_at(call % (runs_of_a_fit + 1), "train", monkeypatch, Run, after=after)
+    raising_at(call(runs_of_a_fit), "train", monkeypatch, Run, after=after)
     net = partial_of(MemoryError, seed=0)
     assert mlpfit.evaluate(net, shop(seed=1))["r2"] > 0.9
-    width = net.sizes[-2] // 96
-    assert width == members if members else width >= 2
+    assert (net.sizes[-2] // 64 > 1) == is_merged
+
+
+def test_a_second_fit_to_all_rows_leaves_the_net_of_the_first(monkeypatch):
+    first = fit_table(ROWS, "price", validation_split=0.1, **SMALL).net
+    raising_at(2, "train", monkeypatch, Run)
+    close(partial_of(MemoryError, **SMALL).predict(ROWS), first.predict(ROWS), 0)
 
 
 def test_an_estimator_stays_as_it_was(monkeypatch):

@@ -61,26 +61,30 @@ def test_the_default_net_is_plain_and_takes_raw_numbers(default, tmp_path):
     close(values @ last["w"] + last["b"], default.net.predict(smooth(1))[:, 0], 1e-4)
 
 
-def test_twenty_columns_take_under_four_megabytes(tmp_path):
+def test_twenty_columns_take_four_megabytes_and_as_a_module_little_over_one(tmp_path):
     table = pd.DataFrame(np.random.default_rng(0).normal(size=(3000, 21))).add_prefix("x")
     net = fit_table(table, "x20", epochs=1, seed=0).net
     net.save(tmp_path / "net.json", plain=True)
     assert (tmp_path / "net.json").stat().st_size < 4e6
+    net.save(tmp_path / "net.mjs")
+    assert (net.sizes[-2], (tmp_path / "net.mjs").stat().st_size < 3.5e6 / 3) == (642, True)
+    rows = table[:9].to_dict("records")
+    close(*javascript("module.mjs", [{"file": tmp_path / "net.mjs", "x": rows}]), net.predict(rows))
 
 
 @pytest.mark.filterwarnings("ignore:Unlike in training")
-def test_an_outlier_moves_a_prediction_no_further_than_a_large_one(default):
+def test_an_outlier_counts_as_a_value_just_outside_the_range(default):
     for sign in 1, -1:
-        large, *outliers = default.net.predict([[45, sign * size] for size in (20, 1e6, 1e30)])
-        close(outliers, [large] * 2)
-        assert abs(large[0]) < 5
+        near, *outliers = default.net.predict([[45, sign * size] for size in (4, 100, 1e6, 1e30)])
+        close(outliers, [outliers[0]] * 3)
+        assert abs(outliers[0] - near) < 1
 
 
 @pytest.mark.parametrize("hidden", [None, [64, 64]])
 @pytest.mark.parametrize(("column", "value"), [("age", 999_999), ("z", -1e12)])
-def test_a_few_outliers_do_not_ruin_a_fit(default, column, value, hidden):
+def test_a_few_outliers_do_not_ruin_a_fit(column, value, hidden):
     dirty = smooth()
-    dirty.loc[np.setdiff1d(range(ROWS), default.validation_rows)[:3], column] = value
+    dirty.loc[:2, column] = value
     clean, spoilt = (
         r2(fit_table(table, "y", hidden=hidden, epochs=30, missing=[], seed=0).net, smooth(1))
         for table in (smooth(), dirty)
@@ -98,12 +102,15 @@ def test_many_outliers_suit_the_default_net_and_are_named_for_a_single_one():
 
 def test_a_search_that_runs_out_of_time_claims_no_choice():
     result = fit_table(smooth(), "y", timeout=1e-4, seed=0)
-    assert (result.notes, result.history.stop_reason) == (["Regression of 'y'."], "timeout")
+    stopped = "The fit was stopped before any net had been trained on all rows."
+    assert result.notes == ["Regression of 'y'.", stopped]
+    assert (result.history.stop_reason, result.scores["rows"]) == ("timeout", ROWS / 5)
 
 
 def test_no_rows_are_copied_for_pilots_that_there_is_no_time_for(monkeypatch):
-    monkeypatch.delattr("mlpfit.tabular.fitting.recipe.some_rows")
-    assert fit_table(smooth(), "y", timeout=1e-4, seed=0).history.stop_reason == "timeout"
+    monkeypatch.delattr("mlpfit.tabular.fitting.groundwork.some_rows")
+    result = fit_table(smooth(), "y", timeout=1e-4, validation_split=0.1, seed=0)
+    assert result.history.stop_reason == "timeout"
 
 
 def test_a_sharp_threshold_in_a_long_tail_is_learnt():
@@ -118,9 +125,16 @@ def test_frozen_layers_compute_the_ramps_that_were_trained_on():
     rng = np.random.default_rng(0)
     x = np.c_[rng.lognormal(0, 2, 500), rng.integers(0, 2, 500), rng.integers(-2, 3, 500)]
     ramps = Ramps.learn(np.c_[x, np.full(500, 7.0)])
-    scaled = np.float32(rng.standard_cauchy((200, 4)) / 10)
-    net = mlpfit.init([ramps.width, 8, 2], seed=0)
-    close(ramps.in_front_of(net).predict(scaled), net.predict(ramps.of(scaled)), 1e-4)
+    scaled = np.float32(rng.standard_cauchy((200, 4)))
+    sides, inputs = ramps.reach.open_ends().T
+    near, far = (ramps.scaling(ends)[sides, inputs] for ends in ramps.reach[:2])
+    on_the_way = (scaled[:, inputs] - near) / (far - near)
+    is_clear = ((on_the_way < 1) | (on_the_way > 1.07)).all(1)  # Between these, it falls to 0.
+    features = np.c_[ramps.of(scaled), np.where(on_the_way < 1, on_the_way.clip(0), 0)]
+    assert (is_clear.mean() > 0.9, (on_the_way > 1.07).any()) == (True, True)
+    net = mlpfit.init([features.shape[1], 8, 2], seed=0)
+    merged = ramps.in_front_of(net, ramps.reach)
+    close(merged.predict(scaled[is_clear]), net.predict(features[is_clear]), 1e-4)
 
 
 def test_the_seed_alone_decides_the_net_whatever_the_threads(monkeypatch):
@@ -135,8 +149,8 @@ def test_the_seed_alone_decides_the_net_whatever_the_threads(monkeypatch):
 @pytest.mark.slow
 def test_an_accelerator_trains_pilots_and_members_together(as_gpu, calls):
     result = fit_table(smooth(), "y", validation_split=0, seed=0)
-    *pilots, first, others = {call.engine: call.members for call in calls}.values()
-    assert (set(pilots), first, others) == ({5}, 1, 4)
+    members = list({call.engine: call.members for call in calls}.values())
+    assert (members[:2], members.count(1) <= 2) == ([5, 5], True)
     assert r2(result.net, smooth(1)) > 0.998
 
 
@@ -234,3 +248,16 @@ def test_a_thousand_levels_are_learnt_and_run_alike_everywhere(tmp_path):
     close(*javascript("module.mjs", [{"file": tmp_path / "net.mjs", "x": rows}]), expected, 1e-4)
     runtime = onnxruntime.InferenceSession(tmp_path / "net.onnx")
     close(runtime.run(None, {"input": result.net.encode(rows)})[0], expected, 1e-4)
+
+
+@pytest.mark.slow
+def test_a_line_search_gets_a_smooth_net_which_beats_the_default(default):
+    precise = fit_table(smooth(), "y", optimizer="lbfgs", seed=0).net
+    assert [layer.activation for layer in precise.layers] == ["tanh", "tanh", "linear"]
+    assert 1 - r2(precise, smooth(1)) < (1 - r2(default.net, smooth(1))) / 4
+
+
+def test_a_line_search_keeps_a_layer_that_is_given_whole():
+    hidden = [4, mlpfit.Dense(4, "relu")]
+    net = fit_table(smooth(), "y", optimizer="lbfgs", hidden=hidden, epochs=0).net
+    assert [layer.activation for layer in net.layers] == ["tanh", "relu", "linear"]

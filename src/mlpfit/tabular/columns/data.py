@@ -1,6 +1,6 @@
 """Reading a table, or brain.js's records, into the numbers that a net is fitted to or scored on."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -78,6 +78,8 @@ class TableData:
 
     They are kept only until the columns have been learnt from training rows.
     """
+    places: Mapping[int, Doubles] = field(default_factory=dict)
+    """Of training rows: for each column whose levels have target means, each row's level."""
     weights: Doubles | None = None
     """Each row's weight, which is above 0."""
     groups: Indices | None = None
@@ -98,6 +100,7 @@ class TableData:
             x=picked(self.x, rows),
             y=picked(self.y, rows),
             rows=self.rows[rows],
+            places={i: own[rows] for i, own in self.places.items()},
             weights=None if self.weights is None else self.weights[rows],
             groups=None if self.groups is None else self.groups[rows],
             times=None if self.times is None else self.times[rows],

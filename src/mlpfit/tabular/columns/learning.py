@@ -91,30 +91,33 @@ def learn_levels(column: Column, places: Doubles, training: Indices) -> tuple[Co
     return column, places
 
 
-def learn_statistics(
-    column: Column, places: Doubles, y: Doubles, parts: Indices
-) -> tuple[Column, Doubles]:
-    """The column with each level's log count and mean targets, and the means for training to see.
+def learn_statistics(column: Column, places: Doubles, y: Doubles) -> Column:
+    """The column with each level's log count and mean targets.
 
-    `places`, `y` and `parts` are of the training rows. A row is trained on the means of the other
-    parts, which know nothing of its own target. No mean is weighted, as it might then be the
-    target of one heavy row.
+    `places` and `y` are of the training rows. No mean is weighted, as it might then be the target
+    of one heavy row.
     """
-    levels = len(column.levels) + len(column.rare)
-    # Missing values and unknown levels share the last place, which has the mean of all rows.
-    codes = np.where(places >= 0, places, levels).astype(np.intp)
-    prior = y.mean(0)
-    means = prior + _effects(codes, y - prior, levels)
-    out_of_fold = np.empty_like(y)
-    for part in np.unique(parts):
-        is_own = parts == part
-        effects = _effects(codes[~is_own], y[~is_own] - prior, levels)
-        out_of_fold[is_own] = prior + effects[codes[is_own]]
+    codes, levels = _codes(column, places)
+    means = y.mean(0) + _effects(codes, y - y.mean(0), levels)
     counts = np.bincount(codes, minlength=levels)[:levels]
     sizes = np.log(counts)
     # A net that has hardly met an unknown value could not read a low count, so it gets the mean.
     sizes = np.append(sizes, 0 if column.open else np.average(sizes, weights=counts))
-    return replace(column, statistics=(_rounded(sizes), *map(_rounded, means.T))), out_of_fold
+    return replace(column, statistics=(_rounded(sizes), *map(_rounded, means.T)))
+
+
+def means_apart(column: Column, places: Doubles, y: Doubles, parts: Indices) -> Doubles:
+    """For each row, its level's mean targets in the other `parts`, which know nothing of its own.
+
+    Nothing is learnt from the rows of part -1.
+    """
+    (codes, levels), prior = _codes(column, places), y[parts >= 0].mean(0)
+    means = np.empty_like(y)
+    for part in np.unique(parts):
+        is_own, is_other = parts == part, (parts != part) & (parts >= 0)
+        effects = _effects(codes[is_other], y[is_other] - prior, levels)
+        means[is_own] = prior + effects[codes[is_own]]
+    return means
 
 
 def continued(inputs: Columns, readings: Sequence[Doubles], *, has_ranges: bool) -> Columns:
@@ -135,6 +138,12 @@ def continued(inputs: Columns, readings: Sequence[Doubles], *, has_ranges: bool)
             column = replace(column, levels=levels, rare=rare, hashed=True, open=bool(rare))
         columns.append(column)
     return Names(tuple(columns), encoding=inputs.encoding)
+
+
+def _codes(column: Column, places: Doubles) -> tuple[Indices, int]:
+    """Each row's level, and the number of levels, which stands for a missing or unknown one."""
+    levels = len(column.levels) + len(column.rare)
+    return np.where(places >= 0, places, levels).astype(np.intp), levels
 
 
 def _effects(codes: Indices, y: Doubles, levels: int) -> Doubles:

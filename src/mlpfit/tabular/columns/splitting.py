@@ -10,7 +10,7 @@ import numpy as np
 
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import Doubles, Indices, Mask
-from mlpfit.net.names import Column
+from mlpfit.net.names import Columns
 from mlpfit.tabular.blocks import Expanding, blocks_of, check_size, in_blocks
 from mlpfit.tabular.columns import encoder, learning
 from mlpfit.tabular.columns.data import TableData
@@ -18,7 +18,8 @@ from mlpfit.tabular.reading.labels import UNKNOWN
 from mlpfit.training.feed import splits
 from mlpfit.training.feed.splits import Folds, Split
 
-_PILOT_PARTS = 5
+_FEWEST_PARTS, _MOST_PARTS, _ROWS_A_PART, _MOST_ROWS_A_PART = 5, 10, 3000, 20_000
+"""A pilot holds out a fifth of the rows, or as little as a tenth of many, or less of very many."""
 _MOST_PILOTS_IN_TIME = 2
 """Earlier folds would train on too few rows to say what suits a fit to all of them."""
 _PARTS_FOR_MEANS = 5
@@ -54,7 +55,7 @@ def hold_out(data: TableData, share: float | None, seed: int) -> Split:
     if data.times is not None:
         return splits.by_time(data.times, share)
     split = splits.at_random(data.strata(), share, seed)
-    if not (data.targets.classes and len(split.validation)):
+    if not (data.targets.classes and share):  # By default a second fit trains on all rows.
         return split
 
     def classes_in(part: TableData) -> Mask:
@@ -67,7 +68,7 @@ def hold_out(data: TableData, share: float | None, seed: int) -> Split:
         lost = [labels[i] for i in np.flatnonzero(is_lost)]
         raise InputError(
             f"The rows held out have every row of the classes {quote(lost)}, which would never be "
-            "trained on. With folds, or a validation_split of 0, the net is trained on all rows."
+            "trained on. Without validation_split, the net is trained on all rows."
         )
     return split
 
@@ -89,20 +90,26 @@ def scoring_folds(data: TableData, folds: Folds, seed: int) -> list[Split]:
 
 def pilot_folds(training: TableData, most: int, seed: int) -> list[Split]:
     """Up to `most` folds of the training rows, by group or time if the held-out rows are."""
-    parts = min(_PILOT_PARTS, _units(training))
+    rows, is_in_time = len(training), training.times is not None
+    parts = max(min(rows // _ROWS_A_PART, _MOST_PARTS), math.ceil(rows / _MOST_ROWS_A_PART))
+    parts = min(_FEWEST_PARTS if is_in_time else max(parts, _FEWEST_PARTS), _units(training))
     if parts < 2 or not most:
         return []
-    if training.times is not None:
-        most = min(most, _MOST_PILOTS_IN_TIME)
-    return _folds(training, parts, seed)[-most:]
+    if is_in_time:
+        return _folds(training, parts, seed)[-min(most, _MOST_PILOTS_IN_TIME) :]
+    return splits.leaving_out(_parts(training, parts, seed).clip(max=most))[:most]
 
 
 def _folds(data: TableData, parts: int, seed: int) -> list[Split]:
     if data.times is not None:
         return splits.going_forward(splits.parts_by_time(data.times, parts))
+    return splits.leaving_out(_parts(data, parts, seed))
+
+
+def _parts(data: TableData, parts: int, seed: int) -> Indices:
     if data.groups is not None:
-        return splits.leaving_out(splits.parts_by_group(data.groups, parts, seed))
-    return splits.leaving_out(splits.parts_by_class(data.strata(), parts, seed))
+        return splits.parts_by_group(data.groups, parts, seed)
+    return splits.parts_by_class(data.strata(), parts, seed)
 
 
 def _units(data: TableData) -> int:
@@ -169,7 +176,11 @@ def encode_split(data: TableData, split: Split, seed: int) -> EncodedSplit:
                 f"Under five training rows have a value for {name}, so it has no effect."
             )
 
-    columns, out_of_fold = _with_statistics(columns, readings, training, seed)
+    with_many = [i for i, column in enumerate(columns) if column.hashed and column.levels]
+    places = {i: readings[i][training.rows] for i in with_many}
+    y = _targets_for_means(training) if places else np.empty(0)
+    for i in places:
+        columns[i] = learning.learn_statistics(columns[i], places[i], y)
     inputs = replace(provisional, columns=tuple(columns))
     check_size(data.table_length, inputs=inputs.width)
 
@@ -177,38 +188,67 @@ def encode_split(data: TableData, split: Split, seed: int) -> EncodedSplit:
         x = encoder.expanding(inputs, readings, part.rows)
         return replace(part, x=x, encoding=replace(data.encoding, inputs=inputs), readings=None)
 
-    as_predicted, slices = encoded(training), inputs.slices
-
-    def for_training(rows: Indices) -> Doubles:
-        x = as_predicted.x[rows]
-        for i, means in out_of_fold.items():
-            start = slices[i].start + len(columns[i].levels) + 1  # The log count comes first.
-            x[:, start : start + means.shape[1]] = means[rows]
-        return x
-
-    x = Expanding(for_training, np.arange(len(training)), inputs.width)
-    training = replace(as_predicted, x=x, notes=notes, warnings=warnings)
+    as_predicted = encoded(training)
+    training = replace(
+        as_predicted, places=places if y.size else {}, notes=notes, warnings=warnings
+    )
+    training = blind_to(training, splits.none(len(training)), seed)
     return EncodedSplit(training, encoded(held_out), as_predicted)
 
 
-def _with_statistics(
-    columns: list[Column], readings: list[Doubles], training: TableData, seed: int
-) -> tuple[list[Column], dict[int, Doubles]]:
-    """The columns, with statistics for those of many levels, and by index their training means."""
-    with_many = [i for i, column in enumerate(columns) if column.hashed and column.levels]
-    if not with_many:
-        return columns, {}
-    rows, counts = np.arange(len(training)), training.targets.class_counts
+def blind_to(training: TableData, split: Split, seed: int = 0) -> TableData:
+    """The same rows, with target means that rest on the split's training rows alone.
+
+    Nor does the mean that one of those rows gets rest on its own target.
+    """
+    if not training.places:
+        return training
+    own, inputs = training.pick(split.training), training.encoding.inputs
+    assert inputs is not None
+    parts = np.full(len(training), -1)
+    if own.groups is not None:
+        parts[split.training] = splits.parts_by_group(own.groups, _PARTS_FOR_MEANS, seed)
+    else:
+        anyhow = np.zeros(len(own), np.intp)
+        parts[split.training] = splits.parts_by_class(anyhow, _PARTS_FOR_MEANS, seed + 1)
+    y = _targets_for_means(training)
+    means = [
+        (_inputs_of_means(inputs, i), learning.means_apart(inputs.columns[i], places, y, parts))
+        for i, places in training.places.items()
+    ]
+
+    def expand(rows: Indices) -> Doubles:
+        x = training.x[rows]
+        for where, values in means:
+            x[:, where] = values[rows]
+        return x
+
+    return replace(training, x=Expanding(expand, np.arange(len(training)), inputs.width))
+
+
+def redundant_means(data: TableData) -> Mask:
+    """The inputs that are target means of a column whose every level has an input of its own.
+
+    To a linear model they add only how a mean differs from part to part, which misleads it.
+    """
+    found, inputs = np.zeros(data.x.shape[1], bool), data.encoding.inputs
+    for i in data.places:
+        if inputs and not inputs.columns[i].rare:
+            found[_inputs_of_means(inputs, i)] = True
+    return found
+
+
+def _inputs_of_means(inputs: Columns, i: int) -> slice:
+    column = inputs.columns[i]
+    counts = inputs.slices[i].start + len(column.levels)  # The means follow the log count.
+    return slice(counts + 1, counts + len(column.statistics))
+
+
+def _targets_for_means(data: TableData) -> Doubles:
+    counts = data.targets.class_counts
     # Of two classes, the first says nothing that the second does not.
     firsts = np.cumsum([0, *counts])[:-1]
-    outputs = np.setdiff1d(np.arange(training.y.shape[1]), firsts[np.equal(counts, 2)])
-    y = training.y[rows][:, outputs] if len(outputs) <= _MOST_MEANS else np.zeros((len(rows), 0))
-    if training.groups is not None:
-        parts = splits.parts_by_group(training.groups, _PARTS_FOR_MEANS, seed)
-    else:
-        parts = splits.parts_by_class(np.zeros_like(rows), _PARTS_FOR_MEANS, seed + 1)
-    columns, out_of_fold = list(columns), {}
-    for i in with_many:
-        places = readings[i][training.rows]
-        columns[i], out_of_fold[i] = learning.learn_statistics(columns[i], places, y, parts)
-    return columns, out_of_fold
+    outputs = np.setdiff1d(np.arange(data.y.shape[1]), firsts[np.equal(counts, 2)])
+    if len(outputs) > _MOST_MEANS:
+        return np.zeros((len(data), 0))
+    return data.y[np.arange(len(data))][:, outputs]

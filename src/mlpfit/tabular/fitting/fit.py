@@ -52,8 +52,10 @@ class Fit:
     """If the net is the mean of several members, this is the first one's history."""
     is_from_best_epoch: bool = False
 
-    def arrays(self, data: TableData, class_weights: Doubles | None) -> Arrays:
-        """The rows as `net` is trained on them."""
+    def arrays(
+        self, data: TableData, class_weights: Doubles | None, *, is_held: bool = True
+    ) -> Arrays:
+        """The rows as `net` is trained on them. An `x` that is not held is made as it is read."""
         outputs = self.net.sizes[-1]
         to_standard = self.y_scaling and self.y_scaling.keeping_constants().inverse()
 
@@ -66,11 +68,10 @@ class Fit:
             # A net with one output for two classes is trained on the second class.
             return checked(values, "y", rows=data.rows[rows])[:, -outputs:]
 
-        rows, weights = np.arange(len(data)), data.weights
-        if class_weights is not None:
-            weights = class_weights[data.strata()] * data.row_weights()
-        x = _held(Expanding(inputs, rows, self.net.sizes[0], _FLOAT))
-        return _arrays(x, Expanding(targets, rows, outputs, _FLOAT).whole(), weights)
+        rows = np.arange(len(data))
+        x = Expanding(inputs, rows, self.net.sizes[0], _FLOAT)
+        y = Expanding(targets, rows, outputs, _FLOAT).whole()
+        return _arrays(_held(x) if is_held else x, y, weights_of(data, class_weights))
 
     @cached_property
     def raw_net(self) -> Net:
@@ -116,6 +117,12 @@ def class_weights(training: TableData, option: ClassWeight | None) -> Doubles | 
             by_place[place] = non_negative(weight, f"class_weight[{quote(key)}]")
         option = by_place
     return weight_of_each_class(option, (), totals)
+
+
+def weights_of(data: TableData, class_weights: Doubles | None) -> Doubles:
+    """How much each row counts in training."""
+    weights = data.row_weights()
+    return weights if class_weights is None else class_weights[data.strata()] * weights
 
 
 def some_rows(arrays: Arrays, rows: Indices | range) -> Arrays:

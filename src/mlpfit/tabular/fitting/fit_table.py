@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 
@@ -17,18 +17,19 @@ from mlpfit.core.model import NetLike, as_net
 from mlpfit.core.optimizers import Optimizer, Schedule
 from mlpfit.net.dense import Dense
 from mlpfit.net.intervals import Errors, TargetErrors
-from mlpfit.net.names import Encoding
+from mlpfit.net.names import Encoding, Targets
 from mlpfit.net.net import Net
 from mlpfit.tabular.blocks import blocks_of
 from mlpfit.tabular.columns import splitting
 from mlpfit.tabular.columns.data import Positive, TableData, read_data, read_like, with_positive
 from mlpfit.tabular.columns.learning import FEWEST_ROWS
 from mlpfit.tabular.columns.roles import ColumnOptions
-from mlpfit.tabular.columns.splitting import EncodedSplit, encode_split
+from mlpfit.tabular.columns.splitting import encode_split
 from mlpfit.tabular.fitting import outliers, starting
-from mlpfit.tabular.fitting.recipe import Recipe
+from mlpfit.tabular.fitting.recipe import Recipe, Trial
 from mlpfit.tabular.fitting.result import Sample, TableResult
 from mlpfit.tabular.fitting.settings import Options, checked_options
+from mlpfit.tabular.fitting.stages import Plan, Stages, unwatched
 from mlpfit.tabular.reading.options import ReadOptions, Spellings
 from mlpfit.tabular.reading.sources import as_table
 from mlpfit.tabular.scores import Predictions
@@ -37,7 +38,6 @@ from mlpfit.training.devices import Devices, place
 from mlpfit.training.feed import splits
 from mlpfit.training.feed.labels import ClassWeight
 from mlpfit.training.feed.splits import Folds
-from mlpfit.training.history import History
 from mlpfit.training.options import Callback, Logger
 
 _MAY_HAVE_SEEN = "The net that was given may have been trained on rows of this table"
@@ -96,7 +96,7 @@ def fit_table(
     dayfirst: bool | None = None,
     missing: Spellings | None = None,
 ) -> TableResult:
-    """Encode and scale a table, fit a net to it, and score that net on held-out rows.
+    """Encode and scale a table, fit a net to all its rows, and score fits that held some out.
 
     It needs the extra `table`. Training options that you leave out are chosen for you, and
     `result.notes` gives the main decisions. It also takes many of the options of `Trainer` and
@@ -123,8 +123,8 @@ def fit_table(
         ignore: Columns to leave out.
         categorical: Columns to read as categories, whatever they look like.
         hidden: The hidden layers of a single net, each a number of units or a `Dense`. By default
-            the net is the mean of several, behind two layers that clip each number and set ramps
-            between its quantiles.
+            the net is a linear model plus the mean of several, behind two layers that clip each
+            number and set ramps between its quantiles. The units are relu, or under L-BFGS tanh.
         epochs: The number of passes over the rows. By default pilot fits choose it, and choose how
             much to regularise.
         batch_size: The rows in one update. By default 32 to 512, by the size of the table.
@@ -135,11 +135,11 @@ def fit_table(
             not an input.
         class_weight: `"balanced"`, a dict from labels to weights, or a list in the order of the
             classes. It counts in the losses that training watches, but not in the scores.
-        validation_split: The share of rows to hold out. By default it is a tenth, and at most
-            20,000 rows. 0 trains on them all.
-        folds: Train on all rows, and get the scores from this many more fits that each hold some
-            out. It may also be a list of `(train, validation)` row numbers.
-        validation: Another table to score on, so that all of this one is trained on.
+        validation_split: A share of rows to score on, and never to train on, unless there is a
+            `group` or `time`. With 0, the scores are those of the training rows.
+        folds: Get the scores from this many more whole fits, which each hold some rows out. It
+            may also be a list of `(train, validation)` row numbers.
+        validation: Another table to score on.
         group: A column, such as a firm, whose groups are held out whole for the scores. The net
             then trains on all rows. It is not an input, unless `inputs` lists it.
         time: A column of dates or numbers. The latest rows are held out for the scores, and the
@@ -167,15 +167,8 @@ def fit_table(
         ('regression', 3.5)
     """
     arguments = dict(locals())
-    recipes: list[Recipe] = []
-
-    def best_so_far() -> Net | None:
-        """A second fit, to all rows, replaces the first once it has a finished member."""
-        if not recipes:
-            return None
-        return recipes[-1].finished_net() or recipes[0].best_so_far()
-
-    with interrupts.carrying(best_so_far):
+    stages = Stages()
+    with interrupts.carrying(stages.best_so_far):
         reading = ReadOptions.of(arguments)
         columns = ColumnOptions(
             target=target,
@@ -226,7 +219,7 @@ def fit_table(
                 return read_like(validation, reading, like, weight)
 
         read = None if validation is None else read_validation
-        return _fit_and_score(data, start, options, read, recipes)
+        return _fit_and_score(data, start, options, read, stages)
 
 
 def _fit_and_score(
@@ -234,15 +227,11 @@ def _fit_and_score(
     net: Net | None,
     options: Options,
     read_validation: Callable[[TableData], TableData] | None,
-    recipes: list[Recipe],
+    stages: Stages,
 ) -> TableResult:
     """Fit the net that is shipped, and any others that it takes to score it.
 
-    The first fit has the history. If it holds out whole groups or the latest rows, those are too
-    much to lose, so a second fit to all rows is shipped. Each fold has one more fit.
-
-    `read_validation` gives the table to validate on, encoded like the rows that it is given. The
-    recipes whose net may be shipped are added to `recipes`.
+    `read_validation` gives the table to validate on, encoded like the rows that it is given.
     """
     notes, seed = list(data.notes), options["seed"]
 
@@ -253,49 +242,51 @@ def _fit_and_score(
                 notes.append(message)
 
     tell([*data.warnings, *outliers.target_warnings(data)])
-    first, second, folds, may_have_seen = _plan(data, net, options, read_validation)
-    learnt = (second or first).training
-    notes += [note for note in learnt.notes if note not in notes]
-    tell([*learnt.warnings, *first.scored.warnings])
-
-    more_fits = len(folds) + bool(second)
+    plan, folds, may_have_seen = _plan(data, net, options, read_validation)
+    first = plan.first
+    notes += [note for note in plan.learnt.notes if note not in notes]
+    tell([*plan.learnt.warnings, *first.scored.warnings])
     repeats_training = read_validation is not None and splitting.repeats_training(first)
     if may_have_seen or repeats_training:
         tell([_NOT_TESTED if may_have_seen else _REPEATS_TRAINING])
-    else:
-        has_table = read_validation is not None
-        notes += _notes_on_scores(data, first.scored, more_fits, options, has_table=has_table)
 
+    more_fits = len(folds) + bool(plan.second)
     if "timeout" in options:
         options = options | {"timeout": options["timeout"] / (1 + more_fits)}
-    quietly = {name: value for name, value in options.items() if name not in ("callback", "log")}
-    recipes.append(Recipe(first, net, options))
-    watched = shipped = recipes[0].run(is_rehearsal=bool(second))
+    watched, shipped = stages.run(plan, net, options)
     assert watched.history is not None
-    if second:
-        recipes.append(Recipe(second, net, _as_long_as(watched.history, quietly)))
-        shipped = recipes[1].run()
 
-    trials = []
+    def trials() -> Iterator[Trial]:
+        """They come one at a time, as each fold's recipe holds much memory."""
+        if may_have_seen:
+            yield stages.recipes[-1].trial(data, data)
+        elif plan.role == "cross-validated":
+            yield from stages.recipes[0].trials_of_folds()
+        elif not folds:
+            yield stages.recipes[0].trial(first.scored, first.training)
+        for fold in folds:
+            own = encode_split(data, fold, seed)
+            recipe = Recipe(own, net, unwatched(options), "blind rehearsal")
+            recipe.run()
+            yield recipe.trial(own.scored, own.training)
 
-    def score(fitted: Net, scored: TableData, guess_from: TableData) -> None:
-        sample = Sample.of(fitted, scored, one_of=len(folds) or 1)
-        trials.append((Predictions.of(fitted, scored, guess_from), sample, scored.given_rows()))
-
-    if may_have_seen:
-        score(shipped.raw_net, data, data)
-    elif not folds:
-        score(watched.raw_net, first.scored, first.training)
-    for fold in folds:
-        own = encode_split(data, fold, seed)
-        fit = Recipe(own, net, quietly).run(is_rehearsal=True)
-        score(fit.raw_net, own.scored, own.training)
-    of_trials, samples, rows = zip(*trials, strict=True)
+    of_trials, samples, rows = [], [], []
+    for trial in trials():
+        of_trials.append(Predictions.of(*trial))
+        samples.append(Sample.of(trial.net, trial.scored, one_of=len(folds) or 1))
+        rows.append(trial.scored.given_rows())
     predictions = Predictions.joined(of_trials)
 
-    is_tested = bool(folds or len(first.held_out)) and not (may_have_seen or repeats_training)
+    are_held_out = bool(folds or len(first.held_out)) or plan.role == "cross-validated"
+    is_tested = are_held_out and not (may_have_seen or repeats_training)
     are_own_rows = is_tested and read_validation is None
-    unseen = _hash_of(first.held_out) if are_own_rows and not more_fits else ""
+    if are_own_rows:
+        notes += _notes_on_rows(data, plan, len(of_trials), options)
+    elif is_tested:
+        notes.append("The scores are those of the validation table.")
+    notes += _notes_on_classes(predictions, data.targets) if is_tested else []
+    is_set_aside = are_own_rows and plan.role == "shipped" and not folds
+    unseen = _hash_of(first.held_out) if is_set_aside else ""
     errors = _errors(predictions, data, unseen) if is_tested else None
     return TableResult(
         net=shipped.raw_net._replace(errors=errors),
@@ -309,7 +300,7 @@ def _fit_and_score(
         _actual=predictions.actual,
         _weights=predictions.weights,
         _folds=predictions.folds,
-        _samples=samples,
+        _samples=tuple(samples),
         _is_held_out=is_tested,
         _is_from_best_epoch=watched.is_from_best_epoch,
     )
@@ -320,65 +311,53 @@ def _plan(
     net: Net | None,
     options: Options,
     read_validation: Callable[[TableData], TableData] | None,
-) -> tuple[EncodedSplit, EncodedSplit | None, list[splits.Split], bool]:
-    """The rows of the first fit, of any second, and of the folds.
+) -> tuple[Plan, list[splits.Split], bool]:
+    """The fits that give the net, and the folds of any more.
 
     The flag says whether `net` may have been trained on the rows that are held out.
     """
     seed, every_row = options["seed"], splits.none(len(data))
-    if "scale" in options:  # Only a Superalgos tree has it, and that net has just been drawn.
-        net = None
+    is_trained = net is not None and "scale" not in options  # A tree's net has just been drawn.
     if read_validation:
         whole = encode_split(data, every_row, seed)
-        return whole._replace(held_out=read_validation(whole.as_predicted)), None, [], False
+        return Plan(whole._replace(held_out=read_validation(whole.as_predicted))), [], False
     if "folds" in options:
         folds = splitting.scoring_folds(data, options["folds"], seed)
-        if net is not None and starting.may_have_seen(net, data):
+        if net is not None and is_trained and starting.may_have_seen(net, data):
             raise InputError(f"{_MAY_HAVE_SEEN}, so folds cannot score it. Give validation.")
-        return encode_split(data, every_row, seed), None, folds, False
+        return Plan(encode_split(data, every_row, seed)), folds, False
 
-    split = splitting.hold_out(data, options.get("validation_split"), seed)
-    first = encode_split(data, split, seed)
-    if not len(first.held_out):
-        return first, None, [], False
-    may_have_seen = False
-    if net is not None:
-        were_held_out = net._errors is not None and net._errors.unseen == _hash_of(first.held_out)
-        may_have_seen = not were_held_out and starting.may_have_seen(net, data)
-    second = None if data.split_by is None else encode_split(data, every_row, seed)
-    return first, second, [], may_have_seen
+    plan = Plan.of(data, net, options)
+    held_out = plan.first.held_out
+    if net is None or not (is_trained and len(held_out)):
+        return plan, [], False
+    were_held_out = net._errors is not None and net._errors.unseen == _hash_of(held_out)
+    return plan, [], not were_held_out and starting.may_have_seen(net, data)
 
 
-def _as_long_as(rehearsal: History, options: Options) -> Options:
-    """Options for the fit to all rows. It has nothing to watch, so it stops where the first did."""
-    if "patience" in options:
-        others = {name: value for name, value in options.items() if name != "patience"}
-        return others | {"epochs": rehearsal.best_epoch or rehearsal.epochs}
-    if rehearsal.stop_reason == "callback":
-        return options | {"epochs": rehearsal.epochs}
-    return options
-
-
-def _notes_on_scores(
-    data: TableData, scored: TableData, more_fits: int, options: Options, *, has_table: bool
-) -> list[str]:
-    """Which rows were scored, unless they were held out at random, and which classes were not."""
-    notes, are_listed = [], isinstance(options.get("folds"), Iterable)
-    if more_fits:
-        fits = "another fit" if more_fits == 1 else f"{more_fits} more fits"
-        notes.append(f"The net is trained on all rows. The scores are from {fits}.")
-    if has_table:
-        notes.append("The scores are those of the validation table.")
-    elif more_fits and not are_listed and data.groups is not None:
+def _notes_on_rows(data: TableData, plan: Plan, fits: int, options: Options) -> list[str]:
+    """Where the scores come from, if that is other fits than the one that is shipped."""
+    if not (plan.second or "folds" in options):
+        return []
+    source = "another fit" if fits == 1 else f"{fits} more fits"
+    notes = [f"The net is trained on all rows. The scores are from {source}."]
+    if isinstance(options.get("folds"), Iterable):
+        return notes
+    if data.groups is not None:
         notes.append(f"Whole groups of {quote(data.split_by)} are held out.")
-    elif more_fits and not are_listed and data.times is not None:
+    elif data.times is not None:
         notes.append(f"The rows held out are later by {quote(data.split_by)} than the rest.")
-    if len(data.targets.classes) == 1:
-        present = set(scored.strata().tolist())
-        absent = [label for i, label in enumerate(data.targets.classes[0]) if i not in present]
-        if absent:
-            notes.append(f"No scored row is of {quote(absent)}. With folds, more rows are scored.")
     return notes
+
+
+def _notes_on_classes(predictions: Predictions, targets: Targets) -> list[str]:
+    if len(targets.classes) != 1:
+        return []
+    present = set(predictions.actual.argmax(1).tolist())
+    absent = [label for i, label in enumerate(targets.classes[0]) if i not in present]
+    if not absent:
+        return []
+    return [f"No scored row is of {quote(absent)}. With folds, more rows are scored."]
 
 
 def _hash_of(held_out: TableData) -> str:

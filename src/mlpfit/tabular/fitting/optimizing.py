@@ -4,11 +4,13 @@ They follow ideas of RealMLP (Holzmüller, Grinsztajn and Steinwart, 2024), move
 architecture into the optimizer, so that the net is a plain one at every step.
 """
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.tree_util import Partial
 from jaxtyping import Array
@@ -42,8 +44,13 @@ class GainState(NamedTuple):
     adam: PyTree
 
 
-def adam_with_gains(lr: Array, weight_decay: Number) -> optax.GradientTransformation:
-    """Adam, with steps of `lr / sqrt(fan-in)`, slower biases, and a learned gain on each input."""
+def adam_with_gains(
+    lr: Array, weight_decay: Number, last_rate: Number = 1.0
+) -> optax.GradientTransformation:
+    """Adam, with steps of `lr / sqrt(fan-in)`, slower biases, and a learned gain on each input.
+
+    The last layer's steps are `last_rate` times as long.
+    """
     adam, first = optax.scale_by_adam(b2=0.95), flax_name(0)
 
     def init(params: Params) -> GainState:
@@ -63,6 +70,8 @@ def adam_with_gains(lr: Array, weight_decay: Number) -> optax.GradientTransforma
         )
         growth = jnp.exp(-lr * log_gain_directions)
         directions[first]["kernel"] *= state.gains[:, None]
+        last = next(name for i in reversed(range(len(params))) if (name := flax_name(i)) in params)
+        directions[last] = jax.tree.map(lambda own: last_rate * own, directions[last])
         updates = jax.tree.map(change, directions, params)
         updates[first]["kernel"] = growth[:, None] * (kernel + updates[first]["kernel"]) - kernel
         return updates, GainState(state.gains * growth, moments)
@@ -70,9 +79,9 @@ def adam_with_gains(lr: Array, weight_decay: Number) -> optax.GradientTransforma
     return optax.GradientTransformation(init, update)
 
 
-def drawn_gains(lr: Array, weight_decay: Number) -> optax.GradientTransformation:
+def drawn_gains(lr: Array, weight_decay: Number, last_rate: Number) -> optax.GradientTransformation:
     """`adam_with_gains`, with each gain starting at its kernel row's size over He's usual size."""
-    adam = adam_with_gains(lr, weight_decay)
+    adam = adam_with_gains(lr, weight_decay, last_rate)
 
     def init(params: Params) -> GainState:
         kernel = params[flax_name(0)]["kernel"]
@@ -88,8 +97,25 @@ def warm_cosine(step: Array, peak: Array, steps: Array) -> Array:
     return peak * jnp.minimum(done / _WARM_UP, 1) * (1 + jnp.cos(jnp.pi * done)) / 2
 
 
+def epochs_as_far_as(epoch: int, epochs: int, options: Options) -> int:
+    """The length of a run that learns as much as one of `epochs` has learnt by `epoch`.
+
+    Under `warm_cosine` that is where the rates add up to the same, as the last ones are tiny.
+    """
+    if "optimizer" in options or callable(options.get("lr")):
+        return epoch
+    done = (np.arange(epochs) + 0.5) / epochs
+    rates = np.minimum(done / _WARM_UP, 1) * (1 + np.cos(np.pi * done))
+    return math.ceil(round(epochs * rates[:epoch].sum() / rates.sum(), 6))
+
+
 def trainer_options(
-    fit: Fit, setting: Setting, options: Options, *, batch_size: int, steps: int | None
+    fit: Fit,
+    setting: Setting,
+    options: Options,
+    batch_size: int,
+    steps: int | None,
+    last_rate: float = 1.0,
 ) -> dict[str, Any]:
     """The keywords of `Trainer` for a run of that many steps, or with None for one with no end."""
     lr = options.get("lr")
@@ -98,7 +124,8 @@ def trainer_options(
     else:
         # The numbers of a Partial are data, so another decay, rate or length compiles nothing.
         decay = float(options.get("weight_decay", setting.weight_decay))
-        optimizer = Partial(drawn_gains if fit.ramps else adam_with_gains, weight_decay=decay)
+        adam = drawn_gains if fit.ramps else adam_with_gains
+        optimizer = Partial(adam, weight_decay=decay, last_rate=last_rate)
         if not callable(lr):
             usual = setting.lr * min(1, batch_size / _LR_BATCH) ** 0.5
             peak = usual if lr is None else non_negative(lr, "lr")
@@ -108,6 +135,12 @@ def trainer_options(
     loss = _loss(fit.net._head, options.get("loss"))
     given = {name: value for name, value in options.items() if name in UPDATE_OPTIONS}
     return given | {"optimizer": optimizer, "lr": lr, "loss": loss}
+
+
+def has_usual_loss(fit: Fit, options: Options) -> bool:
+    """Whether the loss of training is the one that a `Likelihood` computes."""
+    loss = _loss(fit.net._head, options.get("loss"))
+    return fit.has_softplus or parse_loss(loss) == _usual_loss(fit.net._head)
 
 
 def _with_decay(optimizer: Optimizer, weight_decay: float | None) -> Optimizer:

@@ -1,6 +1,8 @@
 """Finding outliers, which lie so far from all other values that they would set a scale alone."""
 
+import math
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,7 +12,8 @@ from mlpfit.net.names import firm
 from mlpfit.tabular.blocks import Expanding, Matrix, blocks_of
 from mlpfit.tabular.columns.data import TableData
 from mlpfit.tabular.columns.inference import FEW
-from mlpfit.tabular.reading.ranges import FAR_WIDTHS, Range
+from mlpfit.tabular.columns.learning import FEWEST_ROWS
+from mlpfit.tabular.reading.ranges import FAR_WIDTHS, Range, range_of
 
 MARGIN = 0.25
 """How far beyond the range of the other values an outlier is clipped, in widths of that range."""
@@ -65,6 +68,72 @@ def inlier_range(
     return -last_inlier(-values[::-1], counts[::-1]), last_inlier(values, counts)
 
 
+class Reach(NamedTuple):
+    """How far the default net follows each input. Each array has the low ends, then the high ones.
+
+    Its members see an input clipped to the `near` ends. Its line follows it to the `far` ends. A
+    value beyond those is taken for a mistake, and counts as if it were at the near end.
+    """
+
+    near: Doubles
+    far: Doubles
+    outliers: Indices
+    """How many training rows are beyond each far end."""
+    middles: Doubles
+    """A usual value of each input."""
+
+    def __call__(self, x: Doubles) -> Doubles:
+        """The inputs as the line sees them."""
+        return _reached(x, self.near, self.far)
+
+    def open_ends(self) -> Indices:
+        """The side and the input of each end where the line goes further than the members."""
+        return np.argwhere(self.far != self.near)
+
+    def widened(self, side: int, i: int, last_real: float, rest: Doubles) -> "Reach":
+        """With an end of input `i` past `last_real`, and short of the `rest` of its outliers."""
+        far, outliers = self.far.copy(), self.outliers.copy()
+        real = np.append(self.near[:, i], last_real)
+        far[side, i], outliers[side, i] = far_end(side, self.near[side, i], real, rest), len(rest)
+        return self._replace(far=far, outliers=outliers)
+
+    def without_mistakes(self, training: TableData) -> TableData:
+        """The rows with a usual value in place of each rare outlier.
+
+        At the near end, a net would fit that one row, and so bend the start of the trend.
+        """
+        are_rare = (self.outliers > 0) & (self.outliers < FEWEST_ROWS)
+        if not are_rare.any():
+            return training
+        lows, highs = np.where(are_rare, self.far, [[-np.inf], [np.inf]])
+
+        def mended(rows: Indices) -> Doubles:
+            x = training.x[rows]
+            return np.where((x < lows) | (x > highs), self.middles, x)
+
+        return replace(training, x=Expanding(mended, np.arange(len(training)), len(lows)))
+
+
+def _reached(x: Doubles, near: Doubles, far: Doubles) -> Doubles:
+    is_beyond = (x < far[0]) | (x > far[1])
+    return np.where(is_beyond, x.clip(*near), x) if is_beyond.any() else x
+
+
+def far_end(side: int, near: float, real: Doubles, outliers: Doubles) -> float:
+    """Where values get so far from the `real` ones that a prediction would warn of them.
+
+    It is short of the first of the `outliers`, but too round to give that away.
+    """
+    ends, sign = range_of(real), 1 if side else -1
+    assert ends is not None
+    least = max(sign * (ends[side] - near), 0)
+    distance = least + FAR_WIDTHS * (ends[1] - ends[0])
+    if len(outliers):
+        short = 2.0 ** math.floor(math.log2(0.9 * abs(outliers[0] - near)))
+        distance = min(distance, max(least, short))
+    return near + sign * distance
+
+
 def winsorized(training: TableData, held_out: TableData) -> tuple[TableData, TableData, list[str]]:
     """The training and held-out rows with rare outliers clipped, for a net that has no ramps.
 
@@ -79,8 +148,9 @@ def winsorized(training: TableData, held_out: TableData) -> tuple[TableData, Tab
         has_rare_outliers = (low, high) != whole
         clips_training |= has_rare_outliers
         # Held-out rows may have outliers where the training rows have none.
-        margin = (MARGIN if has_rare_outliers else FAR_WIDTHS) * (high - low) or np.inf
-        bounds.append((low - margin, high + margin))
+        margin, reach = (widths * (high - low) or np.inf for widths in (MARGIN, FAR_WIDTHS))
+        reach = margin if has_rare_outliers else reach
+        bounds.append([[low - margin, high + margin], [low - reach, high + reach]])
         if not has_rare_outliers and inlier_range(values, counts, widths=_RUINOUS_WIDTHS) != whole:
             warnings.append(
                 f"In {quote(names[i]) if names else f'input {i}'}, over {_RARE:.0%} of the values "
@@ -88,13 +158,13 @@ def winsorized(training: TableData, held_out: TableData) -> tuple[TableData, Tab
                 "stand for gaps, mark them so. The default net, with no hidden layers given, can "
                 "cope with them."
             )
-    lows, highs = np.array(bounds).T
+    near, far = np.transpose(bounds, (1, 2, 0))
 
     def clipped(data: TableData) -> TableData:
         def clip(rows: Indices) -> Doubles:
-            return np.clip(data.x[rows], lows, highs)
+            return _reached(data.x[rows], near, far)
 
-        return replace(data, x=Expanding(clip, np.arange(len(data)), len(lows)))
+        return replace(data, x=Expanding(clip, np.arange(len(data)), len(bounds)))
 
     return clipped(training) if clips_training else training, clipped(held_out), warnings
 

@@ -8,8 +8,12 @@ fitted net:
     layer 2:  for each knot, relu(1 - distance / the knot's distance)
 
 Unlike a difference of two relus, the second layer keeps its digits however far out an input is.
+
+For the line, each end of an input has one more unit in both layers. They give how far the input is
+on its way from the near end of its `Reach` to the far end, and 0 again soon after that.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -22,12 +26,18 @@ from mlpfit.net.net import Net
 from mlpfit.tabular.blocks import Matrix
 from mlpfit.tabular.columns.learning import FEWEST_ROWS
 from mlpfit.tabular.fitting import outliers
+from mlpfit.tabular.fitting.outliers import Reach
 from mlpfit.tabular.reading.ranges import rounded_outwards
 
 _ALL_RAMPS = 320
 """The ramps that the inputs share among them."""
-_FEWEST_RAMPS, _MOST_RAMPS, _RAMPS_A_ROOT_OF_ROWS = 4, 40, 0.6
-"""The limits on the ramps of one input."""
+_FEWEST_RAMPS, _MOST_RAMPS = 2, 80
+"""The limits on the ramps of one input. A single one would only repeat the input."""
+_RAMPS_OF_ROWS, _GROWTH = 0.33, 0.6
+"""Nor does an input get more than this factor on this power of the rows."""
+_MOST_AMONG_OUTLIERS = 4
+_FALL = 16
+"""Past a far end, the line returns to the near end so many times as steeply as it came."""
 _MANY_VALUES = 16
 """An input with fewer distinct values counts as only a part of one when ramps are shared out."""
 _EVEN_SHARE = 0.25
@@ -65,6 +75,7 @@ class Ramps:
     scale: Floats
     variance: Floats
     is_ramp: Mask
+    reach: Reach
 
     @classmethod
     def learn(cls, x: Matrix) -> "Ramps | None":
@@ -74,9 +85,9 @@ class Ramps:
         columns = outliers.value_counts(x)
         numbers = sum(min(len(own) - 1, _MANY_VALUES) for own, _ in columns if len(own) > 2)
         wanted = min(
-            _ALL_RAMPS * _MANY_VALUES / max(numbers, 1), _RAMPS_A_ROOT_OF_ROWS * len(x) ** 0.5
+            _ALL_RAMPS * _MANY_VALUES / max(numbers, 1), _RAMPS_OF_ROWS * len(x) ** _GROWTH
         )
-        count = int(np.clip(wanted, _FEWEST_RAMPS, _MOST_RAMPS))
+        count = min(int(wanted), _MOST_RAMPS) if wanted >= _FEWEST_RAMPS else 0
         offsets, scales, each = zip(
             *(_of_input(i, *column, count) for i, column in enumerate(columns)), strict=True
         )
@@ -87,9 +98,12 @@ class Ramps:
         features += [blank] * (-len(features) % _PADDING)
         inputs, *numbers_of_each, is_ramp = map(np.array, zip(*features, strict=True))
         low, high, centre, scale, variance = (own.astype(np.float32) for own in numbers_of_each)
-        ramps = cls(Scaling(offsets, scales), inputs, low, high, centre, scale, variance, is_ramp)
-        sides, knots = ramps._sides_and_knots()
-        return ramps if len(sides) * (len(columns) + len(knots)) <= _MOST_FROZEN_WEIGHTS else None
+        scaling = Scaling(offsets, scales)
+        reach = _reach(columns, scaling, [own[0] for own in each if own])
+        ramps = cls(scaling, inputs, low, high, centre, scale, variance, is_ramp, reach)
+        firsts, knots = ramps._units(reach)
+        weights = len(firsts) * (len(columns) + len(knots) + len(reach.open_ends()))
+        return ramps if weights <= _MOST_FROZEN_WEIGHTS else None
 
     @property
     def width(self) -> int:
@@ -109,48 +123,96 @@ class Ramps:
         gains = np.where(self.is_ramp, of_ramps, 1.0) * (self.scale != 0)
         return gains / max(gains**2 @ self.variance, 1) ** 0.5
 
-    def in_front_of(self, net: Net) -> Net:
-        """A net that takes these features, behind the two frozen layers that compute them."""
-        sides, knots = self._sides_and_knots()
-        side_of_knot = {side: i for i, side in enumerate(sides)}
-        distances = np.zeros((len(self.scaling.offset), len(sides)))
-        hinges = np.zeros((len(sides), len(knots)))
-        for (i, sign), unit in side_of_knot.items():
-            distances[i, unit] = sign
+    def of_features(self, kernel: Doubles, bias: Doubles) -> tuple[Doubles, Doubles]:
+        """A linear function of the scaled and clipped inputs, as a function of the features."""
+        is_input = ~self.is_ramp & (self.scale != 0)
+        rows = kernel[self.inputs] * is_input[:, None]
+        return rows / np.where(is_input, self.scale, 1)[:, None], bias + self.centre @ rows
+
+    def in_front_of(self, net: Net, reach: Reach) -> Net:
+        """A net behind the two frozen layers that compute its inputs.
+
+        Those are the features, and then one for each of the `reach`'s open ends.
+        """
+        (firsts, knots), ends = self._units(reach), reach.open_ends()
+        first = np.zeros((len(self.scaling.offset), len(firsts)))
+        second = np.zeros((len(firsts), len(knots) + len(ends)))
+        first_bias, second_bias = np.zeros(first.shape[1]), np.ones(second.shape[1])
+        for (i, side, _), unit in firsts.items():
+            first[i, unit] = 1 if side else -1
         for (i, knot), unit in knots.items():
-            hinges[side_of_knot[i, np.sign(knot)], unit] = -1 / abs(knot)
+            second[firsts[i, knot > 0, "middle"], unit] = -1 / abs(knot)
+        nears, fars = (np.abs(self.scaling(own)) for own in (reach.near, reach.far))
+        for unit, (side, i) in enumerate(ends.tolist(), len(knots)):
+            near, far = nears[side, i], fars[side, i]
+            first_bias[firsts[i, side, "far"]] = -far
+            second[firsts[i, side, "middle"], unit] = 1 / (far - near)
+            second[firsts[i, side, "far"], unit] = -(1 + _FALL) / (far - near)
+            second_bias[unit] = -near / (far - near)
 
         # With reach(k) = |k| * (1 - its hinge):  clip(z) = clip(0) + reach(high) - reach(low)
         kernel, bias = (array.astype(float) for array in net.weights[0])
-        kernel = kernel * self.scale[:, None]
+        kernel, of_ends = kernel[: self.width] * self.scale[:, None], kernel[self.width :]
         of_hinges = np.zeros((len(knots), len(bias)))
         bias = bias + (np.clip(0, self.low, self.high) - self.centre.astype(float)) @ kernel
-        for ends, sign in (self.high, 1), (self.low, -1):
-            for i, knot, row in zip(self.inputs.tolist(), ends.tolist(), kernel, strict=True):
+        for own_knots, sign in (self.high, 1), (self.low, -1):
+            for i, knot, row in zip(self.inputs.tolist(), own_knots.tolist(), kernel, strict=True):
                 if knot:
                     of_hinges[knots[i, knot]] -= sign * abs(knot) * row
                     bias += sign * abs(knot) * row
-        frozen: list[tuple[AnyArray, AnyArray]] = [
-            (distances, np.zeros(len(sides))),
-            (hinges, np.ones(len(knots))),
-        ]
+        frozen: list[tuple[AnyArray, AnyArray]] = [(first, first_bias), (second, second_bias)]
         layers = [Dense(len(own_bias), "relu", trainable=False) for _, own_bias in frozen]
-        return Net([*layers, *net.layers], [*frozen, (of_hinges, bias), *net.weights[1:]])
+        third = np.vstack([of_hinges, of_ends]), bias
+        return Net([*layers, *net.layers], [*frozen, third, *net.weights[1:]])
 
-    def _sides_and_knots(self) -> tuple[list[tuple[int, float]], dict[tuple[int, float], int]]:
-        """The units of the frozen layers: an input with a sign, and an input with a knot."""
+    def _units(
+        self, reach: Reach
+    ) -> tuple[dict[tuple[int, int, str], int], dict[tuple[int, float], int]]:
+        """The numbers of the frozen layers' units, but for the second layer's open ends.
+
+        One of the first layer has an input, a side, and the place that it measures from. One of
+        the second has an input and a knot.
+        """
         ends = zip(
             np.tile(self.inputs, 2).tolist(), np.r_[self.low, self.high].tolist(), strict=True
         )
         knots = sorted({(i, knot) for i, knot in ends if knot})
-        sides = sorted({(i, float(np.sign(knot))) for i, knot in knots})
-        return sides, {knot: unit for unit, knot in enumerate(knots)}
+        firsts = {(i, int(knot > 0), "middle") for i, knot in knots}
+        for side, i in reach.open_ends().tolist():
+            firsts |= {(i, side, "middle"), (i, side, "far")}
+        return (
+            {key: unit for unit, key in enumerate(sorted(firsts))},
+            {knot: unit for unit, knot in enumerate(knots)},
+        )
+
+
+def _reach(
+    columns: Sequence[tuple[Doubles, Indices]], scaling: Scaling, clipped: Sequence[_Feature]
+) -> Reach:
+    """`clipped` has the feature that is the input itself, for each input that varies."""
+    ends = np.zeros((2, len(columns)), np.float32)
+    for feature in clipped:
+        ends[:, feature.input] = feature.low, feature.high
+    near = scaling.inverse()(ends)
+    far, rows_beyond = near.copy(), np.zeros(near.shape, np.intp)
+    for i in (feature.input for feature in clipped):
+        values, counts = columns[i]
+        if values.tolist() == [0, 1]:
+            continue
+        inliers = np.array(outliers.inlier_range(values, counts))
+        below, above = np.flatnonzero(values < inliers[0]), np.flatnonzero(values > inliers[1])
+        for side, beyond in enumerate([below[::-1], above]):
+            rows_beyond[side, i] = counts[beyond].sum()
+            # Where many rows lie far out, it is for their targets to show that the trend goes on.
+            if rows_beyond[side, i] < FEWEST_ROWS:
+                far[side, i] = outliers.far_end(side, near[side, i], inliers, values[beyond])
+    return Reach(near, far, rows_beyond, scaling.offset)
 
 
 def _of_input(
     i: int, values: Doubles, counts: Indices, count: int
 ) -> tuple[float, float, list[_Feature]]:
-    """The offset, the scale and the features of input `i`, among which are up to `count` ramps."""
+    """The offset, the scale and the features of input `i`: itself, and up to `count` ramps."""
     if len(values) == 1:
         return values[0], 0, []
     # However common outliers are, they may be clipped: the net can still tell them from the rest.
@@ -160,7 +222,7 @@ def _of_input(
         knots = values
     else:
         is_inlier = (low <= values) & (values <= high)
-        knots = _knots(*_pooled(values[is_inlier], counts[is_inlier]), count)
+        knots = _knots(*_pooled(values[is_inlier], counts[is_inlier]), count or _FEWEST_RAMPS)
     # A float32 offset and a power of two fold into the first layer with no rounding.
     middle = knots[(len(knots) - 1) // 2]
     offset = float(np.float32(middle))
@@ -180,7 +242,13 @@ def _of_input(
         return offset, scale, [feature(*knots, is_ramp=False)]
     lowest, highest = (np.array(rounded_outwards(low, high, outliers.MARGIN)) - middle) * scale
     whole = feature(lowest, highest, is_ramp=False, is_standard=True)
-    return offset, scale, [whole, *(feature(*ends, is_ramp=True) for ends in _spaced(knots))]
+    each = _spaced(knots) if count else []
+    # Outliers may be of a kind of their own, such as wholesale orders, with its own thresholds.
+    for are_beyond in values < low, values > high:
+        if count and counts[are_beyond].sum() >= 2 * FEWEST_ROWS:
+            among = _knots(*_pooled(values[are_beyond], counts[are_beyond]), _MOST_AMONG_OUTLIERS)
+            each += _spaced((among - middle) * scale)
+    return offset, scale, [whole, *(feature(*ends, is_ramp=True) for ends in each)]
 
 
 def _pooled(values: Doubles, counts: Indices) -> tuple[Doubles, Indices]:

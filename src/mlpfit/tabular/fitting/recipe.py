@@ -1,243 +1,154 @@
-"""The recipe: pilot fits choose a setting, members are trained with it, and their mean is the net.
+"""The recipe: a line is fitted, pilots choose how to add to it, and members are merged with it.
 
-`fit_table`, the estimators and the command line all come here. Each pilot and member is a net,
-arrays and the options of `Trainer` and `Trainer.fit`, which a `Runner` trains side by side.
+`fit_table`, the estimators and the command line all come here.
 """
 
 import math
-import time
 from collections.abc import Sequence
-from contextlib import closing
 from dataclasses import replace
-from functools import cached_property
-from itertools import pairwise
-from statistics import fmean
-from typing import Any
+from itertools import chain
+from typing import Any, Literal, NamedTuple
 
-import numpy as np
-
-from mlpfit.base.errors import InputError, warn
-from mlpfit.base.types import Doubles, Indices
-from mlpfit.core.objectives import RawTargets
-from mlpfit.net import graph
+from mlpfit.base.errors import InputError
+from mlpfit.base.types import Doubles
 from mlpfit.net.net import Net
-from mlpfit.net.surgery import with_layer_weights
-from mlpfit.tabular.blocks import mean_of
 from mlpfit.tabular.columns import splitting
+from mlpfit.tabular.columns.data import TableData
 from mlpfit.tabular.columns.splitting import EncodedSplit
-from mlpfit.tabular.fitting import settings, starting
-from mlpfit.tabular.fitting.fit import Arrays, Fit, class_weights, some_rows, with_class_counts
-from mlpfit.tabular.fitting.optimizing import trainer_options
-from mlpfit.tabular.fitting.settings import MOST_MEMBERS, SETTINGS, UNSEARCHED, Options, Setting
-from mlpfit.training.feed.schedule import flops_a_step
+from mlpfit.tabular.fitting import settings
+from mlpfit.tabular.fitting.blending import Blend
+from mlpfit.tabular.fitting.fit import Fit
+from mlpfit.tabular.fitting.groundwork import Groundwork, Trainee, finished
+from mlpfit.tabular.fitting.linear import Line
+from mlpfit.tabular.fitting.merging import Merger, Trained
+from mlpfit.tabular.fitting.rows import Fold
+from mlpfit.tabular.fitting.search import Search
+from mlpfit.tabular.fitting.settings import MOST_MEMBERS, SETTINGS, UNSEARCHED, Method, Options
 from mlpfit.training.history import Status
-from mlpfit.training.progress import Progress
-from mlpfit.training.run import Member
-from mlpfit.training.runner import Runner, searches_line
-from mlpfit.training.sweep import ensemble
 
-_LINE_SEARCH_EPOCHS = 1000
-_SEARCH_SHARE = 0.4
-"""The share of a caller's `timeout` that the pilots may take."""
-_CLOSE = 0.05
-"""A setting whose loss is within this share of the best gets members too."""
-_MERGED_RATE = 0.2
-"""The `lr_scale` of averaged members. Their layers are wide, and never see a negative input, so a
-step at the usual rate would move all their units a long way at once."""
+Role = Literal["shipped", "cross-validated", "rehearsal", "blind rehearsal"]
+"""What a fit is for. A cross-validated one is shipped too, and scored on its pilots' folds. A
+rehearsal is scored in place of a fit to all rows, and a blind one keeps its last epoch."""
+_ON_ALL_ROWS = "The net is trained on all rows. The scores are from pilots that each held some out."
+_ON_ONE_FOLD = "The fit was stopped before any net had been trained on all rows."
+_LEANING = "With class_weight, probabilities lean towards the classes that it favours."
+
+
+class Trial(NamedTuple):
+    """A net to score, with the rows to score it on."""
+
+    net: Net
+    scored: TableData
+    trained_on: TableData
+    of_line: Doubles
+    """What the linear model of the same training rows predicts for the scored ones."""
 
 
 class Recipe:
     """The training of one fit. `run` does it, and `best_so_far` saves what an error cut short."""
 
-    def __init__(self, split: EncodedSplit, net: Net | None, options: Options) -> None:
-        """`net` is the one to go on from. Without it, the recipe draws its own."""
-        started = time.monotonic()
-        self._class_weights = class_weights(split.training, options.get("class_weight"))
-        self._start, self._training, self._held_out, warnings = starting.start(
-            net, split.training, split.held_out, options
-        )
-        for message in warnings:
-            warn(message)
-        self._options, self._draws_nets = options, net is None
+    def __init__(
+        self,
+        split: EncodedSplit,
+        net: Net | None,
+        options: Options,
+        role: Role,
+        blend: Blend | None = None,
+    ) -> None:
+        """`net` is the one to go on from, and `blend` what a rehearsal's pilots have chosen."""
+        self._ground = ground = Groundwork(split, net, options)
+        self._options, self._role, self.blend = options, role, blend
+        self._has_search = blend is None and settings.has_search(net, options) and ground.splits
+        self._search = Search(ground, self._offer)
+        self._merger = Merger(ground.start, ground.training, are_drawn=net is None)
 
-        optimizer = options.get("optimizer")
-        self._searches_line = optimizer is not None and searches_line(optimizer, self._start.net)
-        self._has_pilots = net is None and "epochs" not in options and optimizer is None
-        self._averages = net is None and "hidden" not in options and not self._searches_line
-        rows = len(self._training)
-        usual = rows if self._searches_line else settings.batch_size_for(rows)
-        self._batch_size: int = options.get("batch_size", usual)
-        at_once = MOST_MEMBERS if self._has_pilots or self._averages else 1
-        self._runner = Runner(options.get("devices"), started=started, led=True, at_once=at_once)
-        self._search_deadline = started + _SEARCH_SHARE * options.get("timeout", math.inf)
-
-        # What `best_so_far` chooses from.
-        self._best_scored: tuple[float, Net | None] = math.inf, None
-        self._running_pilots: list[Member] = []
-        self._members: list[Member] = []
-        self._kept_pilots: list[Net] = []
+        self._members: list[Trainee] = []
+        """The first is the leader: it has the history, and alone calls back and logs."""
+        self._kept_pilots: list[Trained] = []
+        self._best_scored: tuple[float, Trained | None] = math.inf, None
         self._result: Fit | None = None
+        self._of_folds: list[tuple[list[Trained], Blend | None]] = []
+        """For each fold that a cross-validated fit is scored on: the nets, and their blend."""
 
-    def run(self, *, is_rehearsal: bool = False) -> Fit:
-        """Choose a setting, train the members, and average them.
-
-        A rehearsal is scored in place of a fit to all rows. So, like that fit, it keeps its last
-        epoch, unless the caller gives `patience`.
-        """
-        start, options = self._start, self._options
-        if "patience" in options and not len(self._held_out):
+    def run(self) -> Fit:
+        """Choose the methods, train the members, and merge them."""
+        ground, options = self._ground, self._options
+        if "patience" in options and not len(ground.held_out):
             raise InputError("patience watches held-out rows, but there are none.")
-        training = start.arrays(self._training, self._class_weights)
-        held_out = None
-        if len(self._held_out):
-            held_out = start.arrays(self._held_out, self._class_weights)
-
-        chosen, pilots = self._search(training, held_out) if self._has_pilots else ([], [])
+        if self._has_search:
+            self.blend = self._search.run()
         # A length that pilots have chosen is better than what a few held-out rows would say.
-        keeps_best_epoch = not (chosen or is_rehearsal) or "patience" in options
-        each, count = chosen or [UNSEARCHED], 1
-        if self._averages:
-            if self._training.times is None:  # Pilots on folds in time lack the latest rows.
-                self._kept_pilots = pilots
-            rows, flops = len(self._training), self._flops(each[0])
-            count = settings.new_members(rows, flops, len(self._kept_pilots))
+        is_length_open = not self.blend and self._role in ("shipped", "rehearsal")
+        keeps_best_epoch = is_length_open or "patience" in options
+        self._choose_members(keeps_best_epoch=keeps_best_epoch)
+        ground.runner.train([own.member for own in self._members])
+        for own in self._members:
+            own.member.raise_if_diverged()
 
-        for number in range(count):
-            setting = each[number % len(each)]
-            watching = self._watching(setting, number, held_out, keeps_best_epoch=keeps_best_epoch)
-            self._members.append(self._member(setting, number, training, **watching))
-        self._runner.train(self._members)
-        for member in self._members:
-            member.raise_if_diverged()
-
-        first = self._members[0].outcome()
+        first = self._members[0].member.outcome()
         assert first is not None
-        nets = [first.nets]
+        leader = self._members[0].with_line(first.nets)
+        members, blend, notes = [leader], None, list(ground.start.notes)
         if first.history.stop_reason != "callback":
-            nets = [*nets, *_finished(self._members[1:]), *self._kept_pilots][:MOST_MEMBERS]
+            members, blend = [leader, *finished(self._members[1:]), *self._kept_pilots], self.blend
+        if self._role == "cross-validated":
+            self._of_folds = self._stand_ins(members, blend)
+            notes.append(_ON_ALL_ROWS if len(members) > 1 else _ON_ONE_FOLD)
+            if not ground.is_default_net:  # The leader was only there to be watched.
+                members = members[-1:]
         self._result = replace(
-            self._mean_of(nets),
-            notes=[*start.notes, *_notes(chosen, len(nets), options)],
+            self._merged(members, blend),
+            notes=[*notes, *self._notes(len(members), blend)],
             history=first.history,
             is_from_best_epoch=keeps_best_epoch,
         )
-        self._members = []  # They hold the arrays, whose memory a later fit needs.
+        self._members, self._search.pilots = [], {}  # They hold the arrays too.
+        ground.free_arrays()
         return self._result
 
-    # The search
+    # The members
 
-    def _search(self, training: Arrays, held_out: Arrays | None) -> tuple[list[Setting], list[Net]]:
-        """The best setting and any close second, with the nets of their pilots.
+    def _choose_members(self, *, keeps_best_epoch: bool) -> None:
+        """Share the members out among the methods. Pilots serve as some, and the rest are new.
 
-        Two settings are tried on folds of the training rows, and then the neighbours of the best,
-        for as long as that is worth the work. None is found if the rows are too few to tell.
+        The leader of a cross-validated fit holds out a fold, so another is trained on all rows.
         """
-        if self._is_out_of_search_time():
-            return [], []
-        rows = len(self._training)
-        untried = list(settings.first_settings(rows))
-        wanted = settings.pilots_a_setting(rows, self._flops(SETTINGS[untried[-1]]))
-        splits = splitting.pilot_folds(self._training, wanted, self._options["seed"])
-        folds = [(some_rows(training, own), some_rows(training, other)) for own, other in splits]
-        losses: dict[int, float] = {}
-        nets: dict[int, list[Net]] = {}
-        with closing(Progress(self._options.get("progress"))) as progress:
-            while folds and untried and not self._is_out_of_search_time():
-                for level, results in self._try(untried, folds, held_out).items():
-                    losses[level] = fmean(loss for loss, _ in results)
-                    nets[level] = [net for _, net in results if net is not None]
-                best = min(losses, key=losses.__getitem__)
-                neighbours = (i for i in (best + 1, best - 1) if 0 <= i < len(SETTINGS))
-                untried = [level for level in neighbours if level not in losses]
-                work = len(folds) * sum(self._flops(SETTINGS[level]) for level in losses)
-                if not settings.is_worth_more(sorted(losses.values()), work):
-                    untried = []
-                if progress.is_due(last=not untried):
-                    where = f"{len(losses)} settings tried  val_loss {losses[best]:.4g}"
-                    share = len(losses) / len(SETTINGS) if untried else 1
-                    progress.show(share, where, None, last=not untried)
+        ground, pilots = self._ground, self._search.pilots
+        blend = self.blend or Blend({Method(UNSEARCHED, ground.is_default_net): 1})
+        is_cross_validated = self._role == "cross-validated"
+        methods, most_new = blend.dealt(1) * (1 + is_cross_validated), MOST_MEMBERS
+        spare: dict[Method, list[Trained]] = {}
+        if ground.is_default_net:
+            is_small = self._role.endswith("rehearsal") and not pilots
+            most = settings.REHEARSED_MEMBERS if is_small else MOST_MEMBERS
+            most_new = settings.new_members(ground.flops(methods[0]), has_pilots=bool(pilots))
+            methods = blend.dealt(
+                max(settings.FEWEST_MEMBERS, math.ceil(most * (1 - blend.of_line)))
+            )
+        if ground.is_default_net and ground.training.times is None:
+            # Pilots on folds in time lack the latest rows. Of the others, each method begins at
+            # another fold, so that none is left out much more often than the rest.
+            for i, method in enumerate(blend.of_methods if pilots else ()):
+                each, cut = finished(pilots[method]), (2 * i + 1) % len(ground.splits)
+                spare[method] = each[cut:] + each[:cut]
 
-        # A pilot that diverged or ran out of time says nothing about its setting.
-        whole = [i for i in losses if len(nets[i]) == len(folds) and math.isfinite(losses[i])]
-        top = sorted((losses[level], level) for level in whole)[:2]
-        chosen = [level for loss, level in top if loss - top[0][0] <= _CLOSE * abs(top[0][0])]
-        return [SETTINGS[level] for level in chosen], [net for i in chosen for net in nets[i]]
-
-    def _try(
-        self, levels: list[int], folds: list[tuple[Arrays, Arrays]], held_out: Arrays | None
-    ) -> dict[int, list[tuple[float, Net | None]]]:
-        """Train a pilot on each fold for each of these places in `SETTINGS`.
-
-        Each gives its loss on the fold's other rows, and its net if it was trained to the end.
-        """
-        timeout = self._options.get("timeout")
-        quiet = {"timeout": timeout and _SEARCH_SHARE * timeout, "progress": False}
-        # Settings get the same seed for a fold, which takes some noise out of their difference.
-        pilots = {
-            (level, i): self._member(SETTINGS[level], MOST_MEMBERS + i, own, **quiet)
-            for level in levels
-            for i, (own, _) in enumerate(folds)
-        }
-        self._running_pilots = list(pilots.values())
-        self._runner.train(self._running_pilots)
-
-        results: dict[int, list[tuple[float, Net | None]]] = {level: [] for level in levels}
-        for (level, i), pilot in pilots.items():
-            outcome = pilot.outcome()
-            if outcome is None or outcome.divergence:
-                results[level].append((math.inf, None))
-                continue
-            loss = self._runner.evaluate(pilot, folds[i][1])["loss"]
-            # Only the held-out rows can compare it with a pilot of another fold, or with a member.
-            comparable = self._runner.evaluate(pilot, held_out)["loss"] if held_out else loss
-            self._offer(comparable, outcome.nets)
-            net = outcome.nets if outcome.history.stop_reason == "epochs" else None
-            results[level].append((loss if math.isfinite(loss) else math.inf, net))
-        self._running_pilots = []
-        return results
-
-    def _is_out_of_search_time(self) -> bool:
-        """Whether the deadline has passed on any host, so that all hosts take the same turn."""
-        return self._runner.placement.on_any_host(time.monotonic() >= self._search_deadline)
-
-    # One pilot or member
-
-    def _member(self, setting: Setting, number: int, arrays: Arrays, **of_fit: Any) -> Member:
-        """A net to train on these arrays. Number 0 has the caller's seed, and others their own."""
-        start, options, seed = self._start, self._options, self._options["seed"]
-        if number:
-            seed = int(np.random.SeedSequence([seed, number]).generate_state(1)[0])
-        if self._searches_line:  # A line search needs the same loss each time that it looks.
-            setting = setting._replace(dropout=0)
-        net = start.net
-        if self._draws_nets:
-            inputs, last_bias = net.sizes[0], net.weights[-1].bias
-            drawn = starting.draw(inputs, last_bias, start.ramps, options, setting, seed)
-            net = drawn._replace(encoding=net._encoding)
-        raw_targets = None  # With it, metrics and relative losses see the targets' own units.
-        if scaling := start.y_scaling:
-            raw_targets = RawTargets(scaling.shift, scaling.scale, start.has_softplus)
-        rows = len(arrays["y"])
-        steps = self._steps(setting, rows)
-        return self._runner.member(
-            net,
-            arrays,
-            seed=seed,
-            raw_targets=raw_targets,
-            **trainer_options(start, setting, options, batch_size=self._batch_size, steps=steps),
-            epochs=self._epochs(setting, rows),
-            batch_size=self._batch_size,
-            shuffle=options.get("shuffle", True),
-            **of_fit,
-        )
+        for method in methods:
+            number = len(self._members)
+            if number >= settings.FEWEST_MEMBERS and spare.get(method):
+                self._kept_pilots.append(spare[method].pop(0))
+            elif number < most_new:
+                fold = ground.folds[0] if is_cross_validated and not number else ground.whole
+                watching = self._watching(method, number, fold, keeps_best_epoch=keeps_best_epoch)
+                self._members.append(ground.trainee(method, number, fold, **watching))
 
     def _watching(
-        self, setting: Setting, number: int, held_out: Arrays | None, *, keeps_best_epoch: bool
+        self, method: Method, number: int, fold: Fold, *, keeps_best_epoch: bool
     ) -> dict[str, Any]:
-        """How a member is validated and stopped. Only member 0 calls back and logs."""
+        """How a member is validated and stopped."""
         options, patience = self._options, self._options.get("patience")
+        held_out = fold.held_out and fold.held_out.arrays_for(method)
         if patience is None and held_out and keeps_best_epoch:
-            patience = self._epochs(setting, len(self._training))  # It never runs out.
+            patience = self._ground.epochs(method, len(fold.training.data))  # It never runs out.
         stopping = {"patience": patience, "timeout": options.get("timeout")}
         if number:
             validation = None if patience is None else held_out
@@ -251,108 +162,89 @@ class Recipe:
         }
 
     def _after_epoch(self, status: Status) -> object:
-        self._offer(status.figures.get("val_loss", math.inf), status.net)
+        latest = self._members[0].with_line(status.net)
+        self._offer(status.figures.get("val_loss", math.inf), latest)
         callback = self._options.get("callback")
-        return callback and callback(replace(status, net=self._mean_of([status.net]).raw_net))
+        return callback and callback(replace(status, net=self._merged([latest], None).raw_net))
 
-    def _epochs(self, setting: Setting, rows: int) -> int:
-        if "epochs" in self._options:
-            return self._options["epochs"]
-        if self._searches_line:
-            return _LINE_SEARCH_EPOCHS
-        return setting.epochs_for(rows, self._batch_size)
+    def _merged(
+        self, members: Sequence[Trained], blend: Blend | None, line: Line | None = None
+    ) -> Fit:
+        """The blend's `line` is by default that of all the training rows."""
+        ground = self._ground
+        if not ground.is_default_net:
+            return self._merger.alone(members[0].net)
+        return self._merger.blended(members, blend, ground.linear, line or ground.linear.line)
 
-    def _steps(self, setting: Setting, rows: int) -> int:
-        return self._epochs(setting, rows) * math.ceil(rows / self._batch_size)
+    def _notes(self, members: int, blend: Blend | None) -> list[str]:
+        notes = []
+        if self.blend:
+            level = settings.level_of(self.blend.dealt(1)[0].setting) + 1
+            notes.append(f"Validation chose regularisation {level} of {len(SETTINGS)}.")
+        if members > 1:
+            percent = round(100 * blend.of_line) if blend else 0
+            line = f", with {percent}% for the linear model alone" if percent else ""
+            notes.append(
+                f"The net is the mean of {members} members{line}. The history is that of the first."
+            )
+        if "class_weight" in self._options:
+            notes.append(_LEANING)
+        return notes
 
-    def _flops(self, setting: Setting) -> float:
-        """The work of training one net on all the training rows."""
-        weights = sum(map(math.prod, pairwise(self._start.net.sizes)))
-        return self._steps(setting, len(self._training)) * flops_a_step(weights, self._batch_size)
+    # What is scored
 
-    # From trained nets to one
+    def trial(self, scored: TableData, trained_on: TableData) -> Trial:
+        """The finished net on these rows."""
+        assert self._result is not None
+        linear = self._ground.linear
+        of_line = linear.predict(linear.line, scored.x)
+        return Trial(self._result.raw_net, scored, trained_on, of_line)
 
-    def _mean_of(self, nets: Sequence[Net]) -> Fit:
-        """The fit whose net is the mean of these, with any ramps as its first layers."""
-        net, ramps = starting.without_idle_dropout(ensemble.average(nets)), self._start.ramps
-        is_adjustable = graph.starts_with_affine(net.layers) and not net.layers[0].kernel_constraint
-        if self._draws_nets and is_adjustable and self._level_shares:
-            # An unseen level has no input, and so gets only the bias. Once the mean effect of a
-            # column's levels has moved there, it acts as the average level.
-            kernel, bias = (array.astype(float) for array in net.weights[0])
-            for features, shares in self._level_shares:
-                mean = shares @ kernel[features] / shares.sum()
-                kernel[features] -= mean
-                # The features are centred, so their sum is 1 less the sum of their shares.
-                if shares.sum() < 1 - 1e-9:
-                    bias += (1 - shares.sum()) * mean
-            net = with_layer_weights(net, 0, kernel, bias)
-        if ramps:
-            slowed = [replace(layer, lr_scale=_MERGED_RATE) for layer in net.layers]
-            net = ramps.in_front_of(net._replace(layers=slowed))
-        net = with_class_counts(net, self._training.targets.class_counts)
-        return replace(self._start, net=net, ramps=None)
+    def trials_of_folds(self) -> list[Trial]:
+        """For a cross-validated fit: the nets of each fold, on the rows that it held out."""
+        ground, trials = self._ground, []
+        each = zip(self._of_folds, ground.splits, ground.linear.of_folds, strict=False)
+        for (members, blend), split, line in each:
+            trained_on, scored = map(splitting.blind_to(ground.training, split).pick, split)
+            net = self._merged(members, blend, line).raw_net
+            trials.append(Trial(net, scored, trained_on, ground.linear.predict(line, scored.x)))
+        return trials
 
-    @cached_property
-    def _level_shares(self) -> list[tuple[Indices, Doubles]]:
-        """For each column whose every level has an input: its features, and their share of rows."""
-        columns, ramps = self._training.encoding.inputs, self._start.ramps
-        if columns is None or not any(column.levels for column in columns.columns):
-            return []
-        means, found = mean_of(self._training.x), []
-        inputs = np.where(ramps.scale, ramps.inputs, -1) if ramps else np.arange(len(means))
-        for column, place in zip(columns.columns, columns.slices, strict=True):
-            if column.levels and not (column.rare or column.open):
-                own = list(range(place.start, place.start + len(column.levels)))
-                if column.flag:
-                    own.append(place.stop - 1)
-                features = np.flatnonzero(np.isin(inputs, own))
-                if len(features):
-                    found.append((features, means[inputs[features]]))
-        return found
+    def _stand_ins(
+        self, members: Sequence[Trained], blend: Blend | None
+    ) -> list[tuple[list[Trained], Blend | None]]:
+        """For each fold, its pilot of each of the members' methods."""
+        if blend is None or len(members) == 1:  # The leader can then speak for itself.
+            return [([members[0]], blend)]
+        methods = dict.fromkeys(member.method for member in members)
+        of_folds = zip(*(finished(self._search.pilots[own]) for own in methods), strict=True)
+        return [(list(pilots), blend) for pilots in of_folds]
 
     # A run that is cut short
 
-    def _offer(self, loss: float, net: Net) -> None:
+    def _offer(self, loss: float, trained: Trained) -> None:
         if math.isfinite(loss) and loss <= self._best_scored[0]:
-            self._best_scored = loss, net
+            self._best_scored = loss, trained
 
     def finished_net(self) -> Net | None:
         """The mean of the members that have been trained to their end, if any has."""
         if self._result is not None:
             return self._result.raw_net
-        nets = _finished(self._members)
-        return self._mean_of([*nets, *self._kept_pilots][:MOST_MEMBERS]).raw_net if nets else None
+        members = finished(self._members)
+        return self._merged([*members, *self._kept_pilots], self.blend).raw_net if members else None
 
     def best_so_far(self) -> Net | None:
         """The `finished_net`, or else the net with the lowest held-out loss or the most updates."""
-        if (finished := self.finished_net()) is not None:
-            return finished
+        if (net := self.finished_net()) is not None:
+            return net
         (lowest, best), most_updates = self._best_scored, 0
-        for member in *self._running_pilots, *self._members:
-            outcome = member.outcome()
+        for own in chain(*self._search.pilots.values(), self._members):
+            outcome = own.member.outcome()
             if outcome is None or outcome.divergence:
                 continue
             loss = (outcome.history.get("val_loss") or [math.inf])[-1]
             if loss < lowest:
-                lowest, best = loss, outcome.nets
+                lowest, best = loss, own.with_line(outcome.nets)
             elif lowest == math.inf and outcome.updates > most_updates:
-                most_updates, best = outcome.updates, outcome.nets
-        return None if best is None else self._mean_of([best]).raw_net
-
-
-def _finished(members: Sequence[Member]) -> list[Net]:
-    outcomes = filter(None, (member.outcome() for member in members))
-    return [own.nets for own in outcomes if own.history.stop_reason in ("epochs", "patience")]
-
-
-def _notes(chosen: Sequence[Setting], members: int, options: Options) -> list[str]:
-    notes = []
-    if chosen:
-        level = SETTINGS.index(chosen[0]) + 1
-        notes.append(f"Validation chose regularisation {level} of {len(SETTINGS)}.")
-    if members > 1:
-        notes.append(f"The net is the mean of {members} members. The history is that of the first.")
-    if "class_weight" in options:
-        notes.append("With class_weight, probabilities lean towards the classes that it favours.")
-    return notes
+                most_updates, best = outcome.updates, own.with_line(outcome.nets)
+        return None if best is None else self._merged([best], None).raw_net

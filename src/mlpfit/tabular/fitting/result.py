@@ -56,13 +56,15 @@ class TableResult:
     history: History
     """The figures of the run. By default its losses are those of standardized targets."""
     scores: dict[str, float]
-    """The net's scores on the held-out rows, or on the training rows if none can test it."""
+    """Scores on held-out rows, or on the training rows if none can test the net. Each has a twin
+    for a linear model, such as `linear_rmse`, and one for the mean, such as `baseline_rmse`."""
     task: str
     """`"regression"` or `"classification"`."""
     notes: list[str]
     """What was decided about the table, in words."""
     validation_rows: Indices
-    """The numbers of the table's rows that were held out and scored, in any fold."""
+    """The numbers of the table's rows that were scored, each by a fit that had not seen it. Unless
+    `validation_split` set them aside, `net` itself has seen them."""
     _targets: Targets = field(kw_only=True)
     _predicted: Doubles = field(kw_only=True)
     _actual: Doubles = field(kw_only=True)

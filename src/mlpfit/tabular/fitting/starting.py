@@ -23,7 +23,14 @@ from mlpfit.tabular.columns.data import TableData
 from mlpfit.tabular.fitting import outliers
 from mlpfit.tabular.fitting.fit import Fit, with_class_counts
 from mlpfit.tabular.fitting.ramps import Ramps
-from mlpfit.tabular.fitting.settings import MEMBER_LAYERS, UNSEARCHED, Options, Setting
+from mlpfit.tabular.fitting.settings import (
+    MEMBER_LAYERS,
+    SMOOTH_LAYERS,
+    UNSEARCHED,
+    Options,
+    Setting,
+)
+from mlpfit.training import runner
 from mlpfit.training.scaling import (
     JUDGED_ROWS,
     SOME_SHARE,
@@ -33,7 +40,7 @@ from mlpfit.training.scaling import (
     standard,
 )
 
-_WIDE_UNITS = 64
+_WIDE_UNITS = 48
 """A narrower layer gets no dropout, unless the caller asks for some."""
 _NO_DROPOUT = 1e-30
 """This rate drops nothing, but lets a layer share its compiled code with those of other rates."""
@@ -55,21 +62,20 @@ def start(
     net: Net | None, training: TableData, held_out: TableData, options: Options
 ) -> tuple[Fit, TableData, TableData, list[str]]:
     """The untrained fit, the training and held-out rows as it is to see them, and any warnings."""
-    are_counts = "loss" in options and loss_name(parse_loss(options["loss"])) == "poisson"
-    for data in filter(len, (training, held_out)) if are_counts else ():
+    for data in filter(len, (training, held_out)) if are_counts(options) else ():
         least = np.min([block.min(0) for block in blocks_of(data.y)], axis=0)
         if least.min() < 0:
             name = quote(data.targets.names[least.argmin()])
             raise InputError(f"The Poisson loss is for counts, but {name} has {least.min():g}.")
 
     # Ramps clip their own inputs, and a Superalgos tree is trained with only its own scalers.
-    ramps = Ramps.learn(training.x) if net is None and "hidden" not in options else None
+    ramps = Ramps.learn(training.x) if is_default_net(net, options) else None
     is_tree, warnings = "scale" in options, list[str]()
     if not (ramps or is_tree):
         training, held_out, warnings = outliers.winsorized(training, held_out)
 
     if net is None:
-        fit = _of_own_net(training, ramps, options, are_counts=are_counts)
+        fit = _of_own_net(training, ramps, options)
     elif is_tree:
         scalers = options["scale"]
         x_scaling = learn_scaling(scalers, _spread(training.x)) if scalers else None
@@ -81,22 +87,34 @@ def start(
     return replace(fit, net=first, notes=[*fit.notes, *warnings]), training, held_out, warnings
 
 
+def are_counts(options: Options) -> bool:
+    return "loss" in options and loss_name(parse_loss(options["loss"])) == "poisson"
+
+
+def searches_line(options: Options) -> bool:
+    """Whether the optimizer takes all the rows in each batch, and needs a smooth loss."""
+    return "optimizer" in options and runner.searches_line(options["optimizer"])
+
+
+def is_default_net(net: Net | None, options: Options) -> bool:
+    """Whether the net is to be a blend of members and a line, and not a single one."""
+    return net is None and "hidden" not in options and not searches_line(options)
+
+
 # The recipe's own nets
 
 
-def _of_own_net(
-    training: TableData, ramps: Ramps | None, options: Options, *, are_counts: bool
-) -> Fit:
+def _of_own_net(training: TableData, ramps: Ramps | None, options: Options) -> Fit:
     x_scaling = ramps.scaling if ramps else _to_standard_inputs(training.x)
     if training.targets.classes:
         y_scaling = None
         last_bias = np.log(mean_of(training.y, training.weights) + 0.5 / len(training))
     else:
-        y_scaling = _to_raw_targets(training.y, are_counts=are_counts)
+        y_scaling = to_raw_targets(training.y, are_counts=are_counts(options))
         last_bias = np.zeros(training.y.shape[1])
     inputs = ramps.width if ramps else training.x.shape[1]
     net = draw(inputs, last_bias, ramps, options, UNSEARCHED, options["seed"])
-    has_softplus = are_counts and y_scaling is not None
+    has_softplus = are_counts(options) and y_scaling is not None
     return Fit(net, training.encoding, x_scaling, y_scaling, has_softplus, ramps)
 
 
@@ -112,11 +130,14 @@ def draw(
 
     The recipe's initializers are used for the draw only, so that a file need not list them.
     """
-    layers, drawn = [], []
-    for entry in options.get("hidden", MEMBER_LAYERS):
+    layers, drawn, is_smooth = [], [], searches_line(options)
+    for entry in options.get("hidden", SMOOTH_LAYERS if is_smooth else MEMBER_LAYERS):
         if isinstance(entry, Dense):
             layers.append(entry)
             drawn.append(entry)
+        elif is_smooth:  # A line search stalls at a relu's kinks, and under dropout.
+            layers.append(Dense(entry, "tanh"))
+            drawn.append(Dense(entry, "tanh"))
         else:
             rate = (setting.dropout or _NO_DROPOUT) if entry >= _WIDE_UNITS else 0
             layers.append(Dense(entry, "relu", dropout=rate))
@@ -154,7 +175,7 @@ def _of_callers_net(net: Net, training: TableData) -> Fit:
     x_scaling, y_scaling, notes = _to_standard_inputs(training.x), None, []
     if not training.targets.classes:
         if graph.ends_with_affine(net.layers) and is_free(net.layers[-1]):
-            y_scaling = _to_raw_targets(training.y)
+            y_scaling = to_raw_targets(training.y)
         else:
             notes.append(_RAW_TARGETS)
 
@@ -200,7 +221,7 @@ def _to_standard_inputs(x: Matrix) -> Scaling:
     return Scaling(offset, np.where(is_flag & (scale > 0), 1, scale))
 
 
-def _to_raw_targets(y: Matrix, *, are_counts: bool = False) -> Scaling:
+def to_raw_targets(y: Matrix, *, are_counts: bool = False) -> Scaling:
     """From a net's standardized outputs to these targets, or for counts to a softplus's inputs.
 
     A target that never varied has a scale of 0, and so is always predicted to be its mean.
