@@ -95,9 +95,9 @@ class FitFlags:
     class_weight: list[str] | None = None
     """balanced, or a label and its weight such as fraud=10. Repeat it for more."""
     validation_split: float | None = None
-    """The share of rows held out. By default 0.1."""
+    """A share of rows to score on and not to train on. By default the net sees all rows."""
     folds: int | None = None
-    """Train on all rows, and score by so many more fits that each hold some out."""
+    """Score by so many more whole fits, which each hold some rows out."""
     validation: Path | None = None
     """Another table to score on."""
     group: str | None = None
@@ -154,7 +154,7 @@ def fit(
     json: bool = False,
     reading: ReadFlags = _NO_READ_FLAGS,
 ) -> None:
-    """Fit a net to a table, save it, and show its scores on held-out rows.
+    """Fit a net to a table, save it, and show the scores of fits that held rows out.
 
     Args:
         table: A CSV, TSV, xlsx, JSON Lines or Parquet file, or - for standard input. Text may be
