@@ -75,6 +75,12 @@ def test_a_single_net_is_the_one_that_all_rows_give():
     assert result.net == fit_table(noisy(), "y", epochs=epochs, validation_split=0, **options).net
 
 
+def test_a_few_rows_do_not_score_the_epoch_that_they_picked():
+    result = fit_table(noisy(50), "y", hidden=[64], epochs=200, metrics=["mae"], seed=0)
+    errors = result.history["val_mae"]
+    assert min(errors) < 0.9 * errors[-1] == pytest.approx(0.9 * result.scores["mae"], rel=1e-4)
+
+
 def test_a_second_fit_does_not_overfit_where_the_first_had_begun_to():
     table = pd.DataFrame(np.random.default_rng(0).normal(size=(ROWS + 2000, 21))).add_prefix("x")
     options = {"hidden": [64], "epochs": 150, "seed": 0}

@@ -37,6 +37,18 @@ def test_a_trend_is_followed_together_with_what_no_line_can_learn(forecast, year
     assert forecast.scores["rmse"] < 6 < 10 < forecast.scores["linear_rmse"]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(4))
+def test_members_that_start_from_the_mean_do_not_hold_a_plain_trend_back(seed):
+    rng = np.random.default_rng(seed)
+    day, price = rng.integers(0, 730, ROWS), rng.uniform(8, 12, ROWS)
+    dates = pd.Timestamp("2022-01-01") + pd.to_timedelta(day, "D")
+    table = pd.DataFrame({"date": dates, "price": price, "y": 0.3 * day - 5 * price})
+    net = fit_table(table.assign(y=table.y + rng.normal(0, 10, ROWS)), "y", seed=seed).net
+    later = table.assign(date=dates + pd.Timedelta(days=730), y=table.y + 0.3 * 730)
+    assert mlpfit.evaluate(net, later)["rmse"] < 4.5
+
+
 def test_intervals_hold_for_next_year(forecast):
     later = sales(730, 1095, seed=1)
     low, high = (end[:, 0] for end in forecast.net.predict_interval(later, level=0.9))
@@ -50,7 +62,7 @@ def test_the_trend_goes_on_until_a_prediction_warns(forecast):
     close(predicted[:last], 100 + (dates[:last] - pd.Timestamp("2022-01-01")).days / 2, 0.03)
     with pytest.warns(UserWarning, match="far outside"):
         forecast.net.predict({"date": dates[last + 1]})
-    assert 465 < predicted[-1] < 750  # No more than half the range past its end.
+    assert predicted[-1] == pytest.approx(100 + 730 / 2, rel=0.03)
 
 
 def test_the_trend_is_in_the_plain_file_and_the_javascript_module(forecast, tmp_path):
@@ -119,6 +131,34 @@ def test_far_values_that_level_off_end_the_trend():
     close(net.predict([[500], [3000]]), [[350]] * 2, 0.1)
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_long_tail_has_a_trend_only_if_its_targets_do(seed, sign):
+    rng = np.random.default_rng(seed)
+    x = rng.lognormal(0, 2, (300, 2))
+    table = {"a": sign * x[:, 0], "b": sign * x[:, 1], "y": np.log(x[:, 0]) + x[:, 1] / 20}
+    net = fit_table(table, "y", **LINE_ALONE).net
+    a, b = sign * x.max(0)
+    predicted = net.predict([[1.6 * a, 0], [4 * a, 0], [0, 2 * b], [0, 4 * b]])[:, 0]
+    assert predicted[1] == pytest.approx(predicted[0], abs=1e-3)
+    assert predicted[3] - predicted[2] == pytest.approx(abs(b) / 10, rel=0.3)
+
+
+def test_growth_that_has_ended_is_not_carried_on():
+    day = np.linspace(0, 100, ROWS)
+    net = fit_table({"day": day, "y": 50 * np.tanh(day / 25)}, "y", **LINE_ALONE).net
+    before, first, later, last = net.predict([[-300], [-50], [150], [400]])[:, 0]
+    assert (before < first - 50, later) == (True, pytest.approx(last))
+
+
+def test_a_robust_loss_need_not_undo_a_line_that_one_target_has_bent():
+    table = orders([])
+    table["revenue"][0] = 1e6
+    with pytest.warns(UserWarning, match="count in full"):
+        net = fit_table(table, "revenue", loss="mae", epochs=40, validation_split=0, seed=0).net
+    assert np.abs(net.predict(np.c_[table["units"]])[:, 0] - 3 * table["units"]).mean() < 10
+
+
 def test_a_border_among_far_values_is_learnt():
     units = orders(np.linspace(2000, 4000, 24))["units"]
     table = {"units": units, "checked": units > 3000}
@@ -148,6 +188,7 @@ def test_nets_add_no_noise_where_a_line_is_all_there_is():
     ridge = linear_model.Ridge().fit(x[:ROWS], table.y[:ROWS])
     of_ridge = metrics.root_mean_squared_error(table.y[ROWS:], ridge.predict(x[ROWS:]))
     assert mlpfit.evaluate(result.net, table[ROWS:])["rmse"] < 1.02 * of_ridge
+    assert "for the linear model alone" in repr(result)
 
 
 def linear_table(rows, seed):

@@ -107,6 +107,16 @@ def test_a_search_that_runs_out_of_time_claims_no_choice():
     assert (result.history.stop_reason, result.scores["rows"]) == ("timeout", ROWS / 5)
 
 
+def test_pilots_that_all_diverge_leave_it_to_a_member_to_say_so():
+    with pytest.raises(mlpfit.DivergedError):
+        fit_table(smooth(), "y", lr=1e6, seed=0)
+
+
+def test_a_line_that_is_out_of_time_still_gets_a_usual_penalty():
+    table = smooth().assign(y=lambda table: table.age + table.z)
+    assert fit_table(table, "y", timeout=1e-4, seed=0).scores["linear_r2"] > 0.999
+
+
 def test_no_rows_are_copied_for_pilots_that_there_is_no_time_for(monkeypatch):
     monkeypatch.delattr("mlpfit.tabular.fitting.groundwork.some_rows")
     result = fit_table(smooth(), "y", timeout=1e-4, validation_split=0.1, seed=0)

@@ -14,6 +14,8 @@ from mlpfit.tabular.fitting.settings import Method
 _EVEN_ROWS, _PLAIN_ROWS = 10, 30
 """Even shares for the nets, and a gain of 1, are held to as if so many rows had shown them."""
 _LEAST_OF_NETS = 0.05
+_CHANCE = 1.5
+"""The log-likelihood that fitting a few shares gains on noise."""
 _MOST_CELLS = 2**20
 
 
@@ -71,5 +73,11 @@ def best_blend(
         found = minimize(with_priors, even, jac=True, bounds=bounds, constraints=limits, tol=1e-9)
         shares = found.x.clip(0) if found.success else even
     of_nets = dict(zip(of_methods, (shares[:nets] / shares[:nets].sum()).tolist(), strict=True))
+    if unit:
+        # What the nets add to the line is shrunk by as much as it may be chance.
+        alone = np.eye(nets + 1)[-1]
+        evidence = len(y) * (loss(alone)[0] - loss(shares)[0]) / unit
+        kept = max(1 - _CHANCE / max(evidence, _CHANCE), _LEAST_OF_NETS / shares[:nets].sum())
+        shares = alone + min(kept, 1) * (shares - alone)
     gain = float(shares.sum())
     return Blend(of_nets, float(shares[-1]) / gain, gain if likelihood.class_counts else 1.0)

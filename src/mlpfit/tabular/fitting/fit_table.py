@@ -136,7 +136,8 @@ def fit_table(
         class_weight: `"balanced"`, a dict from labels to weights, or a list in the order of the
             classes. It counts in the losses that training watches, but not in the scores.
         validation_split: A share of rows to score on, and never to train on, unless there is a
-            `group` or `time`. With 0, the scores are those of the training rows.
+            `group` or `time`. By default the net is trained on all rows. With 0, it is also
+            scored on them.
         folds: Get the scores from this many more whole fits, which each hold some rows out. It
             may also be a list of `(train, validation)` row numbers.
         validation: Another table to score on.

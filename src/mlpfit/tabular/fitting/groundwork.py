@@ -23,7 +23,7 @@ from mlpfit.tabular.columns.splitting import EncodedSplit
 from mlpfit.tabular.fitting import linear, settings, starting
 from mlpfit.tabular.fitting.fit import class_weights, some_rows, weights_of
 from mlpfit.tabular.fitting.merging import Trained
-from mlpfit.tabular.fitting.optimizing import trainer_options
+from mlpfit.tabular.fitting.optimizing import has_usual_loss, trainer_options
 from mlpfit.tabular.fitting.rows import Fold, Rows
 from mlpfit.tabular.fitting.settings import MOST_MEMBERS, SETTINGS, Method, Options
 from mlpfit.training.devices import running
@@ -73,10 +73,11 @@ class Groundwork:
             warn(message)
         self.options, self._draws_nets = options, net is None
         self.is_default_net = starting.is_default_net(net, options)
+        self.has_usual_loss = has_usual_loss(self.start, options)
 
-        self._searches_line = starting.searches_line(options)
+        self._has_line_search = starting.has_line_search(options)
         rows = len(self.training)
-        usual = rows if self._searches_line else settings.batch_size_for(rows)
+        usual = rows if self._has_line_search else settings.batch_size_for(rows)
         self._batch_size: int = options.get("batch_size", usual)
         at_once = MOST_MEMBERS if settings.has_search(net, options) or self.is_default_net else 1
         self.runner = Runner(options.get("devices"), started=started, led=True, at_once=at_once)
@@ -171,7 +172,7 @@ class Groundwork:
     def epochs(self, method: Method, rows: int) -> int:
         if "epochs" in self.options:
             return self.options["epochs"]
-        if self._searches_line:
+        if self._has_line_search:
             return _LINE_SEARCH_EPOCHS
         return method.setting.epochs_for(rows, self._batch_size)
 

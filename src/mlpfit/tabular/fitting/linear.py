@@ -10,11 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from mlpfit.base.blas import on_one_thread
-from mlpfit.base.types import AnyArray, Doubles, Floats, Indices
-from mlpfit.net.affine import UNSCALED, Scaling, fold, reciprocal
+from mlpfit.base.types import Doubles, Floats, Indices
+from mlpfit.net import affine
+from mlpfit.net.affine import UNSCALED, Scaling, reciprocal
 from mlpfit.tabular.blocks import Expanding, Matrix, blocks_of
 from mlpfit.tabular.columns import splitting
 from mlpfit.tabular.columns.data import TableData
+from mlpfit.tabular.fitting import trends
 from mlpfit.tabular.fitting.likelihood import Likelihood
 from mlpfit.tabular.fitting.outliers import Reach
 from mlpfit.tabular.fitting.regression import Axes, Regression, Tuning, tune
@@ -24,8 +26,6 @@ _MOST_CELLS = 2**25
 """Past this many inputs and targets in all, the line is fitted to a sample of the rows."""
 _ENOUGH_HELD_OUT = 800
 """The penalty is chosen on as many folds as it takes to hold out this many rows."""
-_EVIDENCE = 10
-"""Outliers count if the squared error falls by so many rows' worth, which chance seldom does."""
 
 
 class Line(NamedTuple):
@@ -92,9 +92,11 @@ def fit(
     y = to_standard(training.y[rows]).astype(np.float32)
     weights = (row_weights[rows] / row_weights.mean()).astype(np.float32)
 
+    is_widened = np.zeros((2, training.x.shape[1]), bool)
     if reach is not None:
         if reach.outliers.any() and likelihood.is_squared:
-            reach = _as_borne_out(reach, training, rows, y, weights)
+            before, reach = reach, _as_borne_out(reach, training, rows, y, weights)
+            is_widened = reach.outliers < before.outliers
         training = reach.without_mistakes(training)
     inputs = _Standardized(training, rows, reach)
     whole = Regression(inputs.z, y, weights, likelihood, inputs.axes)
@@ -105,20 +107,29 @@ def fit(
         regression = Regression(z, y, own if own.any() else weights, likelihood, inputs.axes)
         return regression, np.flatnonzero(np.isin(rows, split.validation) & (weights > 0))
 
-    def as_line(regression: Regression, solution: tuple[Doubles, Doubles]) -> Line:
-        kernel, bias = (tuning.gain * array for array in solution)
-        kernel, bias = fold(kernel, regression.at_mean + bias, before=inputs.scaling)
-        return Line(kernel, bias, kernel)
-
     held_out = np.cumsum([len(split.validation) for split in splits])
     trials = list(map(of_fold, splits[: 1 + int(np.sum(held_out < _ENOUGH_HELD_OUT))]))
     tuning, solutions = Tuning(), list[tuple[Doubles, Doubles]]()
     if any(len(scored) for _, scored in trials):
         tuning, solutions = tune(trials, y, weights, likelihood, deadline)
+
+    def as_line(regression: Regression, solution: tuple[Doubles, Doubles]) -> Line:
+        kernel, bias = (tuning.gain * array for array in solution)
+        kernel, bias = affine.fold(kernel, regression.at_mean + bias, before=inputs.scaling)
+        return Line(kernel, bias, kernel)
+
     of_folds = [as_line(own, found) for (own, _), found in zip(trials, solutions, strict=False)]
     for regression, _ in map(of_fold, splits[len(of_folds) :]):
         of_folds.append(as_line(regression, regression.solve(tuning.penalty)))
-    line = as_line(whole, whole.solve(tuning.penalty))
+    kernel, bias = whole.solve(tuning.penalty)
+    if reach is not None and likelihood.is_squared:
+        residuals = y - whole.effects(kernel, whole.at_mean + bias)
+        reach = reach.closed(trends.level_ends(inputs.z, kernel, residuals, weights) & ~is_widened)
+    elif (
+        reach is not None
+    ):  # One wrong certainty in a long tail would cost more than a trend gains.
+        reach = reach.closed(trends.long_tails(inputs.z))
+    line = as_line(whole, (kernel, bias))
     return LinearModel(line, of_folds, reach, likelihood, y_scaling, whole.at_mean)
 
 
@@ -182,28 +193,8 @@ def _as_borne_out(
             outliers = np.flatnonzero(distances > abs(reach.far[side, i] - reach.near[side, i]))
             outliers = outliers[np.argsort(distances[outliers])]
             moves = (values[outliers] - reach.near[side, i]) * inputs.scaling.scale[i]
-            errors = _errors_as_outliers_count(z, left_to_it, weights, outliers, moves)
-            count = int(errors.argmin())
-            if errors[0] - errors[count] > _EVIDENCE * errors[count] / len(z):
+            if count := trends.outliers_borne_out(z, left_to_it, weights, outliers, moves):
                 reach = reach.widened(
                     side, i, values[outliers[count - 1]], values[outliers[count:]]
                 )
     return reach
-
-
-def _errors_as_outliers_count(
-    z: Doubles, y: Doubles, weights: Floats, outliers: Indices, moves: Doubles
-) -> Doubles:
-    """The squared error of the best line from `z` to `y`, as none, one, two … outliers move out."""
-
-    def running(before: AnyArray, changes: AnyArray) -> AnyArray:
-        return np.cumsum([before, *changes], axis=0)
-
-    w = weights.astype(float)
-    y = y - np.average(y, 0, w)
-    weighted_moves = w[outliers] * moves
-    sums = running(w @ z, weighted_moves)
-    squares = running(w @ z**2, weighted_moves * (2 * z[outliers] + moves))
-    products = running((w * z) @ y, weighted_moves[:, None] * y[outliers])
-    explained = np.square(products).sum(1) * reciprocal(squares - sums**2 / w.sum())
-    return (w @ np.square(y).sum(1) - explained).clip(0)

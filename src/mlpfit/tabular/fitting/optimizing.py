@@ -140,7 +140,7 @@ def trainer_options(
 def has_usual_loss(fit: Fit, options: Options) -> bool:
     """Whether the loss of training is the one that a `Likelihood` computes."""
     loss = _loss(fit.net._head, options.get("loss"))
-    return fit.has_softplus or parse_loss(loss) == _usual_loss(fit.net._head)
+    return fit.has_softplus or parse_loss(loss) == parse_loss(_usual_loss(fit.net._head))
 
 
 def _with_decay(optimizer: Optimizer, weight_decay: float | None) -> Optimizer:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mlpfit.base.errors import quote
-from mlpfit.base.types import Doubles, Indices
+from mlpfit.base.types import Doubles, Indices, Mask
 from mlpfit.net.names import firm
 from mlpfit.tabular.blocks import Expanding, Matrix, blocks_of
 from mlpfit.tabular.columns.data import TableData
@@ -97,6 +97,10 @@ class Reach(NamedTuple):
         far[side, i], outliers[side, i] = far_end(side, self.near[side, i], real, rest), len(rest)
         return self._replace(far=far, outliers=outliers)
 
+    def closed(self, ends: Mask) -> "Reach":
+        """With no trend at these ends."""
+        return self._replace(far=np.where(ends, self.near, self.far))
+
     def without_mistakes(self, training: TableData) -> TableData:
         """The rows with a usual value in place of each rare outlier.
 
@@ -105,7 +109,9 @@ class Reach(NamedTuple):
         are_rare = (self.outliers > 0) & (self.outliers < FEWEST_ROWS)
         if not are_rare.any():
             return training
-        lows, highs = np.where(are_rare, self.far, [[-np.inf], [np.inf]])
+        widths = np.diff(self.near, axis=0)[0]  # At a closed end, inliers may be beyond it too.
+        lows = np.where(are_rare[0], np.minimum(self.far[0], self.near[0] - widths), -np.inf)
+        highs = np.where(are_rare[1], np.maximum(self.far[1], self.near[1] + widths), np.inf)
 
         def mended(rows: Indices) -> Doubles:
             x = training.x[rows]

@@ -36,6 +36,8 @@ _FEWEST_RAMPS, _MOST_RAMPS = 2, 80
 _RAMPS_OF_ROWS, _GROWTH = 0.33, 0.6
 """Nor does an input get more than this factor on this power of the rows."""
 _MOST_AMONG_OUTLIERS = 4
+_ABRUPT = 10
+"""An end is abrupt if its knot is within so many of the rows' mean distances of the last value."""
 _FALL = 16
 """Past a far end, the line returns to the near end so many times as steeply as it came."""
 _MANY_VALUES = 16
@@ -240,8 +242,14 @@ def _of_input(
 
     if is_flag:
         return offset, scale, [feature(*knots, is_ramp=False)]
-    lowest, highest = (np.array(rounded_outwards(low, high, outliers.MARGIN)) - middle) * scale
-    whole = feature(lowest, highest, is_ramp=False, is_standard=True)
+    # A net may follow a thin tail a little further by itself. But where the rows end abruptly, as
+    # dates do, it would have to guess the slope, and the line takes over at the outermost knot.
+    ends = (np.array(rounded_outwards(low, high, outliers.MARGIN)) - middle) * scale
+    beyond = np.array([counts[values < low].sum(), counts[values > high].sum()])
+    gaps = np.abs((np.array([low, high]) - middle) * scale - knots[[0, -1]])
+    is_abrupt = (gaps <= _ABRUPT * (high - low) * scale / counts.sum()) & (beyond < FEWEST_ROWS)
+    ends = np.where(is_abrupt & (len(knots) > _FEWEST_RAMPS), knots[[0, -1]], ends)
+    whole = feature(*ends, is_ramp=False, is_standard=True)
     each = _spaced(knots) if count else []
     # Outliers may be of a kind of their own, such as wholesale orders, with its own thresholds.
     for are_beyond in values < low, values > high:

@@ -117,7 +117,8 @@ def tune(
 ) -> tuple[Tuning, list[tuple[Doubles, Doubles]]]:
     """The best tuning, and what each fold's `solve` gave for it.
 
-    A fold is a regression and the rows that it leaves out. `deadline` is on the monotonic clock.
+    A fold is a regression and the rows that it leaves out. After the `deadline`, on the monotonic
+    clock, only one usual penalty is still tried.
     """
     rows = np.concatenate([held_out for _, held_out in folds])
     y, weights = np.asfortranarray(likelihood.hedged(y[rows])), weights[rows]
@@ -139,9 +140,10 @@ def tune(
         tuning = Tuning(penalty, math.exp(log_gain))
         path.append(_Tried(found, folds[0][0].own_loss(effects[0]), tuning, solutions))
         is_level = penalty < 1 / _STEP**2 and found > (1 - _NO_BETTER) * lowest
-        if is_level or found > (1 + _WORSE) * lowest or time.monotonic() > deadline:
+        is_late = time.monotonic() > deadline
+        if is_level or found > (1 + _WORSE) * lowest or (is_late and penalty <= 1):
             break
-        penalty /= _STEP
+        penalty = min(penalty / _STEP, 1) if is_late else penalty / _STEP
 
     rows_an_input = folds[0][0].rows_an_input
     if likelihood.is_squared and rows_an_input > _MANY_ROWS:

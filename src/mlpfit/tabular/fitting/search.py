@@ -12,7 +12,6 @@ from mlpfit.tabular.fitting import settings
 from mlpfit.tabular.fitting.blending import Blend, best_blend
 from mlpfit.tabular.fitting.groundwork import SEARCH_SHARE, Groundwork, Trainee, finished
 from mlpfit.tabular.fitting.merging import Trained
-from mlpfit.tabular.fitting.optimizing import has_usual_loss
 from mlpfit.tabular.fitting.rows import Rows
 from mlpfit.tabular.fitting.settings import MOST_MEMBERS, SETTINGS, Method
 from mlpfit.training.progress import Progress
@@ -39,7 +38,9 @@ class Search:
         ground, losses = self._ground, self._losses
         are_numbers = not ground.training.targets.classes
         # A line that tells the classes of its training rows apart would leave a net no gradient.
-        ladder = [Method(setting, ground.is_default_net and are_numbers) for setting in SETTINGS]
+        # And a robust loss would have to undo what an outlying target has done to a squared error.
+        is_from_line = ground.is_default_net and ground.has_usual_loss and are_numbers
+        ladder = [Method(setting, is_from_line) for setting in SETTINGS]
         untried = [ladder[i] for i in settings.first_settings(len(ground.training))]
         with closing(Progress(ground.options.get("progress"))) as progress:
             while untried and not ground.is_out_of_search_time():
@@ -92,7 +93,7 @@ class Search:
     def _blend_of(self, methods: list[Method]) -> Blend:
         """`methods` come in the order of their losses."""
         ground, lowest = self._ground, self._losses[methods[0]]
-        if not (ground.is_default_net and has_usual_loss(ground.start, ground.options)):
+        if not (ground.is_default_net and ground.has_usual_loss):
             close = [own for own in methods if self._losses[own] - lowest <= _CLOSE * abs(lowest)]
             return Blend(dict.fromkeys(close, 1 / len(close)))
         held_out = [fold.held_out for fold in ground.folds if fold.held_out]

@@ -148,7 +148,7 @@ def neighbours(level: int, *, are_numbers: bool) -> range:
 
 def level_of(setting: Setting) -> int:
     """The place in `SETTINGS` of this one, or of the one that it is a variant of."""
-    return [own.weight_decay for own in SETTINGS].index(setting.weight_decay)
+    return [own._replace(ramp_gain=setting.ramp_gain) for own in SETTINGS].index(setting)
 
 
 def variants(best: Method, flops: float) -> list[Method]:

@@ -18,6 +18,8 @@ from mlpfit.tabular.fitting.settings import Options
 from mlpfit.training.feed import splits
 from mlpfit.training.history import History
 
+_FEWEST_TO_PICK = 30
+
 
 class Plan(NamedTuple):
     """The rows of the first fit, which has the history, and those of any second."""
@@ -41,8 +43,9 @@ class Plan(NamedTuple):
         first = encode_split(data, splitting.hold_out(data, share, seed), seed)
         if not len(first.held_out) or (is_at_random and share is not None):
             return cls(first)
-        # A few groups or days would flatter the epoch that they had picked.
-        return cls(first, "rehearsal" if is_at_random else "blind rehearsal", of_every_row())
+        # A few rows, groups or days would flatter the epoch that they had picked.
+        may_pick = is_at_random and len(first.held_out) >= _FEWEST_TO_PICK
+        return cls(first, "rehearsal" if may_pick else "blind rehearsal", of_every_row())
 
     @property
     def learnt(self) -> TableData:
@@ -63,7 +66,8 @@ class Stages:
         if plan.second is None:
             return watched, watched
         assert watched.history is not None
-        options = _as_long_as(watched.history, watched.is_from_best_epoch, unwatched(options))
+        may_overfit = first.blend is None and plan.first.training.split_by is None
+        options = _as_long_as(watched.history, unwatched(options), may_overfit=may_overfit)
         self.recipes.append(Recipe(plan.second, net, options, "shipped", first.blend))
         return watched, self.recipes[1].run()
 
@@ -79,13 +83,13 @@ def unwatched(options: Options) -> Options:
     return {name: value for name, value in options.items() if name not in ("callback", "log")}
 
 
-def _as_long_as(rehearsal: History, is_from_best_epoch: bool, options: Options) -> Options:
-    """The fit to all rows has nothing to watch, so it is as long as what the rehearsal kept."""
+def _as_long_as(rehearsal: History, options: Options, *, may_overfit: bool) -> Options:
+    """The fit to all rows has nothing to watch, so the rehearsal tells it when to stop."""
     best, epochs = rehearsal.best_epoch or rehearsal.epochs, rehearsal.epochs
     if "patience" in options:
         others = {name: value for name, value in options.items() if name != "patience"}
         return others | {"epochs": best}
-    if not is_from_best_epoch:
+    if not may_overfit:
         return options | {"epochs": epochs} if rehearsal.stop_reason == "callback" else options
     if best and rehearsal.stop_reason == "epochs":
         best = epochs_as_far_as(best, epochs, options)

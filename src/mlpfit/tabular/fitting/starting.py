@@ -91,14 +91,14 @@ def are_counts(options: Options) -> bool:
     return "loss" in options and loss_name(parse_loss(options["loss"])) == "poisson"
 
 
-def searches_line(options: Options) -> bool:
+def has_line_search(options: Options) -> bool:
     """Whether the optimizer takes all the rows in each batch, and needs a smooth loss."""
     return "optimizer" in options and runner.searches_line(options["optimizer"])
 
 
 def is_default_net(net: Net | None, options: Options) -> bool:
     """Whether the net is to be a blend of members and a line, and not a single one."""
-    return net is None and "hidden" not in options and not searches_line(options)
+    return net is None and "hidden" not in options and not has_line_search(options)
 
 
 # The recipe's own nets
@@ -130,7 +130,7 @@ def draw(
 
     The recipe's initializers are used for the draw only, so that a file need not list them.
     """
-    layers, drawn, is_smooth = [], [], searches_line(options)
+    layers, drawn, is_smooth = [], [], has_line_search(options)
     for entry in options.get("hidden", SMOOTH_LAYERS if is_smooth else MEMBER_LAYERS):
         if isinstance(entry, Dense):
             layers.append(entry)
