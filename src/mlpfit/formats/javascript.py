@@ -3,7 +3,6 @@
 A net that takes tables also gets `cells.js`.
 """
 
-import base64
 import json
 from importlib import resources
 from pathlib import Path
@@ -34,6 +33,8 @@ _SYNTAX = {
     "months": dates.MONTH_NAMES,
 }
 """How cells may be written. `cells.js` reads them by the same patterns as Python does."""
+_DIGITS = "".join(chr(code) for code in range(35, 122) if chr(code) not in "<\\")
+"""85 characters that need no escape. Base64 is longer, and a bot's engine may lack `atob`."""
 _HEADING = """\
 // A net written by mlpfit. It needs nothing else.
 //   import { predict, predictProba, predictLabels, predictInterval } from "./this-file";
@@ -49,6 +50,7 @@ def write(net: Net, path: Path) -> None:
     data: dict[str, Json] = {
         **mlpjson.encode_encoding(Encoding(inputs, firm(encoding.outputs), encoding.scaling)),
         "sizes": net.sizes,
+        "digits": _DIGITS,
         "operations": [_encode(operation, net) for operation in graph.lower(net.layers)],
         "classes": [list(map(storable, labels)) for labels in head.classes],
         "positives": head.positives,
@@ -90,12 +92,14 @@ def _packed(kernel: Floats, bias: Floats) -> dict[str, Json]:
     """A layer without the zeros around each output's weights, which are most of a merged net's.
 
     An output reads the inputs from its `start` up to its `end`. `w` has those weights, one output's
-    after another's, as the base64 of little-endian float32.
+    after another's, each as the five `_DIGITS` of its float32 bits, the highest first.
     """
     is_used = kernel.T != 0
     starts = is_used.argmax(1)
     ends = np.where(is_used.any(1), len(kernel) - is_used[:, ::-1].argmax(1), 0)
     inputs = np.arange(len(kernel))
     kept = kernel.T[(starts[:, None] <= inputs) & (inputs < ends[:, None])]
-    text = base64.b64encode(kept.astype("<f4").tobytes()).decode()
+    places = len(_DIGITS) ** np.arange(4, -1, -1, dtype=np.uint32)
+    digits = kept.view(np.uint32)[:, None] // places % len(_DIGITS)
+    text = np.frombuffer(_DIGITS.encode(), np.uint8)[digits].tobytes().decode()
     return {"starts": starts.tolist(), "ends": ends.tolist(), "w": text, "b": bias}

@@ -131,11 +131,15 @@ const OPERATIONS = {
   join: (x, { layer }, forked) => x.map((value, i) => value + forked[layer][i]),
 };
 
-function unpacked(base64) {
-  const text = atob(base64);
-  const bytes = new DataView(new ArrayBuffer(text.length));
-  for (let i = 0; i < text.length; i++) bytes.setUint8(i, text.charCodeAt(i));
-  return new Float32Array(text.length / 4).map((_, i) => bytes.getFloat32(4 * i, true));
+function unpacked(text) {
+  const values = [];
+  [...NET.digits].forEach((digit, value) => (values[digit.charCodeAt(0)] = value));
+  const bits = new Uint32Array(text.length / 5).map((_, i) => {
+    let whole = 0;
+    for (let at = 5 * i; at < 5 * i + 5; at++) whole = whole * NET.digits.length + values[text.charCodeAt(at)];
+    return whole;
+  });
+  return new Float32Array(bits.buffer);
 }
 
 function forward(row) {
