@@ -124,6 +124,13 @@ def test_a_wild_cell_bends_neither_the_fit_nor_the_trend(wild):
     assert (abs(net.predict(np.c_[wild])) < 500).all()
 
 
+def test_a_wild_cell_bends_no_trend_beside_a_thin_tail_either():
+    x = np.random.default_rng(0).normal(size=ROWS)
+    table = {"x": np.r_[x[1:], 1e6], "y": np.r_[x[1:], -2] + x[::-1] / 10}
+    net = fit_table(table, "y", epochs=60, validation_split=0, seed=0).net
+    close(net.predict([[2], [5], [9]]), [[2], [5], [9]], 0.05)
+
+
 def test_far_values_that_level_off_end_the_trend():
     table = orders(np.linspace(2000, 4000, 10))
     table["revenue"] = table["revenue"].clip(max=350)
