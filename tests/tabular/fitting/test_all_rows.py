@@ -81,6 +81,12 @@ def test_a_few_rows_do_not_score_the_epoch_that_they_picked():
     assert min(errors) < 0.9 * errors[-1] == pytest.approx(0.9 * result.scores["mae"], rel=1e-4)
 
 
+def test_a_second_fit_trains_even_if_the_first_had_no_time_for_an_epoch():
+    result = fit_table(noisy(40_000), "y", hidden=[8], epochs=9, batch_size=1, timeout=1e-4, seed=0)
+    assert result.history.best_epoch is None
+    assert np.ptp(result.net.predict(noisy())) > 0
+
+
 def test_a_second_fit_does_not_overfit_where_the_first_had_begun_to():
     table = pd.DataFrame(np.random.default_rng(0).normal(size=(ROWS + 2000, 21))).add_prefix("x")
     options = {"hidden": [64], "epochs": 150, "seed": 0}

@@ -43,9 +43,8 @@ class Line(NamedTuple):
         for block in blocks_of(x):
             near = block if reach is None else block.clip(*reach.near)
             inside.append(near @ self.kernel + self.bias)
-            beyond.append(
-                (np.zeros_like(near) if reach is None else reach(block) - near) @ self.trend
-            )
+            reached = block if reach is None else reach(block)
+            beyond.append((reached - near) @ self.trend)
         return np.concatenate(inside), np.concatenate(beyond)
 
     def trend_only(self) -> "Line":
@@ -125,9 +124,8 @@ def fit(
     if reach is not None and likelihood.is_squared:
         residuals = y - whole.effects(kernel, whole.at_mean + bias)
         reach = reach.closed(trends.level_ends(inputs.z, kernel, residuals, weights) & ~is_widened)
-    elif (
-        reach is not None
-    ):  # One wrong certainty in a long tail would cost more than a trend gains.
+    elif reach is not None:
+        # One wrong certainty in a long tail would cost more than a trend there could gain.
         reach = reach.closed(trends.long_tails(inputs.z))
     line = as_line(whole, (kernel, bias))
     return LinearModel(line, of_folds, reach, likelihood, y_scaling, whole.at_mean)

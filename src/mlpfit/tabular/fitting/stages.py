@@ -86,6 +86,8 @@ def unwatched(options: Options) -> Options:
 def _as_long_as(rehearsal: History, options: Options, *, may_overfit: bool) -> Options:
     """The fit to all rows has nothing to watch, so the rehearsal tells it when to stop."""
     best, epochs = rehearsal.best_epoch or rehearsal.epochs, rehearsal.epochs
+    if rehearsal.stop_reason == "timeout":  # It may not have ended its first epoch.
+        best = max(best, 1)
     if "patience" in options:
         others = {name: value for name, value in options.items() if name != "patience"}
         return others | {"epochs": best}
