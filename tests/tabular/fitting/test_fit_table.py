@@ -188,6 +188,14 @@ def test_a_net_with_no_names_takes_columns_in_order_and_keeps_foreign_keys():
     assert found.scores["r2"] > 0.7
 
 
+def test_a_net_with_no_usual_loss_for_classes_is_trained_with_the_callers():
+    start = mlpfit.init([1, mlpfit.Dense(3, "softplus")], seed=0)
+    table = FRAME[["area", "town"]]
+    with pytest.raises(InputError, match="softplus cannot give these classes' chances"):
+        fit_table(table, "town", net=start, epochs=1, seed=0)
+    assert fit_table(table, "town", net=start, loss="mse", epochs=1, seed=0).history.epochs == 1
+
+
 def test_a_callback_sees_a_net_that_takes_the_table():
     seen = []
     found = fit_table(

@@ -241,6 +241,13 @@ def test_the_line_of_rare_counts_is_a_poisson_regression():
     assert np.median(abs(net.predict(table)[:, 0] / expected - 1)) < 0.05
 
 
+def test_a_wild_cell_among_512_numbers_is_clipped():
+    x = np.random.default_rng(0).normal(size=(200, 512))
+    table = pd.DataFrame(np.c_[x, x[:, 0]]).add_prefix("x")
+    net = fit_table(table, "x512", **LINE_ALONE).net
+    assert abs(net.predict(np.r_[1e9, x[0, 1:]])[0]) < 10
+
+
 def test_a_table_too_wide_for_frozen_layers_has_its_line():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(300, 3)) @ rng.normal(size=(3, 1100)) + rng.normal(size=(300, 1100))

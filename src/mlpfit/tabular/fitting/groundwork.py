@@ -73,7 +73,8 @@ class Groundwork:
             warn(message)
         self.options, self._draws_nets = options, net is None
         self.is_default_net = starting.is_default_net(net, options)
-        self.has_usual_loss = has_usual_loss(self.start, options)
+        self.shares_loss_with_line = self.is_default_net and has_usual_loss(self.start, options)
+        """Whether the nets have a line, and are trained on the loss that it was fitted to."""
 
         self._has_line_search = starting.has_line_search(options)
         rows = len(self.training)

@@ -48,7 +48,7 @@ _LEAST_STEP = 2**-7
 """The least step between knots, over their distance from the middle one, that float32 keeps."""
 _PADDING = 16
 """Features come in multiples of this, so that like tables share compiled code."""
-_MOST_INPUTS, _MOST_FROZEN_WEIGHTS = 2048, 2**22
+_MOST_INPUTS, _MOST_FROZEN_WEIGHTS = 2048, 3 * 2**21
 
 
 class _Feature(NamedTuple):

@@ -114,8 +114,7 @@ class Recipe:
         The leader of a cross-validated fit holds out a fold, so another is trained on all rows.
         """
         ground, pilots = self._ground, self._search.pilots if self.blend else {}
-        is_from_line = ground.is_default_net and ground.has_usual_loss
-        blend = self.blend or Blend({Method(UNSEARCHED, is_from_line): 1})
+        blend = self.blend or Blend({Method(UNSEARCHED, ground.shares_loss_with_line): 1})
         is_cross_validated = self._role == "cross-validated"
         methods, most_new = blend.dealt(1) * (1 + is_cross_validated), MOST_MEMBERS
         spare: dict[Method, list[Trained]] = {}

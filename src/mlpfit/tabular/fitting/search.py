@@ -39,7 +39,7 @@ class Search:
         are_numbers = not ground.training.targets.classes
         # A line that tells the classes of its training rows apart would leave a net no gradient.
         # And a robust loss would have to undo what an outlying target has done to a squared error.
-        is_from_line = ground.is_default_net and ground.has_usual_loss and are_numbers
+        is_from_line = ground.shares_loss_with_line and are_numbers
         ladder = [Method(setting, is_from_line) for setting in SETTINGS]
         untried = [ladder[i] for i in settings.first_settings(len(ground.training))]
         with closing(Progress(ground.options.get("progress"))) as progress:
@@ -93,7 +93,7 @@ class Search:
     def _blend_of(self, methods: list[Method]) -> Blend:
         """`methods` come in the order of their losses."""
         ground, lowest = self._ground, self._losses[methods[0]]
-        if not (ground.is_default_net and ground.has_usual_loss):
+        if not ground.shares_loss_with_line:
             close = [own for own in methods if self._losses[own] - lowest <= _CLOSE * abs(lowest)]
             return Blend(dict.fromkeys(close, 1 / len(close)))
         held_out = [fold.held_out for fold in ground.folds if fold.held_out]
