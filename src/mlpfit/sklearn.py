@@ -184,10 +184,7 @@ class _MLP(BaseEstimator):  # type: ignore[misc]
         x_scaling, y_scaling = (s and s.keeping_constants() for s in (fit.x_scaling, fit.y_scaling))
         fit = Fit(fit.net, data.encoding, x_scaling, y_scaling)
 
-        usual = (
-            len(data) if starting.has_line_search(options) else settings.batch_size_for(len(data))
-        )
-        batch_size = options.get("batch_size", usual)
+        batch_size = starting.batch_size(options, len(data))
         # The optimizer's state is kept from call to call, until `set_params` changes one of these.
         wanted = self.optimizer, self.lr, self.weight_decay
         made_for, trainer = getattr(self, "_trainer", None) or (None, None)

@@ -78,8 +78,7 @@ class Groundwork:
 
         self._has_line_search = starting.has_line_search(options)
         rows = len(self.training)
-        usual = rows if self._has_line_search else settings.batch_size_for(rows)
-        self._batch_size: int = options.get("batch_size", usual)
+        self._batch_size = starting.batch_size(options, rows)
         at_once = MOST_MEMBERS if settings.has_search(net, options) or self.is_default_net else 1
         self.runner = Runner(options.get("devices"), started=started, led=True, at_once=at_once)
         self._search_deadline = started + SEARCH_SHARE * options.get("timeout", math.inf)

@@ -29,6 +29,7 @@ from mlpfit.tabular.fitting.settings import (
     UNSEARCHED,
     Options,
     Setting,
+    batch_size_for,
 )
 from mlpfit.training import runner
 from mlpfit.training.scaling import (
@@ -94,6 +95,11 @@ def are_counts(options: Options) -> bool:
 def has_line_search(options: Options) -> bool:
     """Whether the optimizer takes all the rows in each batch, and needs a smooth loss."""
     return "optimizer" in options and runner.searches_line(options["optimizer"])
+
+
+def batch_size(options: Options, rows: int) -> int:
+    usual = rows if has_line_search(options) else batch_size_for(rows)
+    return int(options.get("batch_size", usual))
 
 
 def is_default_net(net: Net | None, options: Options) -> bool:
