@@ -22,7 +22,8 @@ X, Y = regression(100)
         ({}, [24]),
         ({"log": str, "target_loss": 0}, [24]),
         ({"callback": id, "callback_every": 4}, [16, 8]),
-        ({"validation_data": (X, Y)}, [4] * 6),
+        ({"validation_data": (X, Y), "patience": 9}, [24]),
+        ({"validation_data": (X, Y), "callback": id, "callback_every": 4}, [16, 8]),
     ],
 )
 def test_a_call_runs_on_across_epochs_unless_the_net_is_needed(options, steps, calls, on_cpu):

@@ -132,7 +132,7 @@ def test_led_members_take_the_first_hosts_seed_and_refuse_different_rows(tmp_pat
         from mlpfit.training.runner import Runner
 
         def trained(rows, seed):
-            runner, net = Runner("cpu", led=True), mlpfit.init([3, 5, 1], seed=0)
+            runner, net = Runner("cpu"), mlpfit.init([3, 5, 1], seed=0)
             options = {"optimizer": "sgd", "lr": 0.1, "epochs": 3, "batch_size": 30}
             member = runner.member(net, {"x": x[:rows], "y": y[:rows]}, seed=seed, **options)
             runner.train([member])

@@ -21,7 +21,7 @@ NETS = [init([3, 5, 1], seed=seed) for seed in range(4)]
 
 
 def led(devices=None):
-    return Runner(devices, led=True, at_once=3)
+    return Runner(devices, at_once=3)
 
 
 def alone(seed, data=DATA, devices=None):
@@ -95,7 +95,7 @@ def test_ctrl_c_stops_the_leader_and_its_helpers_and_keeps_their_work(on_cpu):
 
 
 def test_a_time_limit_counts_from_the_start_of_the_call():
-    runner = Runner(None, led=True, started=time.monotonic() - 1000)
+    runner = Runner(None, started=time.monotonic() - 1000)
     member = runner.member(NETS[0], DATA, seed=0, epochs=10**9, timeout=999)
     runner.train([member])
     assert member.outcome().history.stop_reason == "timeout"

@@ -1,6 +1,10 @@
-"""TensorFlow.js's losses. Each maps targets and predictions `(rows, out)` to `(rows,)`."""
+"""The named losses. Each maps targets and predictions `(rows, out)` to `(rows,)`.
 
-from collections.abc import Callable
+All but `quantile` and `gaussian` are TensorFlow.js's. Those two have several outputs a target.
+"""
+
+import math
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 
@@ -9,8 +13,9 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
-from mlpfit.base.checks import Spec, Vocabulary, name_of, positive
-from mlpfit.base.errors import InputError
+from mlpfit.base.checks import Spec, Vocabulary, name_of, number_check, positive
+from mlpfit.base.errors import InputError, quote
+from mlpfit.base.types import AnyArray
 from mlpfit.core.activations import activate, clip
 from mlpfit.core.functions import blaming, hashable, name_of_function
 from mlpfit.net.dense import EPSILON, magnitude
@@ -25,10 +30,11 @@ CATEGORICAL = "categorical_crossentropy"
 SPARSE = "sparse_categorical_crossentropy"
 _LINKS: dict[str | None, Link] = {BINARY: "sigmoid", CATEGORICAL: "softmax", SPARSE: "softmax"}
 _OF_PROBABILITIES = (*_LINKS, "kullback_leibler_divergence")
-_POWERS = ("mean_squared_error", "mean_absolute_error")
+_POWERS = ("mean_squared_error", "mean_absolute_error", "quantile")
 _LINEAR_IN_THE_END = ("huber", "logcosh")
 DISTANCES = (*_POWERS, *_LINEAR_IN_THE_END)
 """The losses that still make sense of standardized targets."""
+_SMALL_ERROR = 0.01
 _TRIAL_ROWS = 1009
 """A number of rows that no other axis is likely to have."""
 
@@ -62,7 +68,9 @@ def categorical_hinge(y: Batched, p: Batched) -> PerRow:
 
 
 def logcosh(y: Batched, p: Batched) -> PerRow:
-    return optax.log_cosh(p, y).mean(-1)
+    # Near 0, float32 would round away all that the usual form has beside log(2).
+    near = clip(p - y, -_SMALL_ERROR, _SMALL_ERROR)
+    return jnp.where(jnp.abs(p - y) < _SMALL_ERROR, near**2 / 2, optax.log_cosh(p, y)).mean(-1)
 
 
 def huber(y: Batched, p: Batched, *, delta: float = 1.0) -> PerRow:
@@ -96,6 +104,29 @@ def cosine_proximity(y: Batched, p: Batched) -> PerRow:
     return -(_unit_length(y) * _unit_length(p)).sum(-1)
 
 
+def quantile(y: Batched, p: Batched, *, q: tuple[float, ...] = (0.5,)) -> PerRow:
+    """The pinball loss. `p` has each quantile of the first target, then those of the next."""
+    under, levels = y[..., None] - p.reshape(*y.shape, len(q)), jnp.array([[q]], jnp.float32)
+    return jnp.maximum(levels * under, (levels - 1) * under).mean((1, 2))
+
+
+def gaussian(y: Batched, p: Batched) -> PerRow:
+    """The negative log-likelihood. `p` has the means, then the logarithms of the deviations."""
+    mean, log_deviation = jnp.split(p, 2, axis=-1)
+    squares = jnp.square((y - mean) * jnp.exp(-log_deviation))
+    return (log_deviation + (squares + math.log(2 * math.pi)) / 2).mean(-1)
+
+
+def _quantiles(value: object, name: str) -> tuple[float, ...]:
+    check = number_check("a number between 0 and 1", lambda level: 0 < level < 1)
+    if not isinstance(value, Iterable) or isinstance(value, str) or getattr(value, "ndim", 1) == 0:
+        return (check(value, name),)
+    levels = tuple(check(level, f"{name}[{i}]") for i, level in enumerate(value))
+    if not levels:
+        raise InputError(f"{name} is {quote(value)}, but must list one quantile or more.")
+    return levels
+
+
 def _unit_length(rows: Batched) -> Batched:
     return rows * jax.lax.rsqrt(clip((rows * rows).sum(-1, keepdims=True), EPSILON))
 
@@ -120,6 +151,8 @@ _FUNCTIONS: list[Callable[..., Array]] = [
     kullback_leibler_divergence,
     poisson,
     cosine_proximity,
+    quantile,
+    gaussian,
 ]
 LOSSES = Vocabulary(
     {function.__name__: function for function in _FUNCTIONS},
@@ -133,7 +166,7 @@ LOSSES = Vocabulary(
         "cosine": "cosine_proximity",
         "huber_loss": "huber",
     },
-    checks={"delta": positive},
+    checks={"delta": positive, "q": _quantiles},
 )
 
 
@@ -148,7 +181,33 @@ def loss_name(loss: Loss) -> str | None:
 def is_for_numbers(loss: Loss) -> bool:
     """Whether choosing this loss says that the targets are amounts, and not classes."""
     relative = ("mean_absolute_percentage_error", "mean_squared_logarithmic_error")
-    return loss_name(loss) in (*DISTANCES, *relative, "poisson")
+    return loss_name(loss) in (*DISTANCES, *relative, "poisson", "gaussian")
+
+
+def outputs_a_target(loss: Loss) -> int:
+    return 2 if loss_name(loss) == "gaussian" else len(_levels(loss))
+
+
+def by_target(loss: Loss, values: AnyArray) -> AnyArray:
+    """Outputs `(rows, out)` as `(rows, targets, outputs_a_target)`."""
+    if loss_name(loss) == "gaussian":
+        return values.reshape(len(values), 2, -1).swapaxes(1, 2)
+    return values.reshape(len(values), -1, outputs_a_target(loss))
+
+
+def central(loss: Loss, values: AnyArray) -> AnyArray:
+    """Of each target's outputs, the mean, or the quantile that is nearest to the median."""
+    if outputs_a_target(loss) == 1:
+        return values
+    distances = [abs(level - 0.5) for level in _levels(loss)]
+    return by_target(loss, values)[..., distances.index(min(distances))]
+
+
+def _levels(loss: Loss) -> tuple[float, ...]:
+    """The quantiles of that loss. Any other has one central output."""
+    if callable(loss) or name_of(loss) != "quantile":
+        return (0.5,)
+    return LOSSES.arguments(loss)["q"]
 
 
 def link_of(loss: Loss) -> Link | None:
@@ -183,7 +242,7 @@ def stand_ins(
 ) -> PerRow | None:
     """What is minimised in place of `row_losses`, if anything. It has the same best predictions.
 
-    `deviation` is that of each target, if the net was trained on standardized ones.
+    `deviation` is that of the target of each output, if the net was trained on standardized ones.
     """
     name = loss_name(loss)
     if name == BINARY and head.shares_sigmoids:
@@ -192,8 +251,12 @@ def stand_ins(
     if deviation is None or head.is_judged_by_probabilities or name not in DISTANCES:
         return None
     if name in _POWERS:
-        return row_losses(loss, y / deviation, Outputs(out.values / deviation), head)
-    return row_losses(loss, y, out, head) / deviation.mean()
+        return row_losses(loss, y / central(loss, deviation), Outputs(out.values / deviation), head)
+    # These are squares up to a bend, which stays where it is in raw units.
+    assert not callable(loss)
+    bend = LOSSES.arguments(loss).get("delta", 1.0)
+    each = LOSSES.bind(loss)(y[..., None], out.values[..., None])
+    return (each / deviation / jnp.minimum(deviation, bend)).mean(-1)
 
 
 def probabilities(out: Outputs, head: Head) -> Batched:

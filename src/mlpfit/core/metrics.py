@@ -3,8 +3,10 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
@@ -39,6 +41,13 @@ class Scored(NamedTuple):
 
     def total_loss(self, loss: Loss) -> Array:
         return self.total(losses.row_losses(loss, self.y, self.out, self.head))
+
+    def of_central_outputs(self) -> "Scored":
+        """With one output for each target."""
+        if losses.outputs_a_target(self.loss) == 1:
+            return self
+        out = jax.tree.map(partial(losses.central, self.loss), self.out)
+        return self._replace(out=out, head=replace(self.head, outputs=self.y.shape[1]))
 
     def is_binary(self) -> bool:
         """Whether each output is a yes or no of its own, and not one class among several."""
@@ -156,6 +165,8 @@ class Metric:
         return str(loss_name(self.spec)).endswith("accuracy")
 
     def tally(self, batch: Scored) -> Array:
+        if not callable(self.spec) and losses.outputs_a_target(self.spec) == 1:
+            batch = batch.of_central_outputs()
         if callable(self.spec) or name_of(self.spec) in LOSSES.functions:
             return batch.total_loss(self.spec)
         return METRICS.bind(self.spec)(batch)

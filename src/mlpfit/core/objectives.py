@@ -96,6 +96,14 @@ class Supervised:
             raise InputError(
                 f"The metric {SPARSE} needs class indices, which only that loss takes."
             )
+        layout = losses.loss_name(self.loss), losses.outputs_a_target(self.loss)
+        for metric in self.metrics:
+            each = losses.outputs_a_target(metric.spec)
+            if each > 1 and (losses.loss_name(metric.spec), each) != layout:
+                raise InputError(
+                    f"The metric {metric.key} reads {each} outputs for each target, so the loss "
+                    "must be of the same kind, with as many."
+                )
 
     def __call__(
         self,
@@ -145,7 +153,7 @@ class Supervised:
             tallies["rows"] = mask.sum(dtype=jnp.float32)
         tallies["loss"] = mean(losses.row_losses(self.loss, trained.y, trained.out, trained.head))
         if deviation is not None and "action" in batch:
-            deviation = deviation[0, batch["action"].astype(jnp.int32), None]
+            deviation = losses.by_target(self.loss, deviation)[0, batch["action"].astype(jnp.int32)]
         stand_ins = losses.stand_ins(self.loss, scored.y, scored.out, scored.head, deviation)
         minimised = tallies["loss"] if stand_ins is None else mean(stand_ins)
         return minimised, (StepStats(tallies, residuals.reshape(given["y"].shape)), {})
@@ -207,15 +215,17 @@ class Supervised:
         y = batch["y"].astype(jnp.float32)
         head = Head.of(model.layers, numbered_targets(self.class_counts, self.positives))
         if "action" in batch:
-            chosen = _one_hot(batch["action"], head.outputs)
-            out = jax.tree.map(lambda values: (chosen * values).sum(-1, keepdims=True), out)
+            chosen = _one_hot(batch["action"], head.outputs // losses.outputs_a_target(self.loss))
+            out = jax.tree.map(
+                lambda values: (chosen[..., None] * losses.by_target(self.loss, values)).sum(1), out
+            )
             head = head.of_one_output()
         head = head.read_with(losses.link_of(self.loss))
         if self.loss == SPARSE:
             y = _one_hot(y[:, 0], head.outputs)
             residuals = (y * losses.probabilities(out, head)).sum(-1) - 1
         else:
-            residuals = out.values - y
+            residuals = losses.central(self.loss, out.values) - y
         return Scored(y, out, head, self.loss, mask), residuals
 
     def _target_shape(self, width: int, *, has_action: bool) -> tuple[Shape, str]:
@@ -225,8 +235,17 @@ class Supervised:
             raise InputError(
                 f"{self.loss} compares two or more outputs, but {cause}. Use binary_crossentropy."
             )
+        each, name = losses.outputs_a_target(self.loss), losses.loss_name(self.loss)
+        if each > 1 and self.class_counts:
+            raise InputError(f"The loss {name} is for numbers, but this net predicts classes.")
+        if width % each:
+            raise InputError(
+                f"The loss {name} needs {each} outputs for each target, but the net has {width}."
+            )
         if has_action:
             return (1,), "with action it is one value a row"
+        if each > 1:
+            return (width // each,), f"the net has {width} outputs, {each} for each target"
         if self.loss != SPARSE:
             return (width,), f"the net has {width} outputs"
         if len(self.class_counts) > 1:

@@ -45,14 +45,8 @@ def init(
         >>> mlpfit.init([4, 64, mlpfit.Dense(2, "softmax")], seed=0).sizes
         [4, 64, 2]
     """
-    entries = sizes.tolist() if isinstance(sizes, np.ndarray) else sizes
-    if not isinstance(entries, list | tuple) or len(entries) < 2:
-        raise InputError(f"sizes is {quote(sizes)}, but must list the inputs, then each layer.")
-    width = whole(entries[0], "sizes[0], the number of inputs,")
-    layers = tuple(
-        _layer(entry, f"sizes[{i}]", last=i == len(entries) - 1)
-        for i, entry in enumerate(entries[1:], start=1)
-    )
+    width, *rest = as_sizes(sizes)
+    layers = tuple(rest)
     graph.check_widths(width, layers)
     widths = [width, *(layer.units for layer in layers)]
     size = sum(before * after for before, after in pairwise(widths))
@@ -100,6 +94,19 @@ def chain(*nets: Net) -> Net:
     return chained
 
 
+def as_sizes(sizes: Any) -> list[Any]:
+    """The number of inputs, and then a `Dense` for each layer."""
+    entries = sizes.tolist() if isinstance(sizes, np.ndarray) else sizes
+    if not isinstance(entries, list | tuple) or len(entries) < 2:
+        raise InputError(f"sizes is {quote(sizes)}, but must list the inputs, then each layer.")
+    width = whole(entries[0], "sizes[0], the number of inputs,")
+    layers = (
+        as_layer(entry, f"sizes[{i}]", last=i == len(entries) - 1)
+        for i, entry in enumerate(entries[1:], start=1)
+    )
+    return [width, *layers]
+
+
 def draw_weights(inputs: int, layers: tuple[Dense, ...], source: Source) -> Iterator[Weights]:
     """The weights of each layer, from its initializers."""
     for i, layer in enumerate(layers):
@@ -113,7 +120,7 @@ def draw_weights(inputs: int, layers: tuple[Dense, ...], source: Source) -> Iter
         inputs = layer.units
 
 
-def _layer(entry: object, place: str, *, last: bool) -> Dense:
+def as_layer(entry: object, place: str, *, last: bool) -> Dense:
     if isinstance(entry, Dense):
         return entry
     if isinstance(entry, Mapping):

@@ -1,5 +1,6 @@
 """Plots of how a net does on a table's rows, and the curves that they show."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +13,8 @@ from mlpfit.training.plots import literal, new_axes
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_MOST_LABELLED = 30
+_MOST_BARS = 30
+_MOST_IN_A_MATRIX, _CONFUSED_PAIRS = 20, 15
 _MOST_IN_A_LEGEND = 10
 _MOST_BINS, _ROWS_A_BIN = 10, 20
 _POINTS_OF_A_MEAN = 501
@@ -30,19 +32,33 @@ def parity(actual: Doubles, predicted: Doubles, name: str, ax: "Axes | None") ->
 def confusion(
     actual: Indices, predicted: Indices, classes: Sequence[Label], name: str, ax: "Axes | None"
 ) -> "Axes":
+    """The matrix, or for more classes than it could name, the pairs that are confused most."""
+    if len(classes) > _MOST_IN_A_MATRIX:
+        return _confused_pairs(actual, predicted, classes, name, ax)
     ax = ax or new_axes()
     counts = np.zeros((len(classes), len(classes)), int)
     np.add.at(counts, (actual, predicted), 1)
     ax.imshow(counts, cmap="Blues")
-    if len(classes) <= _MOST_LABELLED:
-        labels = [literal(str(label)) for label in classes]
-        slant: Any = {"rotation": 45, "ha": "right"} if sum(map(len, labels)) > 40 else {}
-        ax.set_xticks(range(len(labels)), labels, **slant)
-        ax.set_yticks(range(len(labels)), labels)
-        for row, column in np.argwhere(counts):
-            color = "white" if counts[row, column] > counts.max() / 2 else "black"
-            ax.text(column, row, str(counts[row, column]), ha="center", va="center", color=color)
+    labels = [literal(str(label)) for label in classes]
+    slant: Any = {"rotation": 45, "ha": "right"} if sum(map(len, labels)) > 40 else {}
+    ax.set_xticks(range(len(labels)), labels, **slant)
+    ax.set_yticks(range(len(labels)), labels)
+    for row, column in np.argwhere(counts):
+        color = "white" if counts[row, column] > counts.max() / 2 else "black"
+        ax.text(column, row, str(counts[row, column]), ha="center", va="center", color=color)
     ax.set(xlabel=literal(f"predicted {name}"), ylabel=literal(f"actual {name}"))
+    return ax
+
+
+def _confused_pairs(
+    actual: Indices, predicted: Indices, classes: Sequence[Label], name: str, ax: "Axes | None"
+) -> "Axes":
+    is_wrong = actual != predicted
+    pairs = Counter(zip(actual[is_wrong].tolist(), predicted[is_wrong].tolist(), strict=True))
+    most = {f"{classes[a]} → {classes[p]}": n for (a, p), n in pairs.most_common(_CONFUSED_PAIRS)}
+    ax = bars(most, f"rows, of {is_wrong.sum():,} wrong among {len(actual):,}", ax)
+    ax.set_ylabel(literal(f"actual → predicted {name}"))
+    ax.locator_params(axis="x", integer=True)
     return ax
 
 
@@ -71,10 +87,10 @@ def shares(
 def bars(values: Mapping[str, float], label: str, ax: "Axes | None") -> "Axes":
     """The first values, from the top down."""
     ax = ax or new_axes()
-    names = list(values)[:_MOST_LABELLED]
+    names = list(values)[:_MOST_BARS]
     ax.barh(range(len(names)), [values[name] for name in names])
     ax.set_yticks(range(len(names)), list(map(literal, names)))
-    ax.set(xlabel=label, ylim=(len(names) - 0.5, -0.5))
+    ax.set(xlabel=label, ylim=(max(1, len(names)) - 0.5, -0.5))
     return ax
 
 

@@ -1,6 +1,5 @@
 """What a trainer keeps in a checkpoint. `mlpfit.training.checkpoint_file` has the file itself."""
 
-from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -10,11 +9,11 @@ import jax
 import numpy as np
 
 from mlpfit.base.arrays import FLOAT32
-from mlpfit.base.checks import count, optional
+from mlpfit.base.checks import count
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.files import about, as_path
 from mlpfit.base.saving import Content
-from mlpfit.base.types import AnyArray, FilePath, Json, PyTree
+from mlpfit.base.types import FilePath, Json, PyTree
 from mlpfit.core import resting
 from mlpfit.core.leaves import weights_in
 from mlpfit.core.model import is_net
@@ -31,9 +30,10 @@ from mlpfit.training import checkpoint_file
 from mlpfit.training import extra as extras
 from mlpfit.training.checkpoint_file import Arrays
 from mlpfit.training.feed.shuffling import Shuffler
-from mlpfit.training.history import History
+from mlpfit.training.history import History, from_stored, to_stored
 from mlpfit.training.nets import has_scaling
 from mlpfit.training.scaling import Measurement
+from mlpfit.training.states import filled, flattened
 
 _CONTAINERS = {"dict": dict, "list": list, "tuple": tuple}
 
@@ -50,7 +50,8 @@ def encode(
     """`nets` have the state's weights."""
     arrays: Arrays = {"step": state.step, "key": state.key}
     arrays["shuffle"] = np.array(shuffler.seed, np.uint32)
-    arrays |= {f"history/{i}": np.array(history[key], float) for i, key in enumerate(history)}
+    past, curves = to_stored(history)
+    arrays |= {f"history/{i}": curve for i, curve in enumerate(curves)}
     trained_parts = rule.trained_parts(nets)
     opt_state, latest = resting.apart(state.opt_state, trained_parts)
     arrays |= _optimizer_vectors(opt_state) | {f"parts/{key}": own for key, own in latest.items()}
@@ -90,11 +91,7 @@ def encode(
         "epoch": shuffler.epoch,
         **({"parts": trained_parts} if trained_parts else {}),
         **({"scale": measured.to_json()} if measured else {}),
-        "history": {
-            "keys": list(history),
-            "stop_reason": history.stop_reason,
-            "best_epoch": history.best_epoch,
-        },
+        "history": past,
         **additions,
     }
     return partial(checkpoint_file.write, description, arrays)
@@ -167,17 +164,8 @@ class Checkpoint:
                 f"The checkpoint holds the state {_kinds(found)}, but this optimizer has "
                 f"{_kinds(wanted)}. Pass the optimizer that it was saved with."
             )
-
-        def take(like: AnyArray) -> AnyArray:
-            """Cut the next leaf off the front of its dtype's vector."""
-            if is_key(like):
-                data = take(jax.random.key_data(like))
-                return jax.random.wrap_key_data(data, impl=jax.random.key_impl(like))
-            name = f"optimizer/{like.dtype}"
-            taken, found[name] = np.split(found[name], [like.size])
-            return taken.reshape(like.shape)
-
-        return State(fresh.model, jax.tree.map(take, fresh.opt_state), found["step"], found["key"])
+        vectors = {name.removeprefix("optimizer/"): vector for name, vector in found.items()}
+        return State(fresh.model, filled(fresh.opt_state, vectors), found["step"], found["key"])
 
 
 def read(path: FilePath, given: Mapping[str, Any]) -> Checkpoint:
@@ -209,7 +197,7 @@ def _decode(description: dict[str, Json], arrays: Arrays, given: dict[str, Any])
     nets = structure.unflatten(leaves)
     _check_names(nets, description["tree"])
     past = description["history"]
-    figures = {key: arrays[f"history/{i}"] for i, key in enumerate(past["keys"])}
+    curves = [arrays[f"history/{i}"] for i in range(len(past["keys"]))]
     parts = description.get("parts", [])
     options = _overridden(description["options"], given, parts)
     return Checkpoint(
@@ -217,7 +205,7 @@ def _decode(description: dict[str, Json], arrays: Arrays, given: dict[str, Any])
         nets,
         options,
         Shuffler(arrays["shuffle"].tolist(), count(description["epoch"], "epoch")),
-        History(figures, past["stop_reason"], optional(count)(past["best_epoch"], "best_epoch")),
+        from_stored(past, curves),
         Measurement.from_json(description["scale"]) if "scale" in description else None,
         arrays,
         stored_rate=description["options"].get("lr"),
@@ -299,12 +287,7 @@ def _from_skeleton(skeleton: Json) -> PyTree:
 
 
 def _optimizer_vectors(opt_state: PyTree) -> Arrays:
-    """One vector a dtype, which is the same whether the state is kept by layer or flat."""
-    parts = defaultdict(list)
-    for leaf in jax.tree.leaves(opt_state):
-        numbers = np.ravel(jax.random.key_data(leaf) if is_key(leaf) else leaf)
-        parts[f"optimizer/{numbers.dtype}"].append(numbers)
-    return {name: np.concatenate(vectors) for name, vectors in parts.items()}
+    return {f"optimizer/{dtype}": vector for dtype, vector in flattened(opt_state).items()}
 
 
 def _kinds(arrays: Arrays) -> dict[str, str]:

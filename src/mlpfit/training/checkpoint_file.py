@@ -1,6 +1,7 @@
 """The file of a checkpoint: safetensors, with a JSON description and a checksum in its header.
 
-`mlpfit.training.checkpoint` says what a trainer keeps in one. Its nets can be read without JAX.
+`mlpfit.training.checkpoint` says what a trainer keeps in one, whose nets can be read without JAX.
+`mlpfit.training.sweep.checkpoint` says what a sweep does.
 """
 
 import hashlib
@@ -126,12 +127,20 @@ def blaming_damage() -> Iterator[None]:
         ) from None
 
 
-def read(file: Path, is_wanted: Callable[[str], bool]) -> tuple[dict[str, Json], Arrays]:
+def read(
+    file: Path, is_wanted: Callable[[str], bool], *, of_sweep: bool = False
+) -> tuple[dict[str, Json], Arrays]:
     """The description, and the arrays whose names are wanted, once the whole file is checked."""
     file.open("rb").close()  # For Python's own error, if it cannot be opened.
     with safetensors.safe_open(file, "numpy", backend="pread") as stored:  # A map would stay held.
         header = stored.metadata() or {}
         description, arrays = _description(header), {}
+        if "sweep" in description and not of_sweep:
+            raise InputError(
+                "This is the checkpoint of a sweep. For its nets, make that call of fit_many again."
+            )
+        if of_sweep and "sweep" not in description:
+            raise InputError("This is the checkpoint of a Trainer, and not of a sweep.")
         digest = hashlib.sha256(header["mlpfit"].encode())
         for name in sorted(stored.offset_keys()):
             if stored.get_slice(name).get_dtype() == "BF16":

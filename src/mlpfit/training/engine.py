@@ -3,20 +3,21 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from mlpfit.base.errors import DivergedError, InputError, quote
 from mlpfit.base.types import AnyArray, Indices, Mask, PyTree
 from mlpfit.core import on_kernel, resting, settings
+from mlpfit.core.loops import Batches, Epochs
 from mlpfit.core.model import dropout_rates, models_in, with_dropout
 from mlpfit.core.objectives import Batch, Part, Supervised, batch_length, figure_of
 from mlpfit.core.optimizers import can_take_zeros, with_weights_moved
 from mlpfit.core.packing import Packed, is_key
-from mlpfit.core.padding import padding_of
+from mlpfit.core.padding import Architecture, padding_of
 from mlpfit.core.rule import UpdateRule, of_part
 from mlpfit.core.update import State, check_rate_can_change, in_units
 from mlpfit.core.weights import TreeUnits, divided, layout_of_models, pack_models
@@ -26,7 +27,7 @@ from mlpfit.training.devices import Placement
 from mlpfit.training.feed.feeds import Chunk
 from mlpfit.training.nets import Snapshots, as_models, units_of
 from mlpfit.training.programs import ChunkResult, OwnPrograms, Programs, programs_for
-from mlpfit.training.states import PackedState, Packer, Work
+from mlpfit.training.states import Arrays, PackedState, Packer, Work, flattened, stack
 
 Result = TypeVar("Result")
 
@@ -50,6 +51,16 @@ class _Call(NamedTuple):
     state: PackedState
     context: PyTree
     """The caller's, or the `Architecture` of a padded state."""
+
+
+class HeldOut(NamedTuple):
+    """The chunks of a validation, as every call of a run takes them."""
+
+    batches: list[tuple[Batches, AnyArray]]
+    """Each with its rows."""
+    steps: list[AnyArray]
+    width: int
+    """That of the first."""
 
 
 class Engine:
@@ -172,16 +183,34 @@ class Engine:
         steps: Indices,
         context: PyTree,
         by_row: bool = False,
+        validation: tuple[HeldOut, Epochs] | None = None,
     ) -> ChunkResult:
         """Start on the first `steps` of each member, from the engine's state or a later one.
 
-        `by_row` keeps the residuals, and the metrics that have a value for each row.
+        `by_row` keeps the residuals, and the metrics that have a value for each row. With
+        `validation`, those rows are scored at the end of each of those epochs.
         """
         call = self._call_for("steps" if by_row else "train", state, chunk.width, context)
-        program = call.programs.steps if by_row else call.programs.train
+        program: Callable[..., ChunkResult] = call.programs.steps if by_row else call.programs.train
+        if validation:
+            held_out, epochs = validation
+            if isinstance(call.context, Architecture):  # For other rows, and with no dropout.
+                context = self._call_for("score", call.state, held_out.width, context).context
+            more = held_out.batches, [(count, context) for count in held_out.steps], epochs
+
+            def program(*arguments: PyTree) -> ChunkResult:
+                return call.programs.validate(*arguments, *more)
+
         result = self._on_chunk(program, call, chunk, chunk.rows_within(steps))
-        self._prefetch(result.measured)
+        self._prefetch(result.measured, result.scores)
         return result
+
+    def can_validate(self, width: int, held_out_width: int) -> bool:
+        """Whether one call can train on batches of one width, and score those of the other."""
+        padding, kernel = self._packer.padding, self.kernel
+        if padding and kernel and padding.architecture(kernel, width, self._dropout):
+            return padding.architecture(kernel, held_out_width, {}) is not None
+        return not self.placement.needs_fixed_loops
 
     def step(self, batch: Batch, rows: int, context: PyTree) -> ChunkResult:
         """Start one update of a lone member, which also gives its figures by row."""
@@ -240,10 +269,10 @@ class Engine:
         (_, numbers, state, context), rows = call, rows if self.stacked else rows[0]
         return chunk.lend(lambda arrays: program(numbers, state, arrays, rows, context))
 
-    def _prefetch(self, packed: Packed) -> None:
+    def _prefetch(self, *results: Packed | None) -> None:
         """Have results sent to the host as soon as they are ready."""
         if self.placement.accelerated:
-            for array in packed.arrays:
+            for array in jax.tree.leaves(results):
                 array.copy_to_host_async()
 
     def fetch(self, packed: Packed) -> PyTree:
@@ -310,6 +339,17 @@ class Engine:
         vectors = self._packer.vectors_of(state)
         return snapshots([vector[member] for vector in vectors] if self.stacked else vectors)
 
+    def flattened(self, state: PackedState) -> list[Arrays]:
+        """Each member's state, as `refilled` takes it, in this process or another."""
+        found = self.read(state)
+        if not self.stacked:
+            return [flattened(found)]
+        return [flattened(jax.tree.map(itemgetter(i), found)) for i in range(len(found.step))]
+
+    def refilled(self, each: Sequence[Arrays | None]) -> PackedState:
+        """A new engine's state, but with these numbers for the members that have any."""
+        return self._packer.refilled(self.state, each)
+
     # The rest is for a trainer's lone member, between its calls.
 
     def read(self, state: PackedState) -> State:
@@ -327,6 +367,12 @@ class Engine:
             replace(layer, dropout=self._dropout.get(i, 0)) for i, layer in enumerate(models.layers)
         )
         return replace(models, layers=tuple(layers))
+
+    def snapshot(self) -> tuple[PackedState, TreeUnits]:
+        return self.state, self._units
+
+    def go_back_to(self, snapshot: tuple[PackedState, TreeUnits]) -> None:
+        self.state, self._units = snapshot
 
     def write_state(self, state: State) -> None:
         """The next call pads it, if it is to be padded."""
@@ -439,9 +485,7 @@ def _stacked(each: list[_StartArguments]) -> _StartArguments:
     """With the models packed. The layout is worked out once, as it is the same for all."""
     layout = layout_of_models(each[0].models)
     packed = (own._replace(models=Packed(layout.join(own.models), layout)) for own in each)
-    stacked: _StartArguments = jax.tree.map(
-        lambda *leaves: jnp.stack(leaves) if is_key(leaves[0]) else np.stack(leaves), *packed
-    )
+    stacked: _StartArguments = stack(list(packed))
     return stacked
 
 

@@ -15,12 +15,11 @@ from mlpfit.net.stacked import StackedNets
 from mlpfit.training import checkpoint_file
 from mlpfit.training.checkpoint_file import Arrays, Leaf
 
-_PREFIX = "extra"
 _SEQUENCES = {"list": list, "tuple": tuple}
 _SCALARS = (type(None), bool, int, float, str)
 
 
-def encode(extra: object, arrays: Arrays) -> dict[str, Json]:
+def encode(extra: object, arrays: Arrays, prefix: str = "extra") -> dict[str, Json]:
     """Its description. Its arrays are put in `arrays`, and NumPy's are not copied."""
     leaves: list[Leaf] = []
 
@@ -55,11 +54,11 @@ def encode(extra: object, arrays: Arrays) -> dict[str, Json]:
         return {"scalar" if isinstance(value, np.generic) else "leaf": len(leaves) - 1}
 
     tree = described(extra, "extra", 0)
-    return {"tree": tree, "leaves": checkpoint_file.store(leaves, arrays, _PREFIX)}
+    return {"tree": tree, "leaves": checkpoint_file.store(leaves, arrays, prefix)}
 
 
-def decode(description: dict[str, Json], arrays: Arrays) -> Any:
-    leaves: list[Any] = checkpoint_file.restore(description["leaves"], arrays, _PREFIX)
+def decode(description: dict[str, Json], arrays: Arrays, prefix: str = "extra") -> Any:
+    leaves: list[Any] = checkpoint_file.restore(description["leaves"], arrays, prefix)
 
     def built(node: Json) -> Any:
         if not isinstance(node, dict):

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from mlpfit.base import text
-from mlpfit.base.checks import choice
+from mlpfit.base.checks import choice, count, optional
 from mlpfit.base.errors import printable
 from mlpfit.base.imports import exported_from
-from mlpfit.base.types import AnyArray, Doubles, Indices, Mask
+from mlpfit.base.types import AnyArray, Doubles, Indices, Json, Mask
 from mlpfit.training import plots
 
 if TYPE_CHECKING:
@@ -43,10 +43,12 @@ class History(Mapping[str, list[float]]):
         figures: Mapping[str, Sequence[float] | Doubles],
         stop_reason: str | None,
         best_epoch: int | None = None,
+        kept_epoch: int | None = None,
     ) -> None:
         epochs = min(map(len, figures.values()))
         self._figures = {key: np.array(values[:epochs], float) for key, values in figures.items()}
         self._stop_reason, self._best_epoch = stop_reason, best_epoch
+        self._kept_epoch = kept_epoch
 
     @property
     def epochs(self) -> int:
@@ -57,7 +59,8 @@ class History(Mapping[str, list[float]]):
     def stop_reason(self) -> str | None:
         """Why the run ended: `"epochs"`, `"target_loss"`, `"patience"`, `"timeout"`, `"callback"`.
 
-        A run that raised has `"diverged"` or `"interrupted"`, and one still going has None.
+        A run that raised has `"diverged"` or `"interrupted"`, and one still going has None. A
+        member that a sweep has dropped has `"halving"`.
         """
         return self._stop_reason
 
@@ -66,8 +69,18 @@ class History(Mapping[str, list[float]]):
         """The epoch with the lowest `val_loss`, counted from 1. None without validation."""
         return self._best_epoch
 
+    @property
+    def kept_epoch(self) -> int | None:
+        """The epoch that the net is from: the best with `patience`, and otherwise the last.
+
+        It is None if no epoch ended, or if an earlier release stored the history without it.
+        """
+        return self._best_epoch if self._stop_reason == "patience" else self._kept_epoch
+
     def plot(self, figure: str = "loss", *, ax: "Axes | None" = None) -> "Axes":
         """Draw a learning curve, and its `val_` twin if there is one. It needs the extra `plot`.
+
+        With validation, a dotted line marks the `kept_epoch`.
 
         Args:
             figure: `"loss"`, or a metric's name.
@@ -75,7 +88,7 @@ class History(Mapping[str, list[float]]):
         """
         key = choice(figure, "figure", self)
         curves = {name: self[name] for name in (key, f"val_{key}") if name in self}
-        return plots.learning_curves(curves, self._best_epoch, ax)
+        return plots.learning_curves(curves, self._best_epoch and self.kept_epoch, ax)
 
     def __getitem__(self, key: str) -> list[float]:
         return self._figures[key].tolist()
@@ -97,8 +110,34 @@ class History(Mapping[str, list[float]]):
         if self._best_epoch:
             shown.add(self._best_epoch)
             ending += f" The best was {self._best_epoch}."
+            ending += f" The net is from epoch {self.kept_epoch}." if self.kept_epoch else ""
         rows = [(n, *(values[n - 1] for values in self._figures.values())) for n in sorted(shown)]
         return text.as_html([("epoch", *self._figures), *rows], [ending])
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"_kept_epoch": None} | state)
+
+
+def stopped_by(reason: str, history: History) -> History:
+    return History(history, reason, history.best_epoch, history.kept_epoch)
+
+
+def kept_figures(history: History) -> dict[str, float]:
+    """Those of the epoch that the net is from. They are NaN if it has none, or has diverged."""
+    epoch = history.kept_epoch if history.stop_reason != "diverged" else None
+    return {key: history[key][epoch - 1] if epoch else math.nan for key in history}
+
+
+def to_stored(history: History) -> tuple[dict[str, Json], list[Doubles]]:
+    """What a checkpoint holds of it: a description, and a curve for each key."""
+    epochs = {"best_epoch": history.best_epoch, "kept_epoch": history.kept_epoch}
+    description = {"keys": list(history), "stop_reason": history.stop_reason, **epochs}
+    return description, [np.array(history[key], float) for key in history]
+
+
+def from_stored(stored: Mapping[str, Json], curves: Sequence[Doubles]) -> History:
+    epochs = (optional(count)(stored.get(key), key) for key in ("best_epoch", "kept_epoch"))
+    return History(dict(zip(stored["keys"], curves, strict=True)), stored["stop_reason"], *epochs)
 
 
 @exported_from("mlpfit")
@@ -126,7 +165,11 @@ def describe(figures: Mapping[str, float]) -> str:
 
 
 class Ledger:
-    """The progress of members that share a schedule. All that still run are equally far."""
+    """The progress of members that share a schedule. All that still run are equally far.
+
+    Its arrays are replaced and never changed, and its curves only grow. So a shallow copy stays
+    true to the moment at which it was made.
+    """
 
     def __init__(
         self,
@@ -145,7 +188,7 @@ class Ledger:
         """The number of whole epochs of each member."""
         self.rows: Indices = np.zeros(members, np.intp)
         self.running: Mask = np.ones(members, bool)
-        """Which members still train. It is replaced and never changed, so an old one stays true."""
+        """Which members still train."""
         self.divergences: dict[int, str] = {}
         """Where each member that diverged did so, in words."""
         self._latest_loss = math.nan
@@ -154,7 +197,7 @@ class Ledger:
         self._most_epochs, self._patience, self._target_loss = epochs, patience, target_loss
         self._tally = PendingTallies(objective)
         self._stop_reasons = np.full(members, None, object)
-        self._best_epochs: Indices = np.zeros(members, np.intp)
+        self.best_epochs: Indices = np.zeros(members, np.intp)
         self._best_losses = np.full(members, np.inf)
         keys = ["loss", *(metric.key for metric in objective.metrics)]
         self._training: _Curves = {key: np.empty((members, 0)) for key in keys}
@@ -166,24 +209,45 @@ class Ledger:
         if not epochs:
             self.stop("epochs")
 
-    def record(self, tallies: "Tallies", chunk: "Chunk", sound: Indices) -> Indices:
+    def resume(self, histories: Sequence[History | None]) -> None:
+        """Go on after these histories, which are equally long. A member with none sits out."""
+        self.stop("interrupted", np.array([own is None for own in histories]))
+        first = next(own for own in histories if own is not None)
+        each = [first if own is None else own for own in histories]
+        curves = {key: np.array([own[key] for own in each]) for key in first}
+        self._training = {k: v for k, v in curves.items() if not k.startswith("val_")}
+        self._validation = {k: v for k, v in curves.items() if k.startswith("val_")}
+        self._epochs_summed, self.epochs = first.epochs, first.epochs * self.running
+        self.steps = self.epochs * self.steps_per_epoch
+        if self._validation:
+            self._epochs_validated, self._best_losses = self.epochs, curves["val_loss"].min(1)
+            self.best_epochs = (curves["val_loss"].argmin(1) + 1) * self.running
+
+    def record(
+        self, tallies: "Tallies", chunk: "Chunk", sound: Indices, scores: _Curves | None
+    ) -> Indices:
         """Take in a chunk, of which each member's first `sound` steps stayed finite.
 
-        The result is how many steps of each stand: fewer if it reached the target.
+        With validation, `scores` are the figures of the epochs that ended in it. The result is how
+        many steps of each member stand: fewer, if an epoch has given it a reason to stop.
         """
-        pending = self._tally.steps
+        pending, before = self._tally.steps, self._epochs_summed
         self._tally.add(tallies, chunk.rows, chunk.steps)
         kept = sound * self.running
         if epochs := self._tally.steps // self.steps_per_epoch:
             figures = self._tally.take(epochs, self.steps_per_epoch)
-            self._training = _written(self._training, self._epochs_summed, figures)
+            self._training = _written(self._training, before, figures)
             self._epochs_summed += epochs
+            ends = np.arange(1, epochs + 1) * self.steps_per_epoch - pending
             if self._target_loss is not None:
-                ends = np.arange(1, epochs + 1) * self.steps_per_epoch - pending
                 reached = (figures["loss"] <= self._target_loss) & (ends <= kept[:, None])
-                has_reached = np.count_nonzero(reached, axis=1) > 0
-                kept = np.where(has_reached, ends[reached.argmax(1)], kept)
-                self.stop("target_loss", has_reached)
+                kept = np.where(reached.any(1), ends[reached.argmax(1)], kept)
+            if scores:
+                kept = self._record_validation(scores, before, ends, kept)
+            if self._target_loss is not None:
+                is_last = reached & (ends == kept[:, None])
+                # It counts for more than a patience that has run out in the same epoch.
+                self._give("target_loss", is_last.any(1) & (self._stop_reasons != "diverged"))
         if kept[0]:
             self._latest_loss = float(tallies["loss"][0, : kept[0]].mean(dtype=float))
         self.steps = self.steps + kept
@@ -191,64 +255,74 @@ class Ledger:
         self.epochs = self.steps // self.steps_per_epoch
         return kept
 
-    def record_validation(self, figures: Mapping[str, Doubles], ended: Mask) -> Mask:
-        """Take in the figures of those that have `ended` an epoch. Say which are at their best."""
-        epoch, losses = self._epochs_summed, figures["loss"]
-        is_finite = np.isfinite(losses)
-        for i in np.flatnonzero(ended & ~is_finite).tolist():
-            self.diverge(i, f"The validation loss was {losses[i]} after epoch {epoch}")
-        ended = ended & is_finite
-        new = {f"val_{key}": values[:, None] for key, values in figures.items()}
-        self._validation = _written(self._validation, epoch - 1, new)
-        self._epochs_validated = self._epochs_validated + ended
-        improved = ended & (losses < self._best_losses)
-        self._best_losses = np.where(improved, losses, self._best_losses)
-        self._best_epochs = np.where(improved, epoch, self._best_epochs)
+    def _record_validation(
+        self, scores: _Curves, before: int, ends: Indices, kept: Indices
+    ) -> Indices:
+        """For epochs that follow so many `before`, and whose `ends` are at these steps."""
+        new = {f"val_{key}": values for key, values in scores.items()}
+        self._validation = _written(self._validation, before, new)
+        losses, numbers = scores["loss"], before + 1 + np.arange(len(ends))
+        has_run, is_finite = ends <= kept[:, None], np.isfinite(losses)
+        counted = np.where(has_run & is_finite, losses, np.inf)
+        # Each has a first column for how things stood before these epochs.
+        lowest = np.minimum.accumulate(np.hstack([self._best_losses[:, None], counted]), axis=1)
+        improved = counted < lowest[:, :-1]
+        best = np.maximum.accumulate(np.hstack([self.best_epochs[:, None], improved * numbers]), 1)
+        stops = ~is_finite
         if self._patience is not None:
-            has_waited = epoch - self._best_epochs >= self._patience
-            self.stop("patience", ended & ~improved & has_waited)
-        return improved
+            stops |= ~improved & (numbers - best[:, 1:] >= self._patience)
+        stops &= has_run
+        has_stopped, last = np.count_nonzero(stops, axis=1) > 0, stops.argmax(1)
+        members, standing = np.arange(len(kept)), np.where(has_stopped, last + 1, has_run.sum(1))
+        has_diverged = has_stopped & ~is_finite[members, last]
+        self._best_losses, self.best_epochs = lowest[members, standing], best[members, standing]
+        self._epochs_validated = self._epochs_validated + standing - has_diverged
+        for i in np.flatnonzero(has_diverged).tolist():
+            loss, epoch = losses[i, last[i]], numbers[last[i]]
+            self.diverge(i, f"The validation loss was {loss} after epoch {epoch}")
+        self.stop("patience", has_stopped)
+        return np.where(has_stopped, ends[last], kept)
 
     def stop(self, reason: str, chosen: Mask | bool = True) -> None:
         """The first reason that a member is given is the one that holds."""
-        stopping = self.running & chosen
-        self._stop_reasons[stopping] = reason
-        self.running = self.running & ~stopping
+        self._give(reason, self.running & chosen)
 
     def diverge(self, member: int, where: str) -> None:
-        self.stop("diverged", self.only(member))
-        self._stop_reasons[member] = "diverged"
-        self.divergences[member] = where
+        self.divergences = self.divergences | {member: where}
+        self._give("diverged", self.only(member))
+
+    def _give(self, reason: str, chosen: Mask) -> None:
+        if chosen.any():
+            self._stop_reasons = np.where(chosen, np.array(reason, object), self._stop_reasons)
+            self.running = self.running & ~chosen
 
     def only(self, member: int) -> Mask:
         return np.arange(len(self.running)) == member
 
+    @property
+    def end_on_best(self) -> Mask:
+        return np.array(list(map(self.ends_on_best, range(len(self.running)))))
+
     def ends_on_best(self, member: int) -> bool:
         """Whether it has stopped in a way that takes it back to its best epoch."""
         ended_well = self._stop_reasons[member] not in (None, "diverged", "interrupted")
-        return self._patience is not None and self._best_epochs[member] > 0 and ended_well
+        return self._patience is not None and self.best_epochs[member] > 0 and ended_well
 
     def epochs_shuffled(self, member: int) -> int:
         """The epochs that its net has begun, after which a later run goes on."""
         if self.ends_on_best(member):
-            return int(self._best_epochs[member])
+            return int(self.best_epochs[member])
         return math.ceil(self.steps[member] / self.steps_per_epoch)
 
     def figures_at(self, member: int, epoch: int) -> dict[str, float]:
         curves = self._curves(member)
         return {key: float(v[epoch - 1]) for key, v in curves.items() if len(v) >= epoch}
 
-    def final_figures(self, member: int) -> dict[str, float]:
-        """The figures of the epoch that a member's net is from: NaN if it has none, or diverged."""
-        figures = dict.fromkeys(self._curves(member), math.nan)
-        epochs = self._best_epochs if self.ends_on_best(member) else self.epochs
-        if epochs[member] and member not in self.divergences:
-            figures.update(self.figures_at(member, epochs[member]))
-        return figures
-
     def history(self, member: int) -> History:
-        best_epoch = int(self._best_epochs[member]) or None
-        return History(self._curves(member), self._stop_reasons[member], best_epoch)
+        curves, best = self._curves(member), int(self.best_epochs[member])
+        epochs = min(map(len, curves.values()))
+        kept = min(best, epochs) if self.ends_on_best(member) else epochs
+        return History(curves, self._stop_reasons[member], best or None, kept or None)
 
     def progress(self) -> tuple[float, str, int]:
         """For a lone member's bar: the share that is done, its state in words, and its rows."""

@@ -19,7 +19,7 @@ from mlpfit.training.feed.splits import Folds, check_share
 from mlpfit.training.history import Status
 
 Scalers = Spec | Sequence[Spec | None]
-"""The option `scale`: one scaler for all inputs, or one or None for each."""
+"""One scaler for all the inputs or targets, or a list with one or None for each."""
 Callback = Callable[[Status], object]
 """A function of a `Status`. Only a result of True stops the run."""
 Logger = Callable[[str], object]
@@ -62,6 +62,7 @@ class FitOptions:
     progress: bool | None = field(default=None, metadata={"check": optional(flag)})
     class_weight: ClassWeight | None = None
     scale: Scalers | None = None
+    scale_targets: Scalers | None = None
     validation_data: DataLike = None
     validation_split: float | None = field(default=None, metadata={"check": optional(check_share)})
     folds: Folds | None = field(default=None, metadata={"check": _folds})
@@ -102,7 +103,7 @@ _CHECKS: dict[str, Check | None] = {
     **{option.name: option.metadata.get("check") for option in fields(FitOptions)},
 }
 _VALIDATIONS = ("validation_data", "validation_split", "folds")
-_OF_DATA = ("class_weight", "scale", *_VALIDATIONS)
+_OF_DATA = ("class_weight", "scale", "scale_targets", *_VALIDATIONS)
 
 
 def checked(name: str, value: Any) -> Any:

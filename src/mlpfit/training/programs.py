@@ -17,10 +17,9 @@ import numpy as np
 from mlpfit.base.types import AnyArray, PyTree
 from mlpfit.core import loops, on_kernel, update
 from mlpfit.core.model import without_scaler
-from mlpfit.core.objectives import StepStats, Supervised
+from mlpfit.core.objectives import Supervised
 from mlpfit.core.packing import Layout, Packed, pack
 from mlpfit.core.rule import UpdateRule
-from mlpfit.core.update import State
 from mlpfit.core.weights import RAW, TreeUnits
 from mlpfit.kernel.library import XLA
 from mlpfit.kernel.xla import Kernel, explain_xla, makes_pass
@@ -71,6 +70,10 @@ class ChunkResult(NamedTuple):
     """The `StepStats`, and 1 if all stayed finite or else 0. As a float, it joins their array."""
     kernel: str = _StaticText(XLA)
     """What computed the layers. Only lowering tells, so each compiled program carries its own."""
+    scores: Packed | None = None
+    """If the call has validated: the tallies of the held-out batches, and the steps of `best`."""
+    best: PackedState | None = None
+    """With `patience`, the state after the call's best epoch."""
 
 
 class Programs:
@@ -79,8 +82,9 @@ class Programs:
     `stacked` programs run many members at once, each along the first axis of every array. A
     program takes the rule's numbers as a vector, and the rest of the rule is closed over.
 
-    `train` runs a chunk of a fit, `step` the one batch of `Trainer.step`, and `steps` the chunk of
-    `Trainer.step_many`. The last two also give the figures of each row.
+    `train` runs a chunk of a fit, and `validate` does so and scores each epoch. `step` runs the one
+    batch of `Trainer.step`, and `steps` the chunk of `Trainer.step_many`. Those two also give the
+    figures of each row.
     """
 
     def __init__(self, key: ProgramKey, scope: Hashable = None) -> None:
@@ -139,17 +143,25 @@ class Programs:
 
         def training(
             name: str,
-            updates: Callable[..., tuple[State, StepStats]],
+            updates: Callable[..., tuple[Any, ...]],
             kernel: Kernel | None,
+            member_axes: tuple[int | None, ...] = over_data,
             **settings: Any,
         ) -> Program[ChunkResult]:
             def train(numbers: jax.Array, state: PackedState, *data: PyTree) -> ChunkResult:
-                new, stats = updates(rule_of(numbers), state.unpack(), *data)
+                new, stats, *validated = updates(rule_of(numbers), state.unpack(), *data)
                 # Once for all the steps, as NaN does not go away.
                 finite = is_finite(new, stats.tallies["loss"]).astype(jnp.float32)
-                return ChunkResult(PackedState.of(new, is_loose=is_loose), pack([stats, finite]))
+                result = ChunkResult(PackedState.of(new, is_loose=is_loose), pack([stats, finite]))
+                if not validated:
+                    return result
+                tallies, best = validated
+                return result._replace(
+                    scores=pack([tallies, best and best.steps.astype(jnp.float32)]),
+                    best=best and PackedState.of(best.state, is_loose=is_loose),
+                )
 
-            return jit(name, train, over_data, kernel, annotate=with_kernel_in, **settings)
+            return jit(name, train, member_axes, kernel, annotate=with_kernel_in, **settings)
 
         def score(numbers: jax.Array, state: PackedState, *data: PyTree) -> Packed:
             return pack(loops.score(rule_of(numbers), state.unpack(), *data, loop=loop))
@@ -163,6 +175,13 @@ class Programs:
         self._first_states: dict[Layout, tuple[Packed, float | None]] = {}
         self.start = jit("start", start)
         self.train = training("train", in_turn, kernel, loop_options=placement.loop_options)
+        self.validate = training(
+            "validate",
+            partial(loops.train_and_validate, loop=loop._replace(unroll=unroll)),
+            kernel,
+            member_axes=(*over_data, 0, None, None),
+            loop_options=placement.loop_options,
+        )
         self.step = training("step", update.update, kernel and kernel.from_rest(), tuning=_FOR_STEP)
         self.steps = training("steps", by_row, kernel, loop_options=placement.loop_options)
         self.score = jit("score", score, over_data, kernel, loop_options=placement.loop_options)

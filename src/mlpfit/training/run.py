@@ -1,128 +1,42 @@
-"""A member, which is one net with all that it is trained on, and the run that trains members.
+"""The run that trains members.
 
 `Run.train` is the loop of every fit. It takes each chunk of batches from the feed, has the engine
 update on it, and enters the results in the ledger, which says when to stop.
 """
 
 import time
-from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from copy import copy
+from dataclasses import dataclass, replace
+from functools import partial
 from types import MappingProxyType
-from typing import NamedTuple
 
-import jax
 import numpy as np
 
-from mlpfit.base.errors import InputError, warn
-from mlpfit.base.types import AnyArray, Indices, Mask, PyTree
-from mlpfit.core import settings
+from mlpfit.base.types import Indices, Mask, PyTree
 from mlpfit.core.objectives import Supervised
-from mlpfit.core.rule import UpdateRule
-from mlpfit.net.net import Net
 from mlpfit.training import interrupts
-from mlpfit.training.engine import Engine, diverged
+from mlpfit.training.engine import Engine
 from mlpfit.training.feed.feeds import Chunk, Feed, Resident, overlap
-from mlpfit.training.feed.fields import Dataset
-from mlpfit.training.feed.schedule import BatchSchedule, padded_width
-from mlpfit.training.feed.shuffling import Shuffler
-from mlpfit.training.feed.source import DataSource
-from mlpfit.training.history import History, Ledger, Status, describe
+from mlpfit.training.feed.schedule import BatchSchedule, Cuts
+from mlpfit.training.history import Ledger, Status, describe
+from mlpfit.training.member import Member, Outcome, Pause
 from mlpfit.training.options import BATCH_SIZE, FitOptions
 from mlpfit.training.programs import ChunkResult
 from mlpfit.training.progress import Progress
-from mlpfit.training.scoring import Scorer, Scoring
+from mlpfit.training.scoring import Scorer, Scores, Validator
 from mlpfit.training.states import PackedState
 
 
-class Outcome(NamedTuple):
-    """What training has made of a member."""
+@dataclass
+class _Rest:
+    """A run as it stood at the end of an epoch, once all had been done about that epoch."""
 
-    nets: PyTree
-    history: History
-    figures: dict[str, float]
-    """The figures of the epoch that the nets are from."""
-    updates: int
-    divergence: str | None
-    """Where it diverged, in words, if it did."""
-
-
-@dataclass(eq=False)
-class Member:
-    """One net, or one tree of them, with all that it takes to train it.
-
-    A lone fit has one member. A sweep has one for each setting, seed and fold.
-    """
-
-    rule: UpdateRule
-    nets: PyTree
-    key_data: AnyArray
-    """The key for dropout and for an objective. A `Runner` starts an engine from this, the rule and
-    the nets. A `Trainer` keeps its engine from call to call, and so does not read it."""
-    shuffler: Shuffler
-    training: Dataset
-    validation: Dataset | None
-    options: FitOptions
-    batch_size: int
-    number: int | None = None
-    """Its place in a sweep."""
-    result: "Outcome | tuple[Run, int] | None" = None
-    """Set by a `Runner`: while it trains, its run and its index there, and then its outcome."""
-
-    @classmethod
-    def of(
-        cls,
-        rule: UpdateRule,
-        nets: PyTree,
-        streams: tuple[AnyArray, Shuffler],
-        source: DataSource,
-        *,
-        searches_line: bool,
-        fold: int = 0,
-        number: int | None = None,
-    ) -> "Member":
-        """A member that trains on a fold of the source, with the source's options.
-
-        `streams` are the key data and the shuffler. An optimizer that `searches_line`, as L-BFGS
-        does, gets all the rows in each batch by default.
-        """
-        options = source.options
-        scaling = nets._encoding.scaling if isinstance(nets, Net) else None
-        training, validation = source.divide(fold, scaling)
-        if options.patience is not None and validation is None:
-            raise InputError("patience watches val_loss: give validation_data or validation_split.")
-        rows = len(training.rows)
-        batch_size = options.batch_size or (rows if searches_line else BATCH_SIZE)
-        if searches_line and batch_size < rows:
-            warn(
-                "This optimizer compares gradients from one update to the next, so it does best "
-                "with all the rows in each. For that, leave batch_size out."
-            )
-        if options.drop_last and rows < batch_size:
-            raise InputError(
-                f"drop_last leaves no batch: batch_size is {batch_size}, with only {rows} rows."
-            )
-        return cls(rule, nets, *streams, training, validation, options, batch_size, number)
-
-    def width(self, devices: int = 1) -> int | None:
-        """The rows that its batches are padded to, or None if its objective allows no padding."""
-        if not self.rule.objective.allows_padding:
-            return None
-        return padded_width(len(self.training.rows), self.batch_size, devices)
-
-    def outcome(self) -> Outcome | None:
-        """As it stands now, even while a thread trains it. None if it has made no update."""
-        result = self.result
-        if result is None or isinstance(result, Outcome):
-            return result
-        # A device that has failed must not cost the members that had ended.
-        with settings.for_running(), suppress(MemoryError, jax.errors.JaxRuntimeError):
-            return result[0].outcome(result[1])
-        return None
-
-    def raise_if_diverged(self) -> None:
-        if (outcome := self.outcome()) and outcome.divergence:
-            raise diverged(outcome.divergence, outcome.updates)
+    ledger: Ledger
+    state: PackedState
+    best: PackedState
+    outcomes: dict[Member, Outcome] | None = None
 
 
 class Run:
@@ -136,8 +50,15 @@ class Run:
         context: PyTree,
         resident: Resident,
         started: float,
+        *,
+        until: int | None = None,
+        rests: bool = False,
     ) -> None:
-        """`started` is when the user's call began, on the clock of `time.monotonic`."""
+        """`started` is when the user's call began, on the clock of `time.monotonic`.
+
+        Members that have paused go on from there, and any that have ended sit out. The run pauses
+        after the epoch `until`. If it `rests`, `at_rest` keeps up with it on the way.
+        """
         first = members[0]  # A run that spans hosts has no other.
         engine.placement.require_same(
             rows=len(first.training.rows),
@@ -169,9 +90,29 @@ class Run:
         self._best = engine.state
         """With `patience`, each member's state after its best epoch so far."""
         self.has_called_back = False
+        self._taking_part = {own: i for i, own in enumerate(members) if not own.has_ended}
+        self._epochs = range(
+            max(own.epochs_done for own in self._taking_part),
+            options.epochs if until is None else until,
+        )
+        self._rests = rests
+        self._rest: _Rest | None = None
+        self._validator: Validator | None = None
+        if self._epochs.start:
+            self._resume()
+        elif len(self._taking_part) < len(members):
+            self.ledger.stop("interrupted", np.array([own.has_ended for own in members]))
 
-    def train(self) -> None:
-        """Train until every member has a reason to stop."""
+    def _resume(self) -> None:
+        engine, paused = self.engine, [None if m.has_ended else m.rested for m in self.members]
+        pauses = [own and own.pause for own in paused]
+        self.ledger.resume([own and own.history for own in paused])
+        if self.options.patience is not None:
+            self._best = engine.refilled([own and own.best for own in pauses])
+        engine.state = engine.refilled([own and own.latest for own in pauses])
+
+    def train(self) -> bool:
+        """Train until each member pauses or has a reason to stop. False if it is interrupted."""
         options, placement = self.options, self.engine.placement
         wants_bar = options.progress if placement.is_first else False
         try:
@@ -179,62 +120,48 @@ class Run:
                 interrupts.deferred() as interrupt,
                 closing(Progress(wants_bar, options.timeout)) as progress,
             ):
-                if options.epochs:
-                    self._train_chunks(interrupt.is_set, progress)
+                is_whole = not self._epochs or self._train_chunks(interrupt.is_set, progress)
+                if is_whole:
+                    self._take_rest()
         finally:
             self.ledger.stop("interrupted")
+            self._validator = None  # It holds rows.
+        return is_whole
 
-    def _train_chunks(self, is_interrupted: Callable[[], bool], progress: Progress) -> None:
-        engine, ledger, options, schedule = self.engine, self.ledger, self.options, self._schedule
-        placement = engine.placement
-        # Validation and callbacks need the net as it is at the end of an epoch.
-        pause_every = 1 if self._held_out else options.epochs
-        if options.callback:
-            pause_every = min(pause_every, options.callback_every)
-        feed = Feed(schedule, placement, self._resident, engine.kernel, stacked=engine.stacked)
-        is_lean = feed.is_in_place and isinstance(engine.rule.objective, Supervised)
-        capacities = schedule.capacities(pause_every, engine.weights, placement, is_lean=is_lean)
-        starts_soon = not placement.accelerated
-        chunks = feed.chunks(
-            schedule.spans(options.epochs, capacities, pause_every, starts_soon=starts_soon)
-        )
-        scorer = None
-        if self._held_out:
-            batch_size = options.batch_size or BATCH_SIZE
-            scorer = Scorer(engine, self._held_out, batch_size, self._resident)
-        self._context, self._best = placement.put_all(self._context), engine.state
+    def _train_chunks(self, is_interrupted: Callable[[], bool], progress: Progress) -> bool:
+        engine, ledger, options = self.engine, self.ledger, self.options
+        placement, chunks, validator = engine.placement, self._chunks(), self._validator
+        self._context = placement.put_all(self._context)
+        if not self._epochs.start:
+            self._best = engine.state
 
         # An accelerator starts each chunk before the last one's results are read. Those can only
         # stop members, whose further steps are then dropped. But a callback may change the rate,
         # hosts agree through the devices' own queue, and a CPU has no cores to spare.
         ahead = placement.accelerated and not options.callback and not placement.spans_hosts
         latest: PackedState | None = None  # When ahead, the state after the chunk started last.
-        steps_started = 0
 
-        def start(chunk: Chunk) -> tuple[ChunkResult, Scoring]:
-            nonlocal latest, steps_started
-            steps = chunk.steps * ledger.running
-            result = engine.train(latest or engine.state, chunk, steps, self._context)
+        def start(chunk: Chunk) -> tuple[ChunkResult, Callable[[], Scores | None]]:
+            nonlocal latest
+            result = self._train(latest or engine.state, chunk, chunk.steps * ledger.running)
             latest = result.state if ahead else None
-            steps_started += chunk.steps
-            if scorer and steps_started % schedule.steps_per_epoch == 0:
-                return result, scorer.start(result.state, self._context)
-            return result, []
+            if validator:
+                return result, validator.start(result, chunk, self._context)
+            return result, lambda: None
 
-        for chunk, (result, scoring) in overlap(chunks, start, ahead=ahead):
+        is_whole = True
+        for chunk, (result, scores) in overlap(chunks, start, ahead=ahead):
             epochs_before = ledger.epochs
-            self._settle(chunk, result)
-            ended = ledger.epochs > epochs_before
-            if scorer and ended.any():
-                improved = ledger.record_validation(scorer.finish(scoring), ended)
-                if options.patience is not None:
-                    self._best = engine.select(improved, engine.state, self._best)
+            self._settle(chunk, result, scores())
             # Another host may have been asked to log, even if this one has not.
             if options.logger or options.callback or placement.spans_hosts:
-                self._report(ended, epochs_before)
+                self._report(ledger.epochs > epochs_before, epochs_before)
             ledger.stop("epochs", ledger.epochs == options.epochs)
+            if self._rests and (chunk.start + chunk.steps) % ledger.steps_per_epoch == 0:
+                self._take_rest()
             is_late = time.monotonic() - self._started >= (options.timeout or np.inf)
             if placement.interrupted_anywhere(here=is_interrupted()):
+                is_whole = not ledger.running.any()
                 ledger.stop("interrupted")
             elif placement.on_any_host(is_late):
                 ledger.stop("timeout")
@@ -243,33 +170,69 @@ class Run:
                 progress.show(*ledger.progress(), last=is_over)
             if is_over:
                 break
-        ends_on_best = np.array(list(map(ledger.ends_on_best, range(len(self.members)))))
-        engine.state = engine.select(ends_on_best, self._best, engine.state)
+        engine.state = engine.select(ledger.end_on_best, self._best, engine.state)
+        return is_whole
 
-    def _settle(self, chunk: Chunk, result: ChunkResult) -> None:
+    def _chunks(self) -> Iterator[Chunk]:
+        """Set the feed up, and the validation with it."""
+        engine, options, schedule = self.engine, self.options, self._schedule
+        placement, validator = engine.placement, None
+        # A callback needs the net as it is at the end of an epoch.
+        pause_every = options.epochs
+        if options.callback:
+            pause_every = min(pause_every, options.callback_every)
+        if self._held_out:
+            batch_size = options.batch_size or BATCH_SIZE
+            scorer = Scorer(engine, self._held_out, batch_size, self._resident)
+            self._validator = validator = Validator(engine, scorer, schedule, options.patience)
+            pause_every = pause_every if validator.is_inside else 1
+        feed = Feed(schedule, placement, self._resident, engine.kernel, stacked=engine.stacked)
+        is_lean = feed.is_in_place and isinstance(engine.rule.objective, Supervised)
+        capacities = schedule.capacities(pause_every, engine.weights, placement, is_lean=is_lean)
+        cuts = Cuts(
+            pause_every,
+            validator.most_epochs(min(capacities)) if validator and validator.is_inside else None,
+            None if placement.accelerated else options.patience,
+            starts_soon=not placement.accelerated,
+            ends_on_epochs=self._rests,
+        )
+        return feed.chunks(schedule.spans(self._epochs, capacities, cuts))
+
+    def _train(self, state: PackedState, chunk: Chunk, steps: Indices) -> ChunkResult:
+        return (self._validator or self.engine).train(state, chunk, steps, self._context)
+
+    def _settle(self, chunk: Chunk, result: ChunkResult, scores: Scores | None) -> None:
         """Adopt a chunk's result, replaying less of it if a member should have stopped inside.
 
         Of each member's `planned` steps, the first `sound` stayed finite. The ledger keeps those,
-        or fewer if an epoch among them reached `target_loss`.
+        or fewer if an epoch among them has given a reason to stop.
         """
         engine, ledger = self.engine, self.ledger
-        running = ledger.running
-
-        def replay(steps: Indices) -> ChunkResult:
-            return engine.train(engine.state, chunk, steps, self._context)
-
+        running, replay = ledger.running, partial(self._train, engine.state, chunk)
         stats, was_finite = engine.fetch(result.measured)
         planned = sound = chunk.steps * running
         failed = result  # It ends on the step that diverged, to tell which part of a tree did.
         if not was_finite[running].all():
             sound = engine.finite_steps(replay, planned, was_finite)
             failed = replay(np.minimum(sound + 1, planned))
-        kept = ledger.record(stats.tallies, chunk, sound)
+        kept = ledger.record(stats.tallies, chunk, sound, scores and scores.figures)
         for i in np.flatnonzero(ledger.running & (sound < planned)).tolist():
             epoch, batch = divmod(ledger.steps[i], ledger.steps_per_epoch)
             where = f"epoch {epoch + 1}, at batch {batch + 1}{engine.blamed_parts(failed, i)}"
             ledger.diverge(i, f"Training reached NaN or infinity in {where}")
-        engine.adopt(result if (kept == planned).all() else replay(kept), running)
+
+        if scores and self.options.patience is not None:
+            to_best = np.maximum(ledger.best_epochs * ledger.steps_per_epoch - chunk.start, 0)
+            # The ledger sums in float64, so at a near tie it may prefer another epoch.
+            agrees = (to_best == scores.best_steps)[to_best > 0].all()
+            best = scores.best if agrees and scores.best else replay(to_best).state
+            self._best = engine.select(to_best > 0, best, self._best)
+        if (kept == planned).all():
+            engine.adopt(result, running)
+            return
+        goes_back = ledger.end_on_best & (kept < planned)  # These need no state of their last step.
+        engine.adopt(result if (goes_back | (kept == planned)).all() else replay(kept), running)
+        engine.state = engine.select(goes_back, self._best, engine.state)
 
     def _report(self, ended: Mask, epochs_before: Indices) -> None:
         """Log the epochs that these members have just ended, and call back."""
@@ -297,15 +260,38 @@ class Run:
             if placement.on_any_host(wants_to_stop):
                 ledger.stop("callback", ledger.only(i))
 
-    def outcome(self, i: int) -> Outcome | None:
-        """That of member `i` as the run stands now. None if it was cut off before any update."""
-        ledger = self.ledger
-        history, updates = ledger.history(i), int(ledger.steps[i])
-        if history.stop_reason is None:  # A second Ctrl-C does not wait for the threads.
-            history = History(history, "interrupted", history.best_epoch)
-        if not updates and history.stop_reason == "interrupted":
-            return None
+    def outcome(self, member: Member) -> Outcome | None:
+        """As the run stands now. None if the member was cut off before any update."""
+        now = _Rest(self.ledger, self.engine.state, self._best)
+        outcome = self._outcome(now, self._taking_part[member])
+        if outcome.history.stop_reason is None:  # A second Ctrl-C does not wait for the threads.
+            outcome = outcome.ended_by("interrupted")
+        return outcome if outcome.updates or outcome.history.stop_reason != "interrupted" else None
+
+    def _take_rest(self) -> None:
+        self._rest = _Rest(copy(self.ledger), self.engine.state, self._best)
+
+    def at_rest(self) -> dict[Member, Outcome]:
+        """The outcomes at the latest point that the run could go on from, if it has passed one."""
+        rest, engine = self._rest, self.engine
+        if rest is None or rest.outcomes is not None:
+            return (rest and rest.outcomes) or {}
+        running, ending = rest.ledger.running, replace(rest, ledger=copy(rest.ledger))
+        ending.ledger.stop("paused")
+        outcomes = {own: self._outcome(ending, i) for own, i in self._taking_part.items()}
+        if running.any():
+            latest = engine.flattened(rest.state)
+            best = None if self.options.patience is None else engine.flattened(rest.best)
+            for own, i in self._taking_part.items():
+                if running[i]:
+                    pause = Pause(latest[i], best[i] if best else None)
+                    outcomes[own] = outcomes[own]._replace(pause=pause)
+        rest.outcomes = outcomes
+        return outcomes
+
+    def _outcome(self, at: _Rest, i: int) -> Outcome:
+        ledger = at.ledger
         # A run that raised has not gone back to the best epochs of the members that had ended.
-        state = self._best if ledger.ends_on_best(i) else self.engine.state
+        state = at.best if ledger.ends_on_best(i) else at.state
         nets = self.engine.nets(self.members[i].nets, state, i)
-        return Outcome(nets, history, ledger.final_figures(i), updates, ledger.divergences.get(i))
+        return Outcome(nets, ledger.history(i), int(ledger.steps[i]), ledger.divergences.get(i))

@@ -11,12 +11,12 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from contextvars import copy_context
 from dataclasses import replace
 from itertools import cycle, islice
 from queue import Empty, SimpleQueue
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
@@ -36,31 +36,52 @@ from mlpfit.training.feed.feeds import Resident
 from mlpfit.training.feed.shuffling import streams_of
 from mlpfit.training.feed.source import DataSource, Schema
 from mlpfit.training.history import Ledger
+from mlpfit.training.member import Member, at_rest
 from mlpfit.training.nets import as_models, nets_in, units_of, with_leaves
 from mlpfit.training.options import BATCH_SIZE, FIT_OPTIONS, FitOptions, checked
 from mlpfit.training.programs import OwnPrograms
-from mlpfit.training.progress import Progress
-from mlpfit.training.run import Member, Outcome, Run
+from mlpfit.training.run import Run
 from mlpfit.training.scoring import evaluate
 
 Group = Sequence[Member]
 """Members that train in one run."""
+_ONLY_OF_USERS = {"objective", "scale", "scale_targets", "folds"}
 _GROUP_SHARE = 0.25
 """The share of free device memory for a group. Its data and its batches take more beside that."""
 _SECONDS_BETWEEN_LOOKS, _SECONDS_BETWEEN_HOSTS_LOOKS = 0.1, 1.0
 """Hosts look together, and their devices stand still until the last has come."""
 
 
+class Keeper(Protocol):
+    """Whoever saves members as they get on."""
+
+    def after_group(self) -> None:
+        """Called in the thread of a group that has ended or paused."""
+
+    def look(self, exchange: Callable[[], None]) -> None:
+        """Called now and then, on all hosts at once. `exchange` brings in the others' outcomes."""
+
+
+class Stage(NamedTuple):
+    """A stretch of the epochs of equal members."""
+
+    until: int
+    """The epoch after which they pause, unless it is their last."""
+    show: Callable[[Sequence[Ledger], int], None]
+    """Called now and then, with the ledgers of this host's runs and its number of members."""
+    keeper: Keeper | None
+
+
 class Runner:
     """The threads and devices that train members, for one call of a user's.
 
-    By default the members are equals, as those of a sweep are. They are shared out over the devices
-    and hosts, get equal shares of a time limit, and have one progress bar.
+    Members that are trained for a `Stage` are equals, as those of a sweep are. They are shared out
+    over the devices and hosts, and get equal shares of a time limit.
 
-    If they are `led`, as those of a table's fit are, the first member is the leader. It is trained
-    as a lone fit is: in the calling thread, and with its own bar. Each member splits its batches
-    over all the devices, and one CPU trains up to `at_once` members side by side. A member that a
-    callback or the time limit stops then ends the whole `train`.
+    Otherwise they are led, as those of a table's fit are. The first is trained as a lone fit is: in
+    the calling thread, and with its own bar. Each member splits its batches over all the devices,
+    and one CPU trains up to `at_once` members side by side. A member that a callback or the time
+    limit stops then ends the whole `train`.
     """
 
     def __init__(
@@ -68,13 +89,12 @@ class Runner:
         devices: Devices,
         *,
         started: float | None = None,
-        led: bool = False,
         at_once: int = 1,
     ) -> None:
         """Time limits count from `started`, on the clock of `time.monotonic`."""
         self._started = time.monotonic() if started is None else started
         self.placement = placement = place(devices)
-        self._is_led, self._programs = led, OwnPrograms()
+        self._programs = OwnPrograms()
         is_one_cpu = not placement.accelerated and len(placement.devices) == 1
         self._at_once = min(cores(), at_once) if is_one_cpu else 1
 
@@ -91,7 +111,7 @@ class Runner:
 
         If `y` has been standardized, `raw_targets` lets metrics see it as it was.
         """
-        assert options.keys() <= {*UPDATE_OPTIONS, *FIT_OPTIONS} - {"objective", "scale", "folds"}
+        assert options.keys() <= {*UPDATE_OPTIONS, *FIT_OPTIONS} - _ONLY_OF_USERS
         with self.placement.together():
             fit_options = FitOptions.of(options)
             with running():
@@ -102,7 +122,7 @@ class Runner:
                 source = DataSource(schema, schema.name_fields(data, None), fit_options)
                 streams = streams_of(checked("seed", seed))
                 takes_all = update.searches_line(rule, schema.models)
-                member = Member.of(rule, net, streams, source, searches_line=takes_all)
+                member = Member.of(rule, net, streams, source, fit_options, searches_line=takes_all)
         if self.placement.spans_hosts:  # The engine likewise takes the first host's weights.
             with running():
                 member.shuffler = self.placement.from_each(member.shuffler)[0]
@@ -122,16 +142,17 @@ class Runner:
         models = as_models(net, rule.objective)
         return Schema.of(rule.objective, models, self.placement, net._encoding)
 
-    def train(self, members: Sequence[Member], context: PyTree = None) -> None:
-        """Train the members, each of which then has its `outcome` on every host."""
-        if not members:
-            return
-        if self._is_led:
+    def train(
+        self, members: Sequence[Member], context: PyTree = None, stage: Stage | None = None
+    ) -> None:
+        """Train the members, each of which then has its `outcome` on every host.
+
+        Equals are trained for a `stage`. Those that are led have none, and are trained to the end.
+        """
+        if members and stage:
+            self._train_on_hosts(members, context, stage)
+        elif members:
             self._train_led(members, context)
-        elif self.placement.spans_hosts:
-            self._train_on_hosts(members, context)
-        else:
-            self._train_equals(members, members[0].options, context)
 
     def _train_led(self, members: Sequence[Member], context: PyTree) -> None:
         placement = self.placement
@@ -153,60 +174,83 @@ class Runner:
         others = [placement] * (min(self._at_once, len(groups)) - 1)
         workers.run(train, placement, others, leaders=groups[0])
 
-    def _train_on_hosts(self, members: Sequence[Member], context: PyTree) -> None:
-        """Train this host's share of equal members, and exchange outcomes with the other hosts."""
+    def _train_on_hosts(self, members: Sequence[Member], context: PyTree, stage: Stage) -> None:
+        """Train this host's share of equal members, and exchange outcomes with any other hosts."""
         placement, first = self.placement, members[0]
+        if not placement.spans_hosts:
+            self._train_equals(members, first.options, context, stage, lambda: None)
+            return
         # Otherwise a member would be listed with one host's rate and trained with another's.
-        numbers = np.array(jax.tree.leaves([member.rule for member in members]), np.float32)
+        numbers = [
+            (own.rule, own.batch_size, [n.sizes for n in nets_in(own.nets)]) for own in members
+        ]
         placement.require_same(
             members=len(members),
             rows=sum(len(member.training.rows) for member in members),
             epochs=first.options.epochs,
             batch_size=min(first.batch_size, len(first.training.rows)),
-            **{"the checksum of lr and vary": zlib.crc32(numbers.tobytes())},
+            **{"the checksum of lr and vary": zlib.crc32(_as_bytes(numbers))},
         )
         # Each host's share goes by its devices.
         owners = [device.process_index for device in placement.devices]
-        own = [i for i in range(len(members)) if owners[i % len(owners)] == jax.process_index()]
-        self._train_equals([members[i] for i in own], first.options, context)
-        # Trees travel as their leaves, as a caller's own containers may not pickle.
-        sent = {
-            i: outcome._replace(nets=jax.tree.leaves(outcome.nets))
-            for i in own
-            if isinstance(outcome := members[i].result, Outcome)
-        }
-        for of_host in placement.from_each(sent):
-            for i, outcome in of_host.items():
-                nets = with_leaves(members[i].nets, outcome.nets)
-                members[i].result = outcome._replace(nets=nets)
+        places = [i for i in range(len(members)) if owners[i % len(owners)] == jax.process_index()]
+        own = [members[i] for i in places]
+        sent = at_rest(own)
 
-    def _train_equals(self, members: Sequence[Member], first: FitOptions, context: PyTree) -> None:
-        """`first` are the options of the call's first member, which another host may train."""
-        placement = self.placement
+        def exchange() -> None:
+            before, sent[:] = sent[:], at_rest(own)
+            # Trees travel as their leaves, as a caller's own containers may not pickle.
+            news = {
+                i: outcome._replace(nets=jax.tree.leaves(outcome.nets))
+                for i, outcome, old in zip(places, sent, before, strict=True)
+                if outcome and outcome is not old
+            }
+            for host, of_host in enumerate(placement.from_each(news)):
+                for i, outcome in of_host.items() if host != jax.process_index() else ():
+                    nets = with_leaves(members[i].nets, outcome.nets)
+                    members[i].rested = outcome._replace(nets=nets)
+
+        self._train_equals(own, first.options, context, stage, exchange)
+        exchange()
+
+    def _train_equals(
+        self,
+        members: Sequence[Member],
+        first: FitOptions,
+        context: PyTree,
+        stage: Stage,
+        exchange: Callable[[], None],
+    ) -> None:
+        """`first` are the options of the stage's first member, which another host may train."""
+        placement, keeper, until = self.placement, stage.keeper, stage.until
         devices = [place(device) for device in placement.local_devices]
         # Members that took turns would not share a time limit fairly, so a CPU stacks them too.
         stacks = placement.accelerated or first.timeout is not None
         most = _most_workers(placement, stacks=stacks)
+        # These are the same however far a checkpoint has got, and so is the rounding in each.
         groups = _stacks(members, devices[0], most) if stacks else [[own] for own in members]
+        threads = max(1, cores() // max(1, min(most, len(groups))))
+        groups = [part for group in groups for part in _with_work_left(group, until)]
         places = list(islice(cycle(devices), max(1, min(most, len(groups)))))
-        threads = max(1, cores() // len(places))
         workers, calling_back = _Workers(groups), threading.Lock()
         ledgers: list[Ledger] = []
 
         def train(group: Group, resident: Resident) -> None:
             turns_left = 1 + workers.waiting.qsize() // len(places)
             options = _among_equals(group[0].options, calling_back, self._started, turns_left)
-            run = self._begin(group, options, context, resident, threads, stacked=stacks)
+            course = {"until": until, "rests": keeper is not None}
+            run = self._begin(group, options, context, resident, threads, stacked=stacks, **course)
             ledgers.append(run.ledger)
             _finish(run)
+            if keeper:
+                keeper.after_group()
 
-        def show(last: bool) -> None:
-            if progress.is_due(last=last):
-                _show(progress, ledgers[:], len(members), first.epochs)
+        def look() -> None:
+            stage.show(ledgers[:], sum(map(len, groups)))
+            if keeper:
+                keeper.look(exchange)
 
-        wants_bar = first.progress if placement.is_first else False
-        with closing(Progress(wants_bar, first.timeout)) as progress:
-            workers.run(train, placement, places, show=show)
+        workers.run(train, placement, places, look=look)
 
     def _begin(
         self,
@@ -217,26 +261,37 @@ class Runner:
         threads: int,
         *,
         stacked: bool,
+        **course: Any,
     ) -> Run:
         """The group's run. From now on, each member's outcome is read from it."""
         engine = Engine(
-            [(member.rule, member.nets, member.key_data) for member in group],
+            [(member.rule, member.starting_nets(), member.key_data) for member in group],
             resident.placement,
             threads=threads,
             stacked=stacked,
             own_programs=self._programs,
         )
-        run = Run(engine, group, options, context, resident, self._started)
-        for i, member in enumerate(group):
-            member.result = run, i
+        run = Run(engine, group, options, context, resident, self._started, **course)
+        for member in group:
+            member.run = None if member.has_ended else run
         return run
 
 
 def _finish(run: Run) -> None:
     """Train the run. Its members keep only their outcomes, so that its state can be freed."""
-    run.train()
-    for i, member in enumerate(run.members):
-        member.result = run.outcome(i)
+    if run.train():
+        for member, outcome in run.at_rest().items():
+            member.rested, member.run = outcome, None
+
+
+def _with_work_left(group: Group, until: int) -> list[Group]:
+    """The group, unless all its members have got that far. Those of a run must be equally far."""
+    by_epoch = defaultdict(list)
+    for member in group:
+        if not member.has_ended:
+            by_epoch[member.epochs_done].append(member)
+    parts = [group] if len(by_epoch) == 1 else by_epoch.values()
+    return [own for epoch, own in zip(by_epoch, parts, strict=True) if epoch < max(1, until)]
 
 
 class _Workers:
@@ -256,12 +311,12 @@ class _Workers:
         places: Sequence[Placement],
         *,
         leaders: Group = (),
-        show: Callable[[bool], None] = lambda last: None,
+        look: Callable[[], None] = lambda: None,
     ) -> None:
         """Start a thread for each of the `places`, and wait for those of every host.
 
         With `leaders`, this thread trains those on the whole `placement`, and then helps the
-        others. While it waits, it calls `show` now and then, and says whether all have ended.
+        others. While it waits, it calls `look` now and then.
         """
 
         def work(own_place: Placement, ending: threading.Event, first: Group = ()) -> None:
@@ -295,13 +350,17 @@ class _Workers:
                         future.result()
                 if placement.interrupted_anywhere(here=interrupt.is_set()):
                     raise KeyboardInterrupt
-                show(not busy)
+                look()
 
     def _next(self) -> Group:
         try:
             return self.waiting.get_nowait()
         except Empty:
             return ()
+
+
+def _as_bytes(numbers: PyTree) -> bytes:
+    return np.array(jax.tree.leaves(numbers), np.float32).tobytes()
 
 
 def searches_line(optimizer: Optimizer) -> bool:
@@ -333,16 +392,21 @@ def _stacks(members: Sequence[Member], placement: Placement, workers: int) -> li
 def _kind_of(member: Member) -> Hashable:
     """What members must have in common to be stacked."""
     data = [own for own in (member.training, member.validation) if own]
+    nets = nets_in(member.nets)
     return (
         jax.tree.structure((member.rule, units_of(member.nets))),
         # Layers are compiled in. Where the rule has their dropout, nets may differ in just that.
-        *(tuple(net.sizes) if member.rule.dropout else net.layers for net in nets_in(member.nets)),
+        *(_without_dropout(net) if member.rule.dropout else net.layers for net in nets),
         *((name, f.shape[1:], f.dtype) for own in data for name, f in own.fields.items()),
         member.options.of_run,
         member.batch_size,
         # Batches that are not padded have to be equally short.
         member.width() or tuple(len(own.rows) for own in data),
     )
+
+
+def _without_dropout(net: Net) -> Hashable:
+    return tuple(tuple((vars(layer) | {"dropout": 0}).values()) for layer in net.layers)
 
 
 def _bytes_needed(member: Member) -> int:
@@ -380,15 +444,3 @@ def _among_equals(
         progress=False,
         timeout=timeout,
     )
-
-
-def _show(progress: Progress, ledgers: Sequence[Ledger], members: int, epochs: int) -> None:
-    """`ledgers` are those of the groups that have begun."""
-    finished = sum(int((~ledger.running).sum()) for ledger in ledgers)
-    begun = sum(
-        int(ledger.steps[ledger.running].sum()) / (ledger.steps_per_epoch * max(1, epochs))
-        for ledger in ledgers
-    )
-    rows = sum(int(ledger.rows.sum()) for ledger in ledgers)
-    where = f"{finished}/{members} nets"
-    progress.show((finished + begun) / members, where, rows, last=finished == members)

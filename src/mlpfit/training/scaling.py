@@ -1,19 +1,26 @@
-"""The option `scale`: measuring the inputs, and what that makes of a new net or a trained one."""
+"""The options `scale` and `scale_targets`: measuring rows, and what that makes of a net."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from mlpfit.base.arrays import PROBABILITY
+from mlpfit.base.arrays import PROBABILITY, is_shards
 from mlpfit.base.checks import Spec, Vocabulary, finite, spec_to_json
 from mlpfit.base.errors import InputError, quote, warn
-from mlpfit.base.types import AnyArray, Doubles, Json
-from mlpfit.net.affine import Scaling, reciprocal
+from mlpfit.base.types import AnyArray, Doubles, Indices, Json
+from mlpfit.core import losses
+from mlpfit.core.objectives import Supervised
+from mlpfit.net import graph
+from mlpfit.net.affine import Scaling, Units, fold, reciprocal
+from mlpfit.net.dense import is_free
 from mlpfit.net.folding import can_be_rescaled, rescaled
 from mlpfit.net.initializers import constant_of
 from mlpfit.net.net import Net
+from mlpfit.net.surgery import with_layer_weights
+from mlpfit.training.feed.fields import Field
 from mlpfit.training.options import Scalers
 
 if TYPE_CHECKING:
@@ -25,6 +32,13 @@ SOME_SHARE = 0.1
 """A net that explains more of the targets' variance has something to lose."""
 _GREAT_SHARE = 0.9
 """A net with freshly drawn weights does not explain so much of that variance by luck."""
+_COARSEST_STEP = 0.25
+"""The share of a target's deviation by which its float32 values may lie apart without a warning."""
+_USUAL_SIZES = 1e-4, 1e4
+"""Targets beyond these may be what has kept a net from learning."""
+_FEW_ROWS = 64
+Change = Callable[[Net], Net]
+"""What an option does to a net. A sweep decides that at once, and draws the net again later."""
 
 
 class Spread(NamedTuple):
@@ -54,15 +68,16 @@ class Spread(NamedTuple):
         return Spread(*(figures[index] for figures in self))
 
 
-def parse_scalers(scalers: Scalers, width: int) -> tuple[Spec | None, ...]:
-    """The scaler of each input."""
+def parse_scalers(scalers: Scalers, width: int, option: str = "scale") -> tuple[Spec | None, ...]:
+    """The scaler of each input, or of each target."""
     each = [scalers] * width if isinstance(scalers, str | Mapping) else scalers
     if not isinstance(each, list | tuple) or len(each) != width:
+        side = "inputs" if option == "scale" else "targets"
         raise InputError(
-            f"scale is {quote(scalers)}, but must be 'standard', 'min_max', or a list with one "
-            f"of them or None for each of the {width} inputs."
+            f"{option} is {quote(scalers)}, but must be 'standard', 'min_max', or a list with one "
+            f"of them or None for each of the {width} {side}."
         )
-    return tuple(None if scaler is None else SCALERS.parse(scaler, "scale") for scaler in each)
+    return tuple(None if scaler is None else SCALERS.parse(scaler, option) for scaler in each)
 
 
 def standard(spread: Spread) -> tuple[Doubles, Doubles]:
@@ -104,7 +119,8 @@ class Measurement:
 
     @classmethod
     def of(cls, scale: Scalers, source: "DataSource", fold: int) -> "Measurement":
-        x = source.schema.inputs_to_scale(source.given)
+        given = source.given["x"]  # With all its digits.
+        x = Field.of(given, "x", source.schema.placement, sharded=is_shards(given))
         training = source.training(fold, source.schema.encoding.scaling)
         scalers = parse_scalers(scale, x.shape[1])
         times: AnyArray = training.counting()
@@ -125,33 +141,39 @@ class Measurement:
         return cls(parse_scalers(stored["scalers"], len(scaling.offset)), scaling)
 
 
-def scaled(
+def check_has_loss(source: "DataSource") -> None:
+    if not isinstance(source.schema.objective, Supervised):
+        option = "scale" if source.options.scale is not None else "scale_targets"
+        raise InputError(f"{option} is for a net with a loss. An objective scales its own fields.")
+
+
+def for_inputs(
     net: Net,
     asked: Measurement,
     source: "DataSource",
     fold: int,
     earlier: Measurement | None = None,
     updates: int = 0,
-) -> Net:
-    """The net that the fit starts from. If it has learnt anything, it keeps its function.
+) -> Change:
+    """What `scale` does to this net. If that has learnt anything, it keeps its function.
 
     `earlier` is what this trainer last applied, and `updates` the number that it has made.
     """
-    encoding = net._encoding
+    encoding, keeping_function = net._encoding, partial(_with_same_function, scaling=asked.scaling)
     if encoding.scaling == asked.scaling or asked == earlier:
-        return net
+        return _unchanged
     if encoding.scaling is not None:
         if earlier is not None and earlier.scalers != asked.scalers:
-            return _with_same_function(net, asked.scaling)
+            return keeping_function
         warn(
             "scale is not measured again: the net keeps the scaling that it was first fitted with, "
             "which differs from that of these rows. Leave scale out of later fits."
         )
-        return net
+        return _unchanged
     share = 1.0 if updates or encoding.units.inputs else _share_explained(net, source, fold)
     is_surely_trained = has_moved_biases(net) or share > _GREAT_SHARE
     if share > SOME_SHARE and (is_surely_trained or can_be_rescaled(net)):
-        return _with_same_function(net, asked.scaling)
+        return keeping_function
     if share > SOME_SHARE:
         warn(
             "scale changes what this net computes, as layers[0] cannot make up for it. If the net "
@@ -162,7 +184,87 @@ def scaled(
             "scale changes what this net computes. It has been trained, but does not predict these "
             "targets from the raw inputs, so its weights are taken to be for scaled ones."
         )
-    return net._replace(encoding=replace(encoding, scaling=asked.scaling))
+    return lambda net: net._replace(encoding=replace(net._encoding, scaling=asked.scaling))
+
+
+def measure_targets(scalers: Scalers, net: Net, source: "DataSource", fold: int) -> Scaling:
+    """From the net's outputs to standardized ones, going by a fold's training rows."""
+    if obstacle := _obstacle_to_scaling_targets(net, source):
+        raise InputError(f"scale_targets {obstacle}")
+    loss = _loss_of(source)
+    fields, rows = source.training(fold, source.schema.encoding.scaling).fields, _rows(source, fold)
+    if not len(rows):
+        raise InputError("scale_targets has no rows to measure, as all have a weight of 0.")
+
+    def blocks() -> Iterator[Doubles]:
+        for own in np.array_split(rows, len(rows) // JUDGED_ROWS + 1):
+            y = fields["y"].rows(own).astype(float)
+            if "offset" in fields:  # The net has only the rest to learn.
+                y -= _at_targets(fields["offset"].rows(own), source, fold, own)
+            yield y
+
+    spread = Spread.measure(blocks)
+    steps = np.spacing(np.abs(spread.mean).astype(np.float32))
+    for i in np.flatnonzero((spread.deviation > 0) & (steps > _COARSEST_STEP * spread.deviation)):
+        warn(
+            f"Target {i} varies by {spread.deviation[i]:.3g} around {spread.mean[i]:.9g}, where "
+            f"float32 has steps of {steps[i]:.3g}. For finer predictions, subtract a constant."
+        )
+    measured = learn_scaling(parse_scalers(scalers, len(spread.mean), "scale_targets"), spread)
+    # With `action`, the one column of targets stands for all.
+    each = losses.outputs_a_target(loss)
+    measured = measured.picked((np.arange(net.sizes[-1] // each) % len(spread.mean)).tolist())
+    if losses.loss_name(loss) != "gaussian":
+        return Scaling(measured.offset.repeat(each), measured.scale.repeat(each))
+    logarithms = -np.log(measured.as_units().scale)
+    return Scaling([*measured.offset, *logarithms], [*measured.scale, *np.ones_like(logarithms)])
+
+
+def for_targets(
+    net: Net, measured: Scaling, source: "DataSource", fold: int, updates: int = 0
+) -> Change:
+    """What `scale_targets` does to this net. If that has learnt anything, it keeps its function."""
+    old = net._encoding.units.outputs
+    units = (measured.keeping_constants(old) if old else measured).as_units()
+    if units == old:
+        return _unchanged
+    is_new = False
+    if not (updates or old):
+        # Biases that are still as they began show that a modest fit is luck.
+        is_known = any(constant_of(layer.bias_initializer) is not None for layer in net.layers)
+        looks_new = is_known and not has_moved_biases(net)
+        is_new = not _share_explained(net, source, fold) > (
+            _GREAT_SHARE if looks_new else SOME_SHARE
+        )
+    if is_new and has_moved_biases(net):
+        warn(
+            "scale_targets changes what this net computes. It has been trained, but does not "
+            "predict these targets, so its outputs are taken to be for scaled ones."
+        )
+    return partial(_with_target_units, units=units, to_raw=measured.inverse() if is_new else None)
+
+
+def warn_of_unscaled_targets(net: Net, source: "DataSource") -> None:
+    """After a fit, if the net has learnt nothing of a target that is very large or very small."""
+    if not isinstance(source.schema.objective, Supervised) or net._encoding.units.outputs:
+        return
+    first = source.training(0, source.schema.encoding.scaling).fields["y"].shards[0].array
+    if not (isinstance(first, np.ndarray) and len(first)):  # A device would compile to be read.
+        return
+    (low, high), sizes = _USUAL_SIZES, np.abs(first[:_FEW_ROWS], dtype=float).max(0).reshape(-1)
+    are_unusual = (sizes > high) | ((sizes < low) & (sizes > 0))
+    if not are_unusual.any() or _obstacle_to_scaling_targets(net, source):
+        return
+    out, y = _tried(net, source, 0)
+    errors = np.square(_at_targets(out, source, 0, _judged_rows(source, 0)) - y, dtype=float)
+    spread = y.var(0, dtype=float)
+    for i in np.flatnonzero(
+        are_unusual & (spread > 0) & (errors.mean(0) > (1 - SOME_SHARE) * spread)
+    )[:1]:
+        warn(
+            f"The net predicts target {i} hardly better than a constant would. Its values reach "
+            f"{sizes[i]:.1g}, so try a new net with Trainer.fit(..., scale_targets='standard')."
+        )
 
 
 def has_moved_biases(net: Net) -> bool:
@@ -183,19 +285,71 @@ def _with_same_function(net: Net, scaling: Scaling) -> Net:
     return rescaled(net, scaling)
 
 
-def _share_explained(net: Net, source: "DataSource", fold: int) -> float:
+def _unchanged(net: Net) -> Net:
+    return net
+
+
+def _with_target_units(net: Net, units: Scaling, to_raw: Scaling | None) -> Net:
+    if to_raw:
+        net = with_layer_weights(net, -1, *fold(*net.weights[-1], after=to_raw))
+    encoding = net._encoding
+    return net._replace(encoding=replace(encoding, units=Units(encoding.units.inputs, units)))
+
+
+def _obstacle_to_scaling_targets(net: Net, source: "DataSource") -> str | None:
+    loss = _loss_of(source)
+    if net._encoding.classes or not (callable(loss) or losses.is_for_numbers(loss)):
+        return "is for targets that are amounts, but this net or its loss is for classes."
+    if not (graph.ends_with_affine(net.layers) and is_free(net.layers[-1])):
+        return (
+            "needs a last layer that can give raw units: one that is linear and trainable, with a "
+            "bias, and with no bound, norm, dropout or link."
+        )
+    return None
+
+
+def _loss_of(source: "DataSource") -> losses.Loss:
+    assert isinstance(source.schema.objective, Supervised)
+    return source.schema.objective.loss
+
+
+def _rows(source: "DataSource", fold: int) -> Indices:
+    """The training rows that count."""
     training = source.training(fold, source.schema.encoding.scaling)
-    rows = np.asarray(training.rows)[training.counting()]
-    rows = rows[:: len(rows) // JUDGED_ROWS + 1]
-    fields, head = training.fields, net._head
+    return np.asarray(training.rows)[training.counting()]
+
+
+def _judged_rows(source: "DataSource", fold: int) -> Indices:
+    rows = _rows(source, fold)
+    return rows[:: len(rows) // JUDGED_ROWS + 1]
+
+
+def _tried(net: Net, source: "DataSource", fold: int) -> tuple[AnyArray, AnyArray]:
+    """The net's outputs for the `_judged_rows`, and their targets."""
+    fields = source.training(fold, net._encoding.scaling).fields
+    rows = _judged_rows(source, fold)
     with np.errstate(all="ignore"):  # A new net may overflow on raw inputs.
-        out, y = net._forward.run(net.weights, fields["x"].rows(rows)), fields["y"].rows(rows)
-        has_indices = y.dtype.kind == "i"
-        if "action" in fields:
-            out = np.take_along_axis(out, fields["action"].rows(rows)[:, None], axis=1)
-            head = head.of_one_output()
-        if has_indices:
-            y = y == np.arange(head.outputs)
-        if has_indices or source.schema.intake("y", y.dtype).rule is PROBABILITY:
-            head = head.read_with("softmax" if (y.sum(1) == 1).all() else "sigmoid")
+        out = net._forward.run(net.weights, fields["x"].rows(rows))
+    return out + fields["offset"].rows(rows) if "offset" in fields else out, fields["y"].rows(rows)
+
+
+def _at_targets(out: AnyArray, source: "DataSource", fold: int, rows: Indices) -> AnyArray:
+    """Of the outputs for some rows, those that are compared with `y`."""
+    fields = source.training(fold, source.schema.encoding.scaling).fields
+    out = losses.central(_loss_of(source), out)
+    if "action" not in fields:
+        return out
+    return np.take_along_axis(out, fields["action"].rows(rows)[:, None], axis=1)
+
+
+def _share_explained(net: Net, source: "DataSource", fold: int) -> float:
+    (out, y), head = _tried(net, source, fold), net._head
+    out = _at_targets(out, source, fold, _judged_rows(source, fold))
+    if "action" in source.given:
+        head = head.of_one_output()
+    if has_indices := y.dtype.kind == "i":
+        y = y == np.arange(head.outputs)
+    if has_indices or source.schema.intake("y", y.dtype).rule is PROBABILITY:
+        head = head.read_with("softmax" if (y.sum(1) == 1).all() else "sigmoid")
+    with np.errstate(all="ignore"):
         return head.share_explained(out, y)

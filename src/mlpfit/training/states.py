@@ -1,21 +1,26 @@
 """A training state as it lies between compiled calls: in a few vectors, which may be padded."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Literal, NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from mlpfit.base.arrays import read_only
 from mlpfit.base.types import AnyArray, PyTree
 from mlpfit.core.optimizers import Number
-from mlpfit.core.packing import Packed, pack_apart, pack_rest
+from mlpfit.core.packing import Packed, is_key, pack_apart, pack_rest
 from mlpfit.core.padding import Architecture, Padding
 from mlpfit.core.update import State
 from mlpfit.core.weights import InUnits, pack_models
 from mlpfit.kernel.xla import Kernel
 from mlpfit.training.devices import Placement
 
+Arrays = dict[str, AnyArray]
 Work = Literal["train", "step", "steps", "score"]
 """The name of one of `Programs`."""
 
@@ -89,6 +94,21 @@ class Packer:
             return [read_only(vectors[0][: self.padding.weights])]
         return vectors
 
+    def refilled(self, fresh: PackedState, each: Sequence[Arrays | None]) -> PackedState:
+        """A state of the same layout, with the `flattened` state of each member that has one."""
+        if capacity := self.capacity_of(fresh):
+            return self.pack(filled(self.read(fresh), each[0] or {}), capacity)
+        found, members = fresh.fetch(), []
+        is_stacked = found.step.ndim > 0
+        for i, arrays in enumerate(each):
+            own = jax.tree.map(itemgetter(i), found) if is_stacked else found
+            model, *rest = own if arrays is None else filled(own, arrays)
+            members.append([*fresh.model.layout.join(model), *fresh.rest.layout.join(rest)])
+        leaves = stack(members) if is_stacked else members[0]
+        packed: PackedState = jax.tree.unflatten(jax.tree.structure(fresh), leaves)
+        packed = self.placement.keep(packed)
+        return packed
+
     def with_models(self, state: PackedState, models: PyTree) -> PackedState:
         padding, capacity = self.padding, self.capacity_of(state)
         packed = padding.packed(models, capacity) if padding and capacity else pack_models(models)
@@ -122,3 +142,32 @@ class Packer:
         if now == wanted or (now and wanted and work == "score"):
             return state, architecture
         return self.pack(self.read(state), wanted), architecture
+
+
+def stack(trees: Sequence[PyTree]) -> PyTree:
+    """One tree with a first axis of members. It is on the host, but for any random keys."""
+    return jax.tree.map(lambda *own: (jnp if is_key(own[0]) else np).stack(own), *trees)
+
+
+def flattened(tree: PyTree) -> Arrays:
+    """One vector a dtype, which is the same whether a state is kept by layer or flat."""
+    parts = defaultdict(list)
+    for leaf in jax.tree.leaves(tree):
+        numbers = np.ravel(jax.random.key_data(leaf) if is_key(leaf) else leaf)
+        parts[numbers.dtype.name].append(numbers)
+    return {name: np.concatenate(vectors) for name, vectors in parts.items()}
+
+
+def filled(like: PyTree, vectors: Arrays) -> PyTree:
+    """A tree of these shapes, with the numbers of one that has been `flattened`."""
+    left = dict(vectors)
+
+    def take(leaf: AnyArray) -> AnyArray:
+        """Cut the next leaf off the front of its dtype's vector."""
+        if is_key(leaf):
+            data = take(jax.random.key_data(leaf))
+            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
+        taken, left[leaf.dtype.name] = np.split(left[leaf.dtype.name], [leaf.size])
+        return taken.reshape(leaf.shape)
+
+    return jax.tree.map(take, like)

@@ -28,7 +28,7 @@ from mlpfit.core.update import searches_line
 from mlpfit.kernel.library import cores
 from mlpfit.net.net import Net
 from mlpfit.net.summary import Summary
-from mlpfit.training import interrupts, scoring, stepping
+from mlpfit.training import interrupts, scaling, scoring, stepping
 from mlpfit.training.devices import Devices, place, running
 from mlpfit.training.engine import Engine, diverged
 from mlpfit.training.feed.feeds import Resident
@@ -36,6 +36,7 @@ from mlpfit.training.feed.labels import ClassWeight
 from mlpfit.training.feed.shuffling import Shuffler, streams_of
 from mlpfit.training.feed.source import DataSource, Given, Schema
 from mlpfit.training.history import History, Ledger
+from mlpfit.training.member import Member
 from mlpfit.training.nets import (
     as_callers_models,
     as_models,
@@ -49,8 +50,8 @@ from mlpfit.training.nets import (
     with_part,
 )
 from mlpfit.training.options import Callback, FitOptions, Logger, Scalers, checked
-from mlpfit.training.run import Member, Run
-from mlpfit.training.scaling import Measurement, scaled
+from mlpfit.training.run import Run
+from mlpfit.training.scaling import Measurement
 from mlpfit.training.states import PackedState
 
 Nets = TypeVar("Nets", default=Net)
@@ -291,6 +292,7 @@ class Trainer(Generic[Nets]):
         action: ArrayLike = None,
         context: PyTree = None,
         scale: Scalers | None = None,
+        scale_targets: Scalers | None = None,
         validation_data: DataLike = None,
         validation_split: float | None = None,
         patience: int | None = None,
@@ -327,6 +329,8 @@ class Trainer(Generic[Nets]):
             scale: `"standard"` or `"min_max"`, or a list with one of those or None for each input.
                 The first fit with this option measures the training rows. From then on the net
                 takes raw inputs, and scales them itself.
+            scale_targets: Likewise for the targets, if they are far from 1 in size. The net is
+                trained as if they had been scaled, but it and the figures are in raw units.
             validation_data: Rows to score after each epoch: `(x, y)`, `(x, y, sample_weight)`,
                 records or a dict of fields.
             validation_split: The share of rows to validate on. They are taken from the end.
@@ -356,25 +360,20 @@ class Trainer(Generic[Nets]):
                 schema = self._schema.with_names_of(x, y, of_records=True)
                 given = schema.name_fields(x, y, action=action, sample_weight=sample_weight)
                 source = DataSource(schema, given, options)
-                nets, measured, is_rescaled = self._named_by(schema), self._measured, False
-                if scale is not None:
-                    asked = Measurement.of(scale, source, fold=0)
-                    old = self._only_net("fit")._replace(encoding=schema.encoding)
-                    new = scaled(old, asked, source, 0, measured, self.updates)
-                    if new is not old:
-                        nets, measured, is_rescaled = new, asked, new.weights is not old.weights
-                        schema = schema.with_encoding(new._encoding)
+                named = self._named_by(schema)
+                nets, measured = self._scaled(named, source)
+                if nets is not named:
+                    schema = schema.with_encoding(nets._encoding)
                 streams = self._key_data, self._shuffler
                 member = Member.of(
-                    engine.rule, nets, streams, source, searches_line=self._searches_line
+                    engine.rule, nets, streams, source, options, searches_line=self._searches_line
                 )
                 context = schema.context(context)
 
             run = Run(engine, [member], options, context, Resident(placement), started)
-            before = engine.state, self._nets, self._schema, self._measured
-            if is_rescaled:
-                # The first layer has made up for a new scaling, so its moments are stale.
-                engine.restart(nets)
+            before = engine.snapshot(), self._nets, self._schema, self._measured
+            if nets is not named:
+                self._adapt_state_to(nets)
             self._take_on(nets, schema)
             self._measured, self._running = measured, run.ledger
             try:
@@ -383,7 +382,8 @@ class Trainer(Generic[Nets]):
                 # Large data is checked as it is read, so its faults can turn up after some updates.
                 # They are undone, unless a callback has seen them.
                 if not run.has_called_back:
-                    engine.state, nets, schema, self._measured = before
+                    snapshot, nets, schema, self._measured = before
+                    engine.go_back_to(snapshot)
                     self._take_on(nets, schema)
                     self._running = None
                 raise
@@ -392,6 +392,8 @@ class Trainer(Generic[Nets]):
                 self._shuffler, self._running = self._shuffler_now(), None
         if run.ledger.divergences:
             raise diverged(run.ledger.divergences[0], self.updates)
+        if isinstance(nets, Net) and self._history.epochs:
+            scaling.warn_of_unscaled_targets(self._only_net("fit"), source)
         return self._history
 
     async def fit_async(self, x: DataLike, y: DataLike = None, **options: Any) -> History:
@@ -578,6 +580,32 @@ class Trainer(Generic[Nets]):
     @cached_property
     def _searches_line(self) -> bool:
         return searches_line(self._engine.rule, self._schema.models)
+
+    def _scaled(self, nets: PyTree, source: DataSource) -> tuple[PyTree, Measurement | None]:
+        """The nets after a fit's `scale` and `scale_targets`, and what the former has measured."""
+        options, measured = source.options, self._measured
+        if options.scale is None and options.scale_targets is None:
+            return nets, measured
+        scaling.check_has_loss(source)
+        new = old = self._only_net("fit")._replace(encoding=nets._encoding)
+        if options.scale is not None:
+            asked = Measurement.of(options.scale, source, fold=0)
+            new = scaling.for_inputs(old, asked, source, 0, measured, self.updates)(old)
+            measured = measured if new is old else asked
+        if options.scale_targets is not None:
+            units = scaling.measure_targets(options.scale_targets, old, source, fold=0)
+            new = scaling.for_targets(old, units, source, 0, self.updates)(new)
+        return nets if new is old else new, measured
+
+    def _adapt_state_to(self, net: Net) -> None:
+        """For a net that `_scaled` has given."""
+        old, engine = self._only_net("fit"), self._engine
+        units, old_units = net._encoding.units, old._encoding.units
+        if net.weights is not old.weights or (units.outputs and not old_units.outputs):
+            engine.restart(net)  # The moments are those of other weights, or of another loss.
+        elif units != old_units:
+            models = as_models(net, engine.rule.objective)
+            engine.replace_models(*engine.placement.from_first((models, units_of(net))))
 
     def _go_on_from(self, nets: PyTree, models: PyTree) -> None:
         """Take on other weights, and any other scaling, with the same optimizer state."""

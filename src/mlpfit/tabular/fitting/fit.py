@@ -50,7 +50,6 @@ class Fit:
     notes: Sequence[str] = ()
     history: History | None = None
     """If the net is the mean of several members, this is the first one's history."""
-    is_from_best_epoch: bool = False
 
     def arrays(
         self, data: TableData, class_weights: Doubles | None, *, is_held: bool = True

@@ -303,7 +303,6 @@ def _fit_and_score(
         _folds=predictions.folds,
         _samples=tuple(samples),
         _is_held_out=is_tested,
-        _is_from_best_epoch=watched.is_from_best_epoch,
     )
 
 

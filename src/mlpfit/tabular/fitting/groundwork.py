@@ -28,7 +28,7 @@ from mlpfit.tabular.fitting.rows import Fold, Rows
 from mlpfit.tabular.fitting.settings import MOST_MEMBERS, SETTINGS, Method, Options
 from mlpfit.training.devices import running
 from mlpfit.training.feed.schedule import flops_a_step
-from mlpfit.training.run import Member
+from mlpfit.training.member import Member
 from mlpfit.training.runner import Runner
 
 Value = TypeVar("Value")
@@ -80,7 +80,7 @@ class Groundwork:
         rows = len(self.training)
         self._batch_size = starting.batch_size(options, rows)
         at_once = MOST_MEMBERS if settings.has_search(net, options) or self.is_default_net else 1
-        self.runner = Runner(options.get("devices"), started=started, led=True, at_once=at_once)
+        self.runner = Runner(options.get("devices"), started=started, at_once=at_once)
         self._search_deadline = started + SEARCH_SHARE * options.get("timeout", math.inf)
         folds = settings.pilots_a_method(rows, self.flops(Method(SETTINGS[1], is_from_line=False)))
         self.splits = splitting.pilot_folds(self.training, folds, options["seed"])

@@ -100,7 +100,6 @@ class Recipe:
             self._merged(members, blend),
             notes=[*notes, *self._notes(len(members), blend)],
             history=first.history,
-            is_from_best_epoch=keeps_best_epoch,
         )
         self._members, self._search.pilots = [], {}  # They hold the arrays too.
         ground.free_arrays()
@@ -155,7 +154,6 @@ class Recipe:
             return stopping | {"validation_data": validation, "progress": False}
         return stopping | {
             "validation_data": held_out,
-            # A run that validates pauses after each epoch anyway.
             "callback": self._after_epoch if held_out or "callback" in options else None,
             "log": options.get("log", False),
             "progress": options.get("progress"),

@@ -73,7 +73,6 @@ class TableResult:
     _samples: tuple[Sample, ...] = field(kw_only=True)
     """A result that release 0.1.0 pickled has no samples."""
     _is_held_out: bool = field(kw_only=True)
-    _is_from_best_epoch: bool = field(kw_only=True)
 
     def importance(self) -> dict[str, float]:
         """For each column, how much the error grows when it is shuffled. The largest comes first.
@@ -94,7 +93,8 @@ class TableResult:
             target: The target to show, if there are several. By default it is the first.
             kind: For numbers, `"parity"`: predicted against actual values. For classes,
                 `"confusion"`, `"roc"`, `"precision_recall"` or `"calibration"`. The default is the
-                first of each. `"importance"` suits both.
+                first of each. `"importance"` suits both. With over 20 classes, `"confusion"` lists
+                the pairs that are confused most.
             ax: The matplotlib axes to draw on. By default a new figure is made.
         """
         names, counts = self._targets.names, self._targets.class_counts
@@ -137,11 +137,17 @@ class TableResult:
             "_weights": np.ones(len(state["_actual"])),
             "_folds": np.zeros(len(state["_actual"]), np.intp),
             "_is_held_out": len(state["validation_rows"]) > 0,
-            "_is_from_best_epoch": True,
         }
         targets = Names(msgspec.convert(state["_targets"]["targets"], tuple[Target, ...]))
         samples = tuple(Sample(*fields) for fields in state.get("_samples", ()))
-        vars(self).update(as_in_0_1 | dict(state), _targets=targets, _samples=samples)
+        state = dict(state)
+        # Before a history knew its kept epoch, the result said whether that was the best.
+        if (past := state["history"]).kept_epoch is None and past.epochs:
+            is_best = state.get("_is_from_best_epoch", True) and past.best_epoch
+            kept = past.best_epoch if is_best else past.epochs
+            state["history"] = History(past, past.stop_reason, past.best_epoch, kept)
+        state.pop("_is_from_best_epoch", None)
+        vars(self).update(as_in_0_1 | state, _targets=targets, _samples=samples)
 
     def __repr__(self) -> str:
         return "\n".join([*map(printable, self._lines()), text.as_text(as_grid(self.scores))])
@@ -152,8 +158,7 @@ class TableResult:
     def _lines(self) -> list[str]:
         history = self.history
         which = "validation" if self._is_held_out else "training"
-        epoch = history.best_epoch if self._is_from_best_epoch else None
-        kept = f"epoch {epoch or history.epochs} of {history.epochs}"
+        kept = f"epoch {history.kept_epoch or 0} of {history.epochs}"
         scored = f"scored on {self.scores['rows']:,} {which} rows"
         return [*self.notes, f"{self.net} from {kept}, {scored}."]
 

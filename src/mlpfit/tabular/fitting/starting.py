@@ -9,7 +9,7 @@ import numpy as np
 
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import AnyArray
-from mlpfit.core.losses import loss_name, parse_loss
+from mlpfit.core.losses import loss_name, outputs_a_target, parse_loss
 from mlpfit.net import graph
 from mlpfit.net.affine import NO_UNITS, Scaling, fold
 from mlpfit.net.dense import Dense, is_free
@@ -63,6 +63,11 @@ def start(
     net: Net | None, training: TableData, held_out: TableData, options: Options
 ) -> tuple[Fit, TableData, TableData, list[str]]:
     """The untrained fit, the training and held-out rows as it is to see them, and any warnings."""
+    if outputs_a_target(parse_loss(options.get("loss", "mse"))) > 1:
+        raise InputError(
+            "This loss has several outputs for each target, but a table's net has one. Use "
+            "predict_interval, or fit arrays with a Trainer."
+        )
     for data in filter(len, (training, held_out)) if are_counts(options) else ():
         least = np.min([block.min(0) for block in blocks_of(data.y)], axis=0)
         if least.min() < 0:

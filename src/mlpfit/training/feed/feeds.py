@@ -47,6 +47,8 @@ class Chunk:
     """How many rows of each step are real, `(members, capacity)`."""
     steps: int
     """How many steps are in use. In some of them, some members may have no rows."""
+    start: int = 0
+    """The number of its first step in the run."""
     _reader: PyTree = None
 
     @property
@@ -61,6 +63,10 @@ class Chunk:
         self.reclaim()
         self._reader = start(self._arrays)
         return self._reader
+
+    def keep(self) -> Arrays | Numbered:
+        """The arrays for good. Its feed must then not be asked for a chunk in the same buffer."""
+        return self._arrays
 
     def reclaim(self) -> None:
         """Wait until nothing reads the arrays."""
@@ -138,23 +144,24 @@ class Feed:
         schedule, placement = self._schedule, self._placement
         for span in spans:
             shape = (*self._members, span.capacity, span.width)
+            steps = schedule.rows(span), span.steps, span.start
             if self._held:  # The host sends only a position.
                 sharding = placement.split(shape, len(shape) - 1)
                 position = schedule.position(span)
                 numbers = row_numbers(self._formula, position, shape=shape, sharding=sharding)
-                yield Chunk(gather(self._held, numbers), schedule.rows(span), span.steps)
+                yield Chunk(gather(self._held, numbers), *steps)
                 continue
             if self._in_place:
                 numbers = aligned(shape, _NUMBER)
                 (numbers[: span.steps],) = schedule.drawn_row_numbers(span, span.steps)
-                yield Chunk(Numbered(self._in_place, numbers), schedule.rows(span), span.steps)
+                yield Chunk(Numbered(self._in_place, numbers), *steps)
                 # While the first chunk runs, and before anyone has its results.
                 for field in schedule.fields.values():
                     field.check()
                 continue
             with placement.together():
                 arrays = self._gather_on_host(span, shape)
-            self._latest[self._turn] = Chunk(arrays, schedule.rows(span), span.steps)
+            self._latest[self._turn] = Chunk(arrays, *steps)
             yield self._latest[self._turn]
 
     def _gather_on_host(self, span: Span, shape: Shape) -> Arrays:

@@ -112,8 +112,8 @@ class Field:
         dtype = np.result_type(*{shard.array.dtype for shard in shards})
         return cls(shards, shape, dtype, on_disk=any(map(_is_mapped, parts.values())))
 
-    def taken_in(self, intake: Intake, row_shape: Shape) -> "Field":
-        if math.prod(self.shape) * intake.rule.dtype.itemsize > SMALL_BYTES:
+    def taken_in(self, intake: Intake, row_shape: Shape, *, may_copy: bool = True) -> "Field":
+        if not may_copy or math.prod(self.shape) * intake.rule.dtype.itemsize > SMALL_BYTES:
             shards = tuple(replace(shard, intake=intake) for shard in self.shards)
         else:
             arrays = [intake.prepare(_in_memory(shard.array), shard.name) for shard in self.shards]

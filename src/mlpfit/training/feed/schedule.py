@@ -76,6 +76,22 @@ class Span(NamedTuple):
     """The rows that a batch is compiled for, padding included."""
 
 
+class Cuts(NamedTuple):
+    """Where a run's chunks end, other than where they are full."""
+
+    pause_every: int | None = None
+    """They run on across epochs, but end at every so many."""
+    most_epochs: int | None = None
+    """The most that may end in one chunk."""
+    patience: int | None = None
+    """A run may stop after so many epochs, and the rest of that chunk is wasted. So none is longer
+    than this, or than half of what has gone before."""
+    starts_soon: bool = False
+    """Whether the first is short, as nothing runs until the host has drawn its rows."""
+    ends_on_epochs: bool = False
+    """Whether a chunk stops at the end of its last whole epoch, where the run can be saved."""
+
+
 class BatchSchedule:
     """The steps of members that train, or are scored, together, on rows of the same fields.
 
@@ -147,28 +163,27 @@ class BatchSchedule:
         return [most]
 
     def spans(
-        self,
-        epochs: int,
-        capacities: Sequence[int],
-        pause_every: int | None = None,
-        *,
-        starts_soon: bool = False,
+        self, epochs: int | range, capacities: Sequence[int], cuts: Cuts | None = None
     ) -> Iterator[Span]:
-        """Chunks run on across epochs, but end at every `pause_every`-th one.
-
-        If it `starts_soon`, the first is short, as nothing runs until the host has drawn its rows.
-        """
-        stretch = self.steps_per_epoch * (1 if self._lone_tail else pause_every or epochs)
-        step, total = 0, epochs * self.steps_per_epoch
-        first = max(self.steps_per_epoch, _FIRST_ROWS // self.width) if starts_soon else total
+        """The chunks of these epochs, or of the first so many."""
+        epochs = range(epochs) if isinstance(epochs, int) else epochs
+        cuts, each = cuts or Cuts(), self.steps_per_epoch
+        stretch = each * (1 if self._lone_tail else cuts.pause_every or epochs.stop)
+        step, total = epochs.start * each, epochs.stop * each
+        first = max(each, _FIRST_ROWS // self.width)
         while step < total:
             left = min(total - step, stretch - step % stretch - bool(self._lone_tail))
             if left:
                 fitting = (c for c in capacities if c - left <= _MOST_EMPTY_SHARE * stretch)
                 capacity = max(fitting, default=min(capacities))
-                span = Span(
-                    step, min(left, capacity, left if step else first), capacity, self.width
-                )
+                steps = min(left, capacity, each * (cuts.most_epochs or epochs.stop))
+                if cuts.starts_soon and not step:
+                    steps = min(steps, first)
+                if cuts.patience is not None:
+                    steps = min(steps, max(first, each * cuts.patience, step // 2))
+                if cuts.ends_on_epochs and steps > (step + steps) % each:
+                    steps -= (step + steps) % each
+                span = Span(step, steps, capacity, self.width)
             else:
                 span = Span(step, steps=1, capacity=1, width=self._lone_tail)
             yield span

@@ -26,7 +26,7 @@ from mlpfit.base.arrays import (
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.types import AnyArray, ArrayLike, DataLike, DType, Indices, PyTree, Shape
 from mlpfit.core.functions import blaming
-from mlpfit.core.losses import BINARY, CATEGORICAL, SPARSE, link_of, loss_name
+from mlpfit.core.losses import BINARY, CATEGORICAL, SPARSE, link_of, loss_name, outputs_a_target
 from mlpfit.core.model import with_nets_as_models
 from mlpfit.core.nesting import flatten_fields
 from mlpfit.core.objectives import Objective, Supervised, batch_length
@@ -55,6 +55,7 @@ Given = dict[str, DataLike]
 """The data of a call, by the name of each field."""
 _RowShapes = tuple[tuple[str, Shape], ...]
 _MOST_ODD_SIZES = 8
+_MOST_COPIED_BYTES = 2**25
 _ADVICE_ON_TAIL = "validation_split takes the last rows, so shuffle the data first."
 _ADVICE_ON_FOLDS = "Give folds as (train, validation) rows, with every class among the former."
 
@@ -100,7 +101,7 @@ class Schema:
             raise InputError(f"Fields are named by text, but found {quote(list(x))}.")
         return self._encoded(dict(x), is_dict=True)
 
-    def dataset(self, given: Given, prefix: str = "") -> Dataset:
+    def dataset(self, given: Given, prefix: str = "", *, may_copy: bool = True) -> Dataset:
         """A data set of any size. Messages put `prefix` before the name of a field."""
         sharded = self._sharded(given)
         found = {
@@ -109,7 +110,7 @@ class Schema:
         }
         length, shapes = batch_length(found, prefix), self._row_shapes(found, prefix)
         fields = {
-            name: own.taken_in(self.intake(name, own.dtype), shapes[name])
+            name: own.taken_in(self.intake(name, own.dtype), shapes[name], may_copy=may_copy)
             for name, own in found.items()
         }
         return Dataset(fields, range(length))
@@ -173,10 +174,6 @@ class Schema:
             return np.array(self.intake(name, array.dtype).prepare(array, name))
 
         return jax.tree.unflatten(structure, [take(name, leaf) for name, leaf in leaves])
-
-    def inputs_to_scale(self, given: Given) -> Field:
-        """`x` with all its digits, for the option `scale` to measure."""
-        raise InputError("scale is for a net with a loss. An objective scales its own fields.")
 
     def classes_to_weigh(self, fields: Fields) -> Indices:
         """The class of each row, for the option `class_weight`."""
@@ -264,9 +261,6 @@ class LossSchema(Schema):
         if context is not None:
             raise InputError("context is for an objective, but this trainer has a loss.")
 
-    def inputs_to_scale(self, given: Given) -> Field:
-        return Field.of(given["x"], "x", self.placement, sharded=is_shards(given["x"]))
-
     def classes_to_weigh(self, fields: Fields) -> Indices:
         if len(self.objective.class_counts) > 1:
             raise InputError("class_weight cannot go with several targets. Weigh the rows.")
@@ -293,7 +287,7 @@ class LossSchema(Schema):
         if name == "sample_weight":
             return Intake(WEIGHT)
         if name == "action" or (name == "y" and loss == SPARSE):
-            return Intake(index_below(self.models.layers[-1].units))
+            return Intake(index_below(self.models.layers[-1].units // outputs_a_target(loss)))
         if name == "y":
             return Intake(PROBABILITY if loss in (BINARY, CATEGORICAL) else FINITE)
         return Intake(FINITE, self.encoding.scaling if name == "x" else None)
@@ -350,6 +344,7 @@ class DataSource:
         elif options.validation_split:
             self.splits = [splits.at_tail(self.length, options.validation_split)]
         self._fields = {self.schema.encoding.scaling: data.fields}
+        self._copied_bytes = 0
         self._weights: dict[int | None, Field] = {}
         self._divided: dict[tuple[int, Scaling | None], tuple[Dataset, Dataset | None]] = {}
 
@@ -402,8 +397,8 @@ class DataSource:
 
     def _fields_with(self, scaling: Scaling | None) -> Fields:
         if scaling not in self._fields:
-            data = self._schema_with(scaling).dataset(self.given, self.prefix)
-            self._fields[scaling] = data.fields
+            schema = self._schema_with(scaling)
+            self._fields[scaling] = self._read(schema, self.given, self.prefix).fields
         return self._fields[scaling]
 
     def _read_validation_data(self, schema: Schema) -> Dataset:
@@ -419,8 +414,14 @@ class DataSource:
                     f"validation_data is {quote(data)}, but must be (x, y), (x, y, sample_weight), "
                     "records or a dict of fields."
                 )
-            self.validation_data[scaling] = schema.dataset(given, "validation_data.")
+            self.validation_data[scaling] = self._read(schema, given, "validation_data.")
         return self.validation_data[scaling]
+
+    def _read(self, schema: Schema, given: Given, prefix: str) -> Dataset:
+        """The data under one more scaling. With many folds, the later ones get no copy of it."""
+        data = schema.dataset(given, prefix, may_copy=self._copied_bytes < _MOST_COPIED_BYTES)
+        self._copied_bytes += len(data.rows) * sum(own.row_bytes for own in data.fields.values())
+        return data
 
 
 def _lists_arrays(value: DataLike) -> bool:

@@ -1,37 +1,41 @@
 """Many nets in one call."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
-from functools import cache, partial
-from typing import Any
+from contextlib import closing, nullcontext, suppress
+from functools import partial
+from itertools import chain
 
 import jax
 import numpy as np
 
+from mlpfit.base.checks import whole
 from mlpfit.base.errors import DivergedError, InputError
+from mlpfit.base.files import as_path
 from mlpfit.base.imports import exported_from
-from mlpfit.base.types import ArrayLike, DataLike, Floats, PyTree
+from mlpfit.base.types import ArrayLike, DataLike, FilePath, Floats, PyTree
 from mlpfit.core import settings
 from mlpfit.core.losses import Loss
 from mlpfit.core.objectives import ObjectiveFunction, Supervised
 from mlpfit.core.optimizers import Optimizer, Schedule
 from mlpfit.core.rule import OrByPart
-from mlpfit.core.update import searches_line
 from mlpfit.net.affine import Scaling
 from mlpfit.training import interrupts
 from mlpfit.training.devices import Devices, Placement, place
 from mlpfit.training.feed.fields import Dataset
 from mlpfit.training.feed.labels import ClassWeight
-from mlpfit.training.feed.shuffling import streams_of
 from mlpfit.training.feed.source import DataSource, Schema
 from mlpfit.training.feed.splits import Folds
+from mlpfit.training.history import Ledger, kept_figures
+from mlpfit.training.member import Member
 from mlpfit.training.nets import as_models, encoding_of, ready_for, with_leaves
 from mlpfit.training.options import Callback, FitOptions, Logger, Scalers
-from mlpfit.training.run import Member
-from mlpfit.training.runner import Runner
-from mlpfit.training.scaling import Measurement, scaled
-from mlpfit.training.sweep import grid
-from mlpfit.training.sweep.grid import GridPoint, StartingNets, Vary
+from mlpfit.training.progress import Progress
+from mlpfit.training.runner import Runner, Stage
+from mlpfit.training.sweep import fingerprint, grid
+from mlpfit.training.sweep.checkpoint import Call, Keeper, read
+from mlpfit.training.sweep.grid import GridPoint, StartingNets, Starts, Vary
+from mlpfit.training.sweep.halving import Setting, keep_best, stretches
+from mlpfit.training.sweep.members import Members, members_of
 from mlpfit.training.sweep.result import Sweep, Trial, best_trials
 
 _PREDICTED_ROWS = 2**14
@@ -49,6 +53,8 @@ def fit_many(
     seeds: Iterable[int] | None = None,
     seed: int | None = None,
     folds: Folds | None = None,
+    halving: int | None = None,
+    checkpoint: FilePath | None = None,
     optimizer: OrByPart[Optimizer] = "adam",
     loss: Loss = "mse",
     metrics: Sequence[Loss] = (),
@@ -66,6 +72,7 @@ def fit_many(
     action: ArrayLike = None,
     context: PyTree = None,
     scale: Scalers | None = None,
+    scale_targets: Scalers | None = None,
     validation_data: DataLike = None,
     validation_split: float | None = None,
     patience: int | None = None,
@@ -92,15 +99,21 @@ def fit_many(
         x: The inputs that all members share, or a list of data sets, which is matched to the
             members as a list of nets is. `y` and the other data are then lists too.
         lr: A rate, a schedule or a dict of them by part, or a list of those to try.
-        vary: Lists of values to try, by name. `"dropout"` is set in every hidden layer that is
-            trained. The other names are `"clip_norm"` and the optimizer's own arguments, such as
-            `"weight_decay"`.
+        vary: Lists of values to try, by name. Each `"hidden"` lists all the layers between the
+            inputs and the last layer of the sizes. `"dropout"` is set in every hidden layer that is
+            trained. The other names are `"batch_size"`, `"clip_norm"` and the optimizer's own
+            arguments, such as `"weight_decay"`.
         seeds: The seeds to try, each of which decides a member's weights and shuffling.
         seed: In place of `seeds`, one seed that all nets or data sets share. With neither, each
             gets a fresh one.
         folds: A number of shuffled folds. Or a list with each fold's validation rows, or with its
             `(train, validation)` rows, as a scikit-learn splitter gives them.
+        halving: With 3, only the best third of the settings go on each time that the epochs have
+            tripled. The others' members have the `stop_reason` `"halving"`. It needs held-out rows.
+        checkpoint: A file that is kept up to date. If it exists, the call goes on from it, and is
+            refused unless it has the same data and settings.
         scale: As in `Trainer.fit`. Each fold measures its own training rows.
+        scale_targets: Likewise.
         devices: The devices to share the members out over. If they belong to several hosts, each
             host makes the same call and gets the whole result.
 
@@ -120,6 +133,8 @@ def fit_many(
         placement = runner.placement
         with placement.together():
             options, choices = FitOptions.of(arguments), grid.combinations(lr, vary)
+            factor = None if halving is None else whole(halving, "halving", least=2)
+            path = None if checkpoint is None else as_path(checkpoint)
             shared = {"x": x, "y": y, "action": action, "sample_weight": sample_weight}
             own_data = grid.data_sets(shared)
             starts = grid.starts(
@@ -131,87 +146,108 @@ def fit_many(
                 is_tree=objective is not None,
             )
         with settings.for_running():
-            starts = _of_first_host(placement, starts)
+            placement.require_same(halving=factor or 0, checkpoint=path is not None)
+            starts, stored = _of_first_host(placement, starts), path and read(path, placement)
+            is_unseeded = seeds is None and seed is None
+            if stored and is_unseeded and len(stored.call.seeds) == len(starts.seeds):
+                starts = starts._replace(seeds=stored.call.seeds)
             with placement.together():
-                encoding = encoding_of(starts[0][1])
+                encoding = encoding_of(starts.nets[0] if starts.nets else None)
                 points = [GridPoint.of(arguments | {"lr": r}, v, encoding) for r, v in choices]
                 rule = points[0].rule
-                starts = [(seed, ready_for(rule, nets)) for seed, nets in starts]
-                models = as_models(starts[0][1], rule.objective)
-                schema = Schema.of(
-                    rule.objective, models, place(placement.local_devices[0]), encoding
-                )
-                first, *_ = own_data or [shared]
-                schema = schema.with_names_of(first["x"], first["y"], of_records=not own_data)
-                held_out: dict[Scaling | None, Dataset] = {}
-                by_prefix = {f"data[{i}].": data for i, data in enumerate(own_data)} or {"": shared}
-                sources = [
-                    DataSource(schema, schema.name_fields(**data), options, prefix, held_out)
-                    for prefix, data in by_prefix.items()
-                ]
-                members = _members(
-                    points, starts, sources, is_named=schema.encoding is not encoding
-                )
-                context = schema.context(context)
+                starts = starts._replace(nets=[ready_for(rule, own) for own in starts.nets])
+                _, draw = starts.of(0, points[0].hidden)
+                models = as_models(ready_for(rule, draw()), rule.objective)
+                device = placement.local_devices[0]
+                schema = Schema.of(rule.objective, models, place(device), encoding)
+                sources = _sources(schema, own_data or [shared], options, are_listed=bool(own_data))
+                schema = sources[0].schema
+                names = None if schema.encoding is encoding else schema.encoding
+                members = members_of(points, starts, sources, names)
+                if factor and not all(member.validation for member in members):
+                    raise InputError(
+                        "halving compares val_loss: give folds, validation_data or "
+                        "validation_split."
+                    )
+                context, keeper = schema.context(context), None
+                if path:
+                    parts = fingerprint.of_call(members, starts.nets, context, factor)
+                    functions = fingerprint.of_functions(members, context, device.platform)
+                    call = Call(starts.seeds, parts, functions)
+                    keeper = Keeper(path, call, list(members), stored or None, placement)
             gather = partial(_sweep_of, members, None if own_data else sources[0])
-            runner.train(list(members), context)
+            with keeper.writing_at_end() if keeper else nullcontext():
+                _train(runner, list(members), len(points), context, factor, keeper)
         return gather()
 
 
-def _of_first_host(
-    placement: Placement, starts: list[tuple[int, PyTree]]
-) -> list[tuple[int, PyTree]]:
+def _of_first_host(placement: Placement, starts: Starts) -> Starts:
     """The first host's seeds and nets, as each may have drawn its own."""
     if not placement.spans_hosts:
         return starts
-    placement.require_same(**{"the number of settings times seeds": len(starts)})
+    numbers = {"the number of seeds": len(starts.seeds), "the number of nets": len(starts.nets)}
+    placement.require_same(**numbers)
     # Trees travel as their leaves, as a caller's own containers may not pickle.
-    own = [(seed, jax.tree.leaves(nets)) for seed, nets in starts]
-    first, *_ = placement.from_each(own if placement.is_first else [])
+    own = starts.seeds, list(map(jax.tree.leaves, starts.nets))
+    (seeds, leaves), *_ = placement.from_each(own if placement.is_first else ([], []))
     with placement.together():
-        return [
-            (seed, with_leaves(nets, leaves))
-            for (_, nets), (seed, leaves) in zip(starts, first, strict=True)
-        ]
+        return starts._replace(seeds=seeds, nets=list(map(with_leaves, starts.nets, leaves)))
 
 
-def _members(
-    points: Sequence[GridPoint],
-    starts: Sequence[tuple[int, PyTree]],
-    sources: Sequence[DataSource],
-    *,
-    is_named: bool,
-) -> dict[Member, dict[str, Any]]:
-    """One for each start and fold, with the fields of its `Trial` that are known beforehand.
-
-    `is_named` says that the data has given the nets names.
-    """
-    schema, options = sources[0].schema, sources[0].options
-    takes_all = searches_line(points[0].rule, schema.models)
-    measure = cache(partial(Measurement.of, options.scale)) if options.scale is not None else None
-    members: dict[Member, dict[str, Any]] = {}
-    for i, (seed, start) in enumerate(starts):
-        setting, source = i * len(points) // len(starts), sources[i % len(sources)]
-        point, streams = points[setting], streams_of(seed)
-        if is_named:
-            start = start._replace(encoding=schema.encoding.with_numbers_of(start._encoding))
-        for fold in range(len(source.splits)):
-            own = scaled(start, measure(source, fold), source, fold) if measure else start
-            rule, nets = point.applied(own)
-            member = Member.of(
-                rule, nets, streams, source, searches_line=takes_all, fold=fold, number=len(members)
-            )
-            members[member] = {
-                "setting": setting,
-                "lr": rule.lr_as_given,
-                "seed": seed,
-                "fold": None if options.folds is None else fold,
-                "varied": point.varied,
-            }
-    return members
+def _sources(
+    schema: Schema, each: list[dict[str, DataLike]], options: FitOptions, *, are_listed: bool
+) -> list[DataSource]:
+    """One for each data set. Their schema has any names that the first gives the nets."""
+    schema = schema.with_names_of(each[0]["x"], each[0]["y"], of_records=not are_listed)
+    held_out: dict[Scaling | None, Dataset] = {}
+    prefixes = [f"data[{i}]." for i in range(len(each))] if are_listed else [""]
+    return [
+        DataSource(schema, schema.name_fields(**data), options, prefix, held_out)
+        for prefix, data in zip(prefixes, each, strict=True)
+    ]
 
 
-def _sweep_of(members: Mapping[Member, dict[str, Any]], shared: DataSource | None) -> Sweep:
+def _train(
+    runner: Runner,
+    members: list[Member],
+    settings: int,
+    context: PyTree,
+    factor: int | None,
+    keeper: Keeper | None,
+) -> None:
+    """Train stretch by stretch, each with the settings that halving has left."""
+    options, each = members[0].options, len(members) // settings
+    left: list[Setting] = [members[i : i + each] for i in range(0, len(members), each)]
+    plan = stretches(options.epochs, factor, settings)
+    work = [max(1, len(epochs)) * count for epochs, count in plan]
+    earlier: list[Ledger] = []
+
+    def show(number: int, ledgers: Sequence[Ledger], members: int) -> None:
+        epochs, finished = plan[number][0], sum(int((~own.running).sum()) for own in ledgers)
+        is_last = number == len(plan) - 1 and finished == members
+        if finished == members:
+            earlier.extend(ledgers)
+        if not (members and progress.is_due(last=is_last)):
+            return
+        begun = sum(
+            (own.steps[own.running] / own.steps_per_epoch - epochs.start).sum() for own in ledgers
+        )
+        share = (finished + begun / max(1, len(epochs))) / members
+        where = f"{finished}/{members} nets" + (f" to epoch {epochs.stop}" if factor else "")
+        rows = sum(int(own.rows.sum()) for own in {*earlier, *ledgers})
+        done = sum(work[:number]) + share * work[number]
+        progress.show(done / sum(work), where, rows, last=is_last)
+
+    wants_bar = options.progress if runner.placement.is_first else False
+    with closing(Progress(wants_bar, options.timeout)) as progress:
+        for number, (epochs, count) in enumerate(plan):
+            if number:
+                left = keep_best(left, count, epochs.start)
+            stage = Stage(epochs.stop, partial(show, number), keeper)
+            runner.train(list(chain(*left)), context, stage)
+
+
+def _sweep_of(members: Members, shared: DataSource | None) -> Sweep:
     """The members that have been trained so far. `shared` is their data, if they have the same."""
     done = {member: outcome for member in members if (outcome := member.outcome())}
     incomplete = {known["setting"] for member, known in members.items() if member not in done}
@@ -220,7 +256,7 @@ def _sweep_of(members: Mapping[Member, dict[str, Any]], shared: DataSource | Non
             **members[member],
             net=outcome.nets,
             history=outcome.history,
-            figures=outcome.figures,
+            figures=kept_figures(outcome.history),
             has_whole_setting=members[member]["setting"] not in incomplete,
         )
         for member, outcome in done.items()

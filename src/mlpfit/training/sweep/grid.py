@@ -5,10 +5,11 @@ A setting is one rate with one value from each list in `vary`.
 
 import inspect
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cache, partial, reduce
+from functools import partial, reduce
 from itertools import product
+from operator import getitem
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -21,19 +22,22 @@ from mlpfit.core.model import NetLike, is_net
 from mlpfit.core.objectives import Supervised
 from mlpfit.core.optimizers import OPTIMIZERS, RATE_KEYS, Optimizer
 from mlpfit.core.rule import UpdateRule
-from mlpfit.net.init import Sizes, init
+from mlpfit.net.dense import Dense
+from mlpfit.net.init import Sizes, as_layer, as_sizes, init
 from mlpfit.net.names import Encoding
 from mlpfit.net.net import Net
 from mlpfit.net.rows import is_records
 from mlpfit.net.stacked import StackedNets, is_stacked
 from mlpfit.net.surgery import layers_for_dropout, matched_to, with_hidden_dropout
 from mlpfit.training.nets import as_nets, map_nets, nets_in
+from mlpfit.training.options import checked as checked_option
 
 StartingNets: TypeAlias = Sizes | NetLike | Sequence[NetLike] | PyTree
 """The option `net` of `fit_many`: sizes to draw from, one net or tree for all, or a list."""
 Vary = Mapping[str, Iterable[Any]]
-"""The option `vary`: the values to try for each of some numbers."""
-_OWN_NAMES = ("dropout", "clip_norm")
+"""The option `vary`: the values to try for each of some names."""
+Hidden = tuple[int | Dense, ...]
+_OWN_NAMES = ("hidden", "batch_size", "dropout", "clip_norm")
 """Any other name is that of an optimizer's argument."""
 
 
@@ -45,6 +49,10 @@ class GridPoint(NamedTuple):
     """None leaves the nets' own."""
     varied: dict[str, Any]
     """Its values, under the keys of `vary`."""
+    hidden: Hidden | None
+    """None leaves the nets' own."""
+    options: dict[str, Any]
+    """The options of a fit that it has values for."""
 
     @classmethod
     def of(
@@ -62,7 +70,12 @@ class GridPoint(NamedTuple):
             if keys.setdefault(name, key) != key:
                 both = f"{quote(keys[name])} and {quote(key)}"
                 raise InputError(f"vary has both {both}, which are one.")
-        checked, dropout = {}, None
+        checked: dict[str, Any] = {}
+        dropout, hidden, of_fit = None, None, {}
+        if key := keys.pop("hidden", ""):
+            hidden = checked[key] = _hidden(varied[key], f"vary[{quote(key)}]")
+        if key := keys.pop("batch_size", ""):
+            of_fit["batch_size"] = checked[key] = checked_option("batch_size", varied[key])
         if key := keys.pop("clip_norm", ""):
             rule = UpdateRule.of({**options, "clip_norm": varied[key]}, encoding)
             checked[key] = rule.clip_norm
@@ -74,18 +87,47 @@ class GridPoint(NamedTuple):
             arguments[name] = checked[key] = check(varied[key], f"vary[{quote(key)}]")
         for own in named if arguments else ():
             OPTIMIZERS.bind(own)(**arguments)  # It refuses what does not go together.
-        return cls(replace(rule, arguments=arguments), dropout, {k: checked[k] for k in varied})
+        rule = replace(rule, arguments=arguments)
+        return cls(rule, dropout, {key: checked[key] for key in varied}, hidden, of_fit)
 
-    def applied(self, nets: PyTree) -> tuple[UpdateRule, PyTree]:
-        """The rule and the starting nets of a member."""
+    def rule_for(self, nets: PyTree) -> UpdateRule:
         if self.dropout is None:
-            return self.rule, nets
-        if not any(map(layers_for_dropout, nets_in(nets))):
+            return self.rule
+        # A setting with no hidden layer may stand among others that have some.
+        if self.hidden != () and not any(map(layers_for_dropout, nets_in(nets))):
             raise InputError("vary has dropout, but there is no hidden layer that is trained.")
-        rule = self.rule
-        if isinstance(rule.objective, Supervised):  # Then even a rate of 0 shares the program.
-            rule = replace(rule, dropout=dict.fromkeys(layers_for_dropout(nets), self.dropout))
-        return rule, map_nets(partial(with_hidden_dropout, rate=self.dropout), nets)
+        if not isinstance(self.rule.objective, Supervised):
+            return self.rule
+        # Then even a rate of 0 shares the program.
+        return replace(self.rule, dropout=dict.fromkeys(layers_for_dropout(nets), self.dropout))
+
+    def with_dropout(self, nets: PyTree) -> PyTree:
+        if self.dropout is None:
+            return nets
+        return map_nets(partial(with_hidden_dropout, rate=self.dropout), nets)
+
+
+class Starts(NamedTuple):
+    """What the members start from."""
+
+    seeds: list[int]
+    nets: list[PyTree]
+    """One for all, or for each seed, or for each setting and seed. With none, they are drawn."""
+    sizes: Sizes
+
+    def of(self, number: int, hidden: Hidden | None) -> tuple[Hashable, Callable[[], PyTree]]:
+        """For a pair of a setting and a seed: what tells its nets apart, and a way to get them."""
+        if self.nets:
+            if hidden is not None:
+                raise InputError(
+                    "vary has hidden, so net must be sizes, such as [8, 1]. A net that has its "
+                    "weights cannot be given other layers."
+                )
+            return number % len(self.nets), partial(getitem, self.nets, number % len(self.nets))
+        sizes, seed = self.sizes, self.seeds[number % len(self.seeds)]
+        if hidden is not None:
+            sizes = [sizes[0], *hidden, sizes[-1]]
+        return (hidden, seed), partial(init, sizes, seed=seed)
 
 
 def combinations(lr: object, vary: Vary | None) -> list[tuple[Any, dict[str, Any]]]:
@@ -126,8 +168,8 @@ def starts(
     seed: int | None,
     data_sets: int,
     is_tree: bool,
-) -> list[tuple[int, PyTree]]:
-    """The seed and the nets of each setting and seed. `data_sets` is 0 if all share one."""
+) -> Starts:
+    """From the options of these names. `data_sets` is 0 if all share one."""
     # An objective takes stacked nets as one model. To a loss they are a list like any other.
     is_list = isinstance(net, list | tuple | np.ndarray) and not (is_tree and is_stacked(net))
     given = _given_nets(net, is_list=is_list, is_tree=is_tree)
@@ -139,9 +181,18 @@ def starts(
                 f"There are {length} {what}, but {len(each_seed)} seeds and {settings} settings. "
                 "Give one for each seed, or one for each pair of a setting and a seed."
             )
-    draw = cache(lambda seed: init(net, seed=seed))  # type: ignore[arg-type]
-    nets = given or [draw(seed) for seed in each_seed]
-    return [(seed, nets[i % len(nets)]) for i, seed in enumerate(each_seed * settings)]
+    return Starts(each_seed, given, () if given else as_sizes(net))
+
+
+def _hidden(value: Any, name: str) -> Hidden:
+    """As a tuple, so that a data frame can group by it. A lone number or layer is one layer."""
+    is_list = isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) == 1
+    entries = list(value) if is_list else [value]
+    layers = [as_layer(entry, f"A layer in {name}", last=False) for entry in entries]
+    return tuple(
+        layer if isinstance(entry, Dense | Mapping) else layer.units
+        for entry, layer in zip(entries, layers, strict=True)
+    )
 
 
 def _seeds(seeds: Iterable[int] | None, seed: int | None, default_count: int) -> list[int]:

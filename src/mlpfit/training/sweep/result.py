@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import groupby
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, overload
@@ -47,6 +48,10 @@ class Trial:
     @property
     def interrupted(self) -> bool:
         return self.history.stop_reason == "interrupted"
+
+    @property
+    def dropped(self) -> bool:
+        return self.history.stop_reason == "halving"
 
     @property
     def diverged(self) -> bool:
@@ -116,9 +121,10 @@ class Sweep(Sequence[Any]):
     def best(self) -> "Sweep":
         """The members of the setting with the lowest mean validation loss.
 
-        A setting in which a member diverged ranks last, and that member is left out. So is an
-        interrupted member with fewer epochs than every finished one of its setting. A setting that
-        has such a member, or one that never began, is not compared with others.
+        A setting that `halving` dropped ranks after those that went on. One in which a member
+        diverged ranks last, and that member is left out. So is an interrupted member with fewer
+        epochs than every finished one of its setting. A setting that has such a member, or one that
+        never began, is not compared with others.
         """
         return Sweep(best_trials(self._trials), self._folds, self._out_of_fold)
 
@@ -138,7 +144,9 @@ class Sweep(Sequence[Any]):
         return ensemble.average(_only_nets(best_trials(self._trials), "ensemble"))
 
     def plot(self, figure: str | None = None, *, ax: "Axes | None" = None) -> "Axes":
-        """Draw every member's curve, coloured by setting. It needs the extra `plot`.
+        """Draw each member's curve: the best settings in colour, the rest in grey.
+
+        It needs the extra `plot`.
 
         Args:
             figure: A key of the histories. By default it is `"val_loss"`, or else `"loss"`.
@@ -147,8 +155,8 @@ class Sweep(Sequence[Any]):
         keys = list(dict.fromkeys(key for history in self.histories for key in history))
         key = choice(figure or ("val_loss" if "val_loss" in keys else "loss"), "figure", keys)
         settings = [
-            (_label(trials), [trial.history.get(key, []) for trial in trials if not trial.diverged])
-            for trials in _by_setting(self._trials)
+            (label, [trial.history.get(key, []) for trial in trials if not trial.diverged])
+            for label, trials in _in_order_of_rank(self._trials)
         ]
         return plots.sweep(settings, key, ax)
 
@@ -166,20 +174,23 @@ class Sweep(Sequence[Any]):
         diverged = sum(trial.diverged for trial in self._trials)
         interrupted = sum(trial.interrupted for trial in self._trials)
         ending = f", {diverged} diverged" if diverged else ""
+        dropped = sum(trial.dropped for trial in self._trials)
+        ending += f", {dropped} dropped by halving" if dropped else ""
         ending += f", {interrupted} interrupted" if interrupted else ""
         return f"<Sweep of {len(self)} members{ending}>"
 
     def _repr_html_(self) -> str:
         keys = list(dict.fromkeys(key for trial in self._trials for key in trial.figures))
-        rows: list[Sequence[Any]] = [("setting", "members", "diverged", *keys)]
-        for trials in _by_setting(self._trials):
+        rows: list[Sequence[Any]] = [("setting", "members", "diverged", "epochs", *keys)]
+        for label, trials in _in_order_of_rank(self._trials):
             sound = [trial for trial in trials if not trial.diverged]
             means = [
                 fmean(t.figures.get(key, math.nan) for t in sound) if sound else None
                 for key in keys
             ]
-            rows.append((_label(trials), len(trials), len(trials) - len(sound), *means))
-        return text.as_html(rows, ["Means over each setting's members."])
+            epochs = round(fmean(trial.history.epochs for trial in trials))
+            rows.append((label, len(trials), len(trials) - len(sound), epochs, *means))
+        return text.as_html(rows, ["Means over each setting's members, with the best first."])
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_trials": [vars(trial) for trial in self._trials]}
@@ -199,15 +210,33 @@ def _by_setting(trials: Sequence[Trial]) -> list[list[Trial]]:
     return [list(members) for _, members in groupby(trials, lambda trial: trial.setting)]
 
 
-def _label(setting: Sequence[Trial]) -> str:
-    trial = setting[0]
+def _in_order_of_rank(trials: Sequence[Trial]) -> list[tuple[str, list[Trial]]]:
+    """Each setting with its label. If nothing was held out, they go by their training loss."""
+    figure = "val_loss" if any("val_loss" in trial.figures for trial in trials) else "loss"
+    ranked = sorted(_by_setting(trials), key=partial(_rank, figure=figure))
+    return [(_label(members[0]), members) for members in ranked]
+
+
+def _rank(setting: Sequence[Trial], figure: str = "val_loss") -> tuple[float, ...]:
+    """The lowest is the best. Of the settings that halving dropped, the later go first."""
+    losses = [trial.figures.get(figure, math.nan) for trial in setting]
+    known = [loss for loss in losses if not math.isnan(loss)]
+    dropped_at = max((t.history.epochs for t in setting if t.dropped), default=math.inf)
+    return sum(t.diverged for t in setting), -dropped_at, fmean(known) if known else math.inf
+
+
+def _label(trial: Trial) -> str:
+    def shown(value: object) -> str:
+        if isinstance(value, tuple):
+            return f"[{', '.join(map(str, value))}]"
+        return f"{value:g}" if isinstance(value, float) else str(value)
+
     first = f"lr {trial.lr:g}" if isinstance(trial.lr, float) else f"setting {trial.setting}"
-    others = (f"{k} {v:g}" if isinstance(v, float) else f"{k} {v}" for k, v in trial.varied.items())
-    return ", ".join([first, *others])
+    return ", ".join([first, *(f"{key} {shown(value)}" for key, value in trial.varied.items())])
 
 
 def best_trials(trials: Sequence[Trial]) -> list[Trial]:
-    """The sound members of the best setting: by fewest divergences, and then by `val_loss`."""
+    """The sound members of the best setting."""
     settings = _by_setting(trials)
     sound = [trial for trial in trials if not trial.diverged]
     if not sound:
@@ -233,13 +262,7 @@ def best_trials(trials: Sequence[Trial]) -> list[Trial]:
             f"There is nothing to rank the {len(settings)} settings by, as none has a validation "
             "loss. Give fit_many folds, validation_data or validation_split."
         )
-
-    def rank(members: list[Trial]) -> tuple[float, float]:
-        losses = [trial.figures.get("val_loss", math.nan) for trial in members]
-        known = [loss for loss in losses if not math.isnan(loss)]
-        return sum(t.diverged for t in members), fmean(known) if known else math.inf
-
-    return [trial for trial in min(comparable, key=rank) if not trial.diverged]
+    return [trial for trial in min(comparable, key=_rank) if not trial.diverged]
 
 
 def _far_enough(setting: Sequence[Trial]) -> list[Trial]:
