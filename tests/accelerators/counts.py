@@ -35,6 +35,13 @@ def many_nets(devices):
     mlpfit.fit_many(SIZES, X, Y, seeds=range(1024), epochs=1, devices=devices)
 
 
+def many_shapes(devices):
+    """Three shapes, each with 4 rates and 8 seeds."""
+    grid = {"lr": [1e-4, 1e-3, 1e-2, 1e-1], "vary": {"hidden": [[32], [64, 64], [32] * 3]}}
+    x, y, watched = X[:640], Y[:640], {"validation_split": 0.2, "patience": 5}
+    mlpfit.fit_many([16, 1], x, y, seeds=range(8), epochs=20, devices=devices, **grid, **watched)
+
+
 def evaluation(devices):
     mlpfit.Trainer(mlpfit.init(SIZES), devices=devices).evaluate(X, Y)
 
@@ -86,6 +93,8 @@ class Counts(NamedTuple):
         a_call = program.launches() - sum(loop.launches() for loop in driven)
         first, captured = loops[0]
         if captured:
+            # A loop that validates goes over epochs, and has that of the steps inside it.
+            first, _ = next((own for thunk in first.inner for own in thunk.loops()), loops[0])
             return cls(a_call, 0, 0, first.kernels() / steps)
         # The host skips the test of a loop whose length it knows, and waits for any other.
         tests = "known_trip_count" not in compiled.text
@@ -108,6 +117,9 @@ class Case:
     cuda: str = "13.0"
     on_cublas: bool = False
     """A card times cuBLAS against Triton for each product. With no card, Triton always wins."""
+    run: int = 0
+    members: int | None = None
+    """How many must share the program of that run."""
 
 
 def one_graph(kernels):
@@ -127,6 +139,25 @@ CASES = [
     Case("1,024 nets", many_nets, one_graph(21), unrolled(16)),
     Case("their shuffle", many_nets, None, Counts(4, 0, 0, 4), "row_numbers"),
     Case("their gather", many_nets, None, Counts(2, 0, 0, 2), "gather"),
+    Case(
+        "one net, validating",
+        partial(one_net, validation_split=0.2, patience=5),
+        one_graph(17),
+        None,
+        "validate",
+    ),
+    *(
+        Case(
+            f"a sweep's shape {i + 1} of 3",
+            many_shapes,
+            one_graph(n),
+            None,
+            "validate",
+            run=i,
+            members=32,
+        )
+        for i, n in enumerate((13, 19, 23))
+    ),
     Case("evaluate", evaluation, one_graph(9), None, "score"),
     Case("an agent's step", agent, one_graph(135), None, "step"),
     Case("an agent's step_many", partial(agent, method="step_many"), one_graph(135), None, "steps"),
@@ -137,7 +168,8 @@ CASES = [
 
 
 def start(case: Case, pool: ThreadPoolExecutor, *, captured: bool) -> Future[Compiled]:
-    compiler = compiler_of(case.call, h100.devices(case.cards, case.cuda), case.program, captured)
+    cards = h100.devices(case.cards, case.cuda)
+    compiler = compiler_of(case.call, cards, case.program, captured, case.run)
     return pool.submit(compiler, xla_gpu_enable_triton_gemm=not case.on_cublas)
 
 
@@ -146,6 +178,8 @@ def check(case: Case, bounds: Counts, compiling: Future[Compiled]) -> list[str]:
     counts = Counts.of(compiling.result())
     cells = (f"{found:g} ({most:g})" for found, most in zip(counts, bounds, strict=True))
     print(f"  {case.name:26}" + "".join(f"{cell:>17}" for cell in cells), flush=True)
+    if case.members not in (None, members := compiling.result().members):
+        return [f"{case.name}: {members} members run together, but {case.members} should."]
     return [
         f"{case.name}: {found:g} {what}, but the bound is {most:g}."
         for what, found, most in zip(HEADINGS, counts, bounds, strict=True)

@@ -34,12 +34,15 @@ class Compiled:
     text: str
     """Its optimized HLO."""
     unroll: int
+    members: int
 
 
 def compiler_of(
-    call: Callable, cards: Sequence[jax.Device], program: str, passes_trial: bool
+    call: Callable, cards: Sequence[jax.Device], program: str, passes_trial: bool, run: int = 0
 ) -> Callable[..., Compiled]:
     """`call` is given the devices. `program` names one of `Programs`, or one of `feeds`.
+
+    The program is that of the `run` with this number, and the earlier ones train on the CPU.
 
     Catching patches the library, but any thread may call the result, with further options of XLA's.
     """
@@ -49,7 +52,7 @@ def compiler_of(
         devices, "failure_of_trial", return_value=None if passes_trial else "so"
     ):
         options = on_cards.loop_options
-    kind, (arguments, static) = _catch(call, len(cards), program, is_fixed=options is None)
+    kind, (arguments, static) = _catch(call, len(cards), program, run, is_fixed=options is None)
 
     def on_card(value):
         sharding = getattr(value, "sharding", None)
@@ -64,14 +67,15 @@ def compiler_of(
     else:
         found = getattr(Programs(kind._replace(placement=on_cards)), program)
         unroll = 1 if program in ("step", "score") else kind.unroll
+    members = len(jax.tree.leaves(arguments)[0]) if kind.stacked else 1
     if "sharding" in static:
         static["sharding"] = on_cards.replicated
     with settings.for_running():
         lowered, _ = found.lower(*jax.tree.map(on_card, arguments), **static)
-    return partial(_compiled, lowered, unroll)
+    return partial(_compiled, lowered, unroll, members)
 
 
-def _catch(call, cards: int, program: str, *, is_fixed: bool) -> tuple[ProgramKey, tuple]:
+def _catch(call, cards: int, program: str, run: int, *, is_fixed: bool) -> tuple[ProgramKey, tuple]:
     kinds, caught = [], []
 
     def stop(*arguments, **static):
@@ -81,7 +85,7 @@ def _catch(call, cards: int, program: str, *, is_fixed: bool) -> tuple[ProgramKe
     def programs_of(kind, scope=None):
         kinds.append(kind)
         made = Programs(kind)
-        if hasattr(made, program):
+        if hasattr(made, program) and len(kinds) > run:
             setattr(made, program, stop)
         return made
 
@@ -98,9 +102,9 @@ def _catch(call, cards: int, program: str, *, is_fixed: bool) -> tuple[ProgramKe
     return kinds[-1], caught[0]
 
 
-def _compiled(lowered: jax.stages.Lowered, unroll: int, **options) -> Compiled:
+def _compiled(lowered: jax.stages.Lowered, unroll: int, members: int, **options) -> Compiled:
     with tempfile.TemporaryDirectory() as folder:
         text = lowered.compile({"xla_dump_to": folder, **options}).as_text()
         # There is a second dump, with a longer name, if XLA has made any graph.
         *_, dump = sorted(Path(folder).glob("*.thunk_sequence*.txt"))
-        return Compiled(thunks.parse(dump.read_text()), text, unroll)
+        return Compiled(thunks.parse(dump.read_text()), text, unroll, members)

@@ -41,7 +41,7 @@ ONLY_ON_ACCELERATORS = [*fitting.LARGE_ROWS, *sweeping.ACCELERATOR_ROWS]
 ONLY_WHEN_NAMED = ["tuning-tables", "steps-memory"]
 HEADLINES = [
     *("refit", "tiny", "small", "table-sized", "mnist-sized", "wide", "32-nets"),
-    *("act-and-update", "step", "predict", "sac", "sac-wide", *jitted.ROWS),
+    *("validation", "act-and-update", "step", "predict", "sac", "sac-wide", *jitted.ROWS),
 ]
 """On a CPU, each is run in several new processes. So it must pickle, and only `report`."""
 PACKAGES = "jax", "torch", "keras", "scikit-learn", "onnxruntime"

@@ -38,6 +38,23 @@ def few_nets(members=32, epochs=4):
     report(title(members, nets[0], epochs), timings, loss=loss_on(nets[0], x, y))
 
 
+def validated_nets(epochs=100):
+    """Both contenders train on the same rows, so holding some out gains nothing."""
+    sizes, grid = (8, 32, 1), {"lr": [1e-3, 3e-3, 1e-2], "seeds": range(20), "progress": False}
+    x, y = data(sizes, 1000)
+
+    def sweep(x, y, **options):
+        return lambda _: mlpfit.fit_many(sizes, x, y, epochs=epochs, **grid, **options)[-1]
+
+    calls = {
+        "mlpfit": sweep(x, y, validation_split=0.2),
+        "mlpfit, keeping the best": sweep(x, y, validation_split=0.2, patience=epochs),
+        "mlpfit, no validation": sweep(x[:800], y[:800]),
+    }
+    name = f"60 nets: {mlpfit.init(sizes)}, 800 rows and 200 held out, {epochs} epochs"
+    report(name, race(calls), loss=loss_on(mlpfit.init(sizes), x, y))
+
+
 def many_nets(members=1024):
     """PyTorch fits one of the nets, and its time is multiplied up."""
     epochs = 1 if settings.as_gpu else 50
@@ -95,4 +112,4 @@ def host_work(steps=4096):
 
 
 ACCELERATOR_ROWS = {"1024-nets": many_nets, "host-work": host_work}
-ROWS = {"32-nets": few_nets} | ACCELERATOR_ROWS
+ROWS = {"32-nets": few_nets, "validation": validated_nets} | ACCELERATOR_ROWS

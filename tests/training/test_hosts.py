@@ -200,6 +200,39 @@ def test_a_dead_host_ends_the_other_and_the_checkpoint_resumes(tmp_path):
     close(numbers(resumed.net), numbers(alone(5).net), 1e-4)
 
 
+def test_a_sweep_whose_host_has_died_goes_on_to_the_same_bytes(tmp_path):
+    sweep = """
+        import time
+        def sweep(**more):
+            options = {"lr": [1e-4, 0.1, 0.01, 1e-3], "folds": 2, "epochs": 12, "halving": 2}
+            return mlpfit.fit_many([3, 5, 1], x, y, seed=0, devices="cpu", **options, **more)
+        os.makedirs(f"of{host}", exist_ok=True)  # The hosts share no disk.
+        file = f"of{host}/sweep.ckpt"
+    """
+    dying = """
+        def each_epoch(status):
+            if status.epoch > 3:
+                time.sleep(1.5)
+            if host == 1 and status.epoch == 6:
+                os._exit(9)
+        sweep(checkpoint=file, callback=each_epoch)
+    """
+    resuming = """
+        epochs = []
+        resumed = sweep(checkpoint=file, callback=lambda status: epochs.append(status.epoch))
+        assert min(epochs, default=4) > 3
+        whole = sweep()
+        assert (resumed.nets, resumed.table()) == (whole.nets, whole.table())
+        assert sorted(own.epochs for own in whole.histories) == [3] * 4 + [6] * 2 + [12] * 2
+        with pytest.raises(mlpfit.InputError):
+            sweep(checkpoint=file, batch_size=7)
+    """
+    assert on_two_hosts(sweep + dying, tmp_path)[1][1] == 9
+    for output, status in on_two_hosts(sweep + resuming, tmp_path):
+        assert status == 0, output
+    assert not list((tmp_path / "of1").iterdir())
+
+
 def test_the_example(tmp_path):
     ends = two_processes(tmp_path, ROOT / "docs" / "examples" / "hosts.py", "ADDRESS", "2")
     assert [status for _, status in ends] == [0, 0], ends

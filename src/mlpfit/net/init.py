@@ -6,6 +6,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from mlpfit.base.arrays import read_only
 from mlpfit.base.checks import Spec, count, names, optional, whole
 from mlpfit.base.errors import InputError, quote
 from mlpfit.base.imports import exported_from
@@ -14,7 +15,7 @@ from mlpfit.net.dense import Dense, layer_from_options, plain_layer
 from mlpfit.net.initializers import NumPySource, Source, draw
 from mlpfit.net.names import Encoding, plain_inputs, plain_outputs
 from mlpfit.net.net import Net
-from mlpfit.net.weights import Weights, fresh_norms
+from mlpfit.net.weights import Weights, fresh_norms, map_weights
 
 MAX_WEIGHTS = 2**30
 Sizes = Sequence[int | Dense | Mapping[str, Any]]
@@ -92,6 +93,12 @@ def chain(*nets: Net) -> Net:
             )
         chained = surgery.joined(chained, after, f"nets[{i + 1}]")
     return chained
+
+
+def redrawn(net: Net, seed: int) -> Net:
+    """What `init` gives with this seed, for the sizes of a net that it has made. It is quicker."""
+    drawn = draw_weights(net.sizes[0], net.layers, NumPySource(seed))
+    return net._with_trusted_weights(tuple(map_weights(read_only, own) for own in drawn))
 
 
 def as_sizes(sizes: Any) -> list[Any]:

@@ -77,6 +77,11 @@ def map_weights(function: Callable[..., AnyArray], *each: Weights) -> Weights:
     return Weights.of(kernel, bias, norms)
 
 
+def without_numbers(weights: Weights) -> Weights:
+    """The same shapes, with zeros that take no memory."""
+    return map_weights(lambda own: np.broadcast_to(np.float32(0), own.shape), weights)
+
+
 def checked_weights(
     layers: tuple[Dense, ...], pairs: object, norms: object = None
 ) -> tuple[Weights, ...]:

@@ -295,7 +295,12 @@ def failure_of_trial(device: Device) -> str | None:
 
     def double(matrix: jax.Array, times: jax.Array) -> jax.Array:
         factor = 2 * jnp.eye(len(matrix))
-        return jax.lax.fori_loop(0, times, lambda _, so_far: so_far @ factor, matrix)
+
+        def epoch(i: jax.Array, so_far: jax.Array) -> jax.Array:  # A fit nests its loops too.
+            stop = jnp.minimum(2 * i + 2, times)
+            return jax.lax.fori_loop(2 * i, stop, lambda _, so_far: so_far @ factor, so_far)
+
+        return jax.lax.fori_loop(0, (times + 1) // 2, epoch, matrix)
 
     # XLA makes a graph only of five kernels or more.
     def trial(matrices: list[jax.Array], times: jax.Array) -> list[jax.Array]:

@@ -49,6 +49,7 @@ from mlpfit.net.names import NO_ENCODING, Encoding
 from mlpfit.net.net import Net
 from mlpfit.net.stacked import StackedNets, is_stacked
 from mlpfit.net.surgery import matched_to
+from mlpfit.net.weights import without_numbers
 
 Leaf = Net | AnyArray
 Vectors = Sequence[AnyArray]
@@ -189,6 +190,13 @@ def _as_models(nets: PyTree, as_model: Callable[[Net], Model]) -> PyTree:
 
 def map_nets(function: Callable[[Net], PyTree], nets: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: function(leaf) if isinstance(leaf, Net) else leaf, nets)
+
+
+def without_weights(nets: PyTree) -> PyTree:
+    """The same layers and names, which take no memory to speak of."""
+    return map_nets(
+        lambda net: net._with_trusted_weights(tuple(map(without_numbers, net.weights))), nets
+    )
 
 
 def encoding_of(nets: PyTree) -> Encoding:

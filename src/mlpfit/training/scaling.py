@@ -1,6 +1,6 @@
 """The options `scale` and `scale_targets`: measuring rows, and what that makes of a net."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
@@ -192,18 +192,11 @@ def measure_targets(scalers: Scalers, net: Net, source: "DataSource", fold: int)
     if obstacle := _obstacle_to_scaling_targets(net, source):
         raise InputError(f"scale_targets {obstacle}")
     loss = _loss_of(source)
-    fields, rows = source.training(fold, source.schema.encoding.scaling).fields, _rows(source, fold)
+    rows = _rows(source, fold)
     if not len(rows):
         raise InputError("scale_targets has no rows to measure, as all have a weight of 0.")
-
-    def blocks() -> Iterator[Doubles]:
-        for own in np.array_split(rows, len(rows) // JUDGED_ROWS + 1):
-            y = fields["y"].rows(own).astype(float)
-            if "offset" in fields:  # The net has only the rest to learn.
-                y -= _at_targets(fields["offset"].rows(own), source, fold, own)
-            yield y
-
-    spread = Spread.measure(blocks)
+    blocks = np.array_split(rows, len(rows) // JUDGED_ROWS + 1)
+    spread = Spread.measure(lambda: (_targets(source, fold, own).astype(float) for own in blocks))
     steps = np.spacing(np.abs(spread.mean).astype(np.float32))
     for i in np.flatnonzero((spread.deviation > 0) & (steps > _COARSEST_STEP * spread.deviation)):
         warn(
@@ -255,9 +248,10 @@ def warn_of_unscaled_targets(net: Net, source: "DataSource") -> None:
     are_unusual = (sizes > high) | ((sizes < low) & (sizes > 0))
     if not are_unusual.any() or _obstacle_to_scaling_targets(net, source):
         return
+    if not len(_rows(source, 0)):
+        return
     out, y = _tried(net, source, 0)
-    errors = np.square(_at_targets(out, source, 0, _judged_rows(source, 0)) - y, dtype=float)
-    spread = y.var(0, dtype=float)
+    errors, spread = np.square(out - y, dtype=float), y.var(0, dtype=float)
     for i in np.flatnonzero(
         are_unusual & (spread > 0) & (errors.mean(0) > (1 - SOME_SHARE) * spread)
     )[:1]:
@@ -319,18 +313,22 @@ def _rows(source: "DataSource", fold: int) -> Indices:
     return np.asarray(training.rows)[training.counting()]
 
 
-def _judged_rows(source: "DataSource", fold: int) -> Indices:
-    rows = _rows(source, fold)
-    return rows[:: len(rows) // JUDGED_ROWS + 1]
+def _targets(source: "DataSource", fold: int, rows: Indices) -> AnyArray:
+    """Those of some rows. Of amounts, the net has to learn only what an `offset` leaves."""
+    fields = source.training(fold, source.schema.encoding.scaling).fields
+    y = fields["y"].rows(rows)
+    if "offset" not in fields or losses.link_of(_loss_of(source)):
+        return y
+    return y - _at_targets(fields["offset"].rows(rows), source, fold, rows)
 
 
 def _tried(net: Net, source: "DataSource", fold: int) -> tuple[AnyArray, AnyArray]:
-    """The net's outputs for the `_judged_rows`, and their targets."""
-    fields = source.training(fold, net._encoding.scaling).fields
-    rows = _judged_rows(source, fold)
+    """The net's outputs for some of the training rows, and their targets."""
+    rows, x = _rows(source, fold), source.training(fold, net._encoding.scaling).fields["x"]
+    rows = rows[:: len(rows) // JUDGED_ROWS + 1]
     with np.errstate(all="ignore"):  # A new net may overflow on raw inputs.
-        out = net._forward.run(net.weights, fields["x"].rows(rows))
-    return out + fields["offset"].rows(rows) if "offset" in fields else out, fields["y"].rows(rows)
+        out = net._forward.run(net.weights, x.rows(rows))
+    return _at_targets(out, source, fold, rows), _targets(source, fold, rows)
 
 
 def _at_targets(out: AnyArray, source: "DataSource", fold: int, rows: Indices) -> AnyArray:
@@ -344,7 +342,6 @@ def _at_targets(out: AnyArray, source: "DataSource", fold: int, rows: Indices) -
 
 def _share_explained(net: Net, source: "DataSource", fold: int) -> float:
     (out, y), head = _tried(net, source, fold), net._head
-    out = _at_targets(out, source, fold, _judged_rows(source, fold))
     if "action" in source.given:
         head = head.of_one_output()
     if has_indices := y.dtype.kind == "i":

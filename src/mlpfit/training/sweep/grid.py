@@ -7,7 +7,7 @@ import inspect
 import secrets
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial, reduce
+from functools import cache, partial, reduce
 from itertools import product
 from operator import getitem
 from typing import Any, NamedTuple, TypeAlias
@@ -23,13 +23,13 @@ from mlpfit.core.objectives import Supervised
 from mlpfit.core.optimizers import OPTIMIZERS, RATE_KEYS, Optimizer
 from mlpfit.core.rule import UpdateRule
 from mlpfit.net.dense import Dense
-from mlpfit.net.init import Sizes, as_layer, as_sizes, init
+from mlpfit.net.init import Sizes, as_layer, as_sizes, init, redrawn
 from mlpfit.net.names import Encoding
 from mlpfit.net.net import Net
 from mlpfit.net.rows import is_records
 from mlpfit.net.stacked import StackedNets, is_stacked
 from mlpfit.net.surgery import layers_for_dropout, matched_to, with_hidden_dropout
-from mlpfit.training.nets import as_nets, map_nets, nets_in
+from mlpfit.training.nets import as_nets, map_nets, nets_in, without_weights
 from mlpfit.training.options import checked as checked_option
 
 StartingNets: TypeAlias = Sizes | NetLike | Sequence[NetLike] | PyTree
@@ -113,7 +113,8 @@ class Starts(NamedTuple):
     seeds: list[int]
     nets: list[PyTree]
     """One for all, or for each seed, or for each setting and seed. With none, they are drawn."""
-    sizes: Sizes
+    template: Callable[[Hidden | None], Net]
+    """For nets that are drawn: the one with these hidden layers, `without_weights`."""
 
     def of(self, number: int, hidden: Hidden | None) -> tuple[Hashable, Callable[[], PyTree]]:
         """For a pair of a setting and a seed: what tells its nets apart, and a way to get them."""
@@ -124,10 +125,8 @@ class Starts(NamedTuple):
                     "weights cannot be given other layers."
                 )
             return number % len(self.nets), partial(getitem, self.nets, number % len(self.nets))
-        sizes, seed = self.sizes, self.seeds[number % len(self.seeds)]
-        if hidden is not None:
-            sizes = [sizes[0], *hidden, sizes[-1]]
-        return (hidden, seed), partial(init, sizes, seed=seed)
+        seed = self.seeds[number % len(self.seeds)]
+        return (hidden, seed), partial(redrawn, self.template(hidden), seed)
 
 
 def combinations(lr: object, vary: Vary | None) -> list[tuple[Any, dict[str, Any]]]:
@@ -181,7 +180,14 @@ def starts(
                 f"There are {length} {what}, but {len(each_seed)} seeds and {settings} settings. "
                 "Give one for each seed, or one for each pair of a setting and a seed."
             )
-    return Starts(each_seed, given, () if given else as_sizes(net))
+    sizes = [] if given else as_sizes(net)
+
+    @cache
+    def template(hidden: Hidden | None) -> Net:
+        own = sizes if hidden is None else [sizes[0], *hidden, sizes[-1]]
+        return without_weights(init(own, seed=0))
+
+    return Starts(each_seed, given, template)
 
 
 def _hidden(value: Any, name: str) -> Hidden:

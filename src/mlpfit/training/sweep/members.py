@@ -5,19 +5,16 @@ from dataclasses import replace
 from functools import cache, partial, reduce
 from typing import Any
 
-import numpy as np
-
-from mlpfit.base.types import AnyArray, PyTree
+from mlpfit.base.types import PyTree
 from mlpfit.core.rule import UpdateRule
 from mlpfit.core.update import searches_line
 from mlpfit.net.names import Encoding
 from mlpfit.net.net import Net
-from mlpfit.net.weights import map_weights
 from mlpfit.training import scaling
 from mlpfit.training.feed.shuffling import streams_of
 from mlpfit.training.feed.source import DataSource
 from mlpfit.training.member import Member
-from mlpfit.training.nets import map_nets
+from mlpfit.training.nets import without_weights
 from mlpfit.training.scaling import Change, Measurement
 from mlpfit.training.sweep.grid import GridPoint, Starts
 
@@ -54,7 +51,7 @@ def members_of(
                     changes += scalings.changes(kind, partial(_made, draw, naming), source, fold)
                 make = partial(_made, draw, [*changes, point.with_dropout])
                 if (kind, point.dropout) not in shapes:
-                    shapes[kind, point.dropout] = map_nets(_without_weights, make())
+                    shapes[kind, point.dropout] = without_weights(make())
                 nets = shapes[kind, point.dropout]
                 rule = rule or point.rule_for(nets)
                 member = Member.of(
@@ -102,12 +99,3 @@ def _made(draw: Callable[[], PyTree], changes: Sequence[Change]) -> PyTree:
 
 def _named(names: Encoding, net: Net) -> Net:
     return net._replace(encoding=names.with_numbers_of(net._encoding))
-
-
-def _without_weights(net: Net) -> Net:
-    """The same layers and names, with zeros that take no memory."""
-    return net._with_trusted_weights(tuple(map_weights(_no_memory, own) for own in net.weights))
-
-
-def _no_memory(array: AnyArray) -> AnyArray:
-    return np.broadcast_to(np.float32(0), array.shape)
