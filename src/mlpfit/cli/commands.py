@@ -159,7 +159,7 @@ def fit(
     Args:
         table: A CSV, TSV, xlsx, JSON Lines or Parquet file, or - for standard input. Text may be
             packed as .gz, .bz2, .xz or .zip.
-        out: The MlpJson file to write, or - for standard output.
+        out: The file to write, in the format of its ending, or - for standard output.
         log: Write a line for each epoch to standard error.
         importance: Also show how much the error grows when each column is shuffled.
         json: Give the scores as JSON.

@@ -234,3 +234,23 @@ def test_rows_that_a_net_has_not_seen_do(target):
     assert "scored on 50 validation rows" in repr(other)
     fresh = fit_table(table[["area", "price"]], "price", net=mlpfit.init([1, 1], seed=0), epochs=1)
     assert len(fresh.validation_rows) == 40
+
+
+@pytest.mark.parametrize("options", [{}, {"validation_split": 0.3, "hidden": [64]}], ids=str)
+def test_copies_of_rows_cannot_make_noise_look_learnt(options):
+    rng = np.random.default_rng(0)
+    once = pd.DataFrame(rng.normal(size=(120, 6)), columns=list("abcdef"))
+    once["y"] = rng.choice(["no", "yes"], 120)
+    result = fit_table(pd.concat([once] * 4, ignore_index=True), "y", seed=0, **options)
+    assert "360 rows are copies" in " ".join(result.notes)
+    assert set(np.bincount(result.validation_rows % 120)) <= {0, 4}
+    assert result.scores["accuracy"] < 0.7
+
+
+@pytest.mark.parametrize("has_few_values", [True, False])
+def test_rows_that_are_equal_by_chance_or_measured_again_are_no_copies(has_few_values):
+    rng = np.random.default_rng(0)
+    x = rng.integers(4, size=(400, 3)) if has_few_values else rng.normal(size=(100, 3)).repeat(4, 0)
+    y = x.sum(1) + (0.5 if has_few_values else rng.normal(size=400))
+    result = fit_table(pd.DataFrame(x, columns=list("abc")).assign(y=y), "y", hidden=[], epochs=0)
+    assert "copies" not in " ".join(result.notes)

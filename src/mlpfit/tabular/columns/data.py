@@ -41,7 +41,7 @@ from mlpfit.tabular.blocks import (
     mean_of,
     picked,
 )
-from mlpfit.tabular.columns import encoder, learning, roles
+from mlpfit.tabular.columns import copies, encoder, learning, roles
 from mlpfit.tabular.columns.inference import Inference
 from mlpfit.tabular.columns.roles import ColumnOptions
 from mlpfit.tabular.reading import ranges, summaries
@@ -84,6 +84,8 @@ class TableData:
     """Each row's weight, which is above 0."""
     groups: Indices | None = None
     times: Doubles | None = None
+    originals: Indices | None = None
+    """For each row a number that its copies share, if random splits must keep those together."""
     split_by: str | None = None
     """The name of the column that gave the `groups` or the `times`."""
     notes: list[str] = field(default_factory=list)
@@ -104,6 +106,7 @@ class TableData:
             weights=None if self.weights is None else self.weights[rows],
             groups=None if self.groups is None else self.groups[rows],
             times=None if self.times is None else self.times[rows],
+            originals=None if self.originals is None else self.originals[rows],
         )
 
     def given_rows(self) -> Indices:
@@ -161,7 +164,13 @@ def read_data(
         notes.append(task if target.classes else f"Regression of {name}.")
     if net and not firm(known.inputs):
         notes.append(f"The net's inputs are, in order, {quote(list(inputs.names))}.")
-    return replace(data, notes=notes, left_out=left_out)
+    originals = None
+    if data.readings is not None and data.split_by is None:
+        originals = copies.originals([own[data.rows] for own in data.readings], data.y)
+    if originals is not None:
+        repeated = len(data) - originals.max() - 1
+        notes.append(f"{repeated:,} rows are copies of others, and are held out along with those.")
+    return replace(data, notes=notes, left_out=left_out, originals=originals)
 
 
 def read_like(

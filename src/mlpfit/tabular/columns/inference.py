@@ -43,6 +43,7 @@ _IDENTIFIER_NAME = re.compile(
     r"(?i:(^|[\W_])(id|uuid|guid|key)([\W_]|$))"  # user_id
     r"|[a-z]I[dD]$"  # userId
     r"|(?i:^(row|rownames|record|serial|no|nr|#|unnamed: \d+|column 1|_*index_level_\d+_*)$)"
+    r"|^\.\.\.1$"  # As R's readr calls a nameless first column.
     r"|(?i:^(row|record|sample)?[\W_]?(idx|index)$)"
 )
 _COUNTER_NAME = re.compile(

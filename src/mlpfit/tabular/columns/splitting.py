@@ -54,7 +54,12 @@ def hold_out(data: TableData, share: float | None, seed: int) -> Split:
         return splits.by_groups(data.groups, share, seed)
     if data.times is not None:
         return splits.by_time(data.times, share)
-    split = splits.at_random(data.strata(), share, seed)
+    if data.originals is None:
+        split = splits.at_random(data.strata(), share, seed)
+    else:
+        firsts, numbers = _originals(data)
+        of_firsts = splits.at_random(data.strata()[firsts], share, seed)
+        split = Split(*(np.flatnonzero(np.isin(numbers, own)) for own in of_firsts))
     if not (data.targets.classes and share):  # By default a second fit trains on all rows.
         return split
 
@@ -109,13 +114,22 @@ def _folds(data: TableData, parts: int, seed: int) -> list[Split]:
 def _parts(data: TableData, parts: int, seed: int) -> Indices:
     if data.groups is not None:
         return splits.parts_by_group(data.groups, parts, seed)
-    return splits.parts_by_class(data.strata(), parts, seed)
+    if data.originals is None:
+        return splits.parts_by_class(data.strata(), parts, seed)
+    firsts, numbers = _originals(data)
+    return splits.parts_by_class(data.strata()[firsts], parts, seed)[numbers]
+
+
+def _originals(data: TableData) -> tuple[Indices, Indices]:
+    """The first of each set of copies, and for every row its place among those."""
+    assert data.originals is not None
+    return np.unique(data.originals, return_index=True, return_inverse=True)[1:]
 
 
 def _units(data: TableData) -> int:
     """How many things there are to share out among folds: groups, moments or rows."""
-    keys = data.times if data.groups is None else data.groups
-    return len(data) if keys is None else len(np.unique(keys))
+    keys = [own for own in (data.groups, data.times, data.originals) if own is not None]
+    return len(np.unique(keys[0])) if keys else len(data)
 
 
 def _check_enough(data: TableData, wanted: int, deed: str) -> None:
@@ -206,8 +220,8 @@ def blind_to(training: TableData, split: Split, seed: int = 0) -> TableData:
     own, inputs = training.pick(split.training), training.encoding.inputs
     assert inputs is not None
     parts = np.full(len(training), -1)
-    if own.groups is not None:
-        parts[split.training] = splits.parts_by_group(own.groups, _PARTS_FOR_MEANS, seed)
+    if (groups := own.originals if own.groups is None else own.groups) is not None:
+        parts[split.training] = splits.parts_by_group(groups, _PARTS_FOR_MEANS, seed)
     else:
         anyhow = np.zeros(len(own), np.intp)
         parts[split.training] = splits.parts_by_class(anyhow, _PARTS_FOR_MEANS, seed + 1)
