@@ -78,8 +78,9 @@ def test_only_training_rows_that_count_are_measured():
 
 
 def test_a_constant_target_an_action_and_an_offset():
-    y = np.column_stack([Y[:, 0], np.full(400, 7e5)])
-    assert (fitted(y=y).predict(X)[:, 1] == 7e5).all()
+    for constant in np.float32([5e6, 2026, 3e-7, 0]):
+        y = np.column_stack([Y[:, 0], np.full(400, constant)])
+        assert (fitted(y=y, epochs=5).predict(X)[:, 1] == constant).all()
     action = np.arange(400) % 2
     y = 2e8 + 3e7 * UNIT[range(400), action]
     assert unexplained(fitted(y=y, action=action).predict(X)[range(400), action], y) < 0.03
@@ -96,6 +97,20 @@ def test_each_fold_of_a_sweep_measures_its_own_rows(either_path):
         trainer.fit(X[rows], Y[rows], **options)
         close(net.predict(X) / SIZE, trainer.predict(X) / SIZE)
     close(many.ensemble().predict(X) / SIZE, many.predict(X).mean(0) / SIZE)
+
+
+def test_a_small_target_counts_when_epochs_and_settings_are_compared(either_path):
+    """The large one is noise, so it is best left alone. The small one takes a hidden layer."""
+    y = np.column_stack([2e8 * np.random.default_rng(1).normal(size=400), 1e-6 * X[:, 0] ** 2])
+    options = {"scale_targets": "standard", "validation_split": 0.5, "patience": 60, "lr": 0.02}
+    many = fit_many([3, 2], X, y, vary={"hidden": [[], [16]]}, seed=0, epochs=60, **options)
+    (best,) = many.best().table()
+    assert best["hidden"] == (16,)
+    errors = (many[1].predict(X[200:]) - y[200:]) ** 2
+    close(best["val_scaled_loss"], np.mean(errors / y[:200].var(0)), 1e-4)
+    history = many.histories[1]
+    assert history.kept_epoch == np.argmin(history["val_scaled_loss"]) + 1
+    assert history.kept_epoch != np.argmin(history["val_loss"]) + 1
 
 
 def test_targets_that_float32_can_hardly_tell_apart():

@@ -54,6 +54,15 @@ def check_writable(path: Path) -> None:
         pass
 
 
+def remove_drafts_of(path: Path) -> None:
+    """Delete what killed processes have left of their writes, where no other can be under way."""
+    target = path.resolve()
+    if len(target.name) < NAME_IN_DRAFT:  # A longer name may share its drafts' with another.
+        for file in target.parent.glob(".*.tmp"):
+            if (draft := DRAFT.fullmatch(file.name)) and draft["target"] == target.name:
+                file.unlink(missing_ok=True)
+
+
 def content_of(path: Path) -> bytes | None:
     """None if there is no regular file at `path`."""
     return path.read_bytes() if path.is_file() else None

@@ -6,6 +6,7 @@ any amount of data.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from mlpfit.base.types import PyTree
-from mlpfit.core.objectives import Batch, RowCount, StepStats, Tallies
+from mlpfit.core.objectives import SCALED_LOSS, Batch, RowCount, StepStats, Tallies
 from mlpfit.core.rule import UpdateRule
 from mlpfit.core.update import State, assess, is_flat, update
 from mlpfit.core.weights import pack_models
@@ -115,7 +116,8 @@ class _Steps(NamedTuple):
         return jax.lax.fori_loop(stop - (stop - start) % unroll, stop, self.one, so_far)
 
 
-class _Training(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class _Training:
     """The update as the body of a loop, which may carry the models as vectors."""
 
     rule: UpdateRule
@@ -129,7 +131,7 @@ class _Training(NamedTuple):
     def from_carry(self, carry: State) -> State:
         return carry._replace(model=carry.model.unpack()) if self.is_flat else carry
 
-    def body(self, carry: State, batch: Batch, rows: RowCount) -> tuple[State, StepStats]:
+    def __call__(self, carry: State, batch: Batch, rows: RowCount) -> tuple[State, StepStats]:
         state, stats = update(self.rule, self.from_carry(carry), batch, rows, self.context)
         return self.to_carry(state), stats if self.by_row else StepStats(stats.tallies, None)
 
@@ -146,7 +148,7 @@ def train(
 ) -> tuple[State, StepStats]:
     """Update on each batch. `by_row` keeps the residuals, and the metrics that have one a row."""
     training = _Training(rule, context, is_flat(rule, state.model), by_row)
-    carry, stats = loop.run(partial(training.body), training.to_carry(state), batches, rows)
+    carry, stats = loop.run(training, training.to_carry(state), batches, rows)
     return training.from_carry(carry), stats
 
 
@@ -188,11 +190,13 @@ def train_and_validate(
     other, epoch after epoch, in as much room as the training or the held-out batches have.
     """
     training = _Training(rule, context, is_flat(rule, state.model))
-    updates, carry = loop.over(partial(training.body), batches, rows), training.to_carry(state)
+    updates, carry = loop.over(training, batches, rows), training.to_carry(state)
 
     def scored(context: PyTree, now: State, batch: Batch, rows: RowCount) -> tuple[Array, Tallies]:
         tallies = assess(rule, training.from_carry(now), batch, rows, context).tallies
-        return tallies["loss"] * jnp.asarray(rows, jnp.float32), tallies
+        return tallies[SCALED_LOSS if SCALED_LOSS in tallies else "loss"] * jnp.asarray(
+            rows, jnp.float32
+        ), tallies
 
     passes = [
         Loop().over(partial(scored, own_context), *data)

@@ -44,6 +44,8 @@ Part = str | None
 FIELDS = ("x", "y", "action", "sample_weight", "offset")
 OF_UPDATE = ("grad_norm", "lr")
 """Figures of the update itself, which can be named as metrics beside any objective."""
+SCALED_LOSS = "scaled_loss"
+"""A figure of scoring, for several targets that are trained in units: the loss in those units."""
 _SQUARABLE = 1e15
 """An input of this size can be squared in float32."""
 
@@ -166,7 +168,7 @@ class Supervised:
         }
         means = {
             key: _mean_over_rows(tallies[key], rows)
-            for key in OF_UPDATE
+            for key in (*OF_UPDATE, SCALED_LOSS)
             if key in tallies and key not in metrics
         }
         return {"loss": _mean_over_rows(tallies["loss"], rows), **metrics, **means}

@@ -24,13 +24,16 @@ from mlpfit.base.types import PyTree
 from mlpfit.core import leaves, optimizers, resting, weights
 from mlpfit.core.functions import blaming
 from mlpfit.core.leaves import NewValues
+from mlpfit.core.losses import DISTANCES, loss_name
 from mlpfit.core.model import is_model, with_dropout, with_precision, with_scaling_of
 from mlpfit.core.objectives import (
+    SCALED_LOSS,
     Assessment,
     Batch,
     Part,
     RowCount,
     StepStats,
+    Supervised,
     Tallies,
     figure_of,
     joint,
@@ -39,7 +42,7 @@ from mlpfit.core.on_kernel import joining
 from mlpfit.core.packing import MAX_FLAT_WEIGHTS, Packed, pack_rest
 from mlpfit.core.rule import Parts, Scheduled, UpdateRule, merged, of_part, target_of, with_targets
 from mlpfit.core.settings import MATMUL_PRECISIONS
-from mlpfit.core.weights import RAW, Trainee, TreeUnits, params_of
+from mlpfit.core.weights import RAW, InUnits, Trainee, TreeUnits, params_of
 from mlpfit.kernel.xla import all_finite
 from mlpfit.net.polyak import between
 
@@ -121,11 +124,22 @@ def assess(
 ) -> StepStats:
     """The figures of the model as it predicts: in float32, with no dropout and no penalties."""
     models, context = leaves.in_evaluation_mode(weights.without_dropout((state.model, context)))
-    stats = {}
+    stats, deviation = {}, _deviations_to_judge_by(rule, state, batch)
     with jax.default_matmul_precision("highest"), _joining_for_kernel(rule, models):
         for part, objective in _turns(rule, state, batch, rows, context):
-            _, (stats[part], _) = objective(models)
+            minimised, (stats[part], _) = objective(models, deviation=deviation)
+    if deviation is not None:
+        return _with_figures(stats[None], {SCALED_LOSS: minimised})
     return joint(stats)
+
+
+def _deviations_to_judge_by(rule: UpdateRule, state: State, batch: Batch) -> Array | None:
+    """Those of several targets, of which the largest alone would decide their loss in raw units."""
+    objective = rule.objective
+    if not isinstance(objective, Supervised) or not isinstance(state.opt_state, InUnits):
+        return None
+    is_weighed = loss_name(objective.loss) in DISTANCES and not objective.class_counts
+    return state.opt_state.units.deviation if is_weighed and batch["y"][0].size > 1 else None
 
 
 def _turns(

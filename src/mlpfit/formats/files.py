@@ -31,6 +31,8 @@ _WRITERS = {
 _BY_SUFFIX = {".onnx": "onnx", ".h": "c", ".js": "js", ".mjs": "js"}
 _SUFFIXES_NOT_WRITTEN = (".c", ".h5", ".hpp", ".keras", ".pt", ".pth", ".safetensors", ".tflite")
 _HEAD_BYTES = 256
+_CHECKPOINT = rb"....\0\0\0\0\{"
+"""Like any safetensors file, it has the length of a JSON header and then the header."""
 
 # What a file that cannot be read is, and what to do with it
 _FROM_TORCH = "Load it in PyTorch, and pass the module to Net.from_torch, or export it as ONNX."
@@ -170,8 +172,7 @@ def _read_unless_json(file: Path, part: str | None, output: str | None) -> Net |
     def starts_with(pattern: bytes) -> bool:
         return re.match(pattern, head, re.DOTALL) is not None
 
-    # A checkpoint, like any safetensors file, has the length of a JSON header and then the header.
-    if starts_with(rb"....\0\0\0\0\{"):
+    if starts_with(_CHECKPOINT):
         from mlpfit.training import checkpoint_file
 
         _refuse_choices(output=output)
@@ -219,6 +220,13 @@ def format_for(path: Path) -> str:
     return _BY_SUFFIX.get(path.suffix.lower(), "mlpjson")
 
 
+def _is_checkpoint(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return re.match(_CHECKPOINT, file.read(_HEAD_BYTES), re.DOTALL) is not None
+
+
 def save(net: Net, path: Path, format: str | None, *, plain: bool) -> None:
     # A program that only loads a net needs neither of these.
     from mlpfit.base.saving import write_atomically
@@ -234,6 +242,11 @@ def save(net: Net, path: Path, format: str | None, *, plain: bool) -> None:
                 f"are {', '.join(_BY_SUFFIX)}."
             )
         elif path.suffix.lower() == ".ckpt":
+            if _is_checkpoint(path):
+                raise InputError(
+                    f"{quote(path.name)} is a checkpoint, and would be replaced by only a net. Use "
+                    "trainer.save, or another path."
+                )
             warn(
                 f"{quote(path.name)} gets only the net, as MlpJson. For a checkpoint with the "
                 "optimizer's state, use trainer.save."

@@ -4,7 +4,7 @@ A ledger's arrays have a first axis of members, so Python's work does not grow w
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -36,6 +36,9 @@ class History(Mapping[str, list[float]]):
     The names are `"loss"` and those of the metrics. With validation, each also has a twin such as
     `"val_loss"`. A training figure is the mean over rows, each measured before its batch's update.
     A `val_` figure is measured after the epoch. An epoch that was cut short is left out.
+
+    A net whose several targets are scaled also has `"val_scaled_loss"`, in which each counts alike.
+    That then stands in for `"val_loss"` wherever epochs or settings are compared.
     """
 
     def __init__(
@@ -116,6 +119,11 @@ class History(Mapping[str, list[float]]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"_kept_epoch": None} | state)
+
+
+def deciding_figure(keys: Container[str]) -> str:
+    """Of the figures with these keys, the one by which epochs and settings are compared."""
+    return "val_scaled_loss" if "val_scaled_loss" in keys else "val_loss"
 
 
 def stopped_by(reason: str, history: History) -> History:
@@ -220,8 +228,9 @@ class Ledger:
         self._epochs_summed, self.epochs = first.epochs, first.epochs * self.running
         self.steps = self.epochs * self.steps_per_epoch
         if self._validation:
-            self._epochs_validated, self._best_losses = self.epochs, curves["val_loss"].min(1)
-            self.best_epochs = (curves["val_loss"].argmin(1) + 1) * self.running
+            losses = curves[deciding_figure(curves)]
+            self._epochs_validated, self._best_losses = self.epochs, losses.min(1)
+            self.best_epochs = (losses.argmin(1) + 1) * self.running
 
     def record(
         self, tallies: "Tallies", chunk: "Chunk", sound: Indices, scores: _Curves | None
@@ -261,7 +270,7 @@ class Ledger:
         """For epochs that follow so many `before`, and whose `ends` are at these steps."""
         new = {f"val_{key}": values for key, values in scores.items()}
         self._validation = _written(self._validation, before, new)
-        losses, numbers = scores["loss"], before + 1 + np.arange(len(ends))
+        losses, numbers = new[deciding_figure(new)], before + 1 + np.arange(len(ends))
         has_run, is_finite = ends <= kept[:, None], np.isfinite(losses)
         counted = np.where(has_run & is_finite, losses, np.inf)
         # Each has a first column for how things stood before these epochs.
@@ -300,7 +309,8 @@ class Ledger:
         return np.arange(len(self.running)) == member
 
     @property
-    def end_on_best(self) -> Mask:
+    def going_back(self) -> Mask:
+        """`ends_on_best` for every member."""
         return np.array(list(map(self.ends_on_best, range(len(self.running)))))
 
     def ends_on_best(self, member: int) -> bool:

@@ -48,7 +48,7 @@ class UnderWay(Protocol):
     """What a member needs of the `Run` that trains it."""
 
     def outcome(self, member: "Member") -> Outcome | None: ...
-    def at_rest(self) -> "dict[Member, Outcome]": ...
+    def milestones(self) -> "dict[Member, Outcome]": ...
 
 
 @dataclass(eq=False)
@@ -74,7 +74,7 @@ class Member:
     """Makes the nets to start from, if `nets` have no weights, as a sweep's have not."""
     run: UnderWay | None = None
     """Set by a `Runner`, for as long as it trains, or for good if that is cut short."""
-    rested: Outcome | None = None
+    milestone: Outcome | None = None
     """What its latest whole run has left, or a checkpoint has kept."""
 
     @classmethod
@@ -122,12 +122,12 @@ class Member:
 
     @property
     def has_ended(self) -> bool:
-        return self.rested is not None and self.rested.pause is None
+        return self.milestone is not None and self.milestone.pause is None
 
     @property
     def epochs_done(self) -> int:
-        """Those after which it has rested."""
-        return self.rested.history.epochs if self.rested else 0
+        """Those up to its milestone."""
+        return self.milestone.history.epochs if self.milestone else 0
 
     def outcome(self) -> Outcome | None:
         """As it stands now, even while a thread trains it. None if it has made no update."""
@@ -135,19 +135,19 @@ class Member:
             # A device that has failed must not cost the members that had ended.
             with settings.for_running(), suppress(MemoryError, jax.errors.JaxRuntimeError):
                 return run.outcome(self)
-        rested = self.rested
-        return rested.ended_by("interrupted") if rested and rested.pause else rested
+        milestone = self.milestone
+        return milestone.ended_by("interrupted") if milestone and milestone.pause else milestone
 
     def raise_if_diverged(self) -> None:
         if (outcome := self.outcome()) and outcome.divergence:
             raise diverged(outcome.divergence, outcome.updates)
 
 
-def at_rest(members: Sequence[Member]) -> list[Outcome | None]:
+def milestones(members: Sequence[Member]) -> list[Outcome | None]:
     """Each one's outcome at the latest point that it could go on from. Any thread may ask."""
     under_way: dict[Member, Outcome] = {}
     with settings.for_running():
         for run in filter(None, {member.run for member in members}):
             with suppress(MemoryError, jax.errors.JaxRuntimeError):
-                under_way |= run.at_rest()
-    return [under_way.get(member, member.rested) for member in members]
+                under_way |= run.milestones()
+    return [under_way.get(member, member.milestone) for member in members]

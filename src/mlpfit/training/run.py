@@ -30,7 +30,7 @@ from mlpfit.training.states import PackedState
 
 
 @dataclass
-class _Rest:
+class _Mark:
     """A run as it stood at the end of an epoch, once all had been done about that epoch."""
 
     ledger: Ledger
@@ -50,14 +50,13 @@ class Run:
         context: PyTree,
         resident: Resident,
         started: float,
-        *,
         until: int | None = None,
-        rests: bool = False,
+        marks_every_epoch: bool = False,
     ) -> None:
         """`started` is when the user's call began, on the clock of `time.monotonic`.
 
         Members that have paused go on from there, and any that have ended sit out. The run pauses
-        after the epoch `until`. If it `rests`, `at_rest` keeps up with it on the way.
+        after the epoch `until`. If it `marks_every_epoch` that ends a chunk, `milestones` keeps up.
         """
         first = members[0]  # A run that spans hosts has no other.
         engine.placement.require_same(
@@ -95,8 +94,8 @@ class Run:
             max(own.epochs_done for own in self._taking_part),
             options.epochs if until is None else until,
         )
-        self._rests = rests
-        self._rest: _Rest | None = None
+        self._marks_every_epoch = marks_every_epoch
+        self._mark: _Mark | None = None
         self._validator: Validator | None = None
         if self._epochs.start:
             self._resume()
@@ -104,7 +103,7 @@ class Run:
             self.ledger.stop("interrupted", np.array([own.has_ended for own in members]))
 
     def _resume(self) -> None:
-        engine, paused = self.engine, [None if m.has_ended else m.rested for m in self.members]
+        engine, paused = self.engine, [None if m.has_ended else m.milestone for m in self.members]
         pauses = [own and own.pause for own in paused]
         self.ledger.resume([own and own.history for own in paused])
         if self.options.patience is not None:
@@ -122,7 +121,7 @@ class Run:
             ):
                 is_whole = not self._epochs or self._train_chunks(interrupt.is_set, progress)
                 if is_whole:
-                    self._take_rest()
+                    self._set_mark()
         finally:
             self.ledger.stop("interrupted")
             self._validator = None  # It holds rows.
@@ -157,8 +156,11 @@ class Run:
             if options.logger or options.callback or placement.spans_hosts:
                 self._report(ledger.epochs > epochs_before, epochs_before)
             ledger.stop("epochs", ledger.epochs == options.epochs)
-            if self._rests and (chunk.start + chunk.steps) % ledger.steps_per_epoch == 0:
-                self._take_rest()
+            if (
+                self._marks_every_epoch
+                and (chunk.start + chunk.steps) % ledger.steps_per_epoch == 0
+            ):
+                self._set_mark()
             is_late = time.monotonic() - self._started >= (options.timeout or np.inf)
             if placement.interrupted_anywhere(here=is_interrupted()):
                 is_whole = not ledger.running.any()
@@ -170,7 +172,7 @@ class Run:
                 progress.show(*ledger.progress(), last=is_over)
             if is_over:
                 break
-        engine.state = engine.select(ledger.end_on_best, self._best, engine.state)
+        engine.state = engine.select(ledger.going_back, self._best, engine.state)
         return is_whole
 
     def _chunks(self) -> Iterator[Chunk]:
@@ -194,7 +196,7 @@ class Run:
             validator.most_epochs(min(capacities)) if validator and validator.is_inside else None,
             None if placement.accelerated else options.patience,
             starts_soon=not placement.accelerated,
-            ends_on_epochs=self._rests,
+            ends_on_epochs=self._marks_every_epoch,
         )
         return feed.chunks(schedule.spans(self._epochs, capacities, cuts))
 
@@ -230,7 +232,7 @@ class Run:
         if (kept == planned).all():
             engine.adopt(result, running)
             return
-        goes_back = ledger.end_on_best & (kept < planned)  # These need no state of their last step.
+        goes_back = ledger.going_back & (kept < planned)  # These need no state of their last step.
         engine.adopt(result if (goes_back | (kept == planned)).all() else replay(kept), running)
         engine.state = engine.select(goes_back, self._best, engine.state)
 
@@ -262,34 +264,34 @@ class Run:
 
     def outcome(self, member: Member) -> Outcome | None:
         """As the run stands now. None if the member was cut off before any update."""
-        now = _Rest(self.ledger, self.engine.state, self._best)
+        now = _Mark(self.ledger, self.engine.state, self._best)
         outcome = self._outcome(now, self._taking_part[member])
         if outcome.history.stop_reason is None:  # A second Ctrl-C does not wait for the threads.
             outcome = outcome.ended_by("interrupted")
         return outcome if outcome.updates or outcome.history.stop_reason != "interrupted" else None
 
-    def _take_rest(self) -> None:
-        self._rest = _Rest(copy(self.ledger), self.engine.state, self._best)
+    def _set_mark(self) -> None:
+        self._mark = _Mark(copy(self.ledger), self.engine.state, self._best)
 
-    def at_rest(self) -> dict[Member, Outcome]:
+    def milestones(self) -> dict[Member, Outcome]:
         """The outcomes at the latest point that the run could go on from, if it has passed one."""
-        rest, engine = self._rest, self.engine
-        if rest is None or rest.outcomes is not None:
-            return (rest and rest.outcomes) or {}
-        running, ending = rest.ledger.running, replace(rest, ledger=copy(rest.ledger))
-        ending.ledger.stop("paused")
+        mark, engine = self._mark, self.engine
+        if mark is None or mark.outcomes is not None:
+            return (mark and mark.outcomes) or {}
+        running, ending = mark.ledger.running, replace(mark, ledger=copy(mark.ledger))
+        ending.ledger.stop("paused")  # `Outcome.ended_by` replaces this before a caller sees it.
         outcomes = {own: self._outcome(ending, i) for own, i in self._taking_part.items()}
         if running.any():
-            latest = engine.flattened(rest.state)
-            best = None if self.options.patience is None else engine.flattened(rest.best)
+            latest = engine.flattened(mark.state)
+            best = None if self.options.patience is None else engine.flattened(mark.best)
             for own, i in self._taking_part.items():
                 if running[i]:
                     pause = Pause(latest[i], best[i] if best else None)
                     outcomes[own] = outcomes[own]._replace(pause=pause)
-        rest.outcomes = outcomes
+        mark.outcomes = outcomes
         return outcomes
 
-    def _outcome(self, at: _Rest, i: int) -> Outcome:
+    def _outcome(self, at: _Mark, i: int) -> Outcome:
         ledger = at.ledger
         # A run that raised has not gone back to the best epochs of the members that had ended.
         state = at.best if ledger.ends_on_best(i) else at.state

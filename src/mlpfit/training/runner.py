@@ -36,7 +36,7 @@ from mlpfit.training.feed.feeds import Resident
 from mlpfit.training.feed.shuffling import streams_of
 from mlpfit.training.feed.source import DataSource, Schema
 from mlpfit.training.history import Ledger
-from mlpfit.training.member import Member, at_rest
+from mlpfit.training.member import Member, milestones
 from mlpfit.training.nets import as_models, nets_in, units_of, with_leaves
 from mlpfit.training.options import BATCH_SIZE, FIT_OPTIONS, FitOptions, checked
 from mlpfit.training.programs import OwnPrograms
@@ -195,10 +195,10 @@ class Runner:
         owners = [device.process_index for device in placement.devices]
         places = [i for i in range(len(members)) if owners[i % len(owners)] == jax.process_index()]
         own = [members[i] for i in places]
-        sent = at_rest(own)
+        sent = milestones(own)
 
         def exchange() -> None:
-            before, sent[:] = sent[:], at_rest(own)
+            before, sent[:] = sent[:], milestones(own)
             # Trees travel as their leaves, as a caller's own containers may not pickle.
             news = {
                 i: outcome._replace(nets=jax.tree.leaves(outcome.nets))
@@ -208,7 +208,7 @@ class Runner:
             for host, of_host in enumerate(placement.from_each(news)):
                 for i, outcome in of_host.items() if host != jax.process_index() else ():
                     nets = with_leaves(members[i].nets, outcome.nets)
-                    members[i].rested = outcome._replace(nets=nets)
+                    members[i].milestone = outcome._replace(nets=nets)
 
         self._train_equals(own, first.options, context, stage, exchange)
         exchange()
@@ -238,8 +238,9 @@ class Runner:
         def train(group: Group, resident: Resident) -> None:
             turns_left = 1 + workers.waiting.qsize() // len(places)
             options = _among_equals(group[0].options, calling_back, self._started, turns_left)
-            course = {"until": until, "rests": keeper is not None}
-            run = self._begin(group, options, context, resident, threads, stacked=stacks, **course)
+            run = self._begin(
+                group, options, context, resident, threads, stacked=stacks, stage=stage
+            )
             ledgers.append(run.ledger)
             _finish(run)
             if keeper:
@@ -261,7 +262,7 @@ class Runner:
         threads: int,
         *,
         stacked: bool,
-        **course: Any,
+        stage: Stage | None = None,
     ) -> Run:
         """The group's run. From now on, each member's outcome is read from it."""
         engine = Engine(
@@ -271,7 +272,8 @@ class Runner:
             stacked=stacked,
             own_programs=self._programs,
         )
-        run = Run(engine, group, options, context, resident, self._started, **course)
+        until, is_kept = (stage.until, stage.keeper is not None) if stage else (None, False)
+        run = Run(engine, group, options, context, resident, self._started, until, is_kept)
         for member in group:
             member.run = None if member.has_ended else run
         return run
@@ -280,8 +282,8 @@ class Runner:
 def _finish(run: Run) -> None:
     """Train the run. Its members keep only their outcomes, so that its state can be freed."""
     if run.train():
-        for member, outcome in run.at_rest().items():
-            member.rested, member.run = outcome, None
+        for member, outcome in run.milestones().items():
+            member.milestone, member.run = outcome, None
 
 
 def _with_work_left(group: Group, until: int) -> list[Group]:

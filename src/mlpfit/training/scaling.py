@@ -1,6 +1,6 @@
 """The options `scale` and `scale_targets`: measuring rows, and what that makes of a net."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
@@ -10,7 +10,7 @@ import numpy as np
 from mlpfit.base.arrays import PROBABILITY, is_shards
 from mlpfit.base.checks import Spec, Vocabulary, finite, spec_to_json
 from mlpfit.base.errors import InputError, quote, warn
-from mlpfit.base.types import AnyArray, Doubles, Indices, Json
+from mlpfit.base.types import AnyArray, Doubles, Indices, Json, Rows
 from mlpfit.core import losses
 from mlpfit.core.objectives import Supervised
 from mlpfit.net import graph
@@ -36,7 +36,7 @@ _COARSEST_STEP = 0.25
 """The share of a target's deviation by which its float32 values may lie apart without a warning."""
 _USUAL_SIZES = 1e-4, 1e4
 """Targets beyond these may be what has kept a net from learning."""
-_FEW_ROWS = 64
+_FEW_ROWS = 256
 Change = Callable[[Net], Net]
 """What an option does to a net. A sweep decides that at once, and draws the net again later."""
 
@@ -90,7 +90,9 @@ def min_max(
 ) -> tuple[Doubles, Doubles]:
     """The offset and scale that give this range."""
     if minimum >= maximum:
-        raise InputError(f"scale.minimum is {minimum}, but must be below maximum, {maximum}.")
+        raise InputError(
+            f"The scaler's minimum is {minimum}, but must be below maximum, {maximum}."
+        )
     span = (spread.high - spread.low) / (maximum - minimum)
     return spread.low - minimum * span, reciprocal(span)
 
@@ -195,8 +197,12 @@ def measure_targets(scalers: Scalers, net: Net, source: "DataSource", fold: int)
     rows = _rows(source, fold)
     if not len(rows):
         raise InputError("scale_targets has no rows to measure, as all have a weight of 0.")
-    blocks = np.array_split(rows, len(rows) // JUDGED_ROWS + 1)
-    spread = Spread.measure(lambda: (_targets(source, fold, own).astype(float) for own in blocks))
+
+    def blocks() -> Iterator[Doubles]:
+        for start in range(0, len(rows), JUDGED_ROWS):
+            yield _targets(source, fold, _as_array(rows[start : start + JUDGED_ROWS])).astype(float)
+
+    spread = Spread.measure(blocks)
     steps = np.spacing(np.abs(spread.mean).astype(np.float32))
     for i in np.flatnonzero((spread.deviation > 0) & (steps > _COARSEST_STEP * spread.deviation)):
         warn(
@@ -209,7 +215,7 @@ def measure_targets(scalers: Scalers, net: Net, source: "DataSource", fold: int)
     measured = measured.picked((np.arange(net.sizes[-1] // each) % len(spread.mean)).tolist())
     if losses.loss_name(loss) != "gaussian":
         return Scaling(measured.offset.repeat(each), measured.scale.repeat(each))
-    logarithms = -np.log(measured.as_units().scale)
+    logarithms = -np.log(_as_units(measured).scale)
     return Scaling([*measured.offset, *logarithms], [*measured.scale, *np.ones_like(logarithms)])
 
 
@@ -218,7 +224,7 @@ def for_targets(
 ) -> Change:
     """What `scale_targets` does to this net. If that has learnt anything, it keeps its function."""
     old = net._encoding.units.outputs
-    units = (measured.keeping_constants(old) if old else measured).as_units()
+    units = _as_units(measured, old)
     if units == old:
         return _unchanged
     is_new = False
@@ -250,7 +256,7 @@ def warn_of_unscaled_targets(net: Net, source: "DataSource") -> None:
         return
     if not len(_rows(source, 0)):
         return
-    out, y = _tried(net, source, 0)
+    out, y = _tried(net, source, 0, _FEW_ROWS)
     errors, spread = np.square(out - y, dtype=float), y.var(0, dtype=float)
     for i in np.flatnonzero(
         are_unusual & (spread > 0) & (errors.mean(0) > (1 - SOME_SHARE) * spread)
@@ -277,6 +283,17 @@ def _with_same_function(net: Net, scaling: Scaling) -> Net:
             "it: that takes a trainable layer with a bias, no bound, no pre_norm and no link."
         )
     return rescaled(net, scaling)
+
+
+def _as_units(measured: Scaling, old: Scaling | None = None) -> Scaling:
+    """A target that never varies keeps its `old` unit, or else gets one of at most its size, or 1.
+
+    That is a power of 2, which divides exactly. Adam would make whole steps of any rounding error.
+    """
+    sizes = np.where(measured.offset == 0, 1, np.abs(measured.offset).clip(max=1))
+    return measured.keeping_constants(
+        old or Scaling(scale=2 ** -np.floor(np.log2(sizes)))
+    ).as_units()
 
 
 def _unchanged(net: Net) -> Net:
@@ -307,10 +324,17 @@ def _loss_of(source: "DataSource") -> losses.Loss:
     return source.schema.objective.loss
 
 
-def _rows(source: "DataSource", fold: int) -> Indices:
+def _rows(source: "DataSource", fold: int) -> Rows:
     """The training rows that count."""
     training = source.training(fold, source.schema.encoding.scaling)
-    return np.asarray(training.rows)[training.counting()]
+    if "sample_weight" not in training.fields:
+        return training.rows
+    return _as_array(training.rows)[training.counting()]
+
+
+def _as_array(rows: Rows) -> Indices:
+    """NumPy would read a range number by number."""
+    return np.arange(rows.start, rows.stop, rows.step) if isinstance(rows, range) else rows
 
 
 def _targets(source: "DataSource", fold: int, rows: Indices) -> AnyArray:
@@ -322,10 +346,12 @@ def _targets(source: "DataSource", fold: int, rows: Indices) -> AnyArray:
     return y - _at_targets(fields["offset"].rows(rows), source, fold, rows)
 
 
-def _tried(net: Net, source: "DataSource", fold: int) -> tuple[AnyArray, AnyArray]:
-    """The net's outputs for some of the training rows, and their targets."""
-    rows, x = _rows(source, fold), source.training(fold, net._encoding.scaling).fields["x"]
-    rows = rows[:: len(rows) // JUDGED_ROWS + 1]
+def _tried(
+    net: Net, source: "DataSource", fold: int, most: int = JUDGED_ROWS
+) -> tuple[AnyArray, AnyArray]:
+    """The net's outputs for up to so many of the training rows, and their targets."""
+    every, x = _rows(source, fold), source.training(fold, net._encoding.scaling).fields["x"]
+    rows = _as_array(every[:: len(every) // most + 1])
     with np.errstate(all="ignore"):  # A new net may overflow on raw inputs.
         out = net._forward.run(net.weights, x.rows(rows))
     return _at_targets(out, source, fold, rows), _targets(source, fold, rows)

@@ -12,6 +12,7 @@ from mlpfit.base import forks
 from mlpfit.base.arrays import FINITE, FLOAT32, is_shards
 from mlpfit.base.types import AnyArray, DataLike, Doubles, Floats, Indices, PyTree
 from mlpfit.core.loops import Epochs
+from mlpfit.core.objectives import SCALED_LOSS
 from mlpfit.core.packing import Packed
 from mlpfit.net.net import Net
 from mlpfit.net.rows import has_names
@@ -165,7 +166,7 @@ def evaluate(engine: Engine, data: Dataset, context: PyTree, batch_size: int) ->
     placement.require_same(rows=rows, batch_size=batch_size)
     scorer = Scorer(engine, [data], batch_size, Resident(placement))
     scores = scorer.finish(scorer.start(engine.state, placement.put_all(context)))
-    figures = {key: value.item() for key, value in scores.items()}
+    figures = {key: value.item() for key, value in scores.items() if key != SCALED_LOSS}
     figures = {"loss": figures["loss"], "rows": rows, **figures}
     accuracies = [metric.key for metric in engine.rule.objective.metrics if metric.is_accuracy]
     if accuracies:

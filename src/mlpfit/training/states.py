@@ -105,8 +105,8 @@ class Packer:
             model, *rest = own if arrays is None else filled(own, arrays)
             members.append([*fresh.model.layout.join(model), *fresh.rest.layout.join(rest)])
         leaves = stack(members) if is_stacked else members[0]
-        packed: PackedState = jax.tree.unflatten(jax.tree.structure(fresh), leaves)
-        packed = self.placement.keep(packed)
+        structure = jax.tree.structure(fresh)
+        packed: PackedState = self.placement.keep(jax.tree.unflatten(structure, leaves))
         return packed
 
     def with_models(self, state: PackedState, models: PyTree) -> PackedState:

@@ -4,6 +4,7 @@ import pickle
 import shutil
 import signal
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -166,7 +167,7 @@ def one_cell(array):
         ({}, {"seeds": None}, "number of members"),
         ({}, {"optimizer": {"name": "adam", "beta1": 0.8}}, "optimizer"),
         ({}, {"net": [3, Dense(1, "tanh")]}, "net"),
-        ({}, {"scale_targets": "standard"}, "net"),
+        ({}, {"scale_targets": "standard"}, "scale_targets"),
         ({"net": init([3, 1], seed=0)}, {"net": init([3, 1], seed=1)}, "net"),
         ({"folds": 2}, {"folds": 2, "halving": 2}, "halving"),
         ({"vary": {"clip_norm": [1, 2]}}, {"vary": {"clip_norm": [1, 3]}}, "vary"),
@@ -188,7 +189,11 @@ def test_another_call_is_refused_and_the_file_is_left_alone(first, second, name,
 
 def test_functions_that_are_made_again_are_the_same(path):
     def call():
-        return CALL | {"loss": shifted(1.0), "lr": optax.linear_schedule(0.1, 0, 50)}
+        def loss(y, predicted):
+            jax.debug.callback(lambda _: None, y)
+            return shifted(1.0)(y, predicted)
+
+        return CALL | {"loss": loss, "lr": optax.linear_schedule(0.1, 0, 50)}
 
     cut_short(12, **call(), checkpoint=path)
     assert fit_many(**call(), checkpoint=path).nets == fit_many(**call()).nets
@@ -199,11 +204,13 @@ def test_other_files_are_refused_and_left_alone(path):
     for read in mlpfit.load, Trainer.load:
         with pytest.raises(InputError, match="checkpoint of a sweep"):
             read(path)
+    with pytest.raises(InputError, match="replaced by only a net"):
+        init([3, 1]).save(path)
     sound = path.read_bytes()
     Trainer(init([3, 1])).save(path)
     for other in path.read_bytes(), b"my notes", sound[:-9], sound[:-1] + bytes([sound[-1] ^ 1]):
         path.write_bytes(other)
-        with pytest.raises(InputError, match="sweep.ckpt: .*(of a Trainer|damaged)"):
+        with pytest.raises(InputError, match=r"sweep\.ckpt: .*(of a Trainer|damaged)"):
             fit_many(**CALL, checkpoint=path)
         assert path.read_bytes() == other
 
@@ -212,6 +219,24 @@ def test_a_path_that_cannot_be_written_fails_before_any_training(path, calls):
     with pytest.raises(FileNotFoundError):
         fit_many(**CALL, checkpoint=path / "absent" / "sweep.ckpt")
     assert not calls
+
+
+def test_a_write_that_fails_on_the_way_or_was_killed_costs_nothing(path, monkeypatch):
+    draft = path.with_name(f".{path.name}.mlpfit-{'0' * 32}.tmp")
+    draft.touch()
+    failures, write = [OSError("No space left")], checkpoint.write_atomically
+
+    def failing_once(*arguments):
+        if failures:
+            raise failures.pop()
+        write(*arguments)
+
+    monkeypatch.setattr(checkpoint, "write_atomically", failing_once)
+    monkeypatch.chdir(path.parent)
+    with pytest.warns(UserWarning, match="out of date.*No space"):
+        first = fit_many(**CALL, checkpoint=path.name, callback=lambda _: monkeypatch.chdir(".."))
+    again, rest = epochs_run(**CALL, checkpoint=path)
+    assert (again.nets, rest, list(path.parent.iterdir())) == (first.nets, [], [path])
 
 
 def test_a_call_that_is_refused_leaves_no_file(path):

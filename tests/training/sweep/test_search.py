@@ -85,8 +85,13 @@ def test_halving_drops_the_settings_that_whole_fits_show_to_be_worse(patience, e
         curves = [own["val_loss"][:epoch] for own in whole.histories[4 * setting :][:4]]
         return np.mean([min(own) if patience else own[-1] for own in curves])
 
-    three = sorted(range(9), key=lambda setting: loss(setting, 2))[:3]
-    one = min(three, key=lambda setting: loss(setting, 6))
+    def best(settings, epoch, count):
+        each = {n: whole.histories[4 * n :][:4] for n in settings}
+        live = [n for n in settings if any(own.epochs > epoch for own in each[n])]
+        return sorted(live, key=lambda setting: loss(setting, epoch))[:count]
+
+    three = best(range(9), 2, count=3)
+    (one,) = best(three, 6, count=1)
     for i, (full, cut) in enumerate(zip(whole.histories, halved.histories, strict=True)):
         allowed = 18 if i // 4 == one else 6 if i // 4 in three else 2
         assert cut.stop_reason == (full.stop_reason if full.epochs <= allowed else "halving")
@@ -99,6 +104,13 @@ def test_halving_drops_the_settings_that_whole_fits_show_to_be_worse(patience, e
 
 def noisy_sgd(lr):
     return optax.noisy_sgd(lr, 1e-4, key=0)
+
+
+def test_a_setting_that_has_ended_leaves_its_place_to_another_and_can_still_win():
+    options = {"seed": 0, "epochs": 30, "halving": 2, "target_loss": 0.3, **HELD_OUT}
+    many = fit_many([3, 1], X, Y, lr=[0.2, 1e-4], **options)
+    assert [row["stop_reason"] for row in many.table()] == ["target_loss", "epochs"]
+    assert many.best().nets == many[:1]
 
 
 def with_keys(model, batch, context, key):

@@ -11,14 +11,14 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from mlpfit.base.errors import InputError, told
+from mlpfit.base.errors import InputError, told, warn
 from mlpfit.base.files import about
-from mlpfit.base.saving import check_writable, write_atomically
+from mlpfit.base.saving import check_writable, remove_drafts_of, write_atomically
 from mlpfit.base.types import Json, PyTree
 from mlpfit.training import checkpoint_file, extra, history
 from mlpfit.training.checkpoint_file import Arrays
 from mlpfit.training.devices import Placement
-from mlpfit.training.member import Member, Outcome, Pause, at_rest
+from mlpfit.training.member import Member, Outcome, Pause, milestones
 from mlpfit.training.nets import with_leaves
 
 _FREE_SECONDS, _SHARE_OF_TIME = 0.25, 0.1
@@ -70,7 +70,7 @@ def read(path: Path, placement: Placement) -> Stored | None:
     return placement.from_each(stored)[0] if placement.spans_hosts else stored
 
 
-class Keeper:
+class Checkpointer:
     """Writes the checkpoint as members end, and now and then meanwhile."""
 
     def __init__(
@@ -87,12 +87,13 @@ class Keeper:
             with about(path):
                 call.check_is_same_as(stored.call)
             for i, outcome in stored.outcomes.items():
-                members[i].rested = outcome._replace(
+                members[i].milestone = outcome._replace(
                     nets=with_leaves(members[i].nets, outcome.nets)
                 )
         if placement.is_first and not all(member.has_ended for member in members):
+            remove_drafts_of(path)
             check_writable(path)
-        self._written = at_rest(members)
+        self._written = milestones(members)
         self._encoded: dict[int, tuple[Json, Arrays]] = {}
         """Those of the outcomes in the file, as most are the same in the next."""
         self._started = self._latest = time.monotonic()
@@ -112,7 +113,10 @@ class Keeper:
                 start, self._has_news = time.monotonic(), False
                 exchange()
                 with self._placement.together():
-                    self._write()
+                    try:
+                        self._write()
+                    except OSError as error:  # A disk that is full for a while need not end it.
+                        warn(f"The sweep goes on, but its checkpoint is out of date. {told(error)}")
                 self._latest = time.monotonic()
                 self._spent += self._latest - start
         finally:
@@ -143,7 +147,7 @@ class Keeper:
     def _write(self) -> None:
         if not self._placement.is_first:
             return
-        outcomes = at_rest(self._members)
+        outcomes = milestones(self._members)
         if all(new is old for new, old in zip(outcomes, self._written, strict=True)):
             return
         members, arrays = {}, Arrays()

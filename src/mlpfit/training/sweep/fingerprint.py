@@ -21,6 +21,7 @@ from mlpfit.training.member import Member
 from mlpfit.training.nets import as_models, nets_in
 from mlpfit.training.sweep.members import Members
 
+_OF_DATA = ("scale", "scale_targets", "class_weight")
 _OF_FIT = ("epochs", "shuffle", "drop_last", "patience", "target_loss", "timeout")
 
 
@@ -37,6 +38,8 @@ def of_call(
         "vary": [known["varied"] for known in members.values()],
         "batch_size": [member.batch_size for member in members],
         **{name: getattr(options, name) for name in _OF_FIT},
+        # Their values show in the data and the nets. This only gives a refusal the right name.
+        **{name: getattr(options, name) is None for name in _OF_DATA},
         **{name: [own.get(name) for own in rules] for name in rules[0]},
         "context": _of_arrays(jax.tree.leaves(context)),
         **_of_data("", [member.training for member in members]),
@@ -58,16 +61,18 @@ def of_functions(members: Iterable[Member], context: PyTree, platform: str) -> d
     Only their trace shows that. It is written differently by other releases and for other devices,
     so the digest stands under a key that names those.
     """
-    different = {
-        tuple(id(schedule.function) for schedule in member.rule.schedules): member
-        for member in members
-        if member.rule.has_callers_code
-    }
-    if not different:
+    traces: dict[tuple[int, ...], bytes] = {}  # Settings differ in no function but a schedule.
+    digest = hashlib.sha256()
+    for member in members:
+        if member.rule.has_callers_code:
+            schedules = tuple(id(schedule.function) for schedule in member.rule.schedules)
+            if schedules not in traces:
+                traces[schedules] = hashlib.sha256(_trace(member, context).encode()).digest()
+            digest.update(traces[schedules])
+    if not traces:
         return {}
-    text = "".join(_trace(member, context) for member in different.values())
     releases = (f"{name} {version(name)}" for name in ("mlpfit", "jax", "flax", "optax"))
-    return {", ".join([*releases, platform]): hashlib.sha256(text.encode()).hexdigest()}
+    return {", ".join([*releases, platform]): digest.hexdigest()}
 
 
 def _trace(member: Member, context: PyTree) -> str:
@@ -84,8 +89,7 @@ def _trace(member: Member, context: PyTree) -> str:
     }
     arguments = as_models(member.nets, rule.objective), member.key_data, np.int32(0), batch, context
     lowered, _ = Program(first_update, scope=object()).lower(*arguments)
-    # A call back to Python may be written with its address.
-    return "".join(line for line in lowered.as_text().splitlines() if "callback" not in line)
+    return lowered.as_text()
 
 
 def _of_data(prefix: str, each: Sequence[Dataset]) -> dict[str, list[str]]:

@@ -32,7 +32,7 @@ from mlpfit.training.options import Callback, FitOptions, Logger, Scalers
 from mlpfit.training.progress import Progress
 from mlpfit.training.runner import Runner, Stage
 from mlpfit.training.sweep import fingerprint, grid
-from mlpfit.training.sweep.checkpoint import Call, Keeper, read
+from mlpfit.training.sweep.checkpoint import Call, Checkpointer, read
 from mlpfit.training.sweep.grid import GridPoint, StartingNets, Starts, Vary
 from mlpfit.training.sweep.halving import Setting, keep_best, stretches
 from mlpfit.training.sweep.members import Members, members_of
@@ -134,7 +134,7 @@ def fit_many(
         with placement.together():
             options, choices = FitOptions.of(arguments), grid.combinations(lr, vary)
             factor = None if halving is None else whole(halving, "halving", least=2)
-            path = None if checkpoint is None else as_path(checkpoint)
+            path = None if checkpoint is None else as_path(checkpoint).absolute()
             shared = {"x": x, "y": y, "action": action, "sample_weight": sample_weight}
             own_data = grid.data_sets(shared)
             starts = grid.starts(
@@ -147,7 +147,8 @@ def fit_many(
             )
         with settings.for_running():
             placement.require_same(halving=factor or 0, checkpoint=path is not None)
-            starts, stored = _of_first_host(placement, starts), path and read(path, placement)
+            starts = _of_first_host(placement, starts)
+            stored = read(path, placement) if path else None
             is_unseeded = seeds is None and seed is None
             if stored and is_unseeded and len(stored.call.seeds) == len(starts.seeds):
                 starts = starts._replace(seeds=stored.call.seeds)
@@ -174,7 +175,7 @@ def fit_many(
                     parts = fingerprint.of_call(members, starts.nets, context, factor)
                     functions = fingerprint.of_functions(members, context, device.platform)
                     call = Call(starts.seeds, parts, functions)
-                    keeper = Keeper(path, call, list(members), stored or None, placement)
+                    keeper = Checkpointer(path, call, list(members), stored, placement)
             gather = partial(_sweep_of, members, None if own_data else sources[0])
             with keeper.writing_at_end() if keeper else nullcontext():
                 _train(runner, list(members), len(points), context, factor, keeper)
@@ -210,30 +211,30 @@ def _sources(
 def _train(
     runner: Runner,
     members: list[Member],
-    settings: int,
+    number_of_settings: int,
     context: PyTree,
     factor: int | None,
-    keeper: Keeper | None,
+    keeper: Checkpointer | None,
 ) -> None:
     """Train stretch by stretch, each with the settings that halving has left."""
-    options, each = members[0].options, len(members) // settings
+    options, each = members[0].options, len(members) // number_of_settings
     left: list[Setting] = [members[i : i + each] for i in range(0, len(members), each)]
-    plan = stretches(options.epochs, factor, settings)
+    plan = stretches(options.epochs, factor, number_of_settings)
     work = [max(1, len(epochs)) * count for epochs, count in plan]
     earlier: list[Ledger] = []
 
-    def show(number: int, ledgers: Sequence[Ledger], members: int) -> None:
+    def show(number: int, ledgers: Sequence[Ledger], wanted: int) -> None:
         epochs, finished = plan[number][0], sum(int((~own.running).sum()) for own in ledgers)
-        is_last = number == len(plan) - 1 and finished == members
-        if finished == members:
+        is_last = number == len(plan) - 1 and finished == wanted
+        if finished == wanted:
             earlier.extend(ledgers)
-        if not (members and progress.is_due(last=is_last)):
+        if not (wanted and progress.is_due(last=is_last)):
             return
         begun = sum(
             (own.steps[own.running] / own.steps_per_epoch - epochs.start).sum() for own in ledgers
         )
-        share = (finished + begun / max(1, len(epochs))) / members
-        where = f"{finished}/{members} nets" + (f" to epoch {epochs.stop}" if factor else "")
+        share = (finished + begun / max(1, len(epochs))) / wanted
+        where = f"{finished}/{wanted} nets" + (f" to epoch {epochs.stop}" if factor else "")
         rows = sum(int(own.rows.sum()) for own in {*earlier, *ledgers})
         done = sum(work[:number]) + share * work[number]
         progress.show(done / sum(work), where, rows, last=is_last)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from statistics import fmean
 
+from mlpfit.training.history import deciding_figure
 from mlpfit.training.member import Member
 
 Setting = Sequence[Member]
@@ -27,22 +28,33 @@ def stretches(epochs: int, factor: int | None, settings: int) -> list[tuple[rang
 def keep_best(settings: Sequence[Setting], count: int, epoch: int) -> list[Setting]:
     """The best so many after that epoch, in their order. The others' members end where they are.
 
-    Nothing later than the epoch is looked at, so a sweep that is resumed chooses as it did before.
+    A setting that has ended by itself needs no place among them. Nothing later than the epoch is
+    looked at, so a sweep that is resumed chooses as it did before.
     """
+    settings = [own for own in settings if any(_could_go_on(member, epoch) for member in own)]
     ranked = sorted(range(len(settings)), key=lambda i: _rank(settings[i], epoch))
     for member in (member for i in ranked[count:] for member in settings[i]):
-        if member.rested and member.rested.pause:
-            member.rested = member.rested.ended_by("halving")
+        if member.milestone and member.milestone.pause:
+            member.milestone = member.milestone.ended_by("halving")
     return [settings[i] for i in sorted(ranked[:count])]
+
+
+def _could_go_on(member: Member, epoch: int) -> bool:
+    """Whether it was still training at the end of that epoch, whatever has become of it since."""
+    assert member.milestone
+    history = member.milestone.history
+    stopped_itself = history.stop_reason in ("patience", "target_loss", "callback")
+    return history.epochs > epoch or (history.epochs == epoch and not stopped_itself)
 
 
 def _rank(setting: Setting, epoch: int) -> tuple[int, float]:
     """As `Sweep.best` would rank it, had that been the last epoch."""
     diverged, losses = 0, []
     for member in setting:
-        assert member.rested
-        curve = member.rested.history["val_loss"][:epoch]
-        if member.rested.divergence and len(curve) < epoch:
+        assert member.milestone
+        history = member.milestone.history
+        curve = history[deciding_figure(history)][:epoch]
+        if member.milestone.divergence and len(curve) < epoch:
             diverged += 1
         elif curve:
             losses.append(curve[-1] if member.options.patience is None else min(curve))

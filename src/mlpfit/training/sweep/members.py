@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from functools import cache, partial, reduce
+from functools import partial, reduce
 from typing import Any
 
 from mlpfit.base.types import PyTree
 from mlpfit.core.rule import UpdateRule
 from mlpfit.core.update import searches_line
+from mlpfit.net.affine import Scaling
 from mlpfit.net.names import Encoding
 from mlpfit.net.net import Net
 from mlpfit.training import scaling
@@ -72,8 +73,8 @@ class _Scalings:
     """What `scale` and `scale_targets` do to nets. Each fold is measured once."""
 
     def __init__(self) -> None:
-        self._of_inputs = cache(lambda own, fold: Measurement.of(own.options.scale, own, fold))
-        self._of_targets: dict[tuple[DataSource, int], Any] = {}
+        self._of_inputs: dict[tuple[DataSource, int], Measurement] = {}
+        self._of_targets: dict[tuple[DataSource, int], Scaling] = {}
         self._changes: dict[Hashable, list[Change]] = {}
 
     def changes(
@@ -82,14 +83,15 @@ class _Scalings:
         if kind in self._changes:
             return self._changes[kind]
         scaling.check_has_loss(source)
-        net, options, changes = draw(), source.options, []
+        net, options, rows, changes = draw(), source.options, (source, fold), []
         if options.scale is not None:
-            changes.append(scaling.for_inputs(net, self._of_inputs(source, fold), source, fold))
+            if rows not in self._of_inputs:
+                self._of_inputs[rows] = Measurement.of(options.scale, *rows)
+            changes.append(scaling.for_inputs(net, self._of_inputs[rows], *rows))
         if options.scale_targets is not None:
-            if (source, fold) not in self._of_targets:
-                measured = scaling.measure_targets(options.scale_targets, net, source, fold)
-                self._of_targets[source, fold] = measured
-            changes.append(scaling.for_targets(net, self._of_targets[source, fold], source, fold))
+            if rows not in self._of_targets:
+                self._of_targets[rows] = scaling.measure_targets(options.scale_targets, net, *rows)
+            changes.append(scaling.for_targets(net, self._of_targets[rows], *rows))
         return self._changes.setdefault(kind, changes)
 
 

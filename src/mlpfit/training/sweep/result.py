@@ -17,7 +17,7 @@ from mlpfit.base.imports import exported_from
 from mlpfit.base.types import DataLike, Floats, Indices, PyTree
 from mlpfit.net.net import Net
 from mlpfit.training import plots
-from mlpfit.training.history import History
+from mlpfit.training.history import History, deciding_figure
 from mlpfit.training.sweep import ensemble
 
 if TYPE_CHECKING:
@@ -149,11 +149,13 @@ class Sweep(Sequence[Any]):
         It needs the extra `plot`.
 
         Args:
-            figure: A key of the histories. By default it is `"val_loss"`, or else `"loss"`.
+            figure: A key of the histories. By default it is the one that ranks the settings.
             ax: The matplotlib axes to draw on. By default a new figure is made.
         """
         keys = list(dict.fromkeys(key for history in self.histories for key in history))
-        key = choice(figure or ("val_loss" if "val_loss" in keys else "loss"), "figure", keys)
+        key = choice(
+            figure or (deciding_figure(keys) if "val_loss" in keys else "loss"), "figure", keys
+        )
         settings = [
             (label, [trial.history.get(key, []) for trial in trials if not trial.diverged])
             for label, trials in _in_order_of_rank(self._trials)
@@ -212,14 +214,16 @@ def _by_setting(trials: Sequence[Trial]) -> list[list[Trial]]:
 
 def _in_order_of_rank(trials: Sequence[Trial]) -> list[tuple[str, list[Trial]]]:
     """Each setting with its label. If nothing was held out, they go by their training loss."""
-    figure = "val_loss" if any("val_loss" in trial.figures for trial in trials) else "loss"
+    figure = None if any("val_loss" in trial.figures for trial in trials) else "loss"
     ranked = sorted(_by_setting(trials), key=partial(_rank, figure=figure))
     return [(_label(members[0]), members) for members in ranked]
 
 
-def _rank(setting: Sequence[Trial], figure: str = "val_loss") -> tuple[float, ...]:
+def _rank(setting: Sequence[Trial], figure: str | None = None) -> tuple[float, ...]:
     """The lowest is the best. Of the settings that halving dropped, the later go first."""
-    losses = [trial.figures.get(figure, math.nan) for trial in setting]
+    losses = [
+        trial.figures.get(figure or deciding_figure(trial.figures), math.nan) for trial in setting
+    ]
     known = [loss for loss in losses if not math.isnan(loss)]
     dropped_at = max((t.history.epochs for t in setting if t.dropped), default=math.inf)
     return sum(t.diverged for t in setting), -dropped_at, fmean(known) if known else math.inf
