@@ -74,6 +74,19 @@ def test_a_search_goes_on_to_the_same_bytes_however_often_it_is_cut_short(path, 
     assert (content(again), none, path.stat().st_ino) == (content(whole), [], written)
 
 
+@pytest.mark.parametrize("patience", [None, 99])
+def test_what_came_before_a_pause_still_decides(patience, path, either_path):
+    """Each epoch makes the held-out loss worse, so the survivor falls behind what was dropped."""
+    call = CALL | {"seeds": [0], "lr": [0.001, 0.002], "optimizer": "sgd", "epochs": 30}
+    call |= {"validation_data": (X, -9 * Y), "halving": 3, "patience": patience}
+    cut_short(38, **call, checkpoint=path)
+    resumed = fit_many(**call, checkpoint=path)
+    assert [own.epochs for own in resumed.histories] == [30, 10]
+    lone = Trainer(init([3, 1], seed=0), optimizer="sgd", lr=0.001, seed=0)
+    lone.fit(X, Y, epochs=1 if patience else 30, batch_size=16)
+    close(numbers(resumed[0]), numbers(lone.net))
+
+
 def test_a_callbacks_verdict_is_not_lost_with_its_epoch(path):
     cut_short(3, **CALL | {"seeds": [0]}, checkpoint=path)
     many = fit_many(**CALL | {"seeds": [0]}, checkpoint=path, callback=lambda own: own.epoch == 3)

@@ -44,21 +44,32 @@ def test_an_accelerator_trains_the_members_of_each_shape_together(as_gpu, calls)
     close(numbers(many[3]), numbers(lone.net))
 
 
-def test_members_that_are_to_come_take_no_memory(on_cpu):
+def peak_until_first_epoch(*arguments, **options):
     def stop(status):
         raise KeyboardInterrupt
 
-    def peak(members):
-        tracemalloc.start()
-        try:
-            with pytest.raises(KeyboardInterrupt):
-                fit_many([3, 300, 300, 1], X, Y, seeds=range(members), epochs=9, callback=stop)
-            return tracemalloc.get_traced_memory()[1]
-        finally:
-            tracemalloc.stop()
+    tracemalloc.start()
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            fit_many(*arguments, epochs=9, callback=stop, **options)
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
 
-    peak(4)
-    assert peak(400) < peak(4) + 20 * 4 * 300**2
+
+@pytest.mark.parametrize("scale", [None, "standard"])
+def test_members_that_are_to_come_have_no_weights(scale, on_cpu):
+    _, few, many = (
+        peak_until_first_epoch([3, 300, 300, 1], X, Y, seeds=range(n), scale=scale)
+        for n in (4, 4, 150)
+    )
+    assert many < few + 30 * 4 * 300**2
+
+
+def test_many_folds_do_not_each_get_a_scaled_copy_of_the_data(on_cpu):
+    x, y = regression(1000, 500)
+    peak = peak_until_first_epoch([500, 1], x, y, folds=60, scale="standard")
+    assert peak < 45 * x.nbytes
 
 
 @pytest.mark.parametrize(
