@@ -125,7 +125,9 @@ def test_a_chunk_is_started_before_the_last_one_is_read(captured, traffic):
     assert events == ["start", *["start", tallies] * 3, tallies]
 
 
-def test_an_epoch_with_validation_costs_four_small_uploads_and_two_reads(captured, traffic):
+def test_validation_costs_six_small_uploads_and_two_reads_a_chunk_and_none_an_epoch(
+    captured, traffic
+):
     def fit(epochs):
         trainer = sgd()
         traffic.during(lambda: trainer.fit(X, Y, epochs=epochs, batch_size=16, **options))
@@ -133,7 +135,8 @@ def test_an_epoch_with_validation_costs_four_small_uploads_and_two_reads(capture
 
     options = {"validation_split": 0.1, "patience": 99}
     fit(1)
-    assert list(-fit(2) + fit(5)) == [3 * 4, 3 * 2]
+    assert list(-fit(2) + fit(5)) == [0, 0]
+    assert list(-fit(5) + fit(30)) == [3 * 6, 3 * 2]  # A chunk has 256 steps, and an epoch 30.
     assert traffic.events[:2] == ["start", "start"]
 
 
@@ -215,12 +218,12 @@ def test_the_hosts_work_for_an_epoch_grows_with_neither_members_nor_rows(capture
             return np.array([calls, traffic.uploads, len(traffic.reads)])
 
         options = {"batch_size": 16, "folds": 2, "lr": 0, "patience": 99}
-        cost(2)  # It compiles.
+        cost(2), cost(5)  # They compile.
         return cost(5) - cost(2)
 
     few, many = for_three_epochs(2, 300), for_three_epochs(64, 1000)
-    assert list(few[1:]) == list(many[1:]) == [3 * 4, 3 * 2]
-    assert 0 < many[0] <= 1.05 * few[0]
+    assert list(few[1:]) == list(many[1:]) == [0, 0]
+    assert max(few[0], many[0]) < 100
 
 
 def test_a_thousand_members_go_sixty_steps_at_a_time(captured, monkeypatch):

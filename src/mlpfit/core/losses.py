@@ -22,6 +22,8 @@ from mlpfit.net.dense import EPSILON, magnitude
 from mlpfit.net.head import Head, Link, Outputs
 
 Batched = Float[Array, "batch out"]
+Targets = Float[Array, "batch targets"]
+"""As many as the outputs, unless the loss has several of those for each."""
 PerRow = Float[Array, " batch"]
 Loss = Spec | Callable[[Array, Array], Array]
 """A name with any arguments, or a function `(y_true, y_pred)` that gives one value for each row."""
@@ -104,13 +106,13 @@ def cosine_proximity(y: Batched, p: Batched) -> PerRow:
     return -(_unit_length(y) * _unit_length(p)).sum(-1)
 
 
-def quantile(y: Batched, p: Batched, *, q: tuple[float, ...] = (0.5,)) -> PerRow:
+def quantile(y: Targets, p: Batched, *, q: tuple[float, ...] = (0.5,)) -> PerRow:
     """The pinball loss. `p` has each quantile of the first target, then those of the next."""
     under, levels = y[..., None] - p.reshape(*y.shape, len(q)), jnp.array([[q]], jnp.float32)
     return jnp.maximum(levels * under, (levels - 1) * under).mean((1, 2))
 
 
-def gaussian(y: Batched, p: Batched) -> PerRow:
+def gaussian(y: Targets, p: Batched) -> PerRow:
     """The negative log-likelihood. `p` has the means, then the logarithms of the deviations."""
     mean, log_deviation = jnp.split(p, 2, axis=-1)
     squares = jnp.square((y - mean) * jnp.exp(-log_deviation))
@@ -215,7 +217,7 @@ def link_of(loss: Loss) -> Link | None:
     return _LINKS.get(loss_name(loss))
 
 
-def row_losses(loss: Loss, y: Batched, out: Outputs, head: Head) -> PerRow:
+def row_losses(loss: Loss, y: Targets, out: Outputs, head: Head) -> PerRow:
     """One value a row. Cross-entropy starts from the logits wherever there are any.
 
     The clipped form would have no gradient on the rows that are most confidently wrong.
@@ -238,7 +240,7 @@ def row_losses(loss: Loss, y: Batched, out: Outputs, head: Head) -> PerRow:
 
 
 def stand_ins(
-    loss: Loss, y: Batched, out: Outputs, head: Head, deviation: Array | None
+    loss: Loss, y: Targets, out: Outputs, head: Head, deviation: Array | None
 ) -> PerRow | None:
     """What is minimised in place of `row_losses`, if anything. It has the same best predictions.
 
@@ -271,7 +273,7 @@ def mean_over_targets(
     return each[0] if len(each) == 1 else jnp.stack(each).mean(0)
 
 
-def _one_a_row(function: Callable[[Array, Array], Array], y: Batched, p: Batched) -> PerRow:
+def _one_a_row(function: Callable[[Array, Array], Array], y: Targets, p: Batched) -> PerRow:
     culprit = f"The loss or metric {name_of_function(function)}"
     with blaming(culprit):
         try:

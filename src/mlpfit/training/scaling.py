@@ -10,7 +10,7 @@ import numpy as np
 from mlpfit.base.arrays import PROBABILITY, is_shards
 from mlpfit.base.checks import Spec, Vocabulary, finite, spec_to_json
 from mlpfit.base.errors import InputError, quote, warn
-from mlpfit.base.types import AnyArray, Doubles, Indices, Json, Rows
+from mlpfit.base.types import AnyArray, Doubles, Indices, Json, Mask, PyTree, Rows
 from mlpfit.core import losses
 from mlpfit.core.objectives import Supervised
 from mlpfit.net import graph
@@ -243,27 +243,28 @@ def for_targets(
     return partial(_with_target_units, units=units, to_raw=measured.inverse() if is_new else None)
 
 
-def warn_of_unscaled_targets(net: Net, source: "DataSource") -> None:
-    """After a fit, if the net has learnt nothing of a target that is very large or very small."""
-    if not isinstance(source.schema.objective, Supervised) or net._encoding.units.outputs:
-        return
+def has_unusual_targets(nets: PyTree, source: "DataSource") -> bool:
+    """Whether `scale_targets` would be taken, and a target starts out very large or small."""
+    if not isinstance(source.schema.objective, Supervised) or nets._encoding.units.outputs:
+        return False
     first = source.training(0, source.schema.encoding.scaling).fields["y"].shards[0].array
     if not (isinstance(first, np.ndarray) and len(first)):  # A device would compile to be read.
-        return
-    (low, high), sizes = _USUAL_SIZES, np.abs(first[:_FEW_ROWS], dtype=float).max(0).reshape(-1)
-    are_unusual = (sizes > high) | ((sizes < low) & (sizes > 0))
-    if not are_unusual.any() or _obstacle_to_scaling_targets(net, source):
-        return
+        return False
+    return any(_are_unusual(first[:_FEW_ROWS])) and not _obstacle_to_scaling_targets(nets, source)
+
+
+def warn_if_not_learnt(net: Net, source: "DataSource") -> None:
+    """After a fit, if the net has learnt next to nothing of a target that is of an unusual size."""
     if not len(_rows(source, 0)):
         return
     out, y = _tried(net, source, 0, _FEW_ROWS)
     errors, spread = np.square(out - y, dtype=float), y.var(0, dtype=float)
-    for i in np.flatnonzero(
-        are_unusual & (spread > 0) & (errors.mean(0) > (1 - SOME_SHARE) * spread)
-    )[:1]:
+    is_unexplained = errors.mean(0) > (1 - SOME_SHARE) * spread
+    for i in np.flatnonzero(_are_unusual(y) & (spread > 0) & is_unexplained)[:1]:
         warn(
             f"The net predicts target {i} hardly better than a constant would. Its values reach "
-            f"{sizes[i]:.1g}, so try a new net with Trainer.fit(..., scale_targets='standard')."
+            f"{abs(y[:, i]).max():.1g}, so try a new net, with scale_targets='standard' in "
+            "Trainer.fit."
         )
 
 
@@ -294,6 +295,11 @@ def _as_units(measured: Scaling, old: Scaling | None = None) -> Scaling:
     return measured.keeping_constants(
         old or Scaling(scale=2 ** -np.floor(np.log2(sizes)))
     ).as_units()
+
+
+def _are_unusual(y: AnyArray) -> Mask:
+    (low, high), sizes = _USUAL_SIZES, np.abs(y, dtype=float).max(0).reshape(-1)
+    return (sizes > high) | ((sizes < low) & (sizes > 0))
 
 
 def _unchanged(net: Net) -> Net:

@@ -392,8 +392,8 @@ class Trainer(Generic[Nets]):
                 self._shuffler, self._running = self._shuffler_now(), None
         if run.ledger.divergences:
             raise diverged(run.ledger.divergences[0], self.updates)
-        if isinstance(nets, Net) and self._history.epochs:
-            scaling.warn_of_unscaled_targets(self._only_net("fit"), source)
+        if self._history.epochs and scaling.has_unusual_targets(nets, source):
+            scaling.warn_if_not_learnt(self._only_net("fit"), source)
         return self._history
 
     async def fit_async(self, x: DataLike, y: DataLike = None, **options: Any) -> History:
