@@ -59,6 +59,17 @@ def test_an_accelerator_trains_members_with_equal_options_together(as_gpu, calls
         close(numbers(member.outcome().nets), numbers(alone(i, data[i]).net))
 
 
+def test_a_leader_that_validates_compiles_nothing_of_its_own(compilations, on_cpu):
+    runner = led()
+    pilot = runner.member(NETS[0], DATA, seed=0, **FIT)
+    runner.train([pilot])
+    runner.evaluate(pilot, DATA)
+    compilations.clear()
+    watched = {"validation_data": DATA, "patience": 5, "callback": id}
+    runner.train([runner.member(NETS[0], DATA, seed=0, **FIT, **watched)])
+    assert not compilations
+
+
 def test_each_member_splits_its_batches_over_all_the_devices(on_cpu):
     runner = led(jax.devices("cpu"))
     members = [runner.member(NETS[i], DATA, seed=i, **FIT) for i in range(2)]

@@ -30,7 +30,7 @@ from mlpfit.training.states import PackedState
 
 
 @dataclass
-class _Mark:
+class _Milestone:
     """A run as it stood at the end of an epoch, once all had been done about that epoch."""
 
     ledger: Ledger
@@ -50,13 +50,16 @@ class Run:
         context: PyTree,
         resident: Resident,
         started: float,
+        *,
         until: int | None = None,
-        marks_every_epoch: bool = False,
+        keeps_milestones: bool = False,
+        scores_apart: bool = False,
     ) -> None:
         """`started` is when the user's call began, on the clock of `time.monotonic`.
 
         Members that have paused go on from there, and any that have ended sit out. The run pauses
-        after the epoch `until`. If it `marks_every_epoch` that ends a chunk, `milestones` keeps up.
+        after the epoch `until`. If it `keeps_milestones`, each chunk that ends an epoch sets one.
+        If it `scores_apart`, no validation is compiled into its loop.
         """
         first = members[0]  # A run that spans hosts has no other.
         engine.placement.require_same(
@@ -94,8 +97,8 @@ class Run:
             max(own.epochs_done for own in self._taking_part),
             options.epochs if until is None else until,
         )
-        self._marks_every_epoch = marks_every_epoch
-        self._mark: _Mark | None = None
+        self._keeps_milestones, self._scores_apart = keeps_milestones, scores_apart
+        self._milestone: _Milestone | None = None
         self._validator: Validator | None = None
         if self._epochs.start:
             self._resume()
@@ -121,7 +124,7 @@ class Run:
             ):
                 is_whole = not self._epochs or self._train_chunks(interrupt.is_set, progress)
                 if is_whole:
-                    self._set_mark()
+                    self._set_milestone()
         finally:
             self.ledger.stop("interrupted")
             self._validator = None  # It holds rows.
@@ -156,11 +159,8 @@ class Run:
             if options.logger or options.callback or placement.spans_hosts:
                 self._report(ledger.epochs > epochs_before, epochs_before)
             ledger.stop("epochs", ledger.epochs == options.epochs)
-            if (
-                self._marks_every_epoch
-                and (chunk.start + chunk.steps) % ledger.steps_per_epoch == 0
-            ):
-                self._set_mark()
+            if self._keeps_milestones and (chunk.start + chunk.steps) % ledger.steps_per_epoch == 0:
+                self._set_milestone()
             is_late = time.monotonic() - self._started >= (options.timeout or np.inf)
             if placement.interrupted_anywhere(here=is_interrupted()):
                 is_whole = not ledger.running.any()
@@ -186,7 +186,9 @@ class Run:
         if self._held_out:
             batch_size = options.batch_size or BATCH_SIZE
             scorer = Scorer(engine, self._held_out, batch_size, self._resident)
-            self._validator = validator = Validator(engine, scorer, schedule, options.patience)
+            self._validator = validator = Validator(
+                engine, scorer, schedule, options.patience, is_apart=self._scores_apart
+            )
             pause_every = pause_every if validator.is_inside else 1
         feed = Feed(schedule, placement, self._resident, engine.kernel, stacked=engine.stacked)
         is_lean = feed.is_in_place and isinstance(engine.rule.objective, Supervised)
@@ -196,7 +198,7 @@ class Run:
             validator.most_epochs(min(capacities)) if validator and validator.is_inside else None,
             None if placement.accelerated else options.patience,
             starts_soon=not placement.accelerated,
-            ends_on_epochs=self._marks_every_epoch,
+            ends_on_epochs=self._keeps_milestones,
         )
         return feed.chunks(schedule.spans(self._epochs, capacities, cuts))
 
@@ -264,34 +266,34 @@ class Run:
 
     def outcome(self, member: Member) -> Outcome | None:
         """As the run stands now. None if the member was cut off before any update."""
-        now = _Mark(self.ledger, self.engine.state, self._best)
+        now = _Milestone(self.ledger, self.engine.state, self._best)
         outcome = self._outcome(now, self._taking_part[member])
         if outcome.history.stop_reason is None:  # A second Ctrl-C does not wait for the threads.
             outcome = outcome.ended_by("interrupted")
         return outcome if outcome.updates or outcome.history.stop_reason != "interrupted" else None
 
-    def _set_mark(self) -> None:
-        self._mark = _Mark(copy(self.ledger), self.engine.state, self._best)
+    def _set_milestone(self) -> None:
+        self._milestone = _Milestone(copy(self.ledger), self.engine.state, self._best)
 
     def milestones(self) -> dict[Member, Outcome]:
         """The outcomes at the latest point that the run could go on from, if it has passed one."""
-        mark, engine = self._mark, self.engine
-        if mark is None or mark.outcomes is not None:
-            return (mark and mark.outcomes) or {}
-        running, ending = mark.ledger.running, replace(mark, ledger=copy(mark.ledger))
+        last, engine = self._milestone, self.engine
+        if last is None or last.outcomes is not None:
+            return (last and last.outcomes) or {}
+        running, ending = last.ledger.running, replace(last, ledger=copy(last.ledger))
         ending.ledger.stop("paused")  # `Outcome.ended_by` replaces this before a caller sees it.
         outcomes = {own: self._outcome(ending, i) for own, i in self._taking_part.items()}
         if running.any():
-            latest = engine.flattened(mark.state)
-            best = None if self.options.patience is None else engine.flattened(mark.best)
+            latest = engine.flattened(last.state)
+            best = None if self.options.patience is None else engine.flattened(last.best)
             for own, i in self._taking_part.items():
                 if running[i]:
                     pause = Pause(latest[i], best[i] if best else None)
                     outcomes[own] = outcomes[own]._replace(pause=pause)
-        mark.outcomes = outcomes
+        last.outcomes = outcomes
         return outcomes
 
-    def _outcome(self, at: _Mark, i: int) -> Outcome:
+    def _outcome(self, at: _Milestone, i: int) -> Outcome:
         ledger = at.ledger
         # A run that raised has not gone back to the best epochs of the members that had ended.
         state = at.best if ledger.ends_on_best(i) else at.state

@@ -272,8 +272,18 @@ class Runner:
             stacked=stacked,
             own_programs=self._programs,
         )
-        until, is_kept = (stage.until, stage.keeper is not None) if stage else (None, False)
-        run = Run(engine, group, options, context, resident, self._started, until, is_kept)
+        run = Run(
+            engine,
+            group,
+            options,
+            context,
+            resident,
+            self._started,
+            until=stage.until if stage else None,
+            keeps_milestones=bool(stage and stage.keeper),
+            # A leader pauses for its callback anyway, and so shares its helpers' compiled code.
+            scores_apart=stage is None and options.callback is not None,
+        )
         for member in group:
             member.run = None if member.has_ended else run
         return run

@@ -93,13 +93,20 @@ class Validator:
     """
 
     def __init__(
-        self, engine: Engine, scorer: Scorer, training: BatchSchedule, patience: int | None
+        self,
+        engine: Engine,
+        scorer: Scorer,
+        training: BatchSchedule,
+        patience: int | None,
+        *,
+        is_apart: bool,
     ) -> None:
         self._engine, self._scorer, self._each = engine, scorer, training.steps_per_epoch
         self._patience = None if patience is None else np.int32(min(patience, 2**31 - 1))
         first, *others = scorer.spans
         has_one_of_each_width = all(span.width != first.width for span in others)
-        self.is_inside = has_one_of_each_width and engine.can_validate(training.width, first.width)
+        fits = has_one_of_each_width and engine.can_validate(training.width, first.width)
+        self.is_inside = fits and not is_apart
         if self.is_inside:
             self._chunks = chunks = list(scorer.chunks())
             put = engine.placement.put_all
