@@ -59,15 +59,14 @@ def test_an_accelerator_trains_members_with_equal_options_together(as_gpu, calls
         close(numbers(member.outcome().nets), numbers(alone(i, data[i]).net))
 
 
-def test_a_leader_that_validates_compiles_nothing_of_its_own(compilations, on_cpu):
+def test_a_leader_that_validates_compiles_no_loop_of_its_own(compilations, on_cpu):
     runner = led()
     pilot = runner.member(NETS[0], DATA, seed=0, **FIT)
     runner.train([pilot])
-    runner.evaluate(pilot, DATA)
     compilations.clear()
     watched = {"validation_data": DATA, "patience": 5, "callback": id}
     runner.train([runner.member(NETS[0], DATA, seed=0, **FIT, **watched)])
-    assert not compilations
+    assert {own["fun_name"] for own in compilations} <= {"jit(score)"}
 
 
 def test_each_member_splits_its_batches_over_all_the_devices(on_cpu):

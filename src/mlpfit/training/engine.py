@@ -1,6 +1,7 @@
 """The state on the device, and the compiled calls that advance it."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from operator import itemgetter
@@ -118,6 +119,27 @@ class Engine:
         self._snapshots: Snapshots | None = None
         self._takes_new_rates: set[Part] = set()
         """The parts whose optimizers have been found to follow a change of rate."""
+
+    def for_another(self, start: tuple[UpdateRule, PyTree, AnyArray]) -> "Engine | None":
+        """A lone engine's twin, for nets that differ only in their weights. It is quicker to make.
+
+        None if the rule differs in more than its numbers.
+        """
+        rule, arguments = self._arguments(start, as_models(start[1], start[0].objective))
+        structure: Any = jax.tree.structure(rule)
+        if structure != jax.tree.structure(self._as_data):
+            return None
+        twin = copy(self)
+        twin._go_on_with(start[0], rule)  # noqa: SLF001
+        twin.state = twin._start(arguments)  # noqa: SLF001
+        return twin
+
+    def _go_on_with(self, rule: UpdateRule, as_data: UpdateRule) -> None:
+        """The same programs, with other numbers."""
+        self.rule, self._as_data, self._dropout = rule, as_data, as_data.dropout
+        self._numbers = self.placement.put_all(_numbers_of(as_data))
+        ready = list(self._ready.items())
+        self._ready = {padded: (own, self._numbers_for(padded)) for padded, (own, _) in ready}
 
     def _arguments(
         self, start: tuple[UpdateRule, PyTree, AnyArray], models: PyTree
@@ -387,10 +409,7 @@ class Engine:
         has_new_schedule = list(map(id, rule.schedules)) != list(map(id, self.rule.schedules))
         if has_new_schedule or structure != jax.tree.structure(self.rule):
             self._own_programs, self._ready = {}, {}
-        self.rule, self._as_data = rule, as_data
-        self._numbers = self.placement.put_all(_numbers_of(as_data))
-        for padded, (programs, _) in list(self._ready.items()):
-            self._ready[padded] = programs, self._numbers_for(padded)
+        self._go_on_with(rule, as_data)
 
     def check_takes_new_rates(self, changes: Callable[[Part], bool]) -> None:
         """Refuse a new rate for a part that `changes`, unless its optimizer would follow it."""

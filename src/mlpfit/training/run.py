@@ -16,7 +16,7 @@ import numpy as np
 
 from mlpfit.base.types import Indices, Mask, PyTree
 from mlpfit.core.objectives import Supervised
-from mlpfit.training import interrupts
+from mlpfit.training import interrupts, turns
 from mlpfit.training.engine import Engine
 from mlpfit.training.feed.feeds import Chunk, Feed, Resident, overlap
 from mlpfit.training.feed.schedule import BatchSchedule, Cuts
@@ -154,6 +154,7 @@ class Run:
         is_whole = True
         for chunk, (result, scores) in overlap(chunks, start, ahead=ahead):
             epochs_before = ledger.epochs
+            turns.step_aside_for(result.measured.arrays)
             self._settle(chunk, result, scores())
             # Another host may have been asked to log, even if this one has not.
             if options.logger or options.callback or placement.spans_hosts:

@@ -11,10 +11,10 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from contextvars import copy_context
 from dataclasses import replace
-from itertools import cycle, islice
+from itertools import cycle, islice, pairwise
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple, Protocol
 
@@ -25,11 +25,12 @@ from mlpfit.base.types import DataLike, PyTree
 from mlpfit.core import update
 from mlpfit.core.objectives import RawTargets, Supervised
 from mlpfit.core.optimizers import Optimizer
+from mlpfit.core.packing import MAX_FLAT_WEIGHTS
 from mlpfit.core.rule import UPDATE_OPTIONS, UpdateRule
 from mlpfit.kernel.library import cores
 from mlpfit.net.init import init
 from mlpfit.net.net import Net
-from mlpfit.training import interrupts
+from mlpfit.training import interrupts, turns
 from mlpfit.training.devices import Devices, Placement, place, running
 from mlpfit.training.engine import Engine
 from mlpfit.training.feed.feeds import Resident
@@ -46,6 +47,7 @@ from mlpfit.training.scoring import evaluate
 Group = Sequence[Member]
 """Members that train in one run."""
 _ONLY_OF_USERS = {"objective", "scale", "scale_targets", "folds"}
+_BRIEF_ROWS = 2**15
 _GROUP_SHARE = 0.25
 """The share of free device memory for a group. Its data and its batches take more beside that."""
 _SECONDS_BETWEEN_LOOKS, _SECONDS_BETWEEN_HOSTS_LOOKS = 0.1, 1.0
@@ -95,6 +97,7 @@ class Runner:
         self._started = time.monotonic() if started is None else started
         self.placement = placement = place(devices)
         self._programs = OwnPrograms()
+        self._latest: tuple[Member, Engine] | None = None
         is_one_cpu = not placement.accelerated and len(placement.devices) == 1
         self._at_once = min(cores(), at_once) if is_one_cpu else 1
 
@@ -226,23 +229,29 @@ class Runner:
         devices = [place(device) for device in placement.local_devices]
         # Members that took turns would not share a time limit fairly, so a CPU stacks them too.
         stacks = placement.accelerated or first.timeout is not None
-        most = _most_workers(placement, stacks=stacks)
+        are_brief = not stacks and all(map(_is_brief, members))
+        most = _most_workers(placement, stacks=stacks) + are_brief  # More of them are waiting.
         # These are the same however far a checkpoint has got, and so is the rounding in each.
         groups = _stacks(members, devices[0], most) if stacks else [[own] for own in members]
         threads = max(1, cores() // max(1, min(most, len(groups))))
         groups = [part for group in groups for part in _with_work_left(group, until)]
         places = list(islice(cycle(devices), max(1, min(most, len(groups)))))
         workers, calling_back = _Workers(groups), threading.Lock()
+        turn = threading.Lock()
         ledgers: list[Ledger] = []
+        self._latest = None  # An earlier stage may have had other threads for the kernel.
 
         def train(group: Group, resident: Resident) -> None:
             turns_left = 1 + workers.waiting.qsize() // len(places)
             options = _among_equals(group[0].options, calling_back, self._started, turns_left)
-            run = self._begin(
-                group, options, context, resident, threads, stacked=stacks, stage=stage
-            )
-            ledgers.append(run.ledger)
-            _finish(run)
+            # The first of a kind may have to compile, which must not keep the others waiting.
+            is_routine = are_brief and self._like(group[0], resident.placement) is not None
+            with turns.taking(turn) if is_routine else nullcontext():
+                run = self._begin(
+                    group, options, context, resident, threads, stacked=stacks, stage=stage
+                )
+                ledgers.append(run.ledger)
+                _finish(run)
             if keeper:
                 keeper.after_group()
 
@@ -252,6 +261,12 @@ class Runner:
                 keeper.look(exchange)
 
         workers.run(train, placement, places, look=look)
+
+    def _like(self, member: Member, placement: Placement) -> Engine | None:
+        """The latest lone engine of this stage, if that was for such nets and batches."""
+        other, engine = self._latest or (None, None)
+        is_alike = other and other.nets is member.nets and other.batch_size == member.batch_size
+        return engine if engine and is_alike and engine.placement == placement else None
 
     def _begin(
         self,
@@ -265,13 +280,17 @@ class Runner:
         stage: Stage | None = None,
     ) -> Run:
         """The group's run. From now on, each member's outcome is read from it."""
-        engine = Engine(
-            [(member.rule, member.starting_nets(), member.key_data) for member in group],
+        starts = [(member.rule, member.starting_nets(), member.key_data) for member in group]
+        like = self._like(group[0], resident.placement) if stage and not stacked else None
+        engine = (like and like.for_another(starts[0])) or Engine(
+            starts,
             resident.placement,
             threads=threads,
             stacked=stacked,
             own_programs=self._programs,
         )
+        if stage and not stacked:
+            self._latest = group[0], engine
         run = Run(
             engine,
             group,
@@ -379,6 +398,14 @@ def searches_line(optimizer: Optimizer) -> bool:
     """Whether an optimizer needs all the rows in each batch."""
     rule, net = UpdateRule.of({"optimizer": optimizer}), init([1, 1], seed=0)
     return update.searches_line(rule, as_models(net, rule.objective))
+
+
+def _is_brief(member: Member) -> bool:
+    """Whether setting it up takes about as long as training it."""
+    options, sizes = member.options, [net.sizes for net in nets_in(member.nets)]
+    if options.callback or options.log or len(member.training.rows) * options.epochs > _BRIEF_ROWS:
+        return False
+    return sum(a * b for own in sizes for a, b in pairwise(own)) <= MAX_FLAT_WEIGHTS
 
 
 def _most_workers(placement: Placement, *, stacks: bool) -> int:

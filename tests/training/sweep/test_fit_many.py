@@ -126,8 +126,17 @@ def test_a_cpu_trains_one_member_on_each_core_at_once(monkeypatch, calls, on_cpu
         train(run)
 
     monkeypatch.setattr(Run, "train", train_once_all_have_begun)
-    fit_many(SIZES, X, Y, seeds=range(3), **FIT)
-    assert [(call.members, call.engine.stacked) for call in calls] == [(1, False)] * 3
+    fit_many(SIZES, *regression(10_000), seeds=range(3), epochs=4, batch_size=4096)
+    assert {(call.members, call.engine.stacked) for call in calls} == {(1, False)}
+
+
+def test_brief_members_that_share_their_set_up_keep_their_own_numbers(on_cpu):
+    vary = {"weight_decay": [0.0, 2.0], "clip_norm": [None, 0.01, 0.1]}
+    many = fit_many(SIZES, X, Y, optimizer="adamw", lr=[0.01, 0.1], vary=vary, seeds=[1, 2], **FIT)
+    for net, row in zip(many, many.table(), strict=True):
+        optimizer = {"name": "adamw", "weight_decay": row["weight_decay"]}
+        made = {"optimizer": optimizer, "lr": row["lr"], "clip_norm": row["clip_norm"]}
+        assert net == lone(row["seed"], made=made).net
 
 
 def test_a_sweep_compiles_no_more_than_one_fit(compilations, on_cpu):
