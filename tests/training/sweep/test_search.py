@@ -1,6 +1,7 @@
 """Varying the layers and the batch size, and halving."""
 
 import tracemalloc
+from unittest import mock
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 
 from helpers import close, numbers, regression
 from mlpfit import Dense, InputError, Trainer, fit_many, init
+from mlpfit.training import runner
 from mlpfit.training.sweep.halving import stretches
 
 X, Y = regression(90)
@@ -59,17 +61,22 @@ def peak_until_first_epoch(*arguments, **options):
 
 @pytest.mark.parametrize("scale", [None, "standard"])
 def test_members_that_are_to_come_have_no_weights(scale, on_cpu):
-    _, few, many = (
-        peak_until_first_epoch([3, 300, 300, 1], X, Y, seeds=range(n), scale=scale)
-        for n in (4, 4, 150)
-    )
+    with mock.patch.object(runner, "cores", lambda: 1):
+        _, few, many = (
+            peak_until_first_epoch([3, 300, 300, 1], X, Y, seeds=range(n), scale=scale)
+            for n in (4, 4, 150)
+        )
     assert many < few + 30 * 4 * 300**2
 
 
 def test_many_folds_do_not_each_get_a_scaled_copy_of_the_data(on_cpu):
     x, y = regression(1000, 500)
-    peak = peak_until_first_epoch([500, 1], x, y, folds=60, scale="standard")
-    assert peak < 45 * x.nbytes
+    tracemalloc.start()
+    try:  # With no epochs, no thread has buffers for its batches.
+        fit_many([500, 1], x, y, epochs=0, folds=60, scale="standard")
+        assert tracemalloc.get_traced_memory()[1] < 40 * x.nbytes
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.mark.parametrize(
