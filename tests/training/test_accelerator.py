@@ -218,7 +218,8 @@ def test_the_hosts_work_for_an_epoch_grows_with_neither_members_nor_rows(capture
             return np.array([calls, traffic.uploads, len(traffic.reads)])
 
         options = {"batch_size": 16, "folds": 2, "lr": 0, "patience": 99}
-        cost(2), cost(5)  # They compile.
+        for epochs in 2, 5, 2:  # Two compile, which may make JAX forget what the third traces.
+            cost(epochs)
         return cost(5) - cost(2)
 
     few, many = for_three_epochs(2, 300), for_three_epochs(64, 1000)

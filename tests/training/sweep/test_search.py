@@ -61,7 +61,7 @@ def peak_until_first_epoch(*arguments, **options):
 
 @pytest.mark.parametrize("scale", [None, "standard"])
 def test_members_that_are_to_come_have_no_weights(scale, on_cpu):
-    with mock.patch.object(runner, "cores", lambda: 1):
+    with mock.patch.object(runner, "cores", return_value=1):
         _, few, many = (
             peak_until_first_epoch([3, 300, 300, 1], X, Y, seeds=range(n), scale=scale)
             for n in (4, 4, 150)
