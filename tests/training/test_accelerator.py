@@ -218,9 +218,9 @@ def test_the_hosts_work_for_an_epoch_grows_with_neither_members_nor_rows(capture
             return np.array([calls, traffic.uploads, len(traffic.reads)])
 
         options = {"batch_size": 16, "folds": 2, "lr": 0, "patience": 99}
-        for epochs in 2, 5, 2:  # Two compile, which may make JAX forget what the third traces.
-            cost(epochs)
-        return cost(5) - cost(2)
+        # A call may compile, or trace again what a cache has dropped. So the cheapest one counts.
+        short, long = (np.min([cost(epochs) for _ in range(3)], axis=0) for epochs in (2, 5))
+        return long - short
 
     few, many = for_three_epochs(2, 300), for_three_epochs(64, 1000)
     assert list(few[1:]) == list(many[1:]) == [0, 0]
