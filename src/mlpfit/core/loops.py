@@ -194,9 +194,8 @@ def train_and_validate(
 
     def scored(context: PyTree, now: State, batch: Batch, rows: RowCount) -> tuple[Array, Tallies]:
         tallies = assess(rule, training.from_carry(now), batch, rows, context).tallies
-        return tallies[SCALED_LOSS if SCALED_LOSS in tallies else "loss"] * jnp.asarray(
-            rows, jnp.float32
-        ), tallies
+        deciding = tallies[SCALED_LOSS if SCALED_LOSS in tallies else "loss"]
+        return deciding * jnp.asarray(rows, jnp.float32), tallies
 
     passes = [
         Loop().over(partial(scored, own_context), *data)

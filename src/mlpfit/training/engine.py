@@ -26,9 +26,10 @@ from mlpfit.kernel.library import XLA, UnusedError
 from mlpfit.kernel.xla import Kernel, explain_xla
 from mlpfit.training.devices import Placement
 from mlpfit.training.feed.feeds import Chunk
+from mlpfit.training.feed.fields import Arrays
 from mlpfit.training.nets import Snapshots, as_models, units_of
 from mlpfit.training.programs import ChunkResult, OwnPrograms, Programs, programs_for
-from mlpfit.training.states import Arrays, PackedState, Packer, Work, flattened, stack
+from mlpfit.training.states import PackedState, Packer, Work, flattened, stack
 
 Result = TypeVar("Result")
 

@@ -78,6 +78,7 @@ class History(Mapping[str, list[float]]):
 
         It is None if no epoch ended, or if an earlier release stored the history without it.
         """
+        # This reason settles it for an earlier release's history too.
         return self._best_epoch if self._stop_reason == "patience" else self._kept_epoch
 
     def plot(self, figure: str = "loss", *, ax: "Axes | None" = None) -> "Axes":
@@ -218,8 +219,7 @@ class Ledger:
             self.stop("epochs")
 
     def resume(self, histories: Sequence[History | None]) -> None:
-        """Go on after these histories, which are equally long. A member with none sits out."""
-        self.stop("interrupted", np.array([own is None for own in histories]))
+        """Go on after these histories, which are equally long. One that has stopped has none."""
         first = next(own for own in histories if own is not None)
         each = [first if own is None else own for own in histories]
         curves = {key: np.array([own[key] for own in each]) for key in first}

@@ -13,13 +13,12 @@ from mlpfit.core import settings
 from mlpfit.core.rule import UpdateRule
 from mlpfit.net.net import Net
 from mlpfit.training.engine import diverged
-from mlpfit.training.feed.fields import Dataset
+from mlpfit.training.feed.fields import Arrays, Dataset
 from mlpfit.training.feed.schedule import padded_width
 from mlpfit.training.feed.shuffling import Shuffler
 from mlpfit.training.feed.source import DataSource
 from mlpfit.training.history import History, stopped_by
 from mlpfit.training.options import BATCH_SIZE, FitOptions
-from mlpfit.training.states import Arrays
 
 
 class Pause(NamedTuple):

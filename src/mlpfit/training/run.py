@@ -100,10 +100,10 @@ class Run:
         self._keeps_milestones, self._scores_apart = keeps_milestones, scores_apart
         self._milestone: _Milestone | None = None
         self._validator: Validator | None = None
+        if len(self._taking_part) < len(members):  # The reason of those that sit out is never read.
+            self.ledger.stop("interrupted", np.array([own.has_ended for own in members]))
         if self._epochs.start:
             self._resume()
-        elif len(self._taking_part) < len(members):
-            self.ledger.stop("interrupted", np.array([own.has_ended for own in members]))
 
     def _resume(self) -> None:
         engine, paused = self.engine, [None if m.has_ended else m.milestone for m in self.members]

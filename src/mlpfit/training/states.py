@@ -19,8 +19,8 @@ from mlpfit.core.update import State
 from mlpfit.core.weights import InUnits, pack_models
 from mlpfit.kernel.xla import Kernel
 from mlpfit.training.devices import Placement
+from mlpfit.training.feed.fields import Arrays
 
-Arrays = dict[str, AnyArray]
 Work = Literal["train", "step", "steps", "score"]
 """The name of one of `Programs`."""
 
