@@ -40,6 +40,20 @@ def test_huge_and_tiny_targets_are_learnt_together(loss):
     close(trainer.evaluate(X, Y)["mae"], np.abs(trainer.predict(X) - Y).mean(), 1e-4)
 
 
+@pytest.mark.parametrize("power", [1, 2])
+@pytest.mark.parametrize("target", [0, 1])
+def test_a_loss_of_ones_own_learns_a_target_of_any_size(target, power):
+    def loss(y, predicted):
+        return abs(y - predicted)[:, 0] ** power
+
+    y = Y[:, [target]]
+    trainer = fitted(init([3, 24, 1], seed=0), y, {"loss": loss})
+    assert unexplained(trainer.predict(X), y) < 0.03
+    np.testing.assert_allclose(
+        trainer.evaluate(X, y)["loss"], loss(y, trainer.predict(X)).mean(), 1e-3
+    )
+
+
 def test_a_failure_without_it_is_not_silent():
     with pytest.warns(UserWarning, match="target 0.*scale_targets"):
         fitted(scale_targets=None)

@@ -36,7 +36,7 @@ _POWERS = ("mean_squared_error", "mean_absolute_error", "quantile")
 _LINEAR_IN_THE_END = ("huber", "logcosh")
 DISTANCES = (*_POWERS, *_LINEAR_IN_THE_END)
 """The losses that still make sense of standardized targets."""
-_SMALL_ERROR = 0.01
+_SMALL_ERROR, _FAINT_LOSS = 0.01, 1e-4
 _TRIAL_ROWS = 1009
 """A number of rows that no other axis is likely to have."""
 
@@ -250,15 +250,31 @@ def stand_ins(
     if name == BINARY and head.shares_sigmoids:
         # Each sigmoid is then a probability too, which readers of the bare outputs rely on.
         return row_losses(loss, y, out, replace(head, is_exclusive=False))
-    if deviation is None or head.is_judged_by_probabilities or name not in DISTANCES:
+    if deviation is None or head.is_judged_by_probabilities:
+        return None
+    if callable(loss):
+        return _one_a_row(loss, y, out.values) / _faintness(
+            loss, jnp.broadcast_to(deviation, y.shape)
+        )
+    if name not in DISTANCES:
         return None
     if name in _POWERS:
         return row_losses(loss, y / central(loss, deviation), Outputs(out.values / deviation), head)
     # These are squares up to a bend, which stays where it is in raw units.
-    assert not callable(loss)
     bend = LOSSES.arguments(loss).get("delta", 1.0)
     each = LOSSES.bind(loss)(y[..., None], out.values[..., None])
     return (each / deviation / jnp.minimum(deviation, bend)).mean(-1)
+
+
+def _faintness(function: Callable[[Array, Array], Array], deviation: Batched) -> Array:
+    """What an error of one deviation costs under a caller's loss if that is tiny, and otherwise 1.
+
+    Its gradient would then be lost beside an optimizer's epsilon. The result is the same for every
+    batch, so dividing by it changes no best prediction.
+    """
+    right, wrong = (_one_a_row(function, deviation, n * deviation)[0] for n in (1, 2))
+    cost = jnp.abs(wrong - right)
+    return jnp.where((cost > 0) & (cost < _FAINT_LOSS), cost, 1)
 
 
 def probabilities(out: Outputs, head: Head) -> Batched:
